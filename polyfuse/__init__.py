@@ -1,0 +1,1 @@
+"""Polyfuse: a compiler for PyTorch models."""

@@ -1,0 +1,1 @@
+"""From Dynamo to a lowered program. The core uses torch's private API here alone."""

@@ -1,0 +1,1 @@
+"""The loop IR: immutable data that prints, parses and can be verified."""

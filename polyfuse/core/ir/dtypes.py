@@ -1,0 +1,106 @@
+"""The element types of the IR."""
+
+from __future__ import annotations
+
+import enum
+import math
+import struct
+
+import torch
+
+Number = bool | int | float
+
+
+class DType(enum.Enum):
+    """An element type. The half types only hold values: arithmetic on them is done in f32."""
+
+    BOOL = ("bool", 8, torch.bool)
+    I8 = ("i8", 8, torch.int8)
+    I16 = ("i16", 16, torch.int16)
+    I32 = ("i32", 32, torch.int32)
+    I64 = ("i64", 64, torch.int64)
+    U8 = ("u8", 8, torch.uint8)
+    U16 = ("u16", 16, torch.uint16)
+    U32 = ("u32", 32, torch.uint32)
+    U64 = ("u64", 64, torch.uint64)
+    F16 = ("f16", 16, torch.float16)
+    BF16 = ("bf16", 16, torch.bfloat16)
+    F32 = ("f32", 32, torch.float32)
+    F64 = ("f64", 64, torch.float64)
+
+    def __init__(self, text: str, bits: int, torch_dtype: torch.dtype) -> None:
+        self.text = text
+        self.bits = bits
+        self.itemsize = bits // 8
+        self.torch = torch_dtype
+        self.is_bool = text == "bool"
+        self.is_float = torch_dtype.is_floating_point
+        self.is_half = self.is_float and bits == 16
+        self.is_integer = text[0] in "iu"
+        self.is_unsigned = text[0] == "u"
+
+    # Enum hashes its name in Python, which shows in every table keyed by a statement.
+    __hash__ = object.__hash__
+
+    def __repr__(self) -> str:
+        return self.text
+
+    __str__ = __repr__
+
+    @staticmethod
+    def of(dtype: torch.dtype) -> DType | None:
+        """The IR's type for a torch dtype, if it has one."""
+        return _BY_TORCH_DTYPE.get(dtype)
+
+    @property
+    def arithmetic(self) -> DType:
+        """The type that values of this type are computed in."""
+        return DType.F32 if self.is_half else self
+
+    @property
+    def lowest(self) -> Number:
+        if self.is_float:
+            return -math.inf
+        return False if self.is_bool else torch.iinfo(self.torch).min
+
+    @property
+    def highest(self) -> Number:
+        if self.is_float:
+            return math.inf
+        return True if self.is_bool else torch.iinfo(self.torch).max
+
+    def holds(self, other: DType) -> bool:
+        """Whether every value of `other` is also a value of this type."""
+        if self is other or other.is_bool:
+            return True
+        if self.is_float:
+            return self.bits > other.bits
+        return not other.is_float and self.lowest <= other.lowest and other.highest <= self.highest
+
+    def convert(self, number: Number) -> Number:
+        """`number` as this type holds it: floats round to nearest even, integers wrap."""
+        if self.is_bool:
+            return bool(number)
+        if self.is_integer:
+            low = int(self.lowest)
+            return (int(number) - low) % (1 << self.bits) + low
+        if self is DType.F64:
+            return float(number)
+        single = _rounded(float(number), "f")
+        if self is DType.F32 or not math.isfinite(single):
+            return single
+        if self is DType.F16:
+            return _rounded(single, "e")
+        (word,) = struct.unpack("I", struct.pack("f", single))
+        word = (word + 0x7FFF + (word >> 16 & 1)) & 0xFFFF0000
+        return float(struct.unpack("f", struct.pack("I", word))[0])
+
+
+def _rounded(number: float, code: str) -> float:
+    try:
+        return float(struct.unpack(code, struct.pack(code, number))[0])
+    except OverflowError:
+        return math.copysign(math.inf, number)
+
+
+_BY_TORCH_DTYPE = {dtype.torch: dtype for dtype in DType}

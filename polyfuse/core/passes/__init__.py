@@ -1,0 +1,1 @@
+"""Program-to-program rewrites, one a file; `pipeline` lists them in order."""

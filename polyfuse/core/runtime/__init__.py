@@ -1,0 +1,1 @@
+"""Finding targets, building kernels, and running what was built."""

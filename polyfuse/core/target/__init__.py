@@ -1,0 +1,1 @@
+"""The interface that a target implements, and helpers for writing one."""

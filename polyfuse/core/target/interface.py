@@ -1,0 +1,206 @@
+"""What a target is to the core."""
+
+from __future__ import annotations
+
+import abc
+import enum
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, ClassVar, Protocol
+
+import torch
+
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.kernel import Kernel
+
+SDK_VERSION = 1
+OLDEST_SDK_VERSION = 1
+
+Launcher = Callable[..., object]
+Runner = Callable[[list[Any]], Sequence[Any]]
+
+
+class Availability(enum.Enum):
+    NATIVE = "native"  # the hardware is here
+    EMULATED = "emulated"  # the real generated code runs on a CPU runtime, on CPU tensors
+    UNAVAILABLE = "unavailable"
+
+
+@dataclass(frozen=True)
+class Status:
+    """`detail` names the hardware or the runtime, or says what to install."""
+
+    availability: Availability
+    detail: str
+
+
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What the core may ask of a target on one device. The defaults suit the simplest target."""
+
+    dtypes: frozenset[DType] = frozenset(DType)
+    # The derived operations that the target emits itself; the core expands the others.
+    derived_operations: frozenset[str] = frozenset()
+    # Launchers take addresses, as ints, instead of one-dimensional tensors.
+    takes_addresses: bool = False
+    # A launch returns before its kernel has run.
+    asynchronous: bool = False
+    # Stores that collide take effect in row-major order, so scatters are deterministic.
+    ordered_scatter: bool = False
+    # If above 1, kernels are also specialised for buffers at a multiple of this many bytes.
+    alignment: int = 1
+    # The most bytes of local arrays that one row may keep between its stages.
+    local_bytes: int = 0
+    # With fewer rows than `busy_rows`, stages longer than `long_stage` are worth splitting over
+    # the device, so the core does not fuse them into a kernel that cannot be split.
+    busy_rows: int = 1
+    long_stage: int = 1 << 16
+    # Softmax over rows longer than this finds the maximum and the sum in one pass.
+    online_softmax_above: int | None = None
+    # The most nests, and the most buffers, that the core puts in one kernel.
+    max_nests: int = 1
+    max_buffers: int = 64
+    # A stage may accumulate into an element for each of its own iterations, across all rows,
+    # about as fast as it can store, and with the same bits on every run.
+    sums_across_rows: bool = False
+    # The library's convolutions are faster on channels-last data.
+    channels_last: bool = False
+
+
+@dataclass(frozen=True)
+class Launch:
+    """A flat kernel, and the target's own settings for it, which must be JSON data."""
+
+    kernel: Kernel
+    settings: Mapping[str, Any] = field(default_factory=dict)
+
+
+# Launches that together do one kernel's work, in order. Any buffer that they use and the kernel
+# does not is scratch: the core allocates it for each call, uninitialised.
+Schedule = Sequence[Launch]
+
+
+@dataclass(frozen=True)
+class Source:
+    """A kernel in the target's language: all that `build` and `load` get to see of it.
+
+    `text` is what people read. `binary` is for a target whose compiler takes something else.
+    `facts` are JSON data, such as the launch geometry. All of it is part of the cache key.
+    """
+
+    name: str
+    text: str
+    binary: bytes = b""
+    facts: Mapping[str, Any] = field(default_factory=dict)
+
+
+class Workshop(Protocol):
+    """Where `Target.build` runs a vendor's compiler, so that it cannot take the program down.
+
+    A failure, a crash or a hang of the child process is raised as `BuildError`.
+    """
+
+    @property
+    def folder(self) -> Path:
+        """An empty folder for this build, removed afterwards."""
+
+    def run(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> str:
+        """Run a program in `folder`, with these variables added, and give what it printed."""
+
+    def call(self, function: str, *arguments: Any) -> Any:
+        """Call "package.module:name" in a Python worker. Arguments and result are pickled.
+
+        Workers are reused, and import only that module: keep torch out of it, so they start fast.
+        """
+
+
+class Target(abc.ABC):
+    """A code generator and its runtime, registered in the entry-point group `polyfuse.targets`.
+
+    The core makes one instance for each device it compiles for, and may call it from any thread.
+    `device` is where the tensors are: the CPU, if the target is emulated.
+    """
+
+    sdk_version: ClassVar[int]  # the SDK_VERSION that the target was written for
+    device_type: ClassVar[str]  # the torch device type that it runs natively on
+    is_default: ClassVar[bool] = False  # picked for that device type without being asked for
+    batch_size: ClassVar[int] = 1  # the most sources that one `build` should be given
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+
+    @classmethod
+    @abc.abstractmethod
+    def status(cls) -> Status:
+        """Whether the target can run on this machine."""
+
+    @abc.abstractmethod
+    def capabilities(self) -> Capabilities: ...
+
+    @abc.abstractmethod
+    def toolchain(self) -> str:
+        """All that a build depends on besides its source: compiler, flags, headers, hardware."""
+
+    @abc.abstractmethod
+    def emit(self, launch: Launch) -> Source: ...
+
+    @abc.abstractmethod
+    def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
+        """An artifact for each source. Sources may share one; it is then stored once."""
+
+    @abc.abstractmethod
+    def load(self, source: Source, artifact: Path) -> Launcher:
+        """A function of the kernel's `buffers`, `sizes` and `arguments`, in that order.
+
+        It must do nothing for a nest with no rows. The file may be gone once this returns.
+        """
+
+    def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
+        """Ways to run a kernel: the first is the default, and `max-autotune` tries them all."""
+        return [[Launch(kernel)]]
+
+    def allocator(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+        """A function from shape, strides and dtype to an uninitialised tensor on the device."""
+        device = self.device
+        return lambda shape, strides, dtype: torch.empty_strided(
+            shape, strides, dtype=dtype, device=device
+        )
+
+    def library(self, op: str) -> Callable[..., Any] | None:
+        """A replacement, with the same signature, for a library call such as "aten.mm.out"."""
+        return None
+
+    def fault_record(self, length: int) -> torch.Tensor:
+        """Zeroed int64s that kernels can write, and that the host can read without waiting."""
+        return torch.zeros(length, dtype=torch.int64, device=self.device)
+
+    def synchronize(self) -> None:
+        """Wait for every launch so far."""
+        return None
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        """How long the device takes over `work`, which the tuner passes many times."""
+        self.synchronize()
+        start = time.perf_counter()
+        work()
+        self.synchronize()
+        return time.perf_counter() - start
+
+    def replayer(self, run: Runner, facts: ReplayFacts) -> Runner | None:
+        """For `reduce-overhead`: a function like `run` that replays its recorded launches."""
+        return None
+
+
+@dataclass(frozen=True)
+class ReplayFacts:
+    """What a target must know to record a whole program. Numbers are positions of inputs."""
+
+    stable: frozenset[int]  # parameters and the like, whose address seldom changes
+    mutated: frozenset[int]
+    returned_views: frozenset[int]  # inputs that an output is a view of
+    saved_outputs: frozenset[int]  # outputs that only the backward program will see
+    is_backward: bool
+    # Tells `explain` why the program runs unrecorded.
+    give_up: Callable[[str], None]
