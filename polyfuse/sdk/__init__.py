@@ -20,6 +20,7 @@ from polyfuse.core.ir.scalar import (
     Slot,
     Value,
 )
+from polyfuse.core.target import access
 from polyfuse.core.target.interface import (
     SDK_VERSION,
     Availability,
@@ -34,6 +35,8 @@ from polyfuse.core.target.interface import (
     Target,
     Workshop,
 )
+from polyfuse.core.target.reductions import split_reduction
+from polyfuse.core.target.writer import Names, SourceWriter, plain
 
 __all__ = [
     "OPERATIONS",
@@ -58,6 +61,7 @@ __all__ = [
     "Launcher",
     "Load",
     "Loop",
+    "Names",
     "NestBuilder",
     "Op",
     "Origin",
@@ -71,6 +75,7 @@ __all__ = [
     "Size",
     "Slot",
     "Source",
+    "SourceWriter",
     "Statement",
     "Status",
     "Store",
@@ -78,6 +83,9 @@ __all__ = [
     "TargetError",
     "Value",
     "Workshop",
+    "access",
     "combiners",
     "nonnegative",
+    "plain",
+    "split_reduction",
 ]
