@@ -115,6 +115,8 @@ class Value:
             return self
         if isinstance(self, Const) and (dtype.is_float or math.isfinite(self.value)):
             return const(self.value, dtype)
+        if isinstance(self, Argument) and self.dtype is DType.F64 and dtype is DType.F32:
+            return Argument(self.name, dtype)  # The host rounds it, so the device needs no f64.
         if isinstance(self, Op) and self.op == "cast" and self.dtype.holds(self.args[0].dtype):
             (source,) = self.args
             # Integers wrap where floats do not, so a float in between must stay.

@@ -1,0 +1,1 @@
+"""ATen operators to loop IR, one file for each family. Importing the package registers them."""
