@@ -21,6 +21,7 @@ from polyfuse.core.ir.scalar import (
     Value,
 )
 from polyfuse.core.target import access
+from polyfuse.core.target.expansions import bf16_bits_to_f32, expand, f32_to_bf16_bits
 from polyfuse.core.target.interface import (
     SDK_VERSION,
     Availability,
@@ -84,7 +85,10 @@ __all__ = [
     "Value",
     "Workshop",
     "access",
+    "bf16_bits_to_f32",
     "combiners",
+    "expand",
+    "f32_to_bf16_bits",
     "nonnegative",
     "plain",
     "split_reduction",
