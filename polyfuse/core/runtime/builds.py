@@ -1,0 +1,199 @@
+"""From sources to launchers: out of memory, out of the cache, or built in parallel."""
+
+from __future__ import annotations
+
+import math
+import os
+import sys
+import tempfile
+import time
+from collections.abc import Mapping, Sequence
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
+from pathlib import Path
+
+from polyfuse.core.errors import BuildError, TargetError
+from polyfuse.core.options import Options
+from polyfuse.core.runtime.cache import Cache, key_of
+from polyfuse.core.runtime.registry import Selected
+from polyfuse.core.runtime.workshop import CompilerDied, Workshop
+from polyfuse.core.target.interface import SDK_VERSION, Launcher, Source, Target
+
+_MOST_JOBS = 16
+_QUIET_SECONDS = 3.0
+
+Batch = Mapping[str, Source]  # by cache key
+Outcomes = dict[str, bytes | BuildError]
+
+
+def build_all(
+    selected: Selected, sources: Sequence[Source], options: Options
+) -> list[Launcher | BuildError]:
+    """A launcher for each source, or the reason why it could not be built."""
+    if not sources:
+        return []
+    keys = _keys(selected, sources)
+    known = selected.launchers
+    wanted = {
+        k: s for k, s in zip(keys, sources, strict=True) if (options.cache_dir, k) not in known
+    }
+    failures: dict[str, BuildError] = {}
+    if wanted:
+        cache = Cache(options.cache_dir)
+        outcomes = _recall(cache, wanted, options.build_timeout)
+        missing = {key: source for key, source in wanted.items() if key not in outcomes}
+        outcomes |= _Builder(selected.target, cache, options).build(missing)
+        for key, result in _load(selected.target, wanted, outcomes, cache).items():
+            if isinstance(result, BuildError):
+                failures[key] = result
+            else:
+                known[options.cache_dir, key] = result
+    return [failures.get(key) or known[options.cache_dir, key] for key in keys]
+
+
+def balanced_batches(sources: Batch, jobs: int, batch_size: int) -> list[Batch]:
+    """Batches of about equal length of text, as few as keep every job busy to the end."""
+    rounds = math.ceil(len(sources) / (batch_size * jobs))
+    count = min(len(sources), rounds * jobs)
+    batches: list[dict[str, Source]] = [{} for _ in range(count)]
+    longest_first = sorted(sources, key=lambda key: len(sources[key].text), reverse=True)
+    for position, key in enumerate(longest_first):
+        lap, place = divmod(position, count)
+        batches[count - 1 - place if lap % 2 else place][key] = sources[key]
+    return list(batches)
+
+
+def _keys(selected: Selected, sources: Sequence[Source]) -> list[str]:
+    target = selected.target
+    maker = selected.name, type(target).__qualname__, SDK_VERSION, target.device.type
+    common = key_of(maker, target.toolchain())
+    return [key_of(common, s.name, s.text, s.binary, s.facts) for s in sources]
+
+
+def _recall(cache: Cache, sources: Batch, timeout: float) -> Outcomes:
+    outcomes: Outcomes = {}
+    blobs: dict[str, bytes | None] = {}
+    for key in sources:
+        match cache.get(key):
+            case {"artifact": name}:
+                if name not in blobs:
+                    blobs[name] = cache.get_blob(name)
+                if (artifact := blobs[name]) is not None:
+                    outcomes[key] = artifact
+            case {"died": message, "seconds": seconds} if seconds is None or timeout <= seconds:
+                note = "(remembered from an earlier build; `polyfuse cache clear` forgets it)"
+                outcomes[key] = CompilerDied(f"{message}\n{note}", seconds)
+    return outcomes
+
+
+class _Builder:
+    """Threads that each wait for a compiler in a child process."""
+
+    def __init__(self, target: Target, cache: Cache, options: Options) -> None:
+        self._target = target
+        self._cache = cache
+        self._timeout = options.build_timeout
+        self._jobs = options.build_jobs or min(_processors(), _MOST_JOBS)
+        self._pending: dict[Future[Outcomes], tuple[Batch, Workshop]] = {}
+
+    def build(self, sources: Batch) -> Outcomes:
+        outcomes: Outcomes = {}
+        progress = _Progress(len(sources))
+        pool = ThreadPoolExecutor(self._jobs, "polyfuse-build")
+        try:
+            for batch in balanced_batches(sources, self._jobs, self._target.batch_size):
+                self._start(pool, batch)
+            while self._pending:
+                for future in wait(self._pending, 0.5, FIRST_COMPLETED).done:
+                    outcomes |= self._finish(pool, future)
+                progress.show(len(outcomes))
+        finally:
+            pool.shutdown(wait=False, cancel_futures=True)
+            for _, workshop in self._pending.values():
+                workshop.abort()
+            pool.shutdown()
+            progress.erase()
+        return outcomes
+
+    def _start(self, pool: ThreadPoolExecutor, batch: Batch) -> None:
+        workshop = Workshop(self._timeout)
+        self._pending[pool.submit(self._build_batch, batch, workshop)] = batch, workshop
+
+    def _finish(self, pool: ThreadPoolExecutor, future: Future[Outcomes]) -> Outcomes:
+        batch, _ = self._pending.pop(future)
+        try:
+            return future.result()
+        except BuildError as error:
+            if len(batch) > 1:
+                for key, source in batch.items():
+                    self._start(pool, {key: source})
+                return {}
+            (key,) = batch
+            if isinstance(error, CompilerDied):
+                self._cache.put(key, {"died": str(error), "seconds": error.seconds})
+            return {key: error}
+
+    def _build_batch(self, batch: Batch, workshop: Workshop) -> Outcomes:
+        try:
+            with workshop:
+                artifacts = self._target.build(list(batch.values()), workshop)
+        except OSError as error:
+            raise BuildError(f"the build could not use its files: {error}") from error
+        if len(artifacts) != len(batch) or not all(isinstance(a, bytes) for a in artifacts):
+            name = type(self._target).__name__
+            raise TargetError(f"{name}.build must give one bytes object for each source")
+        names = {artifact: self._cache.put_blob(artifact) for artifact in set(artifacts)}
+        for key, artifact in zip(batch, artifacts, strict=True):
+            self._cache.put(key, {"artifact": names[artifact]})
+        return dict(zip(batch, artifacts, strict=True))
+
+
+class _Progress:
+    """A line on a terminal during a long build, and nothing anywhere else."""
+
+    def __init__(self, total: int) -> None:
+        self._total = total
+        self._start = time.monotonic()
+        self._shown = False
+
+    def show(self, done: int) -> None:
+        if time.monotonic() - self._start > _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
+            self._shown = True
+            line = f"\rpolyfuse: built {done} of {self._total} kernels"
+            print(line, end="", file=sys.stderr, flush=True)
+
+    def erase(self) -> None:
+        if self._shown:
+            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
+
+
+def _load(
+    target: Target, sources: Batch, outcomes: Outcomes, cache: Cache
+) -> dict[str, Launcher | BuildError]:
+    """Load from private copies, so that nothing done to the cache can reach running code."""
+    results: dict[str, Launcher | BuildError] = {}
+    paths: dict[bytes, Path] = {}
+    forbids_code = os.statvfs(tempfile.gettempdir()).f_flag & getattr(os, "ST_NOEXEC", 0)
+    parent = cache.folder if forbids_code and os.access(cache.folder, os.W_OK) else None
+    with tempfile.TemporaryDirectory(prefix="polyfuse-load-", dir=parent) as folder:
+        for key, artifact in outcomes.items():
+            if isinstance(artifact, BuildError):
+                results[key] = artifact
+                continue
+            try:
+                if artifact not in paths:
+                    path = Path(folder, key_of(artifact))
+                    path.write_bytes(artifact)
+                    path.chmod(0o700)
+                    paths[artifact] = path
+                results[key] = target.load(sources[key], paths[artifact])
+            except BuildError as error:
+                results[key] = error
+            except OSError as error:
+                results[key] = BuildError(f"cannot load {sources[key].name}: {error}")
+    return results
+
+
+def _processors() -> int:
+    if hasattr(os, "sched_getaffinity"):
+        return len(os.sched_getaffinity(0))
+    return os.cpu_count() or 1
