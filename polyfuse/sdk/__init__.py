@@ -6,8 +6,22 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Compound, Index, Indirect, Size, nonnegative
-from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Statement, Store
+from polyfuse.core.ir.index import (
+    Axis,
+    Compound,
+    Index,
+    Indirect,
+    Size,
+    as_index,
+    ceil_divide,
+    dot,
+    maximum,
+    nonnegative,
+    product,
+    row_major,
+    unravel,
+)
+from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Statement, Store, operands
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.scalar import (
     Argument,
@@ -19,6 +33,9 @@ from polyfuse.core.ir.scalar import (
     Origin,
     Slot,
     Value,
+    at_least,
+    load,
+    select,
 )
 from polyfuse.core.target import access
 from polyfuse.core.target.expansions import bf16_bits_to_f32, expand, f32_to_bf16_bits
@@ -85,11 +102,22 @@ __all__ = [
     "Value",
     "Workshop",
     "access",
+    "as_index",
+    "at_least",
     "bf16_bits_to_f32",
+    "ceil_divide",
     "combiners",
+    "dot",
     "expand",
     "f32_to_bf16_bits",
+    "load",
+    "maximum",
     "nonnegative",
+    "operands",
     "plain",
+    "product",
+    "row_major",
+    "select",
     "split_reduction",
+    "unravel",
 ]

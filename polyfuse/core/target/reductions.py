@@ -14,21 +14,23 @@ from polyfuse.core.target.access import is_column_reduction
 from polyfuse.core.target.writer import Names
 
 
-def split_reduction(kernel: Kernel, parts: int, granule: int = 1) -> tuple[Kernel, Kernel] | None:
+def split_reduction(
+    kernel: Kernel, parts: int, granule: int = 1, names: Names | None = None
+) -> tuple[Kernel, Kernel] | None:
     """A *partial* and a *final* flat kernel that together do the work of `kernel`.
 
     The first has about `parts` rows for each original row, and leaves their states in scratch
     buffers; the second joins those and does the rest. A part that cuts the stage's fastest axis
     starts at a multiple of `granule`, and a ragged end is masked. The contiguous axis stays the
     last of the rows or of the stage. Gives None unless the kernel is one nest whose only stage is
-    a reduction that can be cut.
+    a reduction that can be cut. Pass `names` to keep several splits' scratch apart.
     """
     if len(kernel.nests) != 1 or not _can_split(nest := kernel.nests[0]):
         return None
     cut = _choose_cut(nest.stages[0], parts, granule)
     if cut is None:
         return None
-    split = _Split(nest, cut, Names(x.name for x in (*kernel.buffers, *kernel.sizes)))
+    split = _Split(nest, cut, names or Names(x.name for x in (*kernel.buffers, *kernel.sizes)))
     return (
         replace(kernel, name=f"{kernel.name}_partial", nests=(split.partial(),)),
         replace(kernel, name=f"{kernel.name}_final", nests=(split.final(),)),
