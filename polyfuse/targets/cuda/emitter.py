@@ -1,0 +1,99 @@
+"""A launch as a Triton module. Its nests take turns along one grid of programs."""
+
+from __future__ import annotations
+
+import builtins
+import keyword
+import math
+from typing import Any
+
+from polyfuse.sdk import (
+    Axis,
+    DType,
+    Index,
+    Kernel,
+    Launch,
+    Names,
+    Size,
+    Source,
+    SourceWriter,
+    as_index,
+)
+from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.folds import Joins
+from polyfuse.targets.cuda.geometry import WARP, Tiling
+from polyfuse.targets.cuda.nests import NestWriter
+from polyfuse.targets.cuda.scope import Scope, Tile
+
+_IMPORTS = """import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from polyfuse.targets.cuda import intrinsics as gpu
+from polyfuse.targets.cuda import library as lib
+
+"""
+_RESERVED = (*keyword.kwlist, *dir(builtins), "triton", "tl", "libdevice", "gpu", "lib")
+_ROUND = 16
+
+
+def emit(launch: Launch, overlaps: bool) -> Source:
+    """`overlaps` lets the kernel start while the one before it ends, which needs sm_90."""
+    kernel, warps = launch.kernel, launch.settings["warps"]
+    tilings = [Tiling(**tiling) for tiling in launch.settings["nests"]]
+    names = Names(_RESERVED)
+    name, joins, out = names.fresh(kernel.name), Joins(names), SourceWriter("#")
+    keys = [*kernel.buffers, *kernel.sizes, *((x.name, x.dtype) for x in kernel.arguments)]
+    wishes = (x.name for x in (*kernel.buffers, *kernel.sizes, *kernel.arguments))
+    known: dict[Any, Tile] = {k: Tile(names.fresh(w)) for k, w in zip(keys, wishes, strict=True)}
+    scope = Scope(out, names, DType.I32 if kernel.narrow else DType.I64, known)
+
+    out.origins(kernel)
+    out.line("@triton.jit")
+    with out.block(f"def {name}({', '.join(map(str, known.values()))}):"):
+        if overlaps:
+            out.line("gpu.wait_for_predecessor()")
+        for number in kernel.arguments:
+            if number.dtype is DType.F32:
+                key = number.name, number.dtype
+                scope.known[key] = scope.assign(number.name, f"{known[key]}.to(tl.float32)")
+        grid = _write_nests(kernel, tilings, scope, joins, warps * WARP)
+    facts = _signature(kernel, grid) | {"warps": warps, "overlaps": overlaps}
+    return Source(name, f"{_IMPORTS}\n{joins.out.text()}{out.text()}", facts=facts)
+
+
+def _write_nests(
+    kernel: Kernel, tilings: list[Tiling], scope: Scope, joins: Joins, threads: int
+) -> Index:
+    program = scope.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (not kernel.narrow))
+    if len(tilings) == 1:
+        NestWriter(kernel.nests[0], tilings[0], scope, joins, threads).write(program)
+        return tilings[0].grid(kernel.nests[0])
+    first = as_index(0)
+    for nest, tiling in zip(kernel.nests, tilings, strict=True):
+        end = first + tiling.grid(nest)
+        mine = f"({program} >= {scope.index(first)}) & ({program} < {scope.index(end)})"
+        number = Axis("program", end)
+        with scope.block(f"if {mine}:"):
+            scope.known[number] = program
+            own = scope.assign("own", scope.index(number.index - first))
+            NestWriter(nest, tiling, scope, joins, threads).write(own)
+        first = end
+    return first
+
+
+def _signature(kernel: Kernel, grid: Index) -> dict[str, Any]:
+    """What a build and a launch need to know of the parameters, which `grid` calls a0, a1, ..."""
+    types = [scalars.pointer_type(buffer.dtype) for buffer in kernel.buffers]
+    places = {size: at for at, size in enumerate(kernel.sizes, len(types))}
+    types += ["i32" if kernel.narrow else "i64"] * len(places)
+    types += ["fp64" if number.dtype.is_float else "i64" for number in kernel.arguments]
+    renamed = {size: Size(f"a{at}", size.low, size.hint).index for size, at in places.items()}
+    # Vectors need round strides, so there is a second build for sizes as round as the first seen.
+    factors = ([at, math.gcd(size.hint, _ROUND)] for size, at in places.items())
+    return {
+        "types": types,
+        "alignment": min(kernel.alignment, _ROUND),
+        "round_sizes": [[at, factor] for at, factor in factors if factor >= _ROUND // 2],
+        "grid": str(grid.substitute(renamed)),
+    }

@@ -1,0 +1,164 @@
+"""Reductions and scans over a tile, and the state that they carry around a stage's loop."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from polyfuse.sdk import (
+    Combiner,
+    Const,
+    DType,
+    Names,
+    Op,
+    Reduce,
+    Scan,
+    SourceWriter,
+    Value,
+    combiners,
+)
+from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.scope import Scope, Tile
+
+
+class Joins:
+    """The functions that a kernel's combiners become."""
+
+    def __init__(self, names: Names) -> None:
+        self.out = SourceWriter("#")
+        self._names = names
+        self._written = {combiners.online_softmax(DType.F32): "lib.join_softmax"}
+
+    def name(self, combiner: Combiner) -> str:
+        if combiner not in self._written:
+            self._written[combiner] = self._names.fresh(f"join_{combiner.name}")
+            self._write(combiner)
+        return self._written[combiner]
+
+    def _write(self, combiner: Combiner) -> None:
+        names: dict[Value, str] = {slot: f"a{at}" for at, slot in enumerate(combiner.left)}
+        names |= {slot: f"b{at}" for at, slot in enumerate(combiner.right)}
+        self.out.line("@triton.jit")
+        with self.out.block(f"def {self._written[combiner]}({', '.join(names.values())}):"):
+            for at, op in enumerate(combiner.body):
+                text = scalars.expression(op, [names.get(arg) for arg in op.args])
+                self.out.line(f"t{at} = {text}")
+                names[op] = f"t{at}"
+            results = (
+                scalars.constant(x) if isinstance(x, Const) else names[x] for x in combiner.results
+            )
+            self.out.line(f"return {', '.join(results)}")
+        self.out.line("\n")
+
+
+@dataclass(frozen=True)
+class Extent:
+    """A stage's tile. The rows' own tile is `row_shape`, and `dimensions` are the others."""
+
+    shape: tuple[int, ...]
+    row_shape: tuple[int, ...]
+    dimensions: tuple[int, ...]
+    loops: bool
+
+
+def _listed(items: Sequence[object]) -> str:
+    return ", ".join(map(str, items))
+
+
+def _packed(items: Sequence[object]) -> str:
+    return f"({_listed(items)})" if len(items) > 1 else str(items[0])
+
+
+class Fold:
+    """Writes one `Reduce` or `Scan`: made before its stage's loop, and then told of each step."""
+
+    def __init__(self, fold: Reduce | Scan, scope: Scope, joins: Joins, extent: Extent) -> None:
+        self._fold, self._scope, self._joins, self._extent = fold, scope, joins, extent
+        self._state: list[Tile] = []
+        self._moments = fold.combiner is combiners.moments(DType.F32)
+        if extent.loops:
+            shape = extent.shape if isinstance(fold, Reduce) else extent.row_shape
+            for identity in fold.combiner.identity:
+                self._state.append(scope.assign("state", scalars.constant(identity, shape), shape))
+
+    def _define(self, wish: str, text: str, shape: tuple[int, ...]) -> list[Tile]:
+        tiles = [Tile(self._scope.names.fresh(wish), shape) for _ in self._fold.results]
+        self._scope.out.line(f"{_listed(tiles)} = {text}")
+        return tiles
+
+    def _joined(self, left: Sequence[object], right: Sequence[object]) -> str:
+        return f"{self._joins.name(self._fold.combiner)}({_listed([*left, *right])})"
+
+    def _entries(self, inside: Tile | None) -> list[Tile]:
+        """The elements, with the identity in the lanes that are past the end."""
+        entries = []
+        for value, identity in zip(self._fold.values, self._fold.combiner.identity, strict=True):
+            tile = self._scope.value(value).spread(self._extent.shape)
+            if inside is not None:
+                tile = Tile(f"tl.where({inside}, {tile}, {scalars.literal(identity)})", tile.shape)
+            named = tile.text.isidentifier()
+            entries.append(tile if named else self._scope.assign("entry", tile, tile.shape))
+        return entries
+
+    def accumulate(self, inside: Tile | None) -> None:
+        entries = self._entries(inside)
+        if not self._extent.loops:
+            self._state = entries
+            return
+        if self._moments and _is_sample(self._fold.values):
+            text = f"lib.add_sample({_listed([*self._state, entries[0], entries[2]])})"
+        else:
+            text = self._joined(self._state, entries)
+        self._scope.out.line(f"{_listed(self._state)} = {text}")
+
+    def finish(self) -> None:
+        """After the loop of a reduction: join the lanes."""
+        state, shape = self._state, self._extent.row_shape
+        for dimension in reversed(self._extent.dimensions):
+            if self._moments and dimension == self._extent.dimensions[0]:
+                text = f"lib.total_moments({_listed(state)}, {dimension}, {bool(shape)})"
+            else:
+                join = self._joins.name(self._fold.combiner)
+                text = f"gpu.reduce({_packed(state)}, {dimension}, {join}, keep_dims={bool(shape)})"
+            state = self._define("total", text, shape)
+        if not self._extent.loops and not self._moments:
+            # Through the identity, as a loop would go: the sum of negative zeros is +0.
+            identity = [scalars.constant(x, shape) for x in self._fold.combiner.identity]
+            state = self._define("total", self._joined(identity, state), shape)
+        self._scope.known.update(zip(self._fold.results, state, strict=True))
+
+    def scan(self) -> None:
+        """Lanes past the end need no mask, since they come after every lane that counts."""
+        extent, state = self._extent, self._entries(None)
+        if extent.dimensions:
+            join = self._joins.name(self._fold.combiner)
+            text = f"gpu.scan({_packed(state)}, {extent.dimensions[-1]}, {join})"
+            state = self._define("running", text, extent.shape)
+        identity = [Tile(scalars.constant(x)) for x in self._fold.combiner.identity]
+        earlier = [tile.spread(extent.shape) for tile in self._state or identity]
+        state = self._define("running", self._joined(earlier, state), extent.shape)
+        self._scope.known.update(zip(self._fold.results, state, strict=True))
+        if extent.loops:
+            for carry, tile, slot in zip(self._state, state, self._fold.results, strict=True):
+                self._scope.out.line(f"{carry} = {self._last(tile, slot.dtype)}")
+
+    def _last(self, tile: Tile, dtype: DType) -> str:
+        extent, bits = self._extent, scalars.same_width_integer(dtype)
+        if not extent.dimensions:
+            return tile.text
+        text = f"{tile}.to(tl.int8)" if dtype.is_bool else scalars.bitcast(tile.text, bits)
+        block = extent.shape[-1]
+        chosen = f"tl.arange(0, {block}) == {block - 1}"
+        text = f"lib.pick({text}, {chosen}, {extent.dimensions[-1]}, {bool(extent.row_shape)})"
+        return f"{text} != 0" if dtype.is_bool else scalars.bitcast(text, dtype)
+
+
+def _is_sample(moments: Sequence[Value]) -> bool:
+    """Whether these are the moments of one element, or of none."""
+    return _outcomes(moments[1]) == {0} and _outcomes(moments[2]) <= {0, 1}
+
+
+def _outcomes(value: Value) -> set[float | None]:
+    if isinstance(value, Op) and value.op == "select":
+        return _outcomes(value.args[1]) | _outcomes(value.args[2])
+    return {value.value if isinstance(value, Const) else None}

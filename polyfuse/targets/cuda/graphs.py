@@ -1,0 +1,260 @@
+"""`reduce-overhead`: a program's launches recorded as CUDA graphs, and replayed.
+
+A recording fixes every address. An input whose address holds still is used where it lies, and is
+checked on each call; any other is copied in. A recording *lends* its large outputs to the caller,
+and is not replayed until they have been dropped; meanwhile another one serves, and the last
+hands out copies. Each recording has a memory pool of its own, so none can overwrite another's.
+"""
+
+from __future__ import annotations
+
+import threading
+import warnings
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyfuse.sdk import ReplayFacts, Runner
+from polyfuse.targets.cuda import internals
+
+MOST_SHAPES = 8
+_MOST_LENDERS = 2
+_MOST_RECORDINGS = 8  # for one shape, counting those that were dropped
+_MOST_ADDRESSES = 2  # an input seen at more than this many is copied from then on
+_CHEAP_TO_COPY = 1 << 20
+_FEW_COPIES = 2
+
+
+class Uncapturable(Exception):
+    """The text says why."""
+
+
+def _span(tensor: Tensor) -> int:
+    steps = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((n - 1) * stride for n, stride in steps) if tensor.numel() else 0
+
+
+def _memory_of(tensor: Tensor) -> Tensor:
+    """The run of memory that a tensor covers, so that any layout can be copied."""
+    return tensor if tensor.is_contiguous() else tensor.as_strided((_span(tensor),), (1,))
+
+
+def _stand_in(tensor: Tensor) -> Tensor:
+    offset = int(tensor.storage_offset())
+    return tensor.new_empty(offset + _span(tensor)).as_strided(
+        tensor.shape, tensor.stride(), offset
+    )
+
+
+def _like(model: Tensor, storage: torch.UntypedStorage, shift: int = 0) -> Tensor:
+    offset = model.storage_offset() + shift // model.element_size()
+    return model.new_empty(0).set_(storage, offset, model.shape, model.stride())
+
+
+def _bytes_before(tensor: Tensor) -> int:
+    return int(tensor.storage_offset()) * tensor.element_size()
+
+
+class _Recording:
+    def __init__(
+        self, run: Runner, facts: ReplayFacts, inputs: Sequence[Any], copied: Collection[int],
+        lends: bool, stream: torch.cuda.Stream,
+    ) -> None:  # fmt: skip
+        tensors = [at for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.is_cuda]
+        self.pinned = [at for at in tensors if at not in copied]
+        self._addresses = [inputs[at].data_ptr() for at in self.pinned]
+        self._stand_ins = {at: _stand_in(inputs[at]) for at in copied}
+        self._written_back = [at for at in copied if at in facts.mutated]
+        given = [self._stand_ins.get(at, x) for at, x in enumerate(inputs)]
+        self._graph = torch.cuda.CUDAGraph()
+        self._outputs = _capture(self._graph, run, list(given), stream)
+        self._sort_outputs(given, facts, lends)
+
+    def _sort_outputs(self, given: Sequence[Any], facts: ReplayFacts, lends: bool) -> None:
+        sources = {internals.storage_handle(given[at]): at for at in facts.returned_views}
+        same = {id(x): at for at, x in enumerate(given) if isinstance(x, Tensor)}
+        self._passed: dict[int, int] = {}
+        self._views: dict[int, tuple[int, tuple[Any, ...], int]] = {}
+        owned: dict[int, list[int]] = {}
+        for at, output in enumerate(self._outputs):
+            if not isinstance(output, Tensor):
+                continue
+            if id(output) in same:
+                self._passed[at] = same[id(output)]
+            elif not output.is_cuda:
+                raise Uncapturable("it returns a tensor that is not on the GPU")
+            elif (source := sources.get(internals.storage_handle(output))) is not None:
+                distance = _bytes_before(output) - _bytes_before(given[source])
+                self._views[at] = source, (output.dtype, output.shape, output.stride()), distance
+            else:
+                owned.setdefault(internals.storage_handle(output), []).append(at)
+        for at in (*self._passed, *self._views):
+            self._outputs[at] = None  # Holding these would keep the caller's inputs alive.
+        # A loss that outlives its step must not keep all the step's activations on loan.
+        small = [
+            handle for handle, group in owned.items()
+            if self._outputs[group[0]].untyped_storage().nbytes() <= _CHEAP_TO_COPY
+            and facts.saved_outputs.isdisjoint(group)
+        ]  # fmt: skip
+        cheap = small if facts.saved_outputs and len(small) <= _FEW_COPIES else []
+        self._cloned = [owned.pop(handle) for handle in (cheap if lends else list(owned))]
+        self._lent = [at for group in owned.values() for at in group]
+        self._handles = list(owned)
+        self._idle_users = list(map(internals.users, self._handles))
+        self._homes = [self._outputs[at].data_ptr() for at in self._lent]
+
+    def accepts(self, inputs: Sequence[Any]) -> bool:
+        return [inputs[at].data_ptr() for at in self.pinned] == self._addresses
+
+    def is_free(self) -> bool:
+        """Whether all that was lent has come back, and was not resized while it was out."""
+        if list(map(internals.users, self._handles)) != self._idle_users:
+            return False
+        return [self._outputs[at].data_ptr() for at in self._lent] == self._homes
+
+    def replay(self, inputs: Sequence[Any]) -> list[Any]:
+        if self._stand_ins:
+            targets = [_memory_of(x) for x in self._stand_ins.values()]
+            internals.copy_all(targets, [_memory_of(inputs[at]) for at in self._stand_ins])
+        self._graph.replay()
+        for at in self._written_back:
+            _memory_of(inputs[at].data).copy_(_memory_of(self._stand_ins[at]))
+        outputs = list(self._outputs)
+        for at in self._lent:
+            outputs[at] = outputs[at].detach()
+        for group in self._cloned:
+            storage = outputs[group[0]].untyped_storage().clone()
+            for at in group:
+                outputs[at] = _like(outputs[at], storage)
+        for at, source in self._passed.items():
+            outputs[at] = inputs[source]
+        for at, (source, (dtype, shape, strides), distance) in self._views.items():
+            base = inputs[source]
+            offset = (_bytes_before(base) + distance) // dtype.itemsize
+            outputs[at] = base.new_empty(0, dtype=dtype).set_(
+                base.untyped_storage(), offset, shape, strides
+            )
+        return outputs
+
+
+def _capture(
+    graph: torch.cuda.CUDAGraph, run: Runner, inputs: list[Any], stream: torch.cuda.Stream
+) -> list[Any]:
+    """Nothing runs during a capture, so one that fails has changed no tensor."""
+    mode = torch.cuda.get_sync_debug_mode()
+    with torch.cuda.stream(stream), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
+        try:
+            graph.capture_begin(capture_error_mode="thread_local")
+            try:
+                # Left to the driver, a wait for the GPU would also spoil torch's capture state.
+                torch.cuda.set_sync_debug_mode("error")
+                return list(run(inputs))
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+                graph.capture_end()
+        except RuntimeError as error:
+            raise Uncapturable(f"recording it failed: {str(error).splitlines()[0]}") from error
+
+
+@dataclass
+class _Shape:
+    """What is known of the calls with one set of sizes."""
+
+    addresses: dict[int, set[int]] = field(default_factory=dict)
+    recordings: list[_Recording] = field(default_factory=list)
+    made: int = 0
+
+
+class Replayer:
+    """Runs a shape's first call as usual, which also warms the libraries up; records the second."""
+
+    def __init__(self, run: Runner, facts: ReplayFacts, device: torch.device) -> None:
+        self._run, self._facts, self._device = run, facts, device
+        self._shapes: dict[Hashable, _Shape] = {}
+        self._keyed: list[int] | None = None
+        self._gave_up = False
+        self._lock = threading.Lock()
+        self._stream_of = internals.stream_getter()
+
+    def __call__(self, inputs: list[Any]) -> Sequence[Any]:
+        if self._gave_up or torch.cuda.is_current_stream_capturing():
+            return self._run(inputs)
+        with self._lock:
+            try:
+                recording = self._find(inputs)
+            except Uncapturable as reason:
+                recording, self._gave_up = None, True
+                self._facts.give_up(str(reason))
+            if recording is not None:
+                outputs = recording.replay(inputs)
+                inputs.clear()
+                return outputs
+        return self._run(inputs)
+
+    def _key(self, inputs: Sequence[Any]) -> Hashable:
+        if self._keyed is None:
+            on_gpu = {at for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.is_cuda}
+            fixed = on_gpu - self._facts.varying
+            self._keyed = [at for at in range(len(inputs)) if at not in fixed]
+        context = self._stream_of(self._device.index), torch.is_inference_mode_enabled()
+        return context, *[_describe(inputs[at]) for at in self._keyed]
+
+    def _find(self, inputs: Sequence[Any]) -> _Recording | None:
+        key = self._key(inputs)
+        if (shape := self._shapes.get(key)) is None:
+            if len(self._shapes) < MOST_SHAPES:
+                self._shapes[key] = _Shape()
+                self._copied(self._shapes[key], inputs)
+            else:
+                self._facts.give_up(f"only the first {MOST_SHAPES} sets of sizes are recorded")
+            return None
+        busy = 0
+        for recording in shape.recordings:
+            if recording.accepts(inputs):
+                if recording.is_free():
+                    return recording
+                busy += 1
+        if shape.made == _MOST_RECORDINGS:
+            self._facts.give_up("its inputs keep moving in memory")
+            return None
+        return self._record(shape, inputs, lends=busy < _MOST_LENDERS)
+
+    def _copied(self, shape: _Shape, inputs: Sequence[Any]) -> set[int]:
+        """Note where the inputs are now, and give those that are better copied than pinned."""
+        copied = set()
+        for at, tensor in enumerate(inputs):
+            if isinstance(tensor, Tensor) and tensor.is_cuda:
+                seen = shape.addresses.setdefault(at, set())
+                seen.add(tensor.data_ptr())
+                settled = at in self._facts.stable or at in self._facts.mutated
+                if settled or tensor.numel() * tensor.element_size() > _CHEAP_TO_COPY:
+                    moves = len(seen) > _MOST_ADDRESSES + (at in self._facts.stable)
+                else:
+                    moves = len(seen) > 1
+                if moves or (not settled and shape.made >= _MOST_RECORDINGS // 2):
+                    copied.add(at)
+        return copied
+
+    def _record(self, shape: _Shape, inputs: Sequence[Any], lends: bool) -> _Recording:
+        copied = self._copied(shape, inputs)
+        shape.recordings = [x for x in shape.recordings if copied.isdisjoint(x.pinned)]
+        shape.made += 1
+        stream = torch.cuda.Stream(self._device)
+        shape.recordings.append(_Recording(self._run, self._facts, inputs, copied, lends, stream))
+        return shape.recordings[-1]
+
+
+def _describe(value: Any) -> Hashable:
+    if not isinstance(value, Tensor):
+        if value is None or isinstance(value, (int, float)):
+            return value if isinstance(value, int) else repr(value)
+        raise Uncapturable(f"it takes a {type(value).__name__}")
+    if value.is_cuda:
+        return value.shape, value.stride(), value.storage_offset()
+    if value.dim() > 0:
+        raise Uncapturable("it takes a tensor that is not on the GPU")
+    return repr(value.item())

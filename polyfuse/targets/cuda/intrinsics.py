@@ -1,0 +1,104 @@
+"""What generated kernels call as `gpu.*`: all that Triton's interpreter lacks or gets wrong.
+
+`interpreter.py` has a NumPy twin of each function. Build workers import this: keep torch out.
+"""
+
+import triton
+import triton.language as tl
+
+reduce = tl.reduce
+scan = tl.associative_scan
+
+# `div.rn` refines a reciprocal in just this way, but it branches for each element, and takes its
+# slow path for a numerator of zero: every masked score of a softmax. Here four quotients share
+# a branch, and ptxas shares the reciprocal when they have one divisor. A divisor above 2^40 makes
+# the quotient NaN; that, an overflow, or a numerator below 2^-80 calls for the real instruction.
+_QUOTIENT = """
+    rcp.approx.ftz.f32 r, {b};
+    neg.f32 n, {b};
+    fma.rn.f32 e, n, r, 0f3F800000;
+    fma.rn.f32 r, r, e, r;
+    abs.f32 t, {b};
+    setp.lt.f32 p, t, 0f53800000;
+    selp.f32 r, r, 0f7FFFFFFF, p;
+    mul.rn.f32 g, {a}, r;
+    fma.rn.f32 e, n, g, {a};
+    fma.rn.f32 e, r, e, g;
+    copysign.f32 {q}, g, e;
+    abs.f32 t, e;
+    setp.geu.or.f32 slow, t, 0f7F000000, slow;
+    abs.f32 t, {a};
+    setp.lt.f32 p, t, 0f17800000;
+    setp.neu.and.f32 p, {a}, 0f00000000, p;
+    or.pred slow, slow, p;
+"""
+_DIVIDE = tl.constexpr(
+    "{ .reg .f32 r, n, e, t, g, q<4>; .reg .pred p, slow; mov.pred slow, 0;"
+    + "".join(_QUOTIENT.format(q=f"q{i}", a=f"${i + 4}", b=f"${i + 8}") for i in range(4))
+    + "@!slow bra done;"
+    + "".join(f"div.rn.f32 q{i}, ${i + 4}, ${i + 8};" for i in range(4))
+    + "done:"
+    + "".join(f"mov.b32 ${i}, q{i};" for i in range(4))
+    + "}"
+)
+_STORE_IF = tl.constexpr(
+    "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b64 [$1], $2; mov.b32 $0, 0; }"
+)
+
+
+@triton.jit
+def divide(a, b):
+    """The correctly rounded quotient of f32 tiles that have four or more elements a thread."""
+    a, b = tl.broadcast(a, b)
+    operands: tl.constexpr = "=r,=r,=r,=r,r,r,r,r,r,r,r,r"
+    return tl.inline_asm_elementwise(_DIVIDE, operands, [a, b], tl.float32, True, 4)
+
+
+@triton.jit
+def rough_reciprocal(x):
+    """1 / x for an f32 of at least 1, to 1 ulp."""
+    return tl.inline_asm_elementwise("rcp.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def rough_exp(x):
+    """exp(x) for an f32 of at most 0, to about 1 ulp of 1."""
+    power = x * 1.4426950408889634
+    return tl.inline_asm_elementwise(
+        "ex2.approx.ftz.f32 $0, $1;", "=r,r", [power], tl.float32, True, 1
+    )
+
+
+@triton.jit
+def to_bf16(x):
+    return x.to(tl.bfloat16)
+
+
+@triton.jit
+def from_bf16(x):
+    return x.to(tl.float32)
+
+
+@triton.jit
+def round_to_bf16(x):
+    """An f32 rounded to the nearest bf16. A pair whose low half is zero is already that f32."""
+    return tl.inline_asm_elementwise(
+        "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1
+    )
+
+
+@triton.jit
+def store_any(pointer, value, mask):
+    """Store any one of the 64-bit values whose mask is set, at a single address.
+
+    Unlike `tl.store`, this never makes Triton move the tile through shared memory.
+    """
+    operands = [pointer.to(tl.int64), value, mask.to(tl.int32)]
+    tl.inline_asm_elementwise(_STORE_IF, "=r,l,l,r", operands, tl.int32, False, 1)
+
+
+@triton.jit
+def wait_for_predecessor():
+    """Begin a kernel whose launch may overlap the end of the one before it on its stream."""
+    tl.extra.cuda.gdc_wait()
+    tl.extra.cuda.gdc_launch_dependents()

@@ -1,0 +1,71 @@
+"""What generated kernels call as `lib.*`: plain Triton, which the interpreter runs unchanged.
+
+Build workers import this: keep torch out.
+"""
+
+import triton
+import triton.language as tl
+
+from polyfuse.targets.cuda import intrinsics as gpu
+
+
+@triton.jit
+def floor_divide(a, b):
+    """For a positive b. Triton's own division truncates."""
+    return a // b - (a % b < 0).to(tl.int32)
+
+
+@triton.jit
+def floor_modulo(a, b):
+    rest = a % b
+    return tl.where(rest < 0, rest + b, rest)
+
+
+@triton.jit
+def add(a, b):
+    return a + b
+
+
+@triton.jit
+def add_pairs(a0, a1, b0, b1):
+    return a0 + b0, a1 + b1
+
+
+@triton.jit
+def add_sample(mean, squares, count, x, weight):
+    """Welford's update of f32 moments, for a weight of 0 or 1."""
+    count = count + weight
+    delta = tl.where(weight == 0, 0.0, x - mean)
+    mean = mean + delta * gpu.rough_reciprocal(tl.maximum(count, 1.0))
+    return mean, squares + delta * (x - mean), count
+
+
+@triton.jit
+def total_moments(mean, squares, count, axis: tl.constexpr, keep_dims: tl.constexpr):
+    """Join f32 moments along an axis, in two passes over the registers."""
+    weighted, total = gpu.reduce((mean * count, count), axis, add_pairs, keep_dims=keep_dims)
+    divisor = tl.maximum(total, 1.0)
+    guess = tl.div_rn(weighted, divisor)
+    offset = mean - guess
+    pull = offset * count
+    drift, spread = gpu.reduce(
+        (pull, squares + pull * offset), axis, add_pairs, keep_dims=keep_dims
+    )
+    # What the guess missed by. Taking it back gives a constant row a variance of exactly 0.
+    error = tl.where(tl.abs(drift) < 1e30, tl.div_rn(drift, divisor), 0.0)
+    spread = spread - tl.where(spread < 3e38, error * drift, 0.0)
+    return guess + error, tl.where(spread < 0, 0.0, spread), total
+
+
+@triton.jit
+def join_softmax(top, total, other_top, other_total):
+    """Join f32 states of an online softmax. The largest term is 1, so a rough exp will do."""
+    shrink = gpu.rough_exp(tl.where(top == other_top, 0.0, tl.abs(top - other_top) * -1.0))
+    total = tl.where(top < other_top, total * shrink + other_total, other_total * shrink + total)
+    return tl.maximum(top, other_top, propagate_nan=tl.PropagateNan.ALL), total
+
+
+@triton.jit
+def pick(bits, chosen, axis: tl.constexpr, keep_dims: tl.constexpr):
+    """The one integer along an axis that is chosen."""
+    return gpu.reduce(tl.where(chosen, bits, bits ^ bits), axis, add, keep_dims=keep_dims)

@@ -1,0 +1,144 @@
+"""Loads and stores of one nest, and the barriers that keep a row's accesses in order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+
+from polyfuse.sdk import Buffer, Const, DType, Load, Op, Slot, Store
+from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """The tile of the loop being written: its shape, and its masks for ragged ends."""
+
+    shape: tuple[int, ...] = ()
+    masks: tuple[Tile, ...] = ()
+
+    def masks_for(self, shape: tuple[int, ...]) -> list[Tile]:
+        """The masks of the dimensions that a value of this shape spans."""
+        return [mask for mask in self.masks if common_shape([mask, Tile("", shape)]) == shape]
+
+
+class Memory:
+    """Stores are put off for as long as they can be, so that all loads are in flight together."""
+
+    def __init__(self, scope: Scope) -> None:
+        self._scope = scope
+        self._waiting: list[tuple[Store, Lanes]] = []
+        self._unordered: set[tuple[Buffer, str]] = set()  # accesses since the last barrier
+
+    def _order(self, buffer: Buffer, mode: str) -> None:
+        """Several warps may hold one element, and another access may deal it to other threads."""
+        commutes = mode not in ("set", "last")
+        if any(b is buffer and not (commutes and m == mode) for b, m in self._unordered):
+            self._scope.out.line("tl.debug_barrier()")
+            self._unordered.clear()
+        self._unordered.add((buffer, mode))
+
+    @contextmanager
+    def block(self, opening: str) -> Iterator[None]:
+        """A loop or a branch, whose barriers may never be reached."""
+        self.flush()
+        before = set(self._unordered)
+        with self._scope.block(opening):
+            yield
+            self.flush()
+        self._unordered |= before
+
+    def _pointer(self, access: Load | Store) -> Tile:
+        base = self._scope.known[access.buffer]
+        if access.address == 0:
+            return base
+        offset = self._scope.index(access.address)
+        return Tile(
+            f"{base} + ({offset})" if " " in offset.text else f"{base} + {offset}", offset.shape
+        )
+
+    def load(self, load: Load, lanes: Lanes, streams: bool, policy: str) -> Tile:
+        """`streams` says that the load moves along the tile's contiguous dimension."""
+        if any(store.buffer is load.buffer for store, _ in self._waiting):
+            self.flush()
+        self._order(load.buffer, "load")
+        pointer = self._pointer(load)
+        own = None if load.mask is None else self._scope.value(load.mask)
+        shape = common_shape([pointer, own])
+        # In a shape of its own, a repeated row would reach the others through shared memory.
+        if shape and streams:
+            shape = lanes.shape
+        mask = conjunction([*lanes.masks_for(shape), own])
+        arguments = [pointer.spread(shape), *[mask] * (mask is not None)]
+        extras = f', eviction_policy="{policy}"' if policy else ""
+        if own is not None:
+            zero = Const(0, DType.I8) if load.dtype.is_bool else Const(0, load.dtype)
+            extras = f", {scalars.constant(zero)}{extras}"
+        text = f"tl.load({', '.join(map(str, arguments))}{extras})" + " != 0" * load.dtype.is_bool
+        return self._scope.assign(f"{self._scope.known[load.buffer]}_at", text, shape)
+
+    def store(self, store: Store, lanes: Lanes) -> None:
+        self._waiting.append((store, lanes))
+
+    def flush(self) -> None:
+        waiting, self._waiting = self._waiting, []
+        for store, lanes in waiting:
+            self._order(store.buffer, store.mode)
+            self._write(store, lanes)
+
+    def _write(self, store: Store, lanes: Lanes) -> None:
+        scope, dtype = self._scope, store.buffer.dtype
+        pointer, value = self._pointer(store), scope.value(store.value)
+        own = None if store.mask is None else scope.value(store.mask)
+        shape = common_shape([pointer, value, own]) if store.mode == "any" else lanes.shape
+        mask = conjunction([*lanes.masks_for(shape), own])
+        if store.mode == "any" and mask is not None and not pointer.shape and dtype is DType.I64:
+            scope.out.line(f"gpu.store_any({pointer}, {value}, {mask})")
+            return
+        text = f"{value}.to(tl.int8)" if dtype.is_bool else value.text
+        arguments = f"{pointer.spread(shape)}, {text}" + (f", {mask}" if mask else "")
+        if store.mode in ("set", "last", "any"):
+            scope.out.line(f"tl.store({arguments})")
+        elif store.mode == "add" or (store.mode != "mul" and dtype.is_integer):
+            scope.out.line(f'tl.atomic_{store.mode}({arguments}, sem="relaxed")')
+        else:
+            self._exchange(store, pointer, value, mask, shape)
+
+    def _exchange(
+        self, store: Store, pointer: Tile, value: Tile, mask: Tile | None, shape: tuple[int, ...]
+    ) -> None:
+        """Accumulate by compare-and-swap, until every lane has had its turn.
+
+        Triton's swap has no mask, so a lane with nothing to do swaps element 0 for itself.
+        """
+        scope, dtype = self._scope, store.buffer.dtype
+        bits = scalars.same_width_integer(dtype)
+        join = Op(store.mode, (Slot(dtype), Slot(dtype)), dtype)
+        everyone = f"tl.full({list(shape)}, True, tl.int1)"
+        todo = scope.assign("todo", f"{everyone} & {mask}" if mask else everyone, shape)
+        base = scope.known[store.buffer]
+        offset = f"tl.where({todo}, {scope.typed(store.address)}, 0)"
+        target = scope.assign(
+            "target", f"({base} + {offset}).to(tl.pointer_type({scalars.type_name(bits)}))"
+        )
+        seen = scope.assign("seen", f"tl.load({target}, {todo})")
+        with scope.block(f"while {_count(todo)} > 0:"):
+            joined = scope.assign(
+                "joined", scalars.expression(join, [scalars.bitcast(seen.text, dtype), value.text])
+            )
+            wanted = scope.assign(
+                "wanted", f"tl.where({todo}, {scalars.bitcast(joined.text, bits)}, {seen})"
+            )
+            found = scope.assign(
+                "found", f'tl.atomic_cas({target}, {seen}, {wanted}, sem="relaxed")'
+            )
+            scope.out.line(f"{todo} = {todo} & ({found} != {seen}) & ({wanted} != {seen})")
+            scope.out.line(f"{seen} = {found}")
+
+
+def _count(flags: Tile) -> str:
+    text = f"{flags}.to(tl.int32)"
+    for _ in flags.shape:
+        text = f"gpu.reduce({text}, 0, lib.add, keep_dims=False)"
+    return text

@@ -1,0 +1,315 @@
+"""One nest as Triton statements: a program takes a tile of rows, and runs each stage over it."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack
+
+from polyfuse.sdk import (
+    Axis,
+    Buffer,
+    Const,
+    DType,
+    Index,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Loop,
+    Op,
+    Reduce,
+    Role,
+    Scan,
+    Statement,
+    Store,
+    Value,
+    access,
+    as_index,
+    ceil_divide,
+    operands,
+    product,
+)
+from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.folds import Extent, Fold, Joins
+from polyfuse.targets.cuda.geometry import Tiling
+from polyfuse.targets.cuda.memory import Lanes, Memory
+from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
+
+_WIDEST_VECTOR = 16
+_WIDE_TILE = 4  # elements a thread
+
+
+class NestWriter:
+    """The tile's dimensions are the blocked axes of the rows, then those of the widest stage."""
+
+    def __init__(
+        self, nest: Loop, tiling: Tiling, scope: Scope, joins: Joins, threads: int
+    ) -> None:
+        self._nest, self._tiling, self._scope, self._joins = nest, tiling, scope, joins
+        self._threads, self._memory = threads, Memory(scope)
+        self._row_rank = _count_blocked(tiling.rows)
+        self._rank = self._row_rank + max(map(_count_blocked, tiling.stages), default=0)
+        self._blocks = dict(zip(nest.stages, tiling.stages, strict=True))
+        self._written = {x.buffer for x in nest.accesses if isinstance(x, Store)}
+        self._stored_as_bf16 = _needed_as_bf16(nest)
+        self._sums: dict[Buffer, tuple[Tile, Loop]] = {}
+        self._stage: Loop | None = None
+        self._contiguous: Axis | None = None
+        if nest.stages:
+            touched = access.traffic(nest)
+            self._contiguous = max(filter(None, touched), key=touched.__getitem__, default=None)
+
+    def write(self, program: Tile) -> None:
+        if self._tiling.programs is None:
+            self._write_tile(program)
+            return
+        scope, rows = self._scope, self._shape(self._tiling.rows, 0)
+        for stage, blocks in self._blocks.items():
+            shape = self._stage_shape(rows, blocks)
+            for store in stage.accesses:
+                if store.buffer.name in self._tiling.sums and store.buffer not in self._sums:
+                    zero = scalars.constant(Const(0, store.buffer.dtype), shape)
+                    self._sums[store.buffer] = scope.assign("sum", zero, shape), stage
+        turn, tiles = scope.names.fresh("turn"), scope.typed(self._tiling.tiles(self._nest))
+        with self._memory.block(
+            f"for {turn} in range({program}, {tiles}, {self._tiling.programs}):"
+        ):
+            self._write_tile(Tile(turn))
+        for buffer, (total, stage) in self._sums.items():
+            self._write_sum(buffer, total, stage, program)
+
+    def _write_sum(self, buffer: Buffer, total: Tile, stage: Loop, program: Tile) -> None:
+        text, length = total.text, stage.extent.static
+        for _ in range(self._row_rank):
+            text = f"gpu.reduce({text}, 0, lib.add, keep_dims=False)"
+        column = self._scope.assign("column", f"tl.arange(0, {total.shape[-1]})")
+        pointer = f"{self._scope.known[buffer]} + ({program} * {length} + {column})"
+        self._scope.out.line(f"tl.store({pointer}, {text}, {column} < {length})")
+
+    def _write_tile(self, tile: Tile) -> None:
+        scope, axes, blocks = self._scope, self._nest.axes, self._tiling.rows
+        counts = [ceil_divide(axis.extent, block) for axis, block in zip(axes, blocks, strict=True)]
+        number = Axis("tile", product(counts))
+        scope.known[number] = tile
+        starts = []
+        for at, (count, block) in enumerate(zip(counts, blocks, strict=True)):
+            position = number.index // product(counts[at + 1 :]) % count
+            starts.append(position * block if count != 1 else as_index(0))
+        lanes = self._enter(
+            axes, blocks, [scope.typed(x) if x != 0 else None for x in starts], Lanes()
+        )
+        if not self._has_ragged_vector():
+            self._write_body(self._nest.body, lanes)
+            return
+        # Triton loads a vector only under a mask that it knows to be the same for all of it.
+        whole = scope.test(axes[-1].extent - starts[-1] - blocks[-1])
+        with self._memory.block(f"if {whole}:"):
+            self._write_body(self._nest.body, Lanes(lanes.shape, lanes.masks[:-1]))
+        with self._memory.block("else:"):
+            self._write_body(self._nest.body, lanes)
+
+    def _has_ragged_vector(self) -> bool:
+        """Whether a long run of elements ends in the middle of a vector."""
+        if self._nest.stages or len(self._nest.axes) != 1:
+            return False
+        extent, block = self._nest.axes[0].extent, self._tiling.rows[0]
+        is_long = extent.hint >= 8 * block and block >= _WIDE_TILE * self._threads
+        return is_long and access.divisor(extent) % (_WIDEST_VECTOR // 2) != 0
+
+    def _shape(self, blocks: Sequence[int], first: int) -> tuple[int, ...]:
+        blocked = tuple(block for block in blocks if block > 1)
+        return (
+            (1,) * first + blocked + (1,) * (self._rank - first - len(blocked)) if blocked else ()
+        )
+
+    def _stage_shape(self, rows: tuple[int, ...], blocks: Sequence[int]) -> tuple[int, ...]:
+        own = self._shape(blocks, self._rank - _count_blocked(blocks))
+        return common_shape([Tile("", rows), Tile("", own)])
+
+    def _enter(
+        self,
+        axes: Sequence[Axis],
+        blocks: Sequence[int],
+        starts: Sequence[Tile | None],
+        outer: Lanes,
+    ) -> Lanes:
+        """Define each axis as its block of positions from its start."""
+        scope, masks, tiles = self._scope, list(outer.masks), [Tile("", outer.shape)]
+        dimension = 0 if self._stage is None else self._rank - _count_blocked(blocks)
+        for axis, block, start in zip(axes, blocks, starts, strict=True):
+            if block == 1:
+                text = f"tl.cast({start or 0}, {scalars.type_name(scope.index_type)})"
+                scope.known[axis] = scope.assign(
+                    axis.name, start if start and self._stage is None else text
+                )
+                continue
+            text = f"tl.arange(0, {block})" + ".to(tl.int64)" * (scope.index_type is DType.I64)
+            if self._rank > 1:
+                text += (
+                    f"[{', '.join(':' if d == dimension else 'None' for d in range(self._rank))}]"
+                )
+            shape = self._shape([block], dimension)
+            tiles.append(scope.assign(axis.name, f"{start} + {text}" if start else text, shape))
+            scope.known[axis], dimension = tiles[-1], dimension + 1
+            if access.divisor(axis.extent) % block:
+                inside = f"{tiles[-1]} < {scope.index(axis.extent)}"
+                masks.append(scope.assign(f"{axis.name}_inside", inside, shape))
+        return Lanes(common_shape(tiles), tuple(masks))
+
+    def _write_stage(self, stage: Loop, rows: Lanes) -> None:
+        scope, blocks = self._scope, self._blocks[stage]
+        pairs = list(zip(stage.axes, blocks, strict=True))
+        looped = [axis for axis, block in pairs if not fits(axis.extent, block)]
+        dimensions = tuple(range(self._row_rank, self._rank)) if _count_blocked(blocks) else ()
+        extent = Extent(self._stage_shape(rows.shape, blocks), rows.shape, dimensions, bool(looped))
+        statements = (s for s in stage.body if isinstance(s, (Reduce, Scan)))
+        folds = {fold: Fold(fold, scope, self._joins, extent) for fold in statements}
+        self._memory.flush()
+        self._stage = stage
+        with ExitStack() as loops:
+            starts: list[Tile | None] = []
+            for axis, block in pairs:
+                starts.append(Tile(scope.names.fresh("start")) if axis in looped else None)
+                if axis in looped:
+                    steps = self._range(axis.extent, block, axis is looped[-1])
+                    loops.enter_context(self._memory.block(f"for {starts[-1]} in {steps}:"))
+            lanes = self._enter(stage.axes, blocks, starts, rows)
+            for statement in stage.body:
+                if isinstance(statement, Reduce):
+                    folds[statement].accumulate(conjunction(lanes.masks[len(rows.masks) :]))
+                elif isinstance(statement, Scan):
+                    folds[statement].scan()
+                else:
+                    self._write_statement(statement, lanes)
+            self._memory.flush()
+        self._stage = None
+        # The next stage defines its axes again, so what was derived from these is stale.
+        stale = [k for k in scope.known if isinstance(k, tuple) and _mentions(k[0], stage.axes)]
+        for key in stale:
+            del scope.known[key]
+        for statement, fold in folds.items():
+            if isinstance(statement, Reduce):
+                fold.finish()
+
+    def _range(self, extent: Index, block: int, innermost: bool) -> str:
+        limit = self._scope.typed(extent) if extent.hint >= 1 << 30 else self._scope.index(extent)
+        if innermost and self._tiling.unroll > 1:
+            return f"tl.range(0, {limit}, {block}, loop_unroll_factor={self._tiling.unroll})"
+        return f"range(0, {limit}, {block})"
+
+    def _write_body(self, body: Iterable[Statement], lanes: Lanes) -> None:
+        for statement in body:
+            if isinstance(statement, Loop):
+                self._write_stage(statement, lanes)
+            else:
+                self._write_statement(statement, lanes)
+        self._memory.flush()
+
+    def _write_statement(self, statement: Statement, lanes: Lanes) -> None:
+        scope = self._scope
+        match statement:
+            case Op():
+                self._write_op(statement)
+            case Load():
+                scope.known[statement] = self._load(statement, lanes)
+            case Store():
+                self._store(statement, lanes)
+            case IndexTest():
+                tile = scope.test(statement.index)
+                scope.known[statement] = scope.assign("holds", tile, tile.shape)
+            case IndexValue():
+                small = max(map(abs, statement.index.interval)) < 2**31
+                wide = statement.dtype is DType.I64 and scope.index_type is DType.I32 and not small
+                tile = scope.index(statement.index, wide)
+                text = f"tl.cast({tile}, {scalars.type_name(statement.dtype)})"
+                scope.known[statement] = scope.assign("position", text, tile.shape)
+            case Indirect():
+                tile, top = scope.value(statement.value), scope.index(statement.extent - 1)
+                text = f"tl.maximum(tl.minimum({tile}, {top}), 0)"
+                text += f".to({scalars.type_name(scope.index_type)})"
+                scope.known[statement] = scope.assign(statement.name, text, tile.shape)
+
+    def _write_op(self, op: Op) -> None:
+        scope, first = self._scope, op.args[0]
+        if _narrows_to_bf16(op) and op not in self._stored_as_bf16:
+            return
+        if op.op == "cast" and isinstance(first, Op) and _narrows_to_bf16(first):
+            tile = scope.value(first.args[0])
+            scope.known[op] = scope.assign("rounded", f"gpu.round_to_bf16({tile})", tile.shape)
+            return
+        tiles = [None if isinstance(arg, Const) else scope.value(arg) for arg in op.args]
+        shape = common_shape(tiles)
+        wide = math.prod(shape) >= _WIDE_TILE * self._threads
+        text = scalars.expression(op, [tile and tile.text for tile in tiles], wide)
+        scope.known[op] = scope.assign(op.dtype.text if op.op == "cast" else op.op, text, shape)
+
+    def _load(self, load: Load, lanes: Lanes) -> Tile:
+        known = self._scope.known
+        if load.buffer.role is Role.LOCAL:
+            tile = known[load.buffer]
+            return tile if load.mask is None else self._or_zero(tile, [load.mask], load.dtype)
+        # A row that fits in registers is loaded once for all the stages.
+        plain = load.mask is None and not any(isinstance(s, Indirect) for s in load.address.symbols)
+        stage = self._stage
+        key = (load.buffer, load.address, stage and (stage.axes, tuple(self._blocks[stage])))
+        if not (plain and load.buffer not in self._written and key in known):
+            tile = self._memory.load(load, lanes, self._streams(load), self._eviction(load))
+            if not plain:
+                return tile
+            known[key] = tile
+        return known[key]
+
+    def _or_zero(self, tile: Tile, masks: Sequence[Value | Tile | None], dtype: DType) -> Tile:
+        mask = conjunction(self._scope.value(m) if isinstance(m, Value) else m for m in masks)
+        if mask is None:
+            return tile
+        text = f"tl.where({mask}, {tile}, {scalars.literal(Const(dtype.convert(0), dtype))})"
+        return self._scope.assign("kept", text, common_shape([tile, mask]))
+
+    def _streams(self, load: Load) -> bool:
+        axis = self._contiguous
+        return self._stage is not None and axis is not None and access.step(load.address, axis) == 1
+
+    def _eviction(self, load: Load) -> str:
+        """Keep in the cache what a later stage will load again, and only until it has."""
+        stage = self._stage
+        if stage is None or all(map(fits, (a.extent for a in stage.axes), self._blocks[stage])):
+            return ""
+        readers = [s for s in self._nest.stages if any(x.buffer is load.buffer for x in s.accesses)]
+        if len(readers) < 2 or load.address.symbols.isdisjoint(self._nest.axes):
+            return ""
+        return "evict_first" if stage is readers[-1] else "evict_last"
+
+    def _store(self, store: Store, lanes: Lanes) -> None:
+        value = self._scope.value(store.value)
+        if store.buffer.role is Role.LOCAL:
+            self._scope.known[store.buffer] = value
+        elif store.buffer in self._sums:
+            term = self._or_zero(value, [*lanes.masks, store.mask], store.buffer.dtype)
+            self._scope.out.line(f"{self._sums[store.buffer][0]} += {term}")
+        else:
+            self._memory.store(store, lanes)
+
+
+def fits(extent: Index, block: int) -> bool:
+    """Whether one block is sure to cover an axis."""
+    return extent.interval[1] <= block
+
+
+def _count_blocked(blocks: Sequence[int]) -> int:
+    return sum(block > 1 for block in blocks)
+
+
+def _mentions(item: object, axes: Sequence[Axis]) -> bool:
+    return not getattr(item, "symbols", frozenset()).isdisjoint(axes)
+
+
+def _narrows_to_bf16(op: Op) -> bool:
+    return op.op == "cast" and op.dtype is DType.BF16
+
+
+def _needed_as_bf16(nest: Loop) -> set[Value]:
+    """The values that something reads other than a cast, which can round in f32."""
+    readers = (s for s in nest.statements() if not (isinstance(s, Op) and s.op == "cast"))
+    return {value for statement in readers for value in operands(statement)}

@@ -1,0 +1,266 @@
+"""Changes to a nest's loops that give it a shape which Triton runs well."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Sequence
+
+from polyfuse.sdk import (
+    Axis,
+    Buffer,
+    Copier,
+    Index,
+    Indirect,
+    Load,
+    Loop,
+    Names,
+    NestBuilder,
+    Reduce,
+    Role,
+    Scan,
+    Statement,
+    Store,
+    Value,
+    access,
+    at_least,
+    ceil_divide,
+    combiners,
+    dot,
+    load,
+    maximum,
+    row_major,
+    select,
+    unravel,
+)
+
+VECTOR_BYTES = 16
+_LONG_RUN = 4096
+
+
+def _extents(loop: Loop) -> list[Index]:
+    return [axis.extent for axis in loop.axes]
+
+
+def _bind(copier: Copier, axes: Sequence[Axis], at: Sequence[Index]) -> None:
+    copier.symbols.update(zip(axes, at, strict=True))
+
+
+def _start(nest: Loop, extents: Sequence[Index | int] = ()) -> tuple[NestBuilder, Copier]:
+    """A builder over the nest's rows and then `extents`, and a copier into it."""
+    builder = NestBuilder([*_extents(nest), *extents])
+    return builder, Copier(builder, dict(zip(nest.axes, builder.at, strict=False)))
+
+
+def flatten(nest: Loop, rows: bool = False, stages: Collection[Loop] = ()) -> Loop:
+    """The nest with one axis in place of those of its rows, or of each of these stages."""
+    if not (rows and len(nest.axes) > 1) and all(len(stage.axes) == 1 for stage in stages):
+        return nest
+    builder = NestBuilder([nest.extent] if rows else _extents(nest))
+    copier = Copier(builder, {})
+    _bind(copier, nest.axes, unravel(builder.at[0], _extents(nest)) if rows else builder.at)
+    for statement in nest.body:
+        if isinstance(statement, Loop) and statement in stages:
+            with builder.stage([statement.extent]) as (position,):
+                _bind(copier, statement.axes, unravel(position, _extents(statement)))
+                copier.copy(statement.body)
+        else:
+            copier.copy([statement])
+    return builder.finish()
+
+
+def sink_last_axis(nest: Loop) -> Loop:
+    """A nest with no stage, with its last axis made into one."""
+    *rows, last = nest.axes
+    builder, copier = _start(Loop(tuple(rows), ()))
+    with builder.stage([last.extent]) as at:
+        _bind(copier, [last], at)
+        copier.copy(nest.body)
+    return builder.finish()
+
+
+def ragged_run(loop: Loop, outer: Sequence[Axis]) -> tuple[Index, int] | None:
+    """If the loop's last axis is a long run of memory that does not start and end with a vector:
+    the address of its start, and the elements in a vector.
+    """
+    axis = loop.axes[-1]
+    if axis.extent.hint < _LONG_RUN or loop.kind == "scan":
+        return None
+    runs = [x for x in loop.accesses if x.address.stride(axis) == 1]
+    runs = [x for x in runs if x.buffer.role is not Role.LOCAL]
+    if not runs:
+        return None
+    main = max(runs, key=lambda x: (len(x.address.symbols & set(outer)), -x.buffer.dtype.itemsize))
+    start, width = main.address - axis.index, VECTOR_BYTES // main.buffer.dtype.itemsize
+    if any(isinstance(symbol, Indirect) for symbol in start.symbols):
+        return None
+    aligned = access.divisor(start) % width == 0 and access.divisor(axis.extent) % width == 0
+    return (
+        None
+        if aligned or (axis.extent.static is None and axis.extent.hint % width == 0)
+        else (start, width)
+    )
+
+
+def align_stages(nest: Loop) -> Loop:
+    """Cut each ragged stage into whole aligned vectors, and a short stage for both ends."""
+    runs = {s: ragged_run(s, nest.axes) for s in nest.stages if len(s.axes) == 1}
+    if not any(runs.values()):
+        return nest
+    _, copier = _start(nest)
+    for statement in nest.body:
+        if isinstance(statement, Loop) and (run := runs.get(statement)) is not None:
+            _copy_aligned(copier, statement, copier.index(run[0]), run[1])
+        else:
+            copier.copy([statement])
+    return copier.builder.finish()
+
+
+def _copy_aligned(copier: Copier, stage: Loop, start: Index, width: int) -> None:
+    builder, extent = copier.builder, stage.extent
+    first = ceil_divide(start, width) * width
+    end = maximum((start + extent) // width, ceil_divide(start, width)) * width
+    with builder.stage([extent // width * width]) as (at,):
+        middle = _copy_stage(copier, stage, first - start + at, at_least(end - 1, first + at))
+    with builder.stage([2 * width]) as (at,):
+        position = at + at // width * (end - start - width)
+        outside = at_least(at, width) | at_least(first - 1, start + at)
+        ends = _copy_stage(copier, stage, position, outside & at_least(extent - 1, position))
+    for fold, state in middle.items():
+        joined = fold.combiner(state, ends[fold])
+        copier.values.update(zip(fold.results, map(builder.place, joined), strict=True))
+
+
+def _copy_stage(
+    copier: Copier, stage: Loop, position: Index, inside: Value
+) -> dict[Reduce, Sequence[Value]]:
+    """Copy a stage's body for the positions that are `inside`, and give its reductions' results."""
+    _bind(copier, stage.axes, [position])
+    copier.guard, results = inside, {}
+    for statement in stage.body:
+        if isinstance(statement, Reduce):
+            entries = _entries(copier, statement, inside)
+            results[statement] = copier.builder.reduce(statement.combiner, entries)
+        else:
+            copier.copy([statement])
+    copier.guard = None
+    return results  # type: ignore[return-value]
+
+
+def _entries(copier: Copier, fold: Reduce | Scan, inside: Value) -> list[Value]:
+    pairs = zip(fold.values, fold.combiner.identity, strict=True)
+    return [select(inside, copier.value(value), identity) for value, identity in pairs]
+
+
+def split_scan(nest: Loop, parts: int, granule: int, names: Names) -> tuple[Loop, Loop] | None:
+    """A nest that totals each part of a long scan, and one that scans on from those totals."""
+    folds = [s for s in nest.statements() if isinstance(s, (Scan, Reduce))]
+    if len(nest.stages) != 1 or len(folds) != 1 or not _commutes(scan := folds[0]):
+        return None
+    stage = nest.stages[0]
+    before, at = nest.body[: nest.body.index(stage)], stage.body.index(scan)
+    stored = {x.buffer for x in nest.accesses if isinstance(x, Store) and x.mode != "any"}
+    early = (*nest.body, *stage.body[:at])
+    if any(isinstance(s, (Load, Store)) and s.buffer in stored for s in nest.body):
+        return None
+    if any(isinstance(s, Store) and s.mode != "any" for s in early):
+        return None
+    length = ceil_divide(stage.extent, parts * granule) * granule
+    shape = [nest.extent * parts]
+    totals = [Buffer.dense(names.fresh("totals"), slot.dtype, shape) for slot in scan.results]
+
+    def begin() -> tuple[NestBuilder, Copier, Index]:
+        builder, copier = _start(nest, [parts])
+        copier.copy(before)
+        return builder, copier, dot(builder.at[:-1], row_major(_extents(nest))) * parts
+
+    def enter(copier: Copier, offset: Index, body: Sequence[Statement]) -> Value:
+        position = copier.builder.at[-1] * length + offset
+        _bind(copier, stage.axes, [position])
+        inside = copier.guard = at_least(stage.extent - 1, position)
+        copier.copy(body)
+        return inside
+
+    builder, copier, row = begin()
+    with builder.stage([length]) as (offset,):
+        inside = enter(copier, offset, stage.body[:at])
+        state = builder.reduce(scan.combiner, _entries(copier, scan, inside))
+    for buffer, value in zip(totals, state, strict=True):
+        builder.store(buffer, [row + builder.at[-1]], value)
+    first = builder.finish()
+
+    builder, copier, row = begin()
+    with builder.stage([parts]) as (part,):
+        earlier = at_least(builder.at[-1] - 1, part)
+        pairs = zip(totals, scan.combiner.identity, strict=True)
+        state = builder.reduce(
+            scan.combiner, [select(earlier, load(b, [row + part]), i) for b, i in pairs]
+        )
+    with builder.stage([length]) as (offset,):
+        enter(copier, offset, stage.body[:at])
+        running = builder.scan(scan.combiner, [copier.value(value) for value in scan.values])
+        copier.values.update(zip(scan.results, scan.combiner(state, running), strict=True))
+        copier.copy(stage.body[at + 1 :])
+    return first, builder.finish()
+
+
+def _commutes(scan: Reduce | Scan) -> bool:
+    dtypes = scan.combiner.dtypes
+    extremes = (
+        combiners.extreme(op, *dtypes, last=True) for op in ("min", "max") if len(dtypes) == 2
+    )
+    is_simple = scan.combiner.op in combiners.SIMPLE_COMBINERS
+    return isinstance(scan, Scan) and (is_simple or scan.combiner in extremes)
+
+
+def sums_across_rows(nest: Loop) -> dict[Store, Loop]:
+    """The stores that add every row into the same elements, each with its stage."""
+    return {
+        store: stage
+        for stage in nest.stages
+        for store in stage.accesses
+        if isinstance(store, Store) and store.mode == "add" and nest.axes
+        if all(s in stage.axes for s in store.address.symbols if s.varies)
+    }
+
+
+def redirect_sums(
+    nest: Loop, copies: int | None, names: Names
+) -> tuple[Loop, list[Buffer], list[Loop]]:
+    """The nest with its sums across rows sent to scratch, the scratch, and nests that total it.
+
+    The scratch has a row for each of `copies` programs, which the emitter fills from registers.
+    If that is None, it has one for each row of the nest. Each stage with a sum has one axis.
+    """
+    sums = sums_across_rows(nest)
+    count = nest.extent if copies is None else copies
+    scratch = {
+        store: Buffer.dense(names.fresh("sums"), store.buffer.dtype, [stage.extent * count])
+        for store, stage in sums.items()
+    }
+    builder = NestBuilder(_extents(nest))
+    row = dot(builder.at, row_major(_extents(nest)))
+
+    class Redirect(Copier):
+        def store(
+            self, old: Store, index: tuple[Index, ...], value: Value, mask: Value | None
+        ) -> None:
+            if old not in sums:
+                return super().store(old, index, value, mask)
+            column = self.symbols[sums[old].axes[0]]
+            if copies is not None:
+                return builder.store(scratch[old], [column], value, mask, "add")
+            term = value if mask is None else select(mask, value, 0)
+            return builder.store(scratch[old], [row * sums[old].extent + column], term)
+
+    Redirect(builder, dict(zip(nest.axes, builder.at, strict=True))).copy(nest.body)
+    totals = [_total(store, stage, scratch[store], count) for store, stage in sums.items()]
+    return builder.finish(), list(scratch.values()), totals
+
+
+def _total(store: Store, stage: Loop, scratch: Buffer, count: Index | int) -> Loop:
+    builder, copier = _start(stage)
+    builder.origin = store.origin
+    with builder.stage([count]) as (copy,):
+        term = load(scratch, [copy * stage.extent + builder.at[0]])
+        (total,) = builder.reduce(combiners.simple("add", scratch.dtype), [term])
+    builder.store(store.buffer, [copier.index(store.address)], total, mode="add")
+    return builder.finish()

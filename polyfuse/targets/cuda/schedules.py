@@ -1,0 +1,103 @@
+"""From a kernel to launches: which nests are split, which share a launch, and what to tune."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+from functools import cached_property
+from typing import Any
+
+from polyfuse.sdk import Kernel, Launch, Loop, Names, Schedule, split_reduction
+from polyfuse.targets.cuda import rewrites
+from polyfuse.targets.cuda.tilings import Piece, Style, Tiler, fits_registers, has_locals
+
+STYLES = (
+    Style(),
+    Style(depth=2),
+    Style(depth=0.5),
+    Style(warps=2),
+    Style(warps=0.5),
+    Style(warps=2, depth=0.5),
+    Style(warps=0.5, depth=2),
+    Style(spread=2),
+    Style(spread=0.5),
+    Style(otherwise=True),
+)
+_GRANULE = 128
+
+
+class Schedules(Sequence[Schedule]):
+    """The default schedule, and the others only once they are asked for."""
+
+    def __init__(self, kernel: Kernel, processors: int) -> None:
+        self._kernel, self._processors = kernel, processors
+        self._default = schedule(kernel, processors, STYLES[0])
+
+    @cached_property
+    def _distinct(self) -> list[Schedule]:
+        found: dict[str, Schedule] = {}
+        others = (schedule(self._kernel, self._processors, style) for style in STYLES[1:])
+        for launches in (self._default, *others):
+            shapes = [[str(nest.extent) for nest in launch.kernel.nests] for launch in launches]
+            found.setdefault(json.dumps([shapes, [x.settings for x in launches]]), launches)
+        return list(found.values())
+
+    def __len__(self) -> int:
+        return len(self._distinct)
+
+    def __getitem__(self, at: Any) -> Any:
+        return self._default if at == 0 else self._distinct[at]
+
+
+def schedule(kernel: Kernel, processors: int, style: Style) -> Schedule:
+    planner = _Planner(kernel, Tiler(processors, style, kernel.alignment >= rewrites.VECTOR_BYTES))
+    groups: dict[tuple[int, int], list[Piece]] = {}
+    for nest in kernel.nests:
+        for phase, piece in planner.plan(nest, 0):
+            groups.setdefault((phase, piece.warps), []).append(piece)
+    return [
+        Launch(
+            replace(
+                kernel, name=kernel.name + f"_{at}" * (at > 0), nests=tuple(p.nest for p in pieces)
+            ),
+            {"warps": warps, "nests": [asdict(piece.tiling) for piece in pieces]},
+        )
+        for at, ((_, warps), pieces) in enumerate(sorted(groups.items(), key=lambda item: item[0]))
+    ]
+
+
+class _Planner:
+    def __init__(self, kernel: Kernel, tiler: Tiler) -> None:
+        self._kernel, self._tiler = kernel, tiler
+        self._names = Names(x.name for x in (*kernel.buffers, *kernel.locals, *kernel.sizes))
+
+    def plan(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
+        """The pieces of a nest, each with its phase. A phase waits for all the earlier ones."""
+        if sums := rewrites.sums_across_rows(nest):
+            return self._plan_sums(rewrites.flatten(nest, stages=set(sums.values())), phase)
+        halves = self._split(nest) or [nest]
+        return [(phase + at, self._tiler.tile(half)) for at, half in enumerate(halves)]
+
+    def _split(self, nest: Loop) -> Sequence[Loop] | None:
+        if len(nest.stages) != 1 or has_locals(nest) or (parts := self._tiler.parts(nest)) < 2:
+            return None
+        if nest.stages[0].kind == "scan":
+            return rewrites.split_scan(nest, parts, _GRANULE, self._names)
+        halves = split_reduction(replace(self._kernel, nests=(nest,)), parts, 16, self._names)
+        return halves and [half.nests[0] for half in halves]
+
+    def _plan_sums(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
+        tiler = self._tiler
+        stages = rewrites.sums_across_rows(nest).values()
+        if fits_registers(nest) and all(stage.extent.static for stage in stages):
+            piece = tiler.in_registers(nest)
+            resident = max(int(16 * tiler.style.spread) // piece.warps, 1)
+            programs = max(min(piece.tiling.tiles(piece.nest).hint, resident * tiler.processors), 2)
+            nest, scratch, totals = rewrites.redirect_sums(piece.nest, programs, self._names)
+            tiling = replace(piece.tiling, programs=programs, sums=[x.name for x in scratch])
+            piece = Piece(nest, tiling, piece.warps)
+        else:
+            nest, _, totals = rewrites.redirect_sums(nest, None, self._names)
+            piece = tiler.tile(nest)
+        return [(phase, piece), *(x for total in totals for x in self.plan(total, phase + 1))]

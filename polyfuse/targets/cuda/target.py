@@ -1,0 +1,164 @@
+"""The target itself: what differs between a GPU and Triton's interpreter is decided here."""
+
+from __future__ import annotations
+
+import hashlib
+import importlib.metadata
+import importlib.util
+from collections.abc import Callable, Sequence
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+from polyfuse.sdk import (
+    OPERATIONS,
+    Availability,
+    Capabilities,
+    Kernel,
+    Launch,
+    Launcher,
+    ReplayFacts,
+    Runner,
+    Schedule,
+    Source,
+    Status,
+    Target,
+    TargetError,
+    Workshop,
+)
+from polyfuse.targets.cuda import emitter, internals
+from polyfuse.targets.cuda.driver import Driver
+from polyfuse.targets.cuda.graphs import Replayer
+from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
+from polyfuse.targets.cuda.schedules import Schedules
+
+_OLDEST_CAPABILITY = 80
+_OVERLAPS_FROM = 90
+_EMULATED_CAPABILITIES = (80, 90)
+_EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
+_BUILT_INTO_KERNELS = ("builder.py", "intrinsics.py", "library.py")
+
+
+def _has_gpu() -> bool:
+    return torch.version.cuda is not None and torch.cuda.device_count() > 0
+
+
+class CudaTarget(Target):
+    sdk_version = 1
+    device_type = "cuda"
+    is_default = True
+
+    def __init__(self, device: torch.device) -> None:
+        self._native = device.type == "cuda"
+        if self._native and device.index is None:
+            device = torch.device("cuda", torch.cuda.current_device())
+        super().__init__(device)
+        self._capabilities: Sequence[int] = _EMULATED_CAPABILITIES
+        self._processors = _EMULATED_PROCESSORS
+        if self._native:
+            gpu = torch.cuda.get_device_properties(device)
+            self._capabilities = [10 * gpu.major + gpu.minor]
+            self._processors = gpu.multi_processor_count
+            if self._capabilities[0] < _OLDEST_CAPABILITY:
+                raise TargetError(f"{gpu.name} is too old: polyfuse-cuda needs sm_80 or later")
+
+    @classmethod
+    def status(cls) -> Status:
+        if importlib.util.find_spec("triton") is None:
+            return Status(Availability.UNAVAILABLE, "Triton is missing: pip install triton")
+        if _has_gpu():
+            return Status(Availability.NATIVE, torch.cuda.get_device_name())
+        return Status(Availability.EMULATED, "Triton's interpreter; also built for sm_80 and sm_90")
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            derived_operations=frozenset(name for name, op in OPERATIONS.items() if op.derived),
+            takes_addresses=True,
+            asynchronous=self._native,
+            alignment=VECTOR_BYTES,
+            local_bytes=32 << 10,
+            busy_rows=self._processors // 2,
+            long_stage=1 << 15,
+            online_softmax_above=8192,
+            max_nests=32,
+            max_buffers=128,
+            sums_across_rows=True,
+            channels_last=True,
+        )
+
+    def toolchain(self) -> str:
+        return self._toolchain
+
+    @cached_property
+    def _toolchain(self) -> str:
+        """Reads Triton's version from its files, since importing it is slow."""
+        spec = importlib.util.find_spec("triton")
+        assert spec is not None and spec.origin is not None
+        files = [Path(spec.origin), *map(Path(__file__).with_name, _BUILT_INTO_KERNELS)]
+        digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
+        machines = " ".join(f"sm_{capability}" for capability in self._capabilities)
+        return f"triton {_triton_version()}, {machines}, {self._processors} SMs, {digest[:16]}"
+
+    def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
+        return Schedules(kernel, self._processors)
+
+    def emit(self, launch: Launch) -> Source:
+        return emitter.emit(launch, overlaps=min(self._capabilities) >= _OVERLAPS_FROM)
+
+    def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
+        function = "polyfuse.targets.cuda.builder:build"
+        return [
+            workshop.call(function, s.name, s.text, dict(s.facts), self._capabilities)
+            for s in sources
+        ]
+
+    @cached_property
+    def _driver(self) -> Driver:
+        return Driver(self.device.index)
+
+    def load(self, source: Source, artifact: Path) -> Launcher:
+        if self._native:
+            return self._driver.load(source, artifact.read_bytes())
+        from polyfuse.targets.cuda import (
+            interpreter,
+        )  # It imports Triton, which a GPU run need not.
+
+        return interpreter.load(source)
+
+    def allocator(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
+        if self._native and torch.cuda.device_count() == 1:
+            return internals.current_device_allocator()
+        return super().allocator()
+
+    def fault_record(self, length: int) -> torch.Tensor:
+        """Pinned memory has the same address on the GPU."""
+        return torch.zeros(length, dtype=torch.int64, device="cpu", pin_memory=self._native)
+
+    def synchronize(self) -> None:
+        if self._native:
+            torch.cuda.synchronize(self.device)
+
+    def seconds(self, work: Callable[[], object]) -> float:
+        if not self._native:
+            return super().seconds(work)
+        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+        with torch.cuda.device(self.device):
+            # This empties the cache, and keeps the GPU busy until the work has been queued.
+            filler = 4 * torch.cuda.get_device_properties(self.device).L2_cache_size
+            torch.zeros(filler, dtype=torch.uint8, device=self.device).max()
+            start.record()
+            work()
+            end.record()
+        end.synchronize()
+        return float(start.elapsed_time(end)) / 1000
+
+    def replayer(self, run: Runner, facts: ReplayFacts) -> Runner | None:
+        return Replayer(run, facts, self.device) if self._native else None
+
+
+def _triton_version() -> str:
+    try:
+        return importlib.metadata.version("triton")
+    except importlib.metadata.PackageNotFoundError:
+        return "of another name"  # Nightly builds of torch bring it as `pytorch-triton`.

@@ -1,0 +1,248 @@
+"""Choosing the tile of one nest."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from polyfuse.sdk import Axis, Index, Indirect, Loop, Role, access
+from polyfuse.targets.cuda import rewrites
+from polyfuse.targets.cuda.geometry import WARP, Tiling
+from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
+
+_LONGEST_IN_REGISTERS = 16384
+_MOST_WARPS = 32
+
+
+@dataclass(frozen=True)
+class Style:
+    """Departures from the heuristics, as factors: what `max-autotune` varies."""
+
+    warps: float = 1
+    depth: float = 1  # elements a thread
+    spread: float = 1  # programs that share a long stage; the width of a transposing tile
+    otherwise: bool = False  # take the other side of the nest's closest decision
+
+
+@dataclass(frozen=True)
+class Piece:
+    nest: Loop
+    tiling: Tiling
+    warps: int
+
+
+def power_above(number: float) -> int:
+    return 1 << max(math.ceil(number) - 1, 0).bit_length()
+
+
+def power_below(number: float) -> int:
+    return 1 << max(int(number), 1).bit_length() - 1
+
+
+def typical(extent: Index) -> int:
+    """An extent that may grow is given room to."""
+    return max(extent.hint, 1 if extent.static is not None else 16)
+
+
+def has_locals(nest: Loop) -> bool:
+    return any(x.buffer.role is Role.LOCAL for x in nest.accesses)
+
+
+def fits_registers(nest: Loop) -> bool:
+    longest = max(stage.extent.interval[1] for stage in nest.stages)
+    return has_locals(nest) or longest <= _LONGEST_IN_REGISTERS
+
+
+def _waste(extent: Index, block: int) -> float:
+    """The lanes that blocks of this size spend on each element."""
+    return -(-typical(extent) // block) * block / typical(extent)
+
+
+def _best_block(extent: Index, budget: int) -> int:
+    largest = min(power_below(budget), power_above(typical(extent)))
+    blocks = [largest >> shift for shift in range(8) if largest >> shift >= min(largest, WARP)]
+    least = min(_waste(extent, block) for block in blocks)
+    return next(block for block in blocks if _waste(extent, block) <= least * 1.12)
+
+
+def _share_out(axes: Sequence[Axis], budget: int, given: dict[Axis, int]) -> list[int]:
+    """Blocks for the axes: those `given`, then the fastest ones until the budget is spent."""
+    blocks = dict(given)
+    for axis in reversed(axes):
+        if axis not in blocks:
+            blocks[axis] = _best_block(axis.extent, budget // math.prod(blocks.values()))
+    return [blocks[axis] for axis in axes]
+
+
+def _itemsize(nest: Loop) -> int:
+    """The size of the narrowest of the elements that most of the traffic is made of."""
+    accesses = [x for x in nest.accesses if x.buffer.role is not Role.LOCAL]
+    sizes = [x.buffer.dtype.itemsize for x in accesses]
+    reach = [
+        math.prod(s.extent.hint for s in x.address.symbols if isinstance(s, Axis)) for x in accesses
+    ]
+    main = [size for size, n in zip(sizes, reach, strict=True) if 4 * n >= max(reach)]
+    return max(min(main, default=4), 2)
+
+
+def _gathers_rows(nest: Loop) -> bool:
+    varying = access.dependence(nest)
+    indirects = (s for s in nest.statements() if isinstance(s, Indirect))
+    return any(nest.axes[-1] not in varying[indirect] for indirect in indirects)
+
+
+class Tiler:
+    """Heuristics for a GPU with this many multiprocessors."""
+
+    def __init__(self, processors: int, style: Style, aligned: bool) -> None:
+        self.processors, self.style, self._aligned = processors, style, aligned
+
+    def tile(self, nest: Loop) -> Piece:
+        if not nest.stages:
+            return self._pointwise(nest)
+        if self._is_window(nest):
+            return self._window(nest)
+        return self._columns(nest) if access.is_column_reduction(nest) else self._rows(nest)
+
+    def _warps(self, wish: float) -> int:
+        return min(power_below(wish * self.style.warps), _MOST_WARPS)
+
+    def _depth(self, wish: float) -> int:
+        return power_below(wish * self.style.depth)
+
+    def _row_blocks(self, nest: Loop, budget: int) -> tuple[Loop, list[int]]:
+        """Tile the rows. One flat axis wastes no lanes, but costs divisions."""
+        if len(nest.axes) > 1 and budget > 1:
+            last = nest.axes[-1].extent
+            if not (_waste(last, budget) < 1.05 or (typical(last) >= WARP and _gathers_rows(nest))):
+                nest = rewrites.flatten(nest, rows=True)
+        if len(nest.axes) == 1:
+            return nest, [min(budget, power_above(typical(nest.extent)))]
+        return nest, _share_out(nest.axes, budget, {})
+
+    def _pointwise(self, nest: Loop) -> Piece:
+        if len(nest.axes) > 1:
+            if (across := access.transposed_axis(nest)) is not None:
+                return self._transposing(nest, across)
+            if self._has_ragged_rows(nest) != self.style.otherwise:
+                return self._rows(rewrites.sink_last_axis(nest))
+        warps = self._warps(4)
+        plenty = typical(nest.extent) / (2 * self.processors * warps * WARP)
+        depth = self._depth(min(VECTOR_BYTES // _itemsize(nest), max(plenty, 1)))
+        nest, blocks = self._row_blocks(nest, warps * WARP * depth)
+        return Piece(nest, Tiling(blocks), warps)
+
+    def _has_ragged_rows(self, nest: Loop) -> bool:
+        many = typical(nest.extent) >= 4 * self.processors * typical(nest.axes[-1].extent)
+        return self._aligned and many and rewrites.ragged_run(nest, nest.axes) is not None
+
+    def _transposing(self, nest: Loop, across: Axis) -> Piece:
+        warps, last = self._warps(8), nest.axes[-1]
+        plenty = typical(nest.extent) / (2 * self.processors * warps * WARP)
+        budget = warps * WARP * self._depth(min(16, max(plenty, 4)))
+        side = power_above(math.sqrt(budget) * self.style.spread)
+        width = _best_block(last.extent, max(side, budget // power_above(typical(across.extent))))
+        given = {last: width, across: _best_block(across.extent, budget // width)}
+        return Piece(nest, Tiling(_share_out(nest.axes, budget, given)), warps)
+
+    def _is_window(self, nest: Loop) -> bool:
+        """Whether the stages are so short that one thread should run each row's."""
+        longest = max(stage.extent.interval[1] for stage in nest.stages)
+        if has_locals(nest) or longest > 64 or typical(nest.extent) < 64 * self.processors:
+            return False
+        ragged = any(len(stage.axes) > 1 for stage in nest.stages)
+        return (
+            ragged or (longest <= 16 and access.is_column_reduction(nest))
+        ) != self.style.otherwise
+
+    def _window(self, nest: Loop) -> Piece:
+        warps = self._warps(4)
+        plenty = typical(nest.extent) / (4 * self.processors * warps * WARP)
+        depth = self._depth(min(VECTOR_BYTES // _itemsize(nest), max(plenty, 1)))
+        nest, blocks = self._row_blocks(nest, warps * WARP * depth)
+        unroll = min(max((s.axes[-1].extent.hint for s in nest.stages), default=1), 8)
+        return Piece(nest, Tiling(blocks, [[1] * len(s.axes) for s in nest.stages], unroll), warps)
+
+    def _stage_blocks(self, nest: Loop, budget: int) -> tuple[Loop, list[list[int]]]:
+        """Tile the stages. Those with locals, and those that would waste lanes, get one axis."""
+
+        def is_wasteful(stage: Loop) -> bool:
+            pairs = zip(stage.axes, _share_out(stage.axes, budget, {}), strict=True)
+            return math.prod(_waste(axis.extent, block) for axis, block in pairs) > 1.15
+
+        flat = [s for s in nest.stages if has_locals(nest) or is_wasteful(s)]
+        nest = rewrites.flatten(nest, stages=flat)
+        return nest, [
+            _share_out(stage.axes, budget, {})
+            if len(stage.axes) > 1
+            else [min(budget, power_above(typical(stage.extent)))]
+            for stage in nest.stages
+        ]
+
+    def _rows(self, nest: Loop) -> Piece:
+        """Lanes lie along the stages."""
+        longest = power_above(max(typical(stage.extent) for stage in nest.stages))
+        reuses = len(nest.stages) > 1
+        if has_locals(nest) or (
+            fits_registers(nest) and (reuses or longest <= 4096) != self.style.otherwise
+        ):
+            return self.in_registers(nest)
+        if self._aligned:
+            nest = rewrites.align_stages(nest)
+        # Fewer, larger programs keep the rows that will be loaded again in the L2 cache.
+        warps = self._warps(min(32 if reuses else 8, max(longest // (8 * WARP), 4)))
+        budget = (
+            warps
+            * WARP
+            * self._depth(min(VECTOR_BYTES // _itemsize(nest), 8) * (1 if reuses else 2))
+        )
+        nest, stages = self._stage_blocks(nest, budget)
+        nest, rows = self._row_blocks(nest, budget // max(map(math.prod, stages), default=1))
+        return Piece(nest, Tiling(rows, stages), warps)
+
+    def in_registers(self, nest: Loop) -> Piece:
+        """Each stage is one block."""
+        nest = rewrites.flatten(nest, stages=nest.stages)
+        stages = [[power_above(stage.extent.interval[1])] for stage in nest.stages]
+        (longest,) = max(stages, default=[1])
+        plenty = typical(nest.extent) * longest / (self.processors * 8 * WARP)
+        depth = self._depth(min(16, max(plenty, 4)))
+        warps = self._warps(min(longest / (depth * WARP), 16) if longest >= 512 else 4)
+        warps = max(warps, min(longest // (64 * WARP), _MOST_WARPS))
+        nest, rows = self._row_blocks(nest, max(warps * WARP * depth // longest, 1))
+        return Piece(nest, Tiling(rows, stages), warps)
+
+    def _columns(self, nest: Loop) -> Piece:
+        """Lanes lie along the rows, and a few steps of the stage are taken at once."""
+        itemsize, warps = _itemsize(nest), self._warps(4)
+        budget = warps * WARP * self._depth(16)
+        longest = power_above(max(typical(stage.extent) for stage in nest.stages))
+        width = max(256 // itemsize, budget // longest) * (4 if self.style.otherwise else 1)
+        # With few rows, narrower tiles make more programs. A sector of memory is 32 bytes.
+        width = min(
+            width, budget, max(power_below(typical(nest.extent) / self.processors), 32 // itemsize)
+        )
+        if has_locals(nest):
+            width = max(min(width, _LONGEST_IN_REGISTERS // longest), 1)
+            budget = width * longest
+            warps = self._warps(min(max(budget / (16 * WARP), 1), 16))
+        touched = access.traffic(nest)
+        along = max(reversed(nest.axes), key=touched.__getitem__)
+        if along is nest.axes[-1]:
+            nest, rows = self._row_blocks(nest, width)
+        else:
+            rows = _share_out(nest.axes, width, {along: _best_block(along.extent, width)})
+        nest, stages = self._stage_blocks(nest, budget // math.prod(rows))
+        return Piece(nest, Tiling(rows, stages), warps)
+
+    def parts(self, nest: Loop) -> int:
+        """How many programs should share each row's only stage."""
+        rows, steps = typical(nest.extent), typical(nest.stages[0].extent)
+        wanted = 8 * self.processors * self.style.spread
+        if access.is_column_reduction(nest):
+            tiles = math.ceil(rows * _itemsize(nest) / 256)
+            worthwhile = steps // 64 if steps >= 512 and rows * steps >= 1 << 18 else 1
+        else:
+            tiles, worthwhile = rows, steps // 8192 if steps >= 32768 else 1
+        return max(min(int(wanted / tiles), worthwhile), 1)
