@@ -1,0 +1,205 @@
+"""Resizing by nearest, linear and cubic interpolation, with eager's rule for source positions."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.index import Index, as_indices, exact_quotient, maximum
+from polyfuse.core.ir.scalar import (
+    TRUE,
+    Value,
+    apply,
+    as_position,
+    const,
+    index_value,
+    select,
+)
+from polyfuse.core.lowering.arithmetic import clamp
+from polyfuse.core.lowering.common import aten, like, position_type, result
+from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.pooling import fold_windows
+from polyfuse.core.lowering.registry import Unsupported, lowers
+from polyfuse.core.lowering.scatters import summed_into
+from polyfuse.core.lowering.tensor import Point, Tensor
+
+# The inputs that an output is made of, each with its weight.
+Taps = list[tuple[Index, Value]]
+_CUBIC_SHARPNESS = -0.75
+
+
+@dataclass(frozen=True)
+class _Resize:
+    """One dimension. `scale` is what the user multiplied the extent by, if that was given."""
+
+    inputs: Index
+    outputs: Index
+    scale: float | None
+    dtype: DType
+    align_corners: bool = False
+
+    @property
+    def ratio(self) -> Value:
+        """The distance between two outputs, in inputs."""
+        if self.align_corners:
+            gaps = (self.inputs - 1) * _at_most_one(self.outputs - 1), maximum(self.outputs - 1, 1)
+        elif self.scale is not None and self.scale > 0:
+            return const(1 / self.scale, self.dtype)
+        else:
+            gaps = self.inputs, self.outputs
+        if gaps[0].static is not None and gaps[1].static:
+            return const(gaps[0].static / gaps[1].static, self.dtype)
+        return index_value(gaps[0], self.dtype) / index_value(gaps[1], self.dtype)
+
+    @property
+    def repeats(self) -> int | None:
+        """How often nearest interpolation repeats each input, if rounding plays no part."""
+        quotient = exact_quotient(self.outputs, self.inputs)
+        count = None if quotient is None else quotient.static
+        if not count or (self.scale not in (None, count) and count > 2):
+            return None
+        return count if count.bit_count() == 1 else None
+
+    def centre(self, output: Index) -> Value:
+        place = index_value(output, self.dtype)
+        if self.align_corners:
+            return self.ratio * place
+        return apply("fma", self.ratio, place + 0.5, -0.5)
+
+    def input(self, whole: Value, step: int = 0) -> Index:
+        """The input `step` places after a whole number, or the nearest that exists."""
+        return as_position(whole.to(position_type(self.inputs + 2)) + step, self.inputs)
+
+
+def _at_most_one(index: Index) -> Index:
+    return 1 - maximum(1 - index, 0)
+
+
+def _nearest(offset: float, resize: _Resize, output: Index) -> Taps:
+    one, repeats = const(1, resize.dtype), resize.repeats
+    if repeats is not None and (offset == 0 or resize.scale in (None, repeats)):
+        return [(output // repeats, one)]
+    # Eager finds the position in f32 whatever the dtype.
+    place = (index_value(output, DType.F32) + offset) * resize.ratio.to(DType.F32)
+    return [(resize.input(place), one)]
+
+
+def _linear(resize: _Resize, output: Index) -> Taps:
+    if resize.inputs == resize.outputs:
+        return [(output, const(1, resize.dtype))]
+    centre = resize.centre(output)
+    centre = clamp(centre, like(centre, 0))
+    whole = apply("floor", centre)
+    share = centre - whole
+    return [(resize.input(whole), 1 - share), (resize.input(whole, 1), share)]
+
+
+def _cubic(resize: _Resize, output: Index) -> Taps:
+    centre = resize.centre(output)
+    whole, a = apply("floor", centre), _CUBIC_SHARPNESS
+    share = centre - whole
+
+    def near(x: Value) -> Value:
+        return ((a + 2) * x - (a + 3)) * x * x + 1
+
+    def far(x: Value) -> Value:
+        return ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
+
+    weights = far(share + 1), near(share), near(1 - share), far(2 - share)
+    return [(resize.input(whole, step), weight) for step, weight in enumerate(weights, -1)]
+
+
+Method = Callable[[_Resize, Index], Taps]
+
+
+def _resizes(inputs: Point, outputs: Point, dtype: DType, settings: Sequence[Any]) -> list[_Resize]:
+    """`settings` are `align_corners`, if the operator has that, and then any scales."""
+    has_flag = bool(settings) and isinstance(settings[0], bool)
+    aligned = has_flag and settings[0]
+    scales: list[Scalar | None] = list(settings[has_flag:])
+    real = DType.F64 if dtype is DType.F64 else DType.F32
+    resizes = []
+    for n, m, scale in itertools.zip_longest(inputs[2:], outputs[2:], scales):
+        if scale is not None and not isinstance(scale, (int, float)):
+            raise Unsupported("the scale factor is symbolic")
+        resizes.append(_Resize(n, m, scale, real, aligned))
+    return resizes
+
+
+def _resize(method: Method, graph: Graph, x: Tensor, size: Any, *settings: Any) -> Tensor:
+    resizes = _resizes(x.shape, graph.result.shape, x.dtype, settings)
+    if not x.dtype.is_float and method in (_linear, _cubic):
+        raise Unsupported("eager resizes integers in fixed point")
+
+    def blend(at: Point, source: Point) -> Value:
+        if len(source) == x.rank:
+            return x[source]
+        taps = method(resizes[len(source) - 2], at[len(source)])
+        if len(taps) == 1:
+            return blend(at, (*source, taps[0][0]))
+        terms = [blend(at, (*source, position)) * weight for position, weight in taps]
+        return sum(terms[1:], terms[0])
+
+    return result(graph, lambda at: blend(at, at[:2]))
+
+
+def _resize_gradient(
+    method: Method, graph: Graph, grad: Tensor, size: Any, shape: Any, *settings: Any
+) -> Tensor:
+    resizes = _resizes(graph.result.shape, grad.shape, grad.dtype, settings)
+    repeats = [r.repeats for r in resizes if r.repeats and r.scale in (None, r.repeats)]
+    if method not in (_linear, _cubic) and len(repeats) == len(resizes):
+
+        def term(at: Point, k: Point) -> Value:
+            parts = zip(at[2:], repeats, k, strict=True)
+            return grad[(*at[:2], *[i * count + step for i, count, step in parts])]
+
+        return fold_windows(graph, "add", as_indices(repeats), term)
+    # Which outputs read an input depends on rounding, so the outputs say where they read.
+    counts = [len(method(resize, resize.outputs * 0)) for resize in resizes]
+
+    def chosen(at: Point) -> Taps:
+        parts = zip(resizes, at[2 : grad.rank], at[grad.rank :], strict=True)
+        return [_pick(method(resize, output), k, resize) for resize, output, k in parts]
+
+    def value(at: Point) -> Value:
+        share = grad[at[: grad.rank]]
+        for _, weight in chosen(at):
+            share = share * weight.to(share.dtype)
+        return share
+
+    def place(at: Point) -> tuple[Point, Value]:
+        return (*at[:2], *[position for position, _ in chosen(at)]), TRUE
+
+    return summed_into(graph, (*grad.shape, *as_indices(counts)), place, value)
+
+
+def _pick(taps: Taps, k: Index, resize: _Resize) -> tuple[Index, Value]:
+    if len(taps) == 1:
+        return taps[0]
+    dtype = position_type(resize.inputs)
+    position, weight = index_value(taps[0][0], dtype), taps[0][1]
+    for number, tap in enumerate(taps[1:], 1):
+        this = index_value(k, DType.I32).eq(number)
+        position = select(this, index_value(tap[0], dtype), position)
+        weight = select(this, tap[1], weight)
+    return as_position(position, resize.inputs), weight
+
+
+_METHODS: dict[str, Method] = {
+    **{f"upsample_nearest{rank}d": partial(_nearest, 0.0) for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": partial(_nearest, 0.5) for rank in (1, 2, 3)},
+    "upsample_linear1d": _linear,
+    "upsample_bilinear2d": _linear,
+    "upsample_trilinear3d": _linear,
+    "upsample_bicubic2d": _cubic,
+}
+RESIZE_OPERATORS = tuple(getattr(aten, name) for name in _METHODS)
+
+for _name, _method in _METHODS.items():
+    lowers(getattr(aten, _name).default)(partial(_resize, _method))
+    lowers(getattr(aten, f"{_name}_backward").default)(partial(_resize_gradient, _method))

@@ -1,0 +1,182 @@
+"""Operators that the device's libraries run: matrix products, convolution, attention and the like."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import torch
+
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.index import ONE, nonnegative, row_major
+from polyfuse.core.ir.scalar import Value
+from polyfuse.core.lowering.arithmetic import add, multiply
+from polyfuse.core.lowering.common import aten, is_wanted, result, result_spec, widened
+from polyfuse.core.lowering.folding import Reduction
+from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.pooling import fold_windows
+from polyfuse.core.lowering.registry import lowers
+from polyfuse.core.lowering.tensor import Point, Spec, Tensor
+
+_PRODUCTS = """
+    addbmm _addmm_activation _int_mm _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm
+    _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _trilinear conv_tbc
+    mm addmm bmm baddbmm
+"""
+_ATTENTION = """
+    _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
+    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
+    _scaled_dot_product_fused_attention_overrideable
+    _scaled_dot_product_flash_attention_backward
+    _scaled_dot_product_flash_attention_for_cpu_backward
+    _scaled_dot_product_efficient_attention_backward _scaled_dot_product_cudnn_attention_backward
+    _scaled_dot_product_fused_attention_overrideable_backward
+    _flash_attention_forward _flash_attention_backward _efficient_attention_forward
+    _efficient_attention_backward _cudnn_attention_forward _cudnn_attention_backward
+    _native_multi_head_attention
+"""
+_FFT = "_fft_c2c _fft_c2r _fft_r2c"
+_LINEAR_ALGEBRA = """
+    _linalg_check_errors _linalg_det _linalg_eigh _linalg_eigvals _linalg_slogdet _linalg_solve_ex
+    _linalg_svd cholesky cholesky_inverse cholesky_solve geqrf linalg_cholesky_ex linalg_eig
+    linalg_eigvals linalg_householder_product linalg_inv_ex linalg_ldl_factor_ex linalg_ldl_solve
+    linalg_lstsq linalg_lu linalg_lu_factor_ex linalg_lu_solve linalg_matrix_exp linalg_pinv
+    linalg_qr linalg_solve_triangular lu_unpack ormqr triangular_solve
+"""
+_SORTS = "sort topk kthvalue median nanmedian mode"
+_COLLECTIVES = """
+    all_reduce all_reduce_coalesced all_gather_into_tensor all_gather_into_tensor_coalesced
+    reduce_scatter_tensor reduce_scatter_tensor_coalesced all_to_all_single broadcast wait_tensor
+"""
+
+
+def _packets(namespace: Any, *groups: str) -> frozenset[Any]:
+    """The named operators, but for those that this build of torch lacks."""
+    names = " ".join(groups).split()
+    return frozenset(getattr(namespace, name) for name in names if hasattr(namespace, name))
+
+
+# Where no lowering takes them, these run as they are, with eager's strides, as library calls.
+LIBRARY_OPERATORS = _packets(aten, _PRODUCTS, _ATTENTION, _FFT, _LINEAR_ALGEBRA, _SORTS) | _packets(
+    torch.ops._c10d_functional, _COLLECTIVES
+)
+
+
+def _matrix(graph: Graph, x: Tensor) -> Buffer:
+    """An operand of GEMM, which takes either order of rows and columns, and gaps between them."""
+    if (layout := x.layout()) is not None:
+        (rows, columns), (down, across) = x.shape[-2:], layout[0][-2:]
+        by_rows = (across == 1 or columns == 1) and (rows == 1 or down.hint >= columns.hint)
+        by_columns = (down == 1 or rows == 1) and (columns == 1 or across.hint >= rows.hint)
+        if by_rows or by_columns:
+            return graph.as_buffer(x)
+    return graph.as_buffer(x, row_major(x.shape))
+
+
+def _product_in_loops(
+    graph: Graph,
+    a: Tensor,
+    b: Tensor,
+    bias: Tensor | None = None,
+    beta: Scalar = 1,
+    alpha: Scalar = 1,
+) -> Tensor:
+    """`beta * bias + alpha * sum(a * b)`, where the sum is over the last dimension of both."""
+
+    def finish(at: Point, total: Value) -> Value:
+        total = multiply(total, graph.scalar(alpha, total.dtype))
+        if bias is None or beta == 0:
+            return total
+        return add(total, multiply(bias[at].to(total.dtype), graph.scalar(beta, total.dtype)))
+
+    def term(at: Point, k: Point) -> Value:
+        dtype = graph.result.dtype
+        return multiply(*[widened(x.load((*at, *k)).to(dtype)) for x in (a, b)])
+
+    return fold_windows(graph, "add", a.shape[-1:], term, finish)
+
+
+def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
+    *bias, a, b = operands
+    shape = graph.result.shape
+    if nonnegative(1 - a.shape[-1]) or any(extent == 0 for extent in shape):
+        whole = (*shape, a.shape[-1])
+        left = a.reindex(whole, lambda at: (*at[:-2], at[-1]))
+        right = b.reindex(whole, lambda at: (*at[:-3], at[-1], at[-2]))
+        return _product_in_loops(graph, left, right, bias[0] if bias else None, **scales)
+    out = graph.empty(shape, graph.result.dtype, row_major(shape))
+    args = [*[graph.as_buffer(x) for x in bias], _matrix(graph, a), _matrix(graph, b)]
+    graph.library(f"aten.{name}.out", args, scales, out=out)
+    return Tensor.of(out)
+
+
+for _name in ("mm", "addmm", "bmm", "baddbmm"):
+    lowers(getattr(aten, _name).default)(partial(_matrix_product, _name))
+
+# These are bound by memory, so loops are as fast as a library, and they fuse.
+lowers(aten.dot, aten.vdot, aten.mv)(_product_in_loops)
+
+
+@lowers(aten.addmv)
+def add_matrix_vector(graph: Graph, bias: Tensor, a: Tensor, b: Tensor, **scales: Scalar) -> Tensor:
+    return _product_in_loops(graph, a, b, bias, **scales)
+
+
+@lowers(aten.addr)
+def add_outer_product(graph: Graph, bias: Tensor, a: Tensor, b: Tensor, **scales: Scalar) -> Tensor:
+    left, right = a.reshape([a.numel, 1, 1]), b.reshape([b.numel, 1])
+    return _product_in_loops(graph, left, right, bias, **scales)
+
+
+def _channels_last(shape: Point) -> Point:
+    batch, *spatial, _ = row_major((shape[0], *shape[2:], shape[1]))
+    return (batch, ONE, *spatial)
+
+
+class _Convolution:
+    """The layouts in which one convolution takes and gives its images and weights."""
+
+    def __init__(self, graph: Graph, x: Tensor) -> None:
+        self._graph = graph
+        self._channels_last = graph.capabilities.channels_last and x.rank == 4 and x.numel != 0
+
+    def operand(self, x: Tensor) -> Tensor | Buffer:
+        return self._graph.as_buffer(x, _channels_last(x.shape)) if self._channels_last else x
+
+    def result(self, spec: Spec) -> Buffer:
+        strides = _channels_last(spec.shape) if self._channels_last else spec.strides
+        return self._graph.empty(spec.shape, spec.dtype, strides, Role.RESULT)
+
+
+@lowers(aten.convolution)
+def convolution(
+    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> Tensor:
+    layouts = _Convolution(graph, x)
+    out = layouts.result(graph.result)
+    args = [layouts.operand(x), layouts.operand(weight), None, *settings]
+    graph.library("aten.convolution.default", args, results=[out])
+    y = Tensor.of(out)
+    if bias is None:
+        return y
+    # Added here, the bias costs nothing in the kernel that follows.
+    return graph.pointwise(y.shape, lambda at: y[at] + bias[at[1:2]], y.dtype, out.strides)
+
+
+@lowers(aten.convolution_backward)
+def convolution_gradient(
+    graph: Graph, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any
+) -> Sequence[Tensor | None]:
+    *settings, mask = rest
+    layouts = _Convolution(graph, x)
+    wanted = [mask[which] and is_wanted(graph, which) for which in range(3)]
+    outs = [layouts.result(result_spec(graph, n)) if wanted[n] else None for n in (0, 1)]
+    if wanted[0] or wanted[1]:
+        args = [*map(layouts.operand, (grad, x, weight)), None, *settings, [*wanted[:2], False]]
+        graph.library("aten.convolution_backward.default", args, results=[*outs, None])
+    of_bias = None
+    if wanted[2]:
+        channels = Reduction(graph, grad.shape, [0, *range(2, grad.rank)], keepdim=False)
+        of_bias = result(graph, channels.of("add", grad.dtype, grad.load).load, 2)
+    return *[None if out is None else Tensor.of(out) for out in outs], of_bias
