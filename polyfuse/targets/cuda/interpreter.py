@@ -50,8 +50,14 @@ def _execute(text: str, name: str, **modules: Any) -> SimpleNamespace:
     tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     jit = SimpleNamespace(jit=lambda function: function)
     scope = {"triton": jit, "tl": tl, "gpu": _Intrinsics, "libdevice": _Libdevice, **modules}
+    scope["range"] = _range
     exec(compile(tree, f"<triton {name}>", "exec"), scope)
     return SimpleNamespace(**scope)
+
+
+def _range(*bounds: Any) -> range:
+    """Triton 3.6 cannot make an int of a scalar under NumPy 2.4."""
+    return range(*(x if isinstance(x, int) else x.handle.data.item() for x in bounds))
 
 
 @cache

@@ -1,0 +1,188 @@
+"""`max-autotune`: measure a target's schedules for each kernel, and remember the fastest.
+
+Candidates run on made-up data in buffers of the tuner's own, so tuning has no visible effect.
+"""
+
+from __future__ import annotations
+
+import statistics
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.index import Indirect
+from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.options import Options
+from polyfuse.core.runtime import builds
+from polyfuse.core.runtime.cache import Cache, key_of
+from polyfuse.core.runtime.registry import Selected
+from polyfuse.core.target.interface import Launcher, Schedule, Source, Target
+
+_ROUNDS = 7
+_WORTHWHILE = 0.98  # The default stays unless it is beaten by more than the noise.
+_TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+_COMPARED_AT_ONCE = 1 << 24
+
+
+@dataclass(frozen=True)
+class _Contest:
+    position: int
+    kernel: Kernel
+    schedules: Sequence[Schedule]
+    sources: list[list[Source]]
+    key: str
+
+
+def choose(kernels: Sequence[Kernel], selected: Selected, options: Options) -> list[Schedule]:
+    """A schedule for each flat kernel: the target's default, unless the options ask for tuning."""
+    offered = [selected.target.schedules(kernel) for kernel in kernels]
+    chosen = [schedules[0] for schedules in offered]
+    if not options.tunes:
+        return chosen
+    cache, undecided = Cache(options.cache_dir), []
+    for position, (kernel, schedules) in enumerate(zip(kernels, offered, strict=True)):
+        if len(schedules) > 1:
+            contest = _contest(position, kernel, schedules, selected)
+            match cache.get(contest.key):
+                case {"winner": int(winner)}:
+                    chosen[position] = schedules[winner]
+                case _:
+                    undecided.append(contest)
+    # Every build ends before the first measurement, so that none disturbs it.
+    sources = [source for contest in undecided for group in contest.sources for source in group]
+    results = iter(builds.build_all(selected, sources, options))
+    for contest in undecided:
+        built = [[next(results) for _ in group] for group in contest.sources]
+        try:
+            winner = _decide(contest, built, selected.target)
+        except torch.OutOfMemoryError:
+            continue
+        cache.put(contest.key, {"winner": winner})
+        chosen[contest.position] = contest.schedules[winner]
+    return chosen
+
+
+def _contest(
+    position: int, kernel: Kernel, schedules: Sequence[Schedule], selected: Selected
+) -> _Contest:
+    target = selected.target
+    sources = [[target.emit(launch) for launch in schedule] for schedule in schedules]
+    texts = [[key_of(s.text, s.binary, s.facts) for s in group] for group in sources]
+    machine = selected.name, selected.status.detail, target.device.type, target.toolchain()
+    key = key_of("tuning", machine, texts, [size.hint for size in kernel.sizes])
+    return _Contest(position, kernel, schedules, sources, key)
+
+
+def _decide(contest: _Contest, built: list[list[Launcher | BuildError]], target: Target) -> int:
+    bench = _Bench(contest.kernel, target)
+    runs = {}
+    for number, (schedule, results) in enumerate(zip(contest.schedules, built, strict=True)):
+        launchers = [result for result in results if not isinstance(result, BuildError)]
+        if len(launchers) == len(results):
+            runs[number] = bench.bind(schedule, launchers)
+    trusted = _majority(contest.kernel, runs, bench)
+    if len(trusted) < 2:
+        return trusted[0] if trusted else 0
+    rounds = [[target.seconds(runs[number]) for number in trusted] for _ in range(_ROUNDS)]
+    times = dict(zip(trusted, map(statistics.median, zip(*rounds, strict=True)), strict=True))
+    times[trusted[0]] *= _WORTHWHILE
+    return min(trusted, key=times.__getitem__)
+
+
+def _majority(kernel: Kernel, runs: dict[int, Callable[[], None]], bench: _Bench) -> list[int]:
+    """The largest group of candidates that agree; of equal groups, the earliest."""
+    groups: list[tuple[list[Tensor], list[int]]] = []
+    for number, run in runs.items():
+        try:
+            outcome = bench.outcome(run)
+        except TargetError:
+            continue
+        agreeing = next((members for model, members in groups if _agree(outcome, model)), None)
+        if agreeing is None:
+            groups.append(([tensor.clone() for tensor in outcome], [number]))
+        else:
+            agreeing.append(number)
+    none: list[int] = []
+    largest = max((members for _, members in groups), key=len, default=none)
+    if rejected := [n for _, members in groups if members is not largest for n in members]:
+        message = f"tuning {kernel.name}: rejected schedules {rejected}, whose results disagree"
+        warnings.warn(f"{message} with those of {largest}", PolyfuseWarning, stacklevel=1)
+    return largest
+
+
+def _agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    for whole, other in zip(first, second, strict=True):
+        for a, b in zip(
+            whole.split(_COMPARED_AT_ONCE), other.split(_COMPARED_AT_ONCE), strict=True
+        ):
+            if (tolerance := _TOLERANCE.get(a.dtype)) is None:
+                if not torch.equal(a.view(torch.uint8), b.view(torch.uint8)):
+                    return False
+                continue
+            # Sums taken in another order differ by a share of their terms, not of their result.
+            typical = float(b.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float64)) if len(b) else 0
+            if not torch.allclose(a, b, tolerance, tolerance * typical, equal_nan=True):
+                return False
+    return True
+
+
+class _Bench:
+    """Made-up arguments for one kernel, at its typical sizes."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self._target, self._addresses = target, target.capabilities().takes_addresses
+        self._sizes = {size.name: size.hint for size in kernel.sizes}
+        self._generator = torch.Generator(target.device).manual_seed(0)
+        extents = [s.extent.hint for s in kernel.statements() if isinstance(s, Indirect)]
+        self._limit = max(min(extents, default=8), 1)
+        self._tensors = {buffer: self._filled(buffer) for buffer in kernel.buffers}
+        stores = [access for access in kernel.accesses if isinstance(access, Store)]
+        written = {store.buffer for store in stores} & self._tensors.keys()
+        self._before = {buffer: self._tensors[buffer].clone() for buffer in written}
+        # Which of several colliding stores wins is a schedule's own business.
+        open_ended = {store.buffer for store in stores if store.mode in ("any", "last")}
+        self._compared = [b for b in kernel.buffers if b in written and b not in open_ended]
+
+    def _empty(self, buffer: Buffer) -> Tensor:
+        length = buffer.span.evaluate(self._sizes)
+        return self._target.allocator()((length,), (1,), buffer.dtype.torch)
+
+    def _filled(self, buffer: Buffer) -> Tensor:
+        """Floats are positive, and integers are good indices, so that the usual path is timed."""
+        tensor = self._empty(buffer)
+        if buffer.dtype.is_float:
+            return tensor.uniform_(0.25, 1.25, generator=self._generator)
+        limit = min(self._limit, int(buffer.dtype.highest)) + buffer.dtype.is_bool
+        drawn = torch.randint(limit, tensor.shape, generator=self._generator, device=tensor.device)
+        return tensor.copy_(drawn)
+
+    def bind(self, schedule: Schedule, launchers: Sequence[Launcher]) -> Callable[[], None]:
+        tensors = dict(self._tensors)
+        calls: list[tuple[Launcher, list[Any]]] = []
+        for launch, launcher in zip(schedule, launchers, strict=True):
+            kernel = launch.kernel
+            tensors |= {b: self._empty(b) for b in kernel.buffers if b not in tensors}
+            buffers = [
+                tensors[b].data_ptr() if self._addresses else tensors[b] for b in kernel.buffers
+            ]
+            numbers = [0.5 if argument.dtype.is_float else 1 for argument in kernel.arguments]
+            calls.append((launcher, [*buffers, *(size.hint for size in kernel.sizes), *numbers]))
+
+        def run(scratch: object = tensors) -> None:  # The default keeps the scratch alive.
+            for launcher, arguments in calls:
+                launcher(*arguments)
+
+        return run
+
+    def outcome(self, run: Callable[[], None]) -> list[Tensor]:
+        for buffer, before in self._before.items():
+            self._tensors[buffer].copy_(before)
+        run()
+        self._target.synchronize()
+        return [self._tensors[buffer] for buffer in self._compared]
