@@ -1,0 +1,92 @@
+"""Starting SYCL through dpctl, and building modules. Workers import this, so it avoids torch."""
+
+from __future__ import annotations
+
+import ctypes
+import functools
+import importlib.metadata
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+_ICD_VARIABLE = "OCL_ICD_FILENAMES"
+# Without these, Intel's compilers approximate f32 division and square roots.
+_BUILD_OPTIONS = {
+    "opencl": "-cl-fp32-correctly-rounded-divide-sqrt",
+    "level_zero": "-ze-fp32-correctly-rounded-divide-sqrt",
+}
+_QUEUE_CAPSULE = b"SyclQueueRef"  # A capsule keeps a pointer to its name.
+
+
+def version(distribution: str) -> str | None:
+    try:
+        return importlib.metadata.version(distribution)
+    except importlib.metadata.PackageNotFoundError:
+        return None
+
+
+def cpu_runtime() -> Path | None:
+    """The library of Intel's OpenCL runtime for CPUs, if pip or conda has installed it."""
+    prefixes = [Path(sys.prefix), Path(sys.base_prefix)]
+    # For an install outside the interpreter's prefix: PREFIX/lib/pythonX.Y/site-packages.
+    prefixes += [Path(entry).parents[2] for entry in sys.path if len(Path(entry).parents) > 2]
+    return next(filter(Path.exists, (path / "lib/libintelocl.so" for path in prefixes)), None)
+
+
+@functools.cache
+def queue(device: str) -> Any:
+    """An in-order queue for a SYCL filter string, such as "opencl:cpu"."""
+    listed = os.environ.get(_ICD_VARIABLE)
+    if device.startswith("opencl:cpu") and (library := cpu_runtime()) is not None:
+        # The wheel's own .icd file holds a placeholder. The loader adds this list to the drivers
+        # that the system has registered, so none is hidden.
+        if library.name not in (listed or ""):
+            os.environ[_ICD_VARIABLE] = os.pathsep.join(filter(None, (listed, str(library))))
+    import dpctl
+
+    return dpctl.SyclQueue(device, property="in_order")
+
+
+def borrow_queue(address: int) -> Any:
+    """A dpctl queue that shares the `sycl::queue` at `address`."""
+    import dpctl
+
+    signature = ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    capsule = ctypes.PYFUNCTYPE(*signature)(("PyCapsule_New", ctypes.pythonapi))
+    return dpctl.SyclQueue(capsule(address, _QUEUE_CAPSULE, None))
+
+
+def build_options(queue: Any) -> str:
+    return _BUILD_OPTIONS[queue.sycl_device.backend.name]
+
+
+def build(queue: Any, module: bytes, entry: str) -> Any:
+    """Compile a module in this process, which a bad one may not survive, and give its kernel."""
+    from dpctl import program
+
+    # dpctl is retiring the second name.
+    create = getattr(program, "create_kernel_bundle_from_spirv", None)
+    create = create or program.create_program_from_spirv
+    return create(queue, module, build_options(queue)).get_sycl_kernel(entry)
+
+
+def rehearse(device: str, module: bytes, entry: str) -> None:
+    """Build a module and drop it: what a worker does to show that the compiler survives it."""
+    os.environ.setdefault("DPCTL_VERBOSITY", "error")
+    build(queue(device), module, entry)
+
+
+@functools.cache
+def interface() -> ctypes.CDLL:
+    """dpctl's C library. Its Python `submit` takes only dpctl's own memory, not torch's."""
+    import dpctl
+
+    library = ctypes.CDLL(str(Path(dpctl.__file__).with_name("libDPCTLSyclInterface.so")))
+    pointer, size = ctypes.c_void_p, ctypes.c_size_t
+    submit = library.DPCTLQueue_SubmitNDRange
+    submit.argtypes = [*[pointer] * 4, size, pointer, pointer, size, pointer, size]
+    submit.restype = pointer
+    for function in (library.DPCTLEvent_Delete, library.DPCTLQueue_Wait):
+        function.argtypes, function.restype = [pointer], None
+    return library

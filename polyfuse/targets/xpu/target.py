@@ -1,0 +1,142 @@
+"""The `xpu` target: SPIR-V on an Intel GPU or, emulated, on Intel's OpenCL runtime for CPUs."""
+
+from __future__ import annotations
+
+import importlib.util
+import os
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from polyfuse.sdk import (
+    Availability,
+    Capabilities,
+    Kernel,
+    Launch,
+    Launcher,
+    Schedule,
+    Source,
+    Status,
+    Target,
+    TargetError,
+    Workshop,
+)
+from polyfuse.targets.xpu import emitter, schedules, sycl
+from polyfuse.targets.xpu.launcher import make_launcher
+from polyfuse.targets.xpu.layout import Settings
+from polyfuse.targets.xpu.schedules import Limits
+
+_INSTALL = 'pip install "polyfuse-xpu[emulation]"'
+_SCHEDULE_VARIABLE = "POLYFUSE_XPU_SCHEDULE"
+_VALIDATE_VARIABLE = "POLYFUSE_XPU_VALIDATE"
+
+
+class XpuTarget(Target):
+    sdk_version = 1
+    device_type = "xpu"
+    is_default = True
+    emulates_unasked = True
+
+    @classmethod
+    def status(cls) -> Status:
+        if importlib.util.find_spec("dpctl") is None:
+            return Status(Availability.UNAVAILABLE, "dpctl is missing: pip install dpctl")
+        if torch.xpu.is_available():
+            return Status(Availability.NATIVE, f"{torch.xpu.device_count()} Intel GPU(s)")
+        if sycl.cpu_runtime() is None:
+            detail = f"torch finds no Intel GPU, and Intel's CPU runtime is missing: {_INSTALL}"
+            return Status(Availability.UNAVAILABLE, detail)
+        runtime = f"Intel's OpenCL runtime for CPUs {sycl.version('intel-opencl-rt') or ''}"
+        return Status(Availability.EMULATED, runtime.strip())
+
+    @property
+    def is_emulated(self) -> bool:
+        return self.device.type != self.device_type
+
+    @cached_property
+    def _queue(self) -> Any:
+        """A queue on the device, in the context that torch's memory belongs to."""
+        try:
+            if self.is_emulated:
+                return sycl.queue("opencl:cpu")
+            return sycl.borrow_queue(self._current_stream())
+        except Exception as error:
+            advice = _INSTALL if self.is_emulated else "dpctl must match torch's intel-sycl-rt"
+            raise TargetError(
+                f"SYCL could not start on {self.device} ({error}); {advice}"
+            ) from error
+
+    def _current_stream(self) -> int:
+        return int(torch.xpu.current_stream(self.device).sycl_queue)
+
+    @cached_property
+    def limits(self) -> Limits:
+        device = self._queue.sycl_device
+        limits = Limits(
+            name=device.name,
+            is_gpu=device.is_gpu,
+            compute_units=device.max_compute_units,
+            max_group_size=device.max_work_group_size,
+            subgroup_sizes=tuple(device.sub_group_sizes),
+            local_bytes=device.local_mem_size,
+            has_fp64=device.has_aspect_fp64,
+        )
+        wish = os.environ.get(_SCHEDULE_VARIABLE, "")
+        if wish not in ("", "gpu"):
+            raise TargetError(f"{_SCHEDULE_VARIABLE} must be 'gpu' or unset, not {wish!r}")
+        if wish and not limits.is_gpu:  # Stand in for an Arc A770.
+            return replace(
+                limits, is_gpu=True, compute_units=512, max_group_size=1024, local_bytes=65536
+            )
+        return limits
+
+    def capabilities(self) -> Capabilities:
+        return replace(self.limits.capabilities(), asynchronous=not self.is_emulated)
+
+    def toolchain(self) -> str:
+        driver = self._queue.sycl_device.driver_version
+        return f"{self.limits}, driver {driver}, {sycl.build_options(self._queue)}"
+
+    def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
+        return [schedules.schedule(kernel, s) for s in schedules.candidates(self.limits)]
+
+    def emit(self, launch: Launch) -> Source:
+        default = schedules.candidates(self.limits)[0]
+        source = emitter.emit(
+            launch.kernel, Settings(**launch.settings) if launch.settings else default
+        )
+        if "Float64" in source.facts["capabilities"] and not self.limits.has_fp64:
+            operators = ", ".join(dict.fromkeys(o.operator for o in launch.kernel.origins))
+            raise TargetError(
+                f"{self.limits.name} has no float64 arithmetic, which {operators or source.name} "
+                "needs; convert the model and its inputs with .float()"
+            )
+        return source
+
+    def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
+        # dpctl loads no native binary, so the artifact is the module that the compiler survived.
+        device = self._queue.sycl_device.filter_string
+        for source in sources:
+            if os.environ.get(_VALIDATE_VARIABLE, "0") not in ("", "0"):
+                (workshop.folder / "module.spv").write_bytes(source.binary)
+                workshop.run(["spirv-val", "--target-env", "spv1.2", "module.spv"])
+            workshop.call(f"{sycl.__name__}:rehearse", device, source.binary, source.facts["entry"])
+        return [source.binary for source in sources]
+
+    def load(self, source: Source, artifact: Path) -> Launcher:
+        kernel = sycl.build(self._queue, artifact.read_bytes(), source.facts["entry"])
+        queue = self._queue.addressof_ref if self.is_emulated else self._current_stream
+        # torch's CPU operators know nothing of the queue, so an emulated launch waits.
+        return make_launcher(kernel, source.facts, queue, wait=self.is_emulated)
+
+    def fault_record(self, length: int) -> torch.Tensor:
+        # Pinned memory is SYCL's host memory, which the GPU writes at the same address.
+        return torch.zeros(length, dtype=torch.int64, device="cpu", pin_memory=not self.is_emulated)
+
+    def synchronize(self) -> None:
+        if not self.is_emulated:
+            torch.xpu.synchronize(self.device)
