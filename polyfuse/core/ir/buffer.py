@@ -8,7 +8,17 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ONE, ZERO, Index, as_indices, dot, maximum, minimum, product
+from polyfuse.core.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    Symbol,
+    as_indices,
+    dot,
+    maximum,
+    minimum,
+    product,
+)
 from polyfuse.core.ir.index import row_major as row_major_strides
 
 
@@ -78,6 +88,24 @@ class Buffer:
             left.remove(found)
             reach = reach * found[1]
         return True
+
+    @cached_property
+    def may_overlap(self) -> bool:
+        """Whether two indices may name one element, as in an expanded tensor."""
+        reach = 1
+        pairs = zip(self.strides, self.shape, strict=True)
+        for stride, extent in sorted((s.hint, n.hint) for s, n in pairs):
+            if extent > 1:
+                if stride < reach:
+                    return self.numel != 0
+                reach += stride * (extent - 1)
+        return False
+
+    @cached_property
+    def sizes(self) -> frozenset[Symbol]:
+        """The sizes that the layout, and that of the root, depend on."""
+        own = frozenset().union(*[x.symbols for x in (*self.shape, *self.strides, self.offset)])
+        return own if self.base is None else own | self.base.sizes
 
     def address(self, index: Sequence[Index]) -> Index:
         """The position of an element, counted in elements from the start of the root's memory."""

@@ -143,7 +143,7 @@ class NestBuilder:
         return first.results
 
     def finish(self) -> Loop:
-        return Loop(tuple(self._row.axes), _without_dead(self._row.body, set()))
+        return Loop(tuple(self._row.axes), without_dead(self._row.body))
 
     def place(self, value: Value) -> Value:
         """The statement of this nest that computes `value`, added now if there is none."""
@@ -252,11 +252,15 @@ def _apart_from(
     }
 
 
-def _without_dead(body: Sequence[Statement], used: set[Value | Indirect]) -> tuple[Statement, ...]:
+def without_dead(
+    body: Sequence[Statement], used: set[Value | Indirect] | None = None
+) -> tuple[Statement, ...]:
+    """The statements that a store or a check depends on."""
+    used = set() if used is None else used
     kept: list[Statement] = []
     for statement in reversed(body):
         if isinstance(statement, Loop):
-            if inner := _without_dead(statement.body, used):
+            if inner := without_dead(statement.body, used):
                 kept.append(Loop(statement.axes, inner))
             continue
         if isinstance(statement, (Reduce, Scan)):

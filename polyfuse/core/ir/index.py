@@ -36,6 +36,16 @@ class Atom:
     def index(self) -> Index:
         return Index((((self,), 1),), 0)
 
+    @property
+    def bounds(self) -> tuple[Index, Index] | None:
+        """The least and the greatest value in terms of sizes, if they are known."""
+        if isinstance(self, Axis):
+            return ZERO, self.extent - 1
+        if isinstance(self, Compound) and self.op == "%":
+            return ZERO, self.right - 1
+        low, high = self.interval
+        return (ZERO + int(low), ZERO + int(high)) if math.isfinite(high - low) else None
+
     def __repr__(self) -> str:
         return self.text
 

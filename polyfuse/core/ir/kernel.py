@@ -222,6 +222,10 @@ class Kernel:
         return tuple(root for root in roots if root.role is not Role.LOCAL)
 
     @cached_property
+    def checks(self) -> tuple[Check, ...]:
+        return tuple(statement for statement in self.statements() if isinstance(statement, Check))
+
+    @cached_property
     def origins(self) -> tuple[Origin, ...]:
         found = (getattr(statement, "origin", None) for statement in self.statements())
         return tuple(origin for origin in dict.fromkeys(found) if origin is not None)

@@ -53,6 +53,13 @@ class Call:
     reason: str = ""
     origin: Origin | None = None
 
+    @property
+    def may_keep_operands(self) -> bool:
+        """Whether a result may be a view of an argument, or the operator may use one later."""
+        if self.kind is CallKind.LIBRARY:
+            return self.ordered and "c10d" in self.op
+        return self.kind is not CallKind.HOST or any(isinstance(x, Buffer) for x in self.results)
+
     @cached_property
     def operands(self) -> tuple[Any, ...]:
         """The leaves of all the arguments."""

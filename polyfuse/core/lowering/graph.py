@@ -49,7 +49,7 @@ class Graph:
         self.steps: list[Step] = []
         self.operator = Operator("input", Origin("input"))
         self.shared: dict[str, Any] = {}  # what lowerings keep for the whole graph, such as a seed
-        self._names: dict[str, int] = {}
+        self._names = {"fault_record": 0}
 
     @property
     def result(self) -> Spec:
@@ -60,7 +60,7 @@ class Graph:
 
     def name(self, stem: str | None = None) -> str:
         """An ASCII identifier that is not yet taken."""
-        name = stem = re.sub(r"\W+|^(?=\d)|^$", "_", stem or self.operator.name, flags=re.ASCII)
+        name = stem = re.sub(r"[\W_]+|^(?=\d)|^$", "_", stem or self.operator.name, flags=re.ASCII)
         while name in self._names:
             self._names[stem] += 1
             name = f"{stem}_{self._names[stem]}"
@@ -130,6 +130,12 @@ class Graph:
             wide = value if value.dtype is DType.I32 else value.to(DType.I64)
             builder.check(wide, low, limit, subject)
 
+    @staticmethod
+    def has_layout(tensor: Tensor, strides: Point) -> bool:
+        """Whether the tensor's elements already lie in memory with these strides."""
+        layout = tensor.layout()
+        return layout is not None and same_strides(tensor.shape, layout[0], strides)
+
     def as_buffer(self, tensor: Tensor, strides: Shape | None = None) -> Buffer:
         """The tensor as a strided array, with these strides if given. It copies only if it must."""
         wanted = None if strides is None else as_indices(strides)
@@ -142,7 +148,7 @@ class Graph:
                 ):
                     return buffer
             return buffer.view(self.name(f"{buffer.name}_view"), tensor.shape, found, layout[1])
-        if wanted is not None and _may_overlap(tensor.shape, wanted):
+        if wanted is not None and Buffer("", tensor.dtype, tensor.shape, wanted).may_overlap:
             wanted = None
         return self.copy(tensor, wanted or row_major(tensor.shape))
 
@@ -190,13 +196,3 @@ class Graph:
 
 def same_strides(shape: Point, first: Point, second: Point) -> bool:
     return all(n == 1 or a == b for n, a, b in zip(shape, first, second, strict=True))
-
-
-def _may_overlap(shape: Point, strides: Point) -> bool:
-    reach = 1
-    for stride, extent in sorted((s.hint, n.hint) for s, n in zip(strides, shape, strict=True)):
-        if extent > 1:
-            if stride < reach:
-                return all(n != 0 for n in shape)
-            reach += stride * (extent - 1)
-    return False

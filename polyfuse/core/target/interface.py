@@ -126,6 +126,7 @@ class Target(abc.ABC):
     sdk_version: ClassVar[int]  # the SDK_VERSION that the target was written for
     device_type: ClassVar[str]  # the torch device type that it runs natively on
     is_default: ClassVar[bool] = False  # picked for that device type without being asked for
+    emulates_unasked: ClassVar[bool] = False  # asking for its device where there is none emulates
     batch_size: ClassVar[int] = 1  # the most sources that one `build` should be given
 
     def __init__(self, device: torch.device) -> None:

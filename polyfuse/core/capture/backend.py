@@ -1,0 +1,111 @@
+"""The `torch.compile` backend: AOTAutograd splits a graph, and each part is compiled."""
+
+from __future__ import annotations
+
+import functools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch._dynamo.backends.common import aot_autograd
+from torch._functorch.partitioners import min_cut_rematerialization_partition
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule
+
+from polyfuse.core.capture import nodes
+from polyfuse.core.capture.decompositions import decomposition_table
+from polyfuse.core.capture.translate import Translator
+from polyfuse.core.options import Options
+from polyfuse.core.runtime import registry
+from polyfuse.core.runtime.compiler import CompiledProgram, Use, compile_program
+
+Observer = Callable[[CompiledProgram, str], None]
+
+_NAME_NOISE = re.compile(r"^l_(self_)?|(modules|parameters|buffers)_|_$", re.IGNORECASE)
+_NAME_LENGTH = 40
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    """The entry point of `torch.compile(backend="polyfuse")`."""
+    given = {**(options or {}), **({"mode": mode} if mode else {})}
+    return Backend(Options.resolve(given))(module, example_inputs)
+
+
+@dataclass(frozen=True)
+class Backend:
+    """A backend with its options settled. `observer` hears of each graph, and of its kind."""
+
+    options: Options
+    device: torch.device | None = None
+    observer: Observer | None = None
+
+    __name__ = "polyfuse"
+
+    def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        names = [
+            _NAME_NOISE.sub("", node.name)[-_NAME_LENGTH:].strip("_")
+            for node in module.graph.find_nodes(op="placeholder")
+        ]
+        compile_as = functools.partial(functools.partial, self._compile, names)
+        compiler = aot_autograd(
+            inference_compiler=compile_as("inference"),
+            fw_compiler=compile_as("forward"),
+            bw_compiler=compile_as("backward"),
+            partition_fn=min_cut_rematerialization_partition,
+            decompositions=decomposition_table(self.options),
+            keep_inference_input_mutations=True,
+        )
+        return compiler(module, example_inputs)
+
+    def _compile(
+        self, names: list[str], kind: str, module: GraphModule, example_inputs: Sequence[Any]
+    ) -> Callable[[list[Any]], Any]:
+        device = _main_device(module, self.device)
+        with unset_fake_temporarily():
+            selected = registry.select(self.options.target, device)
+            capabilities = selected.target.capabilities()
+        translator = Translator(module, device, capabilities, self.options)
+        program = translator.program(() if kind == "backward" else names)
+        use = _use(module, kind, tuple(translator.constants))
+        with unset_fake_temporarily():
+            compiled = compile_program(program, selected, self.options, use)
+        if self.observer is not None:
+            self.observer(compiled, kind)
+        compiled.run._boxed_call = True  # type: ignore[attr-defined]
+        return compiled.run
+
+
+def _main_device(module: GraphModule, preferred: torch.device | None) -> torch.device:
+    """The device of the graph's tensors; an accelerator, if some are on one."""
+    found: dict[torch.device, None] = {}
+    for node in module.graph.nodes:
+        for value in nodes.example_leaves(node):
+            if isinstance(value, torch.Tensor):
+                found[value.device] = None
+    host = torch.device("cpu")
+    if preferred in found:
+        return preferred
+    return next((device for device in found if device != host), host)
+
+
+def _use(module: GraphModule, kind: str, constants: tuple[Any, ...]) -> Use:
+    """How AOTAutograd will call the graph."""
+    inputs = module.graph.find_nodes(op="placeholder")
+    if kind == "backward":
+        kept = [i for i, node in enumerate(inputs) if not node.name.startswith("tangents")]
+        return Use(constants, stable=frozenset(kept), is_backward=True)
+    context = torch._guards.TracingContext.try_get()
+    metadata = context and context.fw_metadata
+    if not metadata:
+        return Use(constants)
+    outputs = len(module.graph.output_node().args[0])
+    saved = range(metadata.num_forward, outputs) if kind == "forward" else ()
+    return Use(constants, frozenset(metadata.static_input_indices), frozenset(saved))

@@ -1,0 +1,117 @@
+"""Questions about the nodes of an AOTAutograd graph."""
+
+from __future__ import annotations
+
+import operator
+import os
+import re
+from typing import Any
+
+import torch
+from torch.fx import Node
+from torch.utils import _pytree as pytree
+
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.scalar import Origin
+
+aten = torch.ops.aten
+
+_FRAME = re.compile(r'File "(.*)", line (\d+)')
+_TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
+_MODULE_ROOT = re.compile(r"^[LG]\[['\"][^'\"]*['\"]\]\.?|^self\.")
+_MODULE_ITEM = re.compile(r"(?:\._modules)?\[['\"]?([^'\"\]]*)['\"]?\]|\._modules(?=\.)")
+_PARTIAL_UPDATES = {aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter}
+_INDEXED_UPDATES = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add}
+
+
+def example(node: Node) -> Any:
+    """What eager PyTorch gives for the node, as fake tensors and symbolic numbers."""
+    return node.meta.get("val", node.meta.get("example_value"))
+
+
+def example_leaves(node: Node) -> list[Any]:
+    value = example(node)
+    return [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
+
+
+def is_plain_tensor(value: Any) -> bool:
+    return (
+        isinstance(value, torch.Tensor)
+        and value.layout is torch.strided
+        and DType.of(value.dtype) is not None
+        and not (value.is_nested or value.is_neg() or value._is_zerotensor())
+    )
+
+
+def operator_name(target: Any) -> str:
+    """The name that the executable can look the function up by, if it has one."""
+    if isinstance(target, torch._ops.OpOverload):
+        return str(target)
+    module = (getattr(target, "__module__", None) or "").lstrip("_")
+    return f"{module}.{getattr(target, '__name__', type(target).__name__)}"
+
+
+def origin_of(node: Node) -> Origin:
+    """The operator that the user called, its module's path, and the user's innermost line."""
+    called = node.meta.get("original_aten", node.target)
+    if isinstance(called, torch._ops.OpOverload):
+        name = str(called.overloadpacket)
+    else:
+        name = operator_name(called)
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    path = str(next(reversed(modules.values()))[0]) if modules else ""
+    path = _MODULE_ITEM.sub(lambda m: f".{m[1]}" if m[1] else "", _MODULE_ROOT.sub("", path))
+    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
+    line = "{}:{}".format(*outside_torch[-1]) if frames else ""
+    return Origin(name, path.removeprefix("_modules").lstrip("."), os.path.basename(line))
+
+
+def storage_owner(node: Node) -> Node:
+    """The earliest node whose memory this one is a view of in eager PyTorch."""
+    while (source := viewed(node)) is not node:
+        node = source
+    return node
+
+
+def viewed(node: Node) -> Node:
+    """The argument that the node is a view of, or else the node itself."""
+    source = node.args[0] if node.op == "call_function" and node.args else None
+    if node.target is operator.getitem and isinstance(source, Node) and source.args:
+        source = source.args[0]
+    if isinstance(source, Node) and share_memory(example(node), example(source)):
+        return source
+    return node
+
+
+def share_memory(first: Any, second: Any) -> bool:
+    if not all(isinstance(t, torch.Tensor) and t.layout is torch.strided for t in (first, second)):
+        return False
+    return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
+
+
+def written_arguments(node: Node) -> list[Node]:
+    """The arguments that the node's operator changes in place."""
+    if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable:
+        return []
+    written: list[Any] = []
+    for position, parameter in enumerate(node.target._schema.arguments):
+        if parameter.alias_info is not None and parameter.alias_info.is_write:
+            given = node.args[position : position + 1] or node.kwargs.get(parameter.name)
+            written += pytree.tree_leaves(given)
+    return [argument for argument in written if isinstance(argument, Node)]
+
+
+def input_updates(graph: torch.fx.Graph) -> set[Node]:
+    """The chains of partial updates that lead from an input to the value copied back into it."""
+    found: set[Node] = set()
+    for write in graph.find_nodes(op="call_function", target=aten.copy_.default):
+        chain, node = [], write.args[1]
+        while getattr(getattr(node, "target", None), "overloadpacket", None) in (
+            _PARTIAL_UPDATES | _INDEXED_UPDATES
+        ):
+            chain.append(node)
+            node = node.args[0]
+        if node is write.args[0]:
+            found.update(chain)
+    return found

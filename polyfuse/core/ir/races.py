@@ -1,0 +1,144 @@
+"""The proof that no two iterations of a kernel meet in memory (guarantee 2)."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Sequence
+
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.index import ZERO, Axis, Index, dot, exact_quotient, nonnegative, row_major
+from polyfuse.core.ir.kernel import Kernel, Loop, Store
+from polyfuse.core.ir.scalar import Load
+
+Access = Load | Store
+# A stride, and the least and the most that it is multiplied by.
+_Term = tuple[Index, Index, Index]
+
+
+def find_race(kernel: Kernel) -> str | None:
+    """A description of an element that may be touched by two iterations, if one writes it."""
+    for nest in kernel.nests:
+        if (race := nest_race(nest)) is not None:
+            return race
+    if len(kernel.nests) > 1:
+        for root in kernel.writes:
+            uses = [[a for a in nest.accesses if a.buffer.root is root] for nest in kernel.nests]
+            for first, second in itertools.combinations(filter(None, uses), 2):
+                if any(_conflict(a, b) and not _apart(a, b) for a in first for b in second):
+                    return f"two nests may touch the same element of {root.name}"
+    return None
+
+
+def nest_race(nest: Loop) -> str | None:
+    written = dict.fromkeys(a.buffer.root for a in nest.accesses if isinstance(a, Store))
+    for root in written:
+        if root.role is not Role.LOCAL and not _owned(nest, root, ()):
+            return f"two rows may touch the same element of {root.name}"
+        for stage in nest.stages:
+            if not _owned(stage, root, nest.axes):
+                return f"two iterations of a stage may touch the same element of {root.name}"
+    return None
+
+
+def _conflict(a: Access, b: Access) -> bool:
+    """Whether it matters if the two meet. Stores of one colliding mode are allowed to."""
+    if isinstance(a, Store) and isinstance(b, Store):
+        return a.mode == "set" or a.mode != b.mode
+    return isinstance(a, Store) or isinstance(b, Store)
+
+
+def _apart(a: Access, b: Access) -> bool:
+    first, second = a.address.interval, b.address.interval
+    return a.buffer.dtype.bits == b.buffer.dtype.bits and (
+        first[1] < second[0] or second[1] < first[0]
+    )
+
+
+def _owned(loop: Loop, root: Buffer, fixed: Collection[Axis]) -> bool:
+    """Whether conflicting accesses to `root` meet only within one iteration of `loop`."""
+    if not loop.axes:
+        return True
+    uses = (a for a in loop.accesses if a.buffer.root is root)
+    distinct = {(a.address, getattr(a, "mode", None), a.buffer.dtype): a for a in uses}.values()
+    for a, b in itertools.combinations_with_replacement(distinct, 2):
+        if not _conflict(a, b) or (a is not b and _apart(a, b)):
+            continue
+        if a.buffer.dtype.bits != b.buffer.dtype.bits:
+            return False
+        if _same_iteration(a.address, b.address, loop.axes, fixed):
+            continue
+        # Strides may be unknown, but distinct indices of a written buffer are distinct elements.
+        layouts = [(x.buffer.shape, x.buffer.strides, x.buffer.offset) for x in (a, b)]
+        if layouts[0] != layouts[1] or a.buffer.may_overlap:
+            return False
+        first, second = (dot(x.index, row_major(x.buffer.shape)) for x in (a, b))
+        if not _same_iteration(first, second, loop.axes, fixed):
+            return False
+    return True
+
+
+def _same_iteration(a: Index, b: Index, axes: Sequence[Axis], fixed: Collection[Axis]) -> bool:
+    """Whether `a == b` implies the same values of `axes`, given the same values of `fixed`.
+
+    From the largest stride down: a step along an axis is more than all smaller terms can make up,
+    and all its steps together are less than one step of any larger term.
+    """
+    owners: list[_Term] = []
+    for axis in axes:
+        stride = a.stride(axis)
+        if stride is None or stride == 0 or stride != b.stride(axis):
+            return False
+        owners.append((_magnitude(stride), 1 - axis.extent, axis.extent - 1))
+    at_zero = dict.fromkeys(axes, ZERO)
+    rests = [index.substitute(at_zero) for index in (a, b)]
+    free = _free_terms(rests[0], rests[1], fixed)
+    if free is None:
+        return False
+    owners.sort(key=lambda term: -term[0].hint)
+    for position, (stride, _, most) in enumerate(owners):
+        smaller = owners[position + 1 :] + [t for t in free if abs(t[0].hint) < stride.hint]
+        larger = [_magnitude(t[0]) for t in free if abs(t[0].hint) >= stride.hint]
+        reach = _reach(smaller)
+        if reach is None or not all(nonnegative(stride - 1 - side) for side in reach):
+            return False
+        if larger:
+            period = min(larger, key=lambda index: index.hint)
+            if any(exact_quotient(other, period) is None for other in larger):
+                return False
+            if not all(nonnegative(period - 1 - stride * most - side) for side in reach):
+                return False
+    return True
+
+
+def _magnitude(stride: Index) -> Index:
+    return -stride if stride.hint < 0 else stride
+
+
+def _free_terms(a: Index, b: Index, fixed: Collection[Axis]) -> list[_Term] | None:
+    """The terms of `a - b`, where the two sides agree on `fixed` and on nothing else."""
+    terms: list[_Term] = []
+    settled = []
+    for index in (a, -b):
+        for atom in index.atoms():
+            if atom.varies and any(s.varies and s not in fixed for s in atom.symbols):
+                factor, index = index.split(atom)
+                if factor.varies or (bounds := atom.bounds) is None:
+                    return None
+                terms.append((factor, *bounds))
+        settled.append(index)
+    distance = settled[0] + settled[1]
+    if distance.varies:
+        return None
+    return terms if distance == 0 else [*terms, (distance, ZERO + 1, ZERO + 1)]
+
+
+def _reach(terms: Sequence[_Term]) -> tuple[Index, Index] | None:
+    """How far the terms together can go below zero, and above it."""
+    below = above = ZERO
+    for stride, least, most in terms:
+        if not nonnegative(stride):
+            if not nonnegative(-stride):
+                return None
+            least, most = most, least
+        below, above = below - stride * least, above + stride * most
+    return below, above

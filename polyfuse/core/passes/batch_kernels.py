@@ -1,0 +1,44 @@
+"""Put independent pointwise kernels into one launch, as an optimizer's step needs."""
+
+from __future__ import annotations
+
+from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.program import Program, Step
+from polyfuse.core.passes.step_graph import REACH, Node, StepGraph, writes_input
+from polyfuse.core.target.interface import Capabilities
+
+# Moving a kernel earlier keeps its results alive for longer, so only small ones go far.
+_SMALL_RESULT_BYTES = 1 << 16
+
+
+def batch_kernels(program: Program, capabilities: Capabilities) -> Program:
+    graph = StepGraph()
+    batches: dict[bool, Node] = {}
+    for step in program.steps:
+        node = graph.add(step)
+        if not isinstance(step, Kernel) or not _is_pointwise(step):
+            continue
+        small = _result_bytes(step) <= _SMALL_RESULT_BYTES
+        batch = batches.get(small and not writes_input(step))
+        batches[small and not writes_input(step)] = node
+        if batch is None or not 0 < node.position - batch.position <= (REACH if small else 1):
+            continue
+        assert isinstance(batch.step, Kernel)
+        both = Kernel(batch.step.name, batch.step.nests + step.nests)
+        fits = len(both.nests) <= capabilities.max_nests
+        if not fits or len({b.root for b in both.buffers}) > capabilities.max_buffers:
+            continue
+        between = graph.between(batch, node)
+        if between is not None and not between and batch not in node.needs:
+            batches[small and not writes_input(step)] = graph.merge(batch, node, both, between)
+    return graph.program(program)
+
+
+def _is_pointwise(kernel: Kernel) -> bool:
+    plain = all(a.mode == "set" for a in kernel.accesses if isinstance(a, Store))
+    return plain and not any(nest.stages for nest in kernel.nests)
+
+
+def _result_bytes(step: Step) -> int:
+    """The memory that the step brings to life."""
+    return 0 if writes_input(step) else sum(b.span.hint * b.dtype.itemsize for b in step.writes)

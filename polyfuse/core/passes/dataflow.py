@@ -1,0 +1,138 @@
+"""What each step of a program needs and provides, and replacing buffers throughout one."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import replace
+from typing import Any
+
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
+from polyfuse.core.ir.index import Index, Size
+from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.program import Call, Host, Program, Step, leaves, map_leaves
+from polyfuse.core.ir.scalar import Load, Value, load
+
+
+def numbers_in(items: Iterable[Any]) -> set[Hashable]:
+    """The sizes and host values that these operands mention."""
+    found: set[Hashable] = set()
+    for item in items:
+        if isinstance(item, Host):
+            found.add(item)
+        elif isinstance(item, Index):
+            found |= item.symbols
+        elif isinstance(item, Buffer):
+            found |= item.sizes
+    return found
+
+
+def numbers_used(step: Step) -> set[Hashable]:
+    if isinstance(step, Call):
+        return numbers_in((*step.operands, *step.buffers))
+    hosts = [Host(argument.name) for argument in step.arguments]
+    return numbers_in((*hosts, *step.buffers)) | set(step.sizes)
+
+
+def numbers_defined(step: Step) -> list[Hashable]:
+    if isinstance(step, Kernel):
+        return []
+    named = [result for result in step.results if isinstance(result, (Size, Host))]
+    return [*named, *(entry[0] for entry in step.sizes)]
+
+
+class Usage:
+    """The positions of the steps that touch each root, and that write it, in order.
+
+    `held` are the roots whose memory something outside the program's control may see: inputs, and
+    whatever meets a call that may keep it.
+    """
+
+    def __init__(self, program: Program) -> None:
+        self.touches: dict[Buffer, list[int]] = defaultdict(list)
+        self.writes: dict[Buffer, list[int]] = defaultdict(list)
+        self.held = {item for item in program.inputs if isinstance(item, Buffer)}
+        self.viewed = {x.base for x in leaves(program.outputs) if isinstance(x, Buffer) and x.base}
+        self.called: set[Buffer] = set()
+        for position, step in enumerate(program.steps):
+            roots = dict.fromkeys(buffer.root for buffer in step.buffers)
+            for root in roots:
+                self.touches[root].append(position)
+            for root in step.writes:
+                self.writes[root].append(position)
+            self.viewed.update(buffer.base for buffer in step.buffers if buffer.base is not None)
+            if isinstance(step, Call):
+                self.called.update(roots)
+                if step.may_keep_operands:
+                    self.held.update(roots)
+
+
+class BufferSwap(Copier):
+    """Copies statements with each buffer replaced by `swap(buffer)`, at the same index."""
+
+    def __init__(
+        self, builder: NestBuilder, symbols: Mapping[Any, Index], swap: Callable[[Buffer], Buffer]
+    ) -> None:
+        super().__init__(builder, symbols)
+        self.swap = swap
+
+    def load(self, old: Load, index: tuple[Index, ...], mask: Value | None) -> Value:
+        return load(self.swap(old.buffer), index, mask)
+
+    def store(self, old: Store, index: tuple[Index, ...], value: Value, mask: Value | None) -> None:
+        self.builder.store(self.swap(old.buffer), index, value, mask, old.mode)
+
+
+def swap_buffers(kernel: Kernel, swap: Callable[[Buffer], Buffer]) -> Kernel:
+    if all(swap(buffer) is buffer for buffer in kernel.buffers):
+        return kernel
+    return replace(kernel, nests=tuple([rewrite(nest, BufferSwap, swap) for nest in kernel.nests]))
+
+
+class Merges:
+    """Roots that are to share one piece of memory, starting at the same address."""
+
+    def __init__(self) -> None:
+        self._into: dict[Buffer, Buffer] = {}
+        self._views: dict[tuple[Buffer, Buffer], Buffer] = {}
+
+    def find(self, root: Buffer) -> Buffer:
+        path = []
+        while root in self._into:
+            path.append(root)
+            root = self._into[root]
+        self._into.update(dict.fromkeys(path, root))
+        return root
+
+    def merge(self, root: Buffer, into: Buffer) -> None:
+        assert root.role is Role.TEMPORARY, "only the program's own memory can be moved"
+        self._into[root] = into
+
+    def moved(self, buffer: Buffer) -> Buffer:
+        home = self.find(buffer.root)
+        if home is buffer.root:
+            return buffer
+        if (buffer, home) not in self._views:
+            offset = buffer.offset + home.offset
+            view = home.view(buffer.name, buffer.shape, buffer.strides, offset, buffer.dtype)
+            self._views[buffer, home] = view
+        return self._views[buffer, home]
+
+    def apply(self, program: Program) -> Program:
+        if not self._into:
+            return program
+
+        def operand(item: Any) -> Any:
+            return self.moved(item) if isinstance(item, Buffer) else item
+
+        steps: list[Step] = []
+        for step in program.steps:
+            if isinstance(step, Kernel):
+                steps.append(swap_buffers(step, self.moved))
+            else:
+                fields = {"args": step.args, "kwargs": step.kwargs, "mutates": step.mutates}
+                steps.append(
+                    replace(step, **{k: map_leaves(v, operand) for k, v in fields.items()})
+                )
+        return replace(program, steps=tuple(steps), outputs=map_leaves(program.outputs, operand))

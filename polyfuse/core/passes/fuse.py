@@ -1,0 +1,167 @@
+"""Merge kernels that share data, those that save the most bytes first.
+
+Each kernel is tried against the few that wrote or last read its buffers, so the work grows
+linearly with the program.
+"""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from dataclasses import replace
+
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.kernel import Kernel, Loop, Store
+from polyfuse.core.ir.program import Program, Refusal
+from polyfuse.core.ir.races import nest_race
+from polyfuse.core.passes.join_nests import Alignment, align, join
+from polyfuse.core.passes.loops import Access, fastest_axis, footprint
+from polyfuse.core.passes.merge_stages import merge_stages
+from polyfuse.core.passes.step_graph import REACH, Node, StepGraph, writes_input
+from polyfuse.core.target.interface import Capabilities
+
+_MOST_STATEMENTS = 600
+_READERS_TRIED, _PARTNERS_TRIED, _LINKS_TRIED = 4, 6, 3
+# Siblings must share this part of what the smaller one touches: a bias in common is no reason.
+_SHARED_PART = 0.2
+# Neighbouring rows that a reduction down columns takes at once, to read whole cache lines.
+_COLUMNS_AT_ONCE = 64
+# Below this many iterations, saving a launch matters more than the order of accesses.
+_SMALL_WORK = 1 << 14
+
+
+def fuse(program: Program, capabilities: Capabilities) -> Program:
+    graph = StepGraph()
+    refusals: dict[tuple[Node, Node], str] = {}
+    for step in program.steps:
+        node: Node | None = graph.add(step)
+        while node is not None and _is_fusible(node):
+            node = _merge_with_best(graph, node, capabilities, refusals)
+    apart = {(a.current, b.current): reason for (a, b), reason in refusals.items()}
+    notes = [
+        Refusal(a.step.origins, b.step.origins, reason)
+        for (a, b), reason in apart.items()
+        if a is not b and isinstance(a.step, Kernel) and isinstance(b.step, Kernel)
+    ]
+    return replace(graph.program(program), refusals=tuple(notes))
+
+
+def _is_fusible(node: Node) -> bool:
+    return isinstance(node.step, Kernel) and len(node.step.nests) == 1
+
+
+def _merge_with_best(
+    graph: StepGraph, node: Node, capabilities: Capabilities, refusals: dict[tuple[Node, Node], str]
+) -> Node | None:
+    for partner in _partners(graph, node):
+        first, second = sorted((node, partner), key=lambda n: n.position)
+        assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
+        if (first, second) in refusals:
+            continue
+        result: Kernel | str = "another step must run between them"
+        if second.position - first.position > REACH:
+            result = "they are too far apart"
+        elif (between := graph.between(first, second)) is not None:
+            result = _fused(first.step, second.step, capabilities)
+            if isinstance(result, Kernel):
+                return graph.merge(first, second, result, between)
+        refusals[first, second] = result
+    return None
+
+
+def _bytes_by_root(kernel: Kernel) -> dict[Buffer, int]:
+    sizes: dict[Buffer, int] = {}
+    for access in kernel.accesses:
+        root = access.buffer.root
+        sizes[root] = max(sizes.get(root, 0), footprint(access))
+    return sizes
+
+
+def _partners(graph: StepGraph, node: Node) -> list[Node]:
+    """The kernels that share data with this one, by the bytes that fusing would save."""
+    assert isinstance(node.step, Kernel)
+    ours = _bytes_by_root(node.step)
+    saved: dict[Node, int] = defaultdict(int)
+    for root, size in ours.items():
+        for other in dict.fromkeys(graph.neighbours(root, _READERS_TRIED)):
+            if other is not node and _is_fusible(other):
+                saved[other] += size * (2 if root in other.step.writes else 1)
+    needed = {need.current for need in node.needs}
+    total = sum(ours.values())
+    worthwhile = [n for n, size in saved.items() if n in needed or size >= _SHARED_PART * total]
+    return sorted(worthwhile, key=lambda n: (-saved[n], -n.position))[:_PARTNERS_TRIED]
+
+
+def _links(first: Kernel, second: Kernel) -> list[tuple[Access, Access]]:
+    """Pairs of accesses to one buffer: those with a store first, then the largest."""
+    by_root = defaultdict(list)
+    for access in first.accesses:
+        by_root[access.buffer.root].append(access)
+    pairs = {
+        (a.address, b.address): (a, b) for b in second.accesses for a in by_root[b.buffer.root]
+    }
+
+    def rank(pair: tuple[Access, Access]) -> tuple[bool, int]:
+        return any(a.buffer.root in first.writes for a in pair), min(map(footprint, pair))
+
+    return sorted(pairs.values(), key=rank, reverse=True)[:_LINKS_TRIED]
+
+
+def _fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel | str:
+    """The two as one kernel, or the reason why not."""
+    if sum(1 for kernel in (first, second) for _ in kernel.statements()) > _MOST_STATEMENTS:
+        return "the kernel would be too long"
+    if len({b.root for b in (*first.buffers, *second.buffers)}) > capabilities.max_buffers:
+        return "the kernel would take more buffers than the target allows"
+    if (first.checks or second.checks) and (writes_input(first) or writes_input(second)):
+        return "indices are checked before any input is changed"
+    for kernel, other in ((first, second), (second, first)):
+        for store in (a for a in kernel.accesses if isinstance(a, Store) and a.mode != "set"):
+            if store.mode == "last" or any(b.root is store.buffer.root for b in other.buffers):
+                return f"a scatter into {store.buffer.root.name} must run on its own"
+    nests = first.nests[0], second.nests[0]
+    reason = "their loops do not line up"
+    for ours, theirs in _links(first, second):
+        if (alignment := align(*nests, (ours.address, theirs.address))) is None:
+            continue
+        if _changes_direction(nests, alignment):
+            reason = "they walk memory in different directions"
+            continue
+        nest = join(*nests, alignment)
+        if (race := nest_race(nest)) is not None:
+            reason = race
+            continue
+        nest = merge_stages(nest)
+        if len(nest.stages) > 1 and _is_starved(nest, capabilities):
+            return "with so few rows, separate kernels use more of the device"
+        return Kernel(second.name if _says_more(second, first) else first.name, (nest,))
+    return reason
+
+
+def _says_more(second: Kernel, first: Kernel) -> bool:
+    """A fused kernel is named after its first reduction, or else its last part."""
+    return not first.nests[0].stages and not second.checks
+
+
+def _runs_down_columns(nest: Loop) -> bool:
+    """Whether the longest stage finds its data contiguous across rows, not along itself."""
+    stage = max(nest.stages, key=lambda loop: loop.extent.hint)
+    weighted = [(access.address, footprint(access)) for access in stage.accesses]
+    return fastest_axis([*nest.axes, *stage.axes], weighted) in nest.axes
+
+
+def _changes_direction(nests: tuple[Loop, Loop], alignment: Alignment) -> bool:
+    for number, staged in enumerate(alignment.staged):
+        pointwise, other = nests[number], nests[1 - number]
+        if staged and pointwise.extent.hint > _SMALL_WORK:
+            along_stage = any(p.axis is pointwise.axes[-1] and p.step == 1 for p in staged)
+            return along_stage == _runs_down_columns(other)
+    return False
+
+
+def _is_starved(nest: Loop, capabilities: Capabilities) -> bool:
+    """Whether a nest that only its rows can share out would leave most of the device idle."""
+    rows, length = nest.extent.hint, max(stage.extent.hint for stage in nest.stages)
+    if _runs_down_columns(nest):
+        together = max(min(rows, _COLUMNS_AT_ONCE), 1)
+        rows, length = rows // together, length * together
+    return rows < capabilities.busy_rows and length > capabilities.long_stage

@@ -1,0 +1,66 @@
+"""The passes, in order."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+
+from polyfuse.core.errors import InvalidIR
+from polyfuse.core.ir.program import Program
+from polyfuse.core.ir.verifier import verify
+from polyfuse.core.options import Options
+from polyfuse.core.passes.batch_kernels import batch_kernels
+from polyfuse.core.passes.fuse import fuse
+from polyfuse.core.passes.inline_producers import inline_producers
+from polyfuse.core.passes.keep_rows import keep_rows
+from polyfuse.core.passes.order_loops import order_loops
+from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
+from polyfuse.core.passes.remove_copies import remove_copies
+from polyfuse.core.passes.remove_dead import remove_dead
+from polyfuse.core.passes.reuse_in_place import reuse_in_place
+from polyfuse.core.passes.unroll_pieces import unroll_pieces
+from polyfuse.core.target.interface import Capabilities
+
+Pass = Callable[[Program, Capabilities], Program]
+
+PIPELINE: tuple[Pass, ...] = (
+    remove_dead,
+    inline_producers,
+    order_loops,
+    remove_copies,
+    fuse,
+    keep_rows,
+    remove_dead,
+    unroll_pieces,
+    batch_kernels,
+    reuse_in_place,
+    prove_bounds,
+)
+
+
+def stages(
+    program: Program, capabilities: Capabilities, options: Options
+) -> Iterator[tuple[str, Program]]:
+    """The program as lowered and then after each pass, with the name of what produced it."""
+    yield "lowering", program
+    for run in PIPELINE:
+        chosen = check_every_access if options.checked and run is prove_bounds else run
+        program = chosen(program, capabilities)
+        yield run.__name__, program
+
+
+def optimise(program: Program, capabilities: Capabilities, options: Options) -> Program:
+    """Run every pass. The result is verified; if it is invalid, the error names the pass."""
+    if not options.checked:
+        *_, (_, result) = stages(program, capabilities, options)
+        try:
+            verify(result)
+        except InvalidIR:
+            pass  # Going through again finds the first stage that is wrong.
+        else:
+            return result
+    for name, result in stages(program, capabilities, options):
+        try:
+            verify(result)
+        except InvalidIR as error:
+            raise InvalidIR(f"after {name}: {error}") from None
+    return result

@@ -1,0 +1,59 @@
+"""Write a result over an operand that dies with it, where that is proved free of races."""
+
+from __future__ import annotations
+
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.program import Program
+from polyfuse.core.ir.races import find_race
+from polyfuse.core.passes.dataflow import Merges, Usage, swap_buffers
+from polyfuse.core.target.interface import Capabilities
+
+# A smaller buffer gains nothing from being warm, and sharing makes equal kernels differ.
+_SMALLEST_BYTES = 1 << 14
+
+
+def reuse_in_place(program: Program, capabilities: Capabilities) -> Program:
+    usage, merges = Usage(program), Merges()
+    for position, step in enumerate(program.steps):
+        if not isinstance(step, Kernel):
+            continue
+        dying = [
+            root
+            for root in step.reads
+            if usage.touches[root][-1] == position and root not in step.writes
+            if root not in usage.held and root not in program.returned
+            if root.span.hint * root.dtype.itemsize >= _SMALLEST_BYTES
+        ]
+        for target in step.writes:
+            if target.role is not Role.TEMPORARY or usage.touches[target][0] != position:
+                continue
+            source = next((root for root in dying if _may_overwrite(step, root, target)), None)
+            if source is not None:
+                dying.remove(source)
+                home = merges.find(source)
+                # What is returned keeps its own buffer if it can, so that it is no view.
+                stays = target in program.returned and home.role is Role.TEMPORARY
+                merges.merge(*((home, target) if stays else (target, home)))
+    return merges.apply(program)
+
+
+def _may_overwrite(kernel: Kernel, source: Buffer, target: Buffer) -> bool:
+    if (source.dtype, source.span, source.device) != (target.dtype, target.span, target.device):
+        return False
+    addresses, stored = set(), False
+    for access in kernel.accesses:
+        if access.buffer.root is target:
+            stored = True
+            if not isinstance(access, Store) or access.mode != "set":
+                return False
+        elif access.buffer.root is not source:
+            continue
+        elif stored:
+            return False  # It would see the new value.
+        addresses.add(access.address)
+    if len(addresses) > 1:
+        return False
+    trial = Merges()
+    trial.merge(target, source)
+    return find_race(swap_buffers(kernel, trial.moved)) is None

@@ -1,0 +1,46 @@
+"""An executable: launches, calls and a memory plan, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.index import Index, Size
+from polyfuse.core.ir.program import Call, Host
+from polyfuse.core.ir.scalar import Argument
+
+
+@dataclass(frozen=True, eq=False)
+class KernelCall:
+    """A launch of kernel number `kernel`; `buffers` are flat views of the program's buffers."""
+
+    kernel: int
+    buffers: tuple[Buffer, ...]
+    sizes: tuple[Size, ...]
+    arguments: tuple[Argument, ...]
+    takes_addresses: bool
+
+
+@dataclass(frozen=True)
+class Arena:
+    """One allocation for each call, with the byte offset of each buffer that lives in it."""
+
+    size: Index
+    offsets: Mapping[Buffer, Index]
+
+
+@dataclass(frozen=True, eq=False)
+class Executable:
+    """Its kernels are right only for inputs at a multiple of `alignment` bytes, and sizes for
+    which every index in `assumptions` is at least 0. `fault_record` is given apart from the inputs.
+    """
+
+    inputs: tuple[Buffer | Index | Host | None, ...]
+    steps: tuple[KernelCall | Call, ...]
+    outputs: tuple[Any, ...]
+    arena: Arena
+    alignment: int
+    assumptions: tuple[Index, ...]
+    fault_record: Buffer | None

@@ -1,0 +1,90 @@
+"""Running IR text and Python programs through the compiler, for tests."""
+
+import torch
+from torch.utils import _pytree as pytree
+
+from polyfuse.core.capture.backend import Backend
+from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.options import Options
+from polyfuse.core.runtime import registry
+from polyfuse.core.runtime.compiler import compile_program
+
+TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+
+
+def device_of(inputs):
+    devices = [x.device for x in pytree.tree_leaves(inputs) if isinstance(x, torch.Tensor)]
+    return next((device for device in devices if device.type != "cpu"), torch.device("cpu"))
+
+
+def run_ir(program, target, *inputs, **options):
+    """The outputs of a program, or of IR text, on a target."""
+    program = parse(program) if isinstance(program, str) else program
+    selected = registry.select(target, device_of(inputs))
+    options = Options.resolve({"strict": True, **options})
+    return compile_program(program, selected, options)(list(inputs))
+
+
+def compiled(function, target="reference", dynamic=False, **options):
+    """The compiled function, and a list that each of its programs is added to."""
+    programs = []
+    options = Options.resolve({"target": target, "strict": True, **options})
+    backend = Backend(options, observer=lambda program, kind: programs.append(program))
+    return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True), programs
+
+
+def twin(value):
+    """A separate tensor with the same values, strides and offset."""
+    if not isinstance(value, torch.Tensor):
+        return value
+    memory = torch.empty(0, dtype=value.dtype, device=value.device)
+    memory.set_(
+        value.untyped_storage().clone(), value.storage_offset(), value.shape, value.stride()
+    )
+    return memory.requires_grad_(value.requires_grad)
+
+
+def assert_same(got, want, exact=False, strides=True, what="result"):
+    if not isinstance(want, torch.Tensor):
+        assert got == want, what
+        return
+    tolerance = 0 if exact else TOLERANCE.get(want.dtype, 0)
+    torch.testing.assert_close(
+        got, want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda m: f"{what}: {m}"
+    )
+    if exact and want.is_floating_point():
+        assert ((got.signbit() == want.signbit()) | want.isnan()).all(), f"{what}: sign of a zero"
+    if strides and want.numel():
+        steps = [
+            [s for n, s in zip(t.shape, t.stride(), strict=True) if n > 1] for t in (got, want)
+        ]
+        assert steps[0] == steps[1], f"{what}: strides"
+
+
+def check(function, *inputs, target="reference", dynamic=False, grad=False, exact=False, **options):
+    """Compile strictly, compare with eager, and give the compiled programs."""
+    torch.compiler.reset()
+    fast, programs = compiled(function, target, dynamic, **options)
+    outcomes = []
+    for run in (fast, function):
+        arguments = pytree.tree_map(twin, inputs)
+        outputs = pytree.tree_leaves(run(*arguments))
+        tensors = [x for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
+        gradients = ()
+        if grad:
+            generator = torch.Generator().manual_seed(1)
+            roots = [x for x in outputs if isinstance(x, torch.Tensor) and x.requires_grad]
+            seeds = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
+            leaves = [x for x in tensors if x.requires_grad]
+            gradients = torch.autograd.grad(roots, leaves, seeds, allow_unused=True)
+        outcomes.append({"output": outputs, "input": tensors, "gradient": gradients})
+    for role, wanted in outcomes[1].items():
+        for number, (got, want) in enumerate(zip(outcomes[0][role], wanted, strict=True)):
+            assert_same(got, want, exact, role != "gradient", f"{role} {number}")
+    assert programs, "no graph was compiled"
+    return programs
+
+
+def kernels_of(*programs):
+    return [step for p in programs for step in p.program.steps if isinstance(step, Kernel)]
