@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import re
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -74,7 +74,7 @@ class Backend:
             capabilities = selected.target.capabilities()
         translator = Translator(module, device, capabilities, self.options)
         program = translator.program(() if kind == "backward" else names)
-        use = _use(module, kind, tuple(translator.constants))
+        use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
         with unset_fake_temporarily():
             compiled = compile_program(program, selected, self.options, use)
         if self.observer is not None:

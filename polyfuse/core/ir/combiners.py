@@ -77,10 +77,13 @@ def simple(op: str, dtype: DType) -> Combiner:
     return Combiner.of(op, [identity], lambda a, b: [apply(op, a[0], b[0])])
 
 
-@cache
 def extreme(op: str, dtype: DType, position: DType, last: bool = False) -> Combiner:
     """`(value, position)` of the "max" or "min": NaN beats all, and the first or last tie wins."""
+    return _extreme(op, dtype, position, last)  # `cache` would tell keywords from positions.
 
+
+@cache
+def _extreme(op: str, dtype: DType, position: DType, last: bool) -> Combiner:
     def join(a: State, b: State) -> State:
         beats = a[0] > b[0] if op == "max" else a[0] < b[0]
         ties = a[0].eq(b[0]) | (a[0].isnan() & b[0].isnan())

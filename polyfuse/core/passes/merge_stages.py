@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -89,7 +90,7 @@ def _common_extents(stages: Sequence[Loop]) -> list[Index] | None:
     cuts = {stages[0].extent}
     cuts.update(s for stage in stages for s in row_major([axis.extent for axis in stage.axes]))
     ordered = sorted(cuts, key=lambda cut: (-cut.hint, str(cut)))
-    extents = [exact_quotient(a, b) for a, b in zip(ordered, ordered[1:], strict=False)]
+    extents = [exact_quotient(a, b) for a, b in itertools.pairwise(ordered)]
     known = [extent for extent in extents if extent is not None]
     if len(known) < len(extents) or ("scan" in kinds and len(known) > 1):
         return None

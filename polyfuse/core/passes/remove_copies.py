@@ -1,4 +1,4 @@
-"""Remove copies by giving both sides the same memory. This puts functional updates back in place."""
+"""Remove copies by giving both sides one memory. This puts functional updates back in place."""
 
 from __future__ import annotations
 

@@ -81,7 +81,7 @@ class StepGraph:
             yield node.current
 
     def between(self, first: Node, second: Node) -> set[Node] | None:
-        """The steps after `first` that `second` waits for; None if one of them waits for `first`."""
+        """The steps after `first` that `second` waits for; None if one waits for `first`."""
         found: set[Node] = set()
         waiting = [second]
         while waiting:

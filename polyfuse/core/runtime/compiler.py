@@ -18,7 +18,7 @@ from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.reference import target as reference
-from polyfuse.core.runtime import builds
+from polyfuse.core.runtime import builds, tuner
 from polyfuse.core.runtime.executable import Executable, KernelCall
 from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
@@ -35,6 +35,7 @@ class Use:
     stable: frozenset[int] = frozenset()
     saved_outputs: frozenset[int] = frozenset()
     is_backward: bool = False
+    eager: Callable[..., Sequence[Any]] | None = None  # the graph that was lowered, to compare with
 
 
 @dataclass(eq=False)
@@ -132,7 +133,8 @@ class CompiledProgram:
                 unique[key] = BuiltKernel(flat.kernel, [], [])
             steps.append(KernelStep(flat, unique[key]))
         built = [kernel for kernel in unique.values() if kernel.kernel.nests]
-        for kernel, schedule in zip(built, self._schedules(built), strict=True):
+        schedules = tuner.choose([kernel.kernel for kernel in built], self.selected, self.options)
+        for kernel, schedule in zip(built, schedules, strict=True):
             kernel.schedule = schedule
             kernel.sources = [self._target.emit(launch) for launch in schedule]
         sources = [source for kernel in built for source in kernel.sources]
@@ -144,9 +146,6 @@ class CompiledProgram:
                     break
                 kernel.launchers.append(result)
         return steps
-
-    def _schedules(self, kernels: list[BuiltKernel]) -> list[Schedule]:
-        return [self._target.schedules(kernel.kernel)[0] for kernel in kernels]
 
     def _interpret(self, kernel: BuiltKernel, error: BuildError) -> None:
         if self.options.strict:
@@ -231,7 +230,8 @@ class CompiledProgram:
             return run
 
         def give_up(reason: str) -> None:
-            self.notes.append(f"not replayed: {reason}")
+            if (note := f"not replayed: {reason}") not in self.notes:
+                self.notes.append(note)
 
         program = self.program
         for step in program.steps:
@@ -246,6 +246,7 @@ class CompiledProgram:
 
         facts = ReplayFacts(
             self.use.stable,
+            positions({x for x in given if isinstance(x, Buffer) and x.sizes}),
             positions(written),
             positions(program.returned),
             self.use.saved_outputs,

@@ -199,6 +199,7 @@ class ReplayFacts:
     """What a target must know to record a whole program. Numbers are positions of inputs."""
 
     stable: frozenset[int]  # parameters and the like, whose address seldom changes
+    varying: frozenset[int]  # tensors with a symbolic extent, stride or offset
     mutated: frozenset[int]
     returned_views: frozenset[int]  # inputs that an output is a view of
     saved_outputs: frozenset[int]  # outputs that only the backward program will see
