@@ -198,7 +198,7 @@ _METHODS: dict[str, Method] = {
     "upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _cubic,
 }
-RESIZE_OPERATORS = tuple(getattr(aten, name) for name in _METHODS)
+RESIZE_OPERATORS = tuple(_METHODS)
 
 for _name, _method in _METHODS.items():
     lowers(getattr(aten, _name).default)(partial(_resize, _method))

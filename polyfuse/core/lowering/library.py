@@ -1,4 +1,4 @@
-"""Operators that the device's libraries run: matrix products, convolution, attention and the like."""
+"""Operators that the device's libraries run: matrix products, convolution, attention and more."""
 
 from __future__ import annotations
 
