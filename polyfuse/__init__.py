@@ -1,1 +1,51 @@
-"""Polyfuse: a compiler for PyTorch models."""
+"""Polyfuse: a compiler for PyTorch models. See docs/usage.md."""
+
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING, Any
+
+from polyfuse.core.errors import (
+    BuildError,
+    FallbackError,
+    InvalidIR,
+    PolyfuseError,
+    PolyfuseWarning,
+    TargetError,
+)
+
+__all__ = [
+    "BuildError",
+    "FallbackError",
+    "InvalidIR",
+    "PolyfuseError",
+    "PolyfuseWarning",
+    "TargetError",
+    "compile",
+    "device",
+    "explain",
+    "synchronize",
+]
+
+# These need torch, so each is imported when it is first used.
+_HOMES = {
+    "compile": "polyfuse.api.compiling",
+    "device": "polyfuse.api.devices",
+    "explain": "polyfuse.api.diagnosing",
+    "synchronize": "polyfuse.core.runtime.faults",
+}
+
+if TYPE_CHECKING:
+    from polyfuse.api.compiling import compile
+    from polyfuse.api.devices import device
+    from polyfuse.api.diagnosing import explain
+    from polyfuse.core.runtime.faults import synchronize
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name not in _HOMES:
+            raise AttributeError(f"module 'polyfuse' has no attribute {name!r}")
+        value = globals()[name] = getattr(_import_module(_HOMES[name]), name)
+        return value
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,1 @@
+"""The functions that `polyfuse` exports. Import them from there."""

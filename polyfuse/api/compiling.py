@@ -1,0 +1,112 @@
+"""`polyfuse.compile`."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any, Protocol, TypeVar, overload
+
+import torch
+from torch import nn
+
+from polyfuse.api import devices, twins
+from polyfuse.api.settings import Settings
+from polyfuse.core.capture import frames
+from polyfuse.core.capture.backend import Backend
+from polyfuse.core.runtime.compiler import CompiledProgram
+
+Function = Callable[..., Any]
+Model = TypeVar("Model", bound=Function)
+
+
+class Watcher(frames.Listener, Protocol):
+    """Hears of all that is compiled for one model."""
+
+    def graph(self, compiled: CompiledProgram, kind: str) -> None: ...
+
+
+@overload
+def compile(model: Model, **keywords: Any) -> Model: ...
+
+
+@overload
+def compile(model: None = None, **keywords: Any) -> Callable[[Model], Model]: ...
+
+
+def compile(
+    model: Function | None = None,
+    *,
+    device: str | torch.device | None = None,
+    target: str | None = None,
+    dynamic: bool | None = None,
+    fullgraph: bool = False,
+    mode: str | None = None,
+    **options: Any,
+) -> Function:
+    """A compiled version of a module or a function, or a decorator that makes one.
+
+    A module's compiled version shares its parameters, attributes and hooks; the original stays
+    eager. `device` moves the module and picks the target, which `target` picks by name. `dynamic`,
+    `fullgraph` and `mode` are as for `torch.compile`. docs/usage.md lists the other options.
+    """
+    named = {"device": device, "target": target, "dynamic": dynamic, "fullgraph": fullgraph}
+    settings = Settings.resolve({**named, "mode": mode, **options})
+    if model is None:
+        return functools.partial(compile_with, settings=settings)
+    return compile_with(model, settings)
+
+
+def compile_with(model: Function, settings: Settings, watcher: Watcher | None = None) -> Function:
+    model, _ = uncompiled(model)
+    if not isinstance(model, nn.Module):
+        if isinstance(model, type) or not callable(model):
+            raise TypeError(f"Polyfuse compiles a module or a function, not {model!r}")
+        return _compile_function(model, settings, watcher)
+    if isinstance(model, torch.jit.ScriptModule):
+        raise TypeError("Polyfuse cannot compile TorchScript; pass the original module")
+    if isinstance(model, nn.modules.lazy.LazyModuleMixin) and model.has_uninitialized_params():
+        raise ValueError("this lazy module has no parameters yet; call it once, then compile it")
+    if settings.device is not None:
+        model.to(settings.device)
+    forward = _compile_function(model.forward, settings, watcher)
+    return twins.twin(model, forward, compile_with, settings, watcher)
+
+
+def uncompiled(model: Function) -> tuple[Function, Settings | None]:
+    """What was passed to `compile`, and its settings, if `model` is what `compile` returned."""
+    recipe = getattr(model, "_polyfuse_recipe", None)
+    # functools.wraps copies the recipe onto a function that wraps a compiled one.
+    if recipe is None or not (isinstance(model, nn.Module) or recipe[0] == id(model)):
+        return model, None
+    return recipe[1][0], recipe[1][1]
+
+
+def _compile_function(function: Function, settings: Settings, watcher: Watcher | None) -> Function:
+    options = settings.options
+    tracing = frames.Tracing(
+        dynamic=settings.dynamic,
+        fullgraph=settings.fullgraph,
+        strict=options.strict,
+        freezing=options.freezing,
+        listener=watcher,
+    )
+    # Dynamo reuses no compiled code across backends, so a watcher's own one misses nothing.
+    backend = Backend(options, settings.device, watcher.graph) if watcher else _shared(settings)
+    check = functools.partial(devices.check_arguments, function, settings.device)
+    compiled = frames.traced(function, backend, tracing, check)
+    compiled._polyfuse_recipe = id(compiled), (function, settings)  # type: ignore[attr-defined]
+    return compiled
+
+
+@functools.cache
+def _shared(settings: Settings) -> Function:
+    """One backend for equal settings, so that like modules are traced once.
+
+    It equals no other, because Dynamo would reuse code made without `dynamic` or `fullgraph`.
+    """
+    backend = Backend(settings.options, settings.device)
+
+    def polyfuse(*arguments: Any) -> Function:
+        return backend(*arguments)
+
+    return polyfuse

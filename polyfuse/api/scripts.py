@@ -1,0 +1,64 @@
+"""Running an unchanged script, while watching all that it compiles."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+from unittest import mock
+
+import torch
+
+import polyfuse
+from polyfuse.api.compiling import Watcher, compile_with
+from polyfuse.api.settings import Settings
+from polyfuse.core.errors import PolyfuseError
+
+
+def run_script(path: str, arguments: Sequence[str], watcher: Watcher) -> int:
+    """Run it as `python` would, and give its exit status."""
+    if not os.path.exists(path):
+        raise PolyfuseError(f"there is no script {path}")
+    search_path = [os.path.dirname(os.path.abspath(path)), *sys.path]
+    with _redirected(watcher), mock.patch.multiple(sys, argv=[path, *arguments], path=search_path):
+        try:
+            runpy.run_path(path, run_name="__main__")
+        except SystemExit as request:
+            if request.code is None or isinstance(request.code, int):
+                return request.code or 0
+            print(request.code, file=sys.stderr)
+            return 1
+        except KeyboardInterrupt:  # A training loop is often ended so, and its report is wanted.
+            return 130
+        except Exception:
+            traceback.print_exc()
+            return 1
+    return 0
+
+
+@contextlib.contextmanager
+def _redirected(watcher: Watcher) -> Iterator[None]:
+    torch_compile = torch.compile
+
+    def watched(model: Callable[..., Any] | None = None, **keywords: Any) -> Any:
+        settings = Settings.resolve(keywords)
+        compiling = functools.partial(compile_with, settings=settings, watcher=watcher)
+        return compiling if model is None else compiling(model)
+
+    @functools.wraps(torch_compile)
+    def watched_if_ours(model: Any = None, **keywords: Any) -> Any:
+        named = keywords.get("backend") == "polyfuse"
+        if keywords.get("disable") or not (named or keywords.get("backend") is None):
+            return torch_compile(model, **keywords)
+        kept = {name: keywords.get(name) for name in ("dynamic", "fullgraph", "mode")}
+        # The options of a call that names no backend are Inductor's.
+        return watched(model, **(kept | ((named and keywords.get("options")) or {})))
+
+    with mock.patch.object(polyfuse, "compile", watched):
+        with mock.patch.object(torch, "compile", watched_if_ours):
+            yield

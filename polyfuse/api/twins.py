@@ -1,0 +1,64 @@
+"""A second handle on a module, which differs from it only in `forward`.
+
+A twin's class derives from the module's and its `__dict__` is the module's own. So the two have
+one set of parameters, attributes, hooks and `state_dict` keys, and a method such as `generate`
+that calls `self(...)` gets the twin's `forward`.
+"""
+
+from __future__ import annotations
+
+import copy
+import types
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+from torch import nn
+
+Function = Callable[..., Any]
+
+_classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakValueDictionary()
+
+
+def twin(module: nn.Module, forward: Function, remake: Function, *arguments: Any) -> nn.Module:
+    """`remake(module, *arguments)` must make the same twin: copies and pickles are made by it."""
+    base = type(module)
+    twin_class = _classes.get(id(base)) or _classes.setdefault(id(base), _derive(base))
+    result = object.__new__(twin_class)
+    object.__setattr__(result, "__dict__", module.__dict__)
+    object.__setattr__(result, "_polyfuse_forward", forward)
+    object.__setattr__(result, "_polyfuse_recipe", (remake, (module, *arguments)))
+    return result
+
+
+class _Forward:
+    """Unlike a method, it wins over a `forward` that was put in the shared `__dict__`."""
+
+    def __init__(self, base: type[nn.Module]) -> None:
+        self._base = base
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self._base.forward if instance is None else instance._polyfuse_forward
+
+    def __set__(self, instance: Any, forward: Function) -> None:
+        object.__setattr__(instance, "_polyfuse_forward", forward)
+
+
+def _derive(base: type[nn.Module]) -> type[nn.Module]:
+    members = {
+        "__slots__": ("_polyfuse_forward", "_polyfuse_recipe"),
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        # `type(self)(...)`, as in slicing a Sequential, makes an ordinary module.
+        "__new__": lambda cls, *args, **kwargs: base(*args, **kwargs),
+        "__reduce_ex__": lambda self, protocol: self._polyfuse_recipe,
+        "__deepcopy__": _deepcopy,
+        "forward": _Forward(base),
+    }
+    return types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(members))
+
+
+def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
+    remake, (module, *arguments) = self._polyfuse_recipe
+    return remake(copy.deepcopy(module, memo), *arguments)

@@ -1,0 +1,35 @@
+"""Run a script, and write a page about all that it compiles.
+
+Calls of polyfuse.compile are watched, and so are calls of torch.compile that name Polyfuse or no
+backend. The exit status is the script's.
+"""
+
+from __future__ import annotations
+
+import argparse
+import os
+import sys
+
+from polyfuse.core.errors import PolyfuseError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("-o", "--output", default="polyfuse-report.html", help="the page to write")
+    parser.add_argument("script")
+    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    output = os.path.abspath(arguments.output)
+    if os.path.isdir(output) or not os.access(os.path.dirname(output), os.W_OK):
+        raise PolyfuseError(f"cannot write the page to {output}")
+
+    from polyfuse.api.scripts import run_script
+    from polyfuse.core.diagnose.collector import Collector
+
+    collector = Collector(timed=True)
+    status = run_script(arguments.script, arguments.args, collector)
+    report = collector.report()
+    report.save(output)
+    print(f"polyfuse: {report.summary()}\npolyfuse: wrote {output}", file=sys.stderr)
+    return status

@@ -1,0 +1,57 @@
+"""How fast a kernel is, and how fast memory is."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from polyfuse.core.diagnose.launches import numbers_of, with_own_outputs
+from polyfuse.core.ir.index import Axis, Indirect
+from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.scalar import Load
+from polyfuse.core.target.interface import Launcher, Target
+
+_MOST_RUNS = 10
+_ENOUGH_SECONDS = 0.05
+_COPY_BYTES = 256 << 20  # several times the largest caches
+
+
+def seconds(target: Target, kernel: Kernel, launch: Launcher, given: Sequence[Any]) -> float:
+    """The best of a few launches, which write to copies."""
+    work = functools.partial(launch, *with_own_outputs(kernel, given))
+    times = [target.seconds(work)]
+    while len(times) < _MOST_RUNS and sum(times[1:]) < _ENOUGH_SECONDS:
+        times.append(target.seconds(work))
+    return min(times)
+
+
+def traffic(kernel: Kernel, given: Sequence[Any]) -> int:
+    """The bytes that a launch must move, if it reads and writes each element at most once."""
+    numbers = numbers_of(kernel, given)
+    touched: dict[tuple[Any, bool], int] = {}
+    for nest in kernel.nests:
+        for loop in nest, *nest.stages:
+            for access in (s for s in loop.body if isinstance(s, (Load, Store))):
+                symbols = access.address.symbols
+                gathers = any(isinstance(symbol, Indirect) for symbol in symbols)
+                axes: set[Axis] = {*nest.axes, *loop.axes}
+                points = 1
+                for axis in axes if gathers else axes & symbols:
+                    points *= axis.extent.evaluate(numbers)
+                key = access.buffer, isinstance(access, Store)
+                touched[key] = touched.get(key, 0) + points
+    return sum(
+        min(touched.get((buffer, stores), 0), tensor.numel()) * buffer.dtype.itemsize
+        for buffer, tensor in zip(kernel.buffers, given, strict=False)
+        for stores in (False, True)
+    )
+
+
+def copy_bandwidth(target: Target) -> float:
+    """The bytes a second, read and written, of a large copy on the target's device."""
+    source = torch.zeros(_COPY_BYTES // 4, dtype=torch.int32, device=target.device)
+    copy = source.clone()
+    return 2 * _COPY_BYTES / min(target.seconds(lambda: copy.copy_(source)) for _ in range(3))
