@@ -273,13 +273,17 @@ class NestWriter:
 
     def _eviction(self, load: Load) -> str:
         """Keep in the cache what a later stage will load again, and only until it has."""
-        stage = self._stage
-        if stage is None or all(map(fits, (a.extent for a in stage.axes), self._blocks[stage])):
+        readers = [
+            stage
+            for stage, blocks in self._blocks.items()
+            if not all(map(fits, (axis.extent for axis in stage.axes), blocks))
+            and any(x.buffer is load.buffer for x in stage.accesses)
+        ]
+        if self._stage not in readers:
             return ""
-        readers = [s for s in self._nest.stages if any(x.buffer is load.buffer for x in s.accesses)]
         if len(readers) < 2 or load.address.symbols.isdisjoint(self._nest.axes):
             return ""
-        return "evict_first" if stage is readers[-1] else "evict_last"
+        return "evict_first" if self._stage is readers[-1] else "evict_last"
 
     def _store(self, store: Store, lanes: Lanes) -> None:
         value = self._scope.value(store.value)

@@ -1,0 +1,65 @@
+"""The regression cases on a GPU: as they are, on misaligned views, and under compute-sanitizer."""
+
+import os
+import runpy
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+
+FOLDER = Path(__file__).parents[2] / "cases"
+CASES = runpy.run_path(str(FOLDER / "open_cases.py"))["CASES"]
+check = runpy.run_path(str(FOLDER / "replay.py"))["check"]
+
+
+@pytest.fixture(autouse=True)
+def strict(monkeypatch):
+    monkeypatch.setenv("POLYFUSE_STRICT", "1")
+    monkeypatch.setenv("POLYFUSE_CHECKED", "0")  # So that a case's own setting is undone.
+
+
+def misaligned(build):
+    """The case with each input one element further into its storage, and aliases kept."""
+
+    def shifted(tensor, moved):
+        storage = tensor.untyped_storage()
+        if storage.data_ptr() not in moved:
+            whole = tensor.new_empty(0).set_(storage).detach()
+            moved[storage.data_ptr()] = torch.cat([whole.new_zeros(1), whole])
+        layout = tensor.shape, tensor.stride(), tensor.storage_offset() + 1
+        return moved[storage.data_ptr()].as_strided(*layout).requires_grad_(tensor.requires_grad)
+
+    def build_shifted(device):
+        program, calls = build(device)
+        moved = {}
+        return program, [tuple(shifted(tensor, moved) for tensor in call) for call in calls]
+
+    return build_shifted
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_case(gpu, name):
+    check(*CASES[name], "polyfuse", "cuda")
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_misaligned(gpu, name):
+    build, options = CASES[name]
+    check(misaligned(build), options, "polyfuse", "cuda")
+
+
+@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
+def test_compute_sanitizer_finds_nothing(gpu, tool):
+    if shutil.which("compute-sanitizer") is None:
+        pytest.skip("compute-sanitizer is not on the PATH")
+    # Eager's own kernels have mangled names. With no caching, each tensor has its own bounds.
+    sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
+    sanitizer += ["--kernel-name-exclude", "kns=_Z", "--target-processes", "application-only"]
+    command = [*sanitizer, sys.executable, "-m", "pytest", "-q", f"{__file__}::test_case"]
+    environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    result = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
+    assert f"{len(CASES)} passed" in result.stdout and "SUMMARY: 0 " in result.stdout

@@ -1,0 +1,120 @@
+import subprocess
+import sys
+import threading
+import warnings
+
+import pytest
+import support
+import torch
+import torch.nn.functional as F
+import triton
+import triton.language as tl
+
+from polyfuse.core.runtime import registry
+from polyfuse.core.runtime.workshop import Workshop
+from polyfuse.sdk import PolyfuseWarning
+from polyfuse.targets.cuda import builder, driver
+
+SCALE = """
+size n hint 4096
+kernel k(x: bf16[3, n], w: bf16[n]) -> (y: bf16[3, n]):
+  parallel i < 3, j < n:
+    y[i, j] = bf16(f32(x[i, j]) * f32(w[j]) + 1.0)
+"""
+
+
+@pytest.fixture
+def source(agrees):
+    inputs = torch.randn(3, 40).bfloat16(), torch.randn(40).bfloat16()
+    return agrees(SCALE, torch.device("cpu"), inputs).kernels[0].sources[0]
+
+
+def test_without_a_gpu_kernels_are_still_built_for_sm_80_and_sm_90(source):
+    with Workshop(300) as workshop:
+        (artifact,) = registry.select("cuda", torch.device("cpu")).target.build([source], workshop)
+    cubins = driver.unpack(artifact)
+    assert {entry["capability"] for entry, _ in cubins} == {80, 90}
+    assert all(cubin.startswith(b"\x7fELF") for _, cubin in cubins)
+
+
+def test_round_sizes_get_16_byte_accesses_and_nothing_is_contracted(source, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    general, special = builder.compile_kernel(source.name, source.text, source.facts, 90)
+    assert "ld.global.v4.b32" in special.asm["ptx"] and "st.global.v4.b32" in special.asm["ptx"]
+    assert ".v4." not in general.asm["ptx"]
+    assert "fma" not in special.asm["ptx"] and ".ftz" not in special.asm["ptx"]
+
+
+def test_build_workers_do_not_import_torch():
+    modules = ", ".join(f"polyfuse.targets.cuda.{name}" for name in ("builder", "library"))
+    code = f"import sys, {modules}; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+def test_a_norm_and_its_gradient(device):
+    x, w, b = (torch.randn(s, device=device, requires_grad=True) for s in ((37, 96), 96, 96))
+    support.check(lambda x, w, b: F.layer_norm(x, (96,), w, b), x, w, b, target="cuda", grad=True)
+
+
+def test_every_tuning_candidate_agrees_and_tuning_leaves_no_trace(slow_device):
+    def step(x, y, counts):
+        counts += 1
+        return x.softmax(-1), (x + y.t()).relu(), x.sum(0), x.cumsum(1), x.amax()
+
+    side = 1536 if slow_device.type == "cuda" else 96
+    x, y = torch.rand(2, side, side, device=slow_device)
+    counts = torch.zeros(5, dtype=torch.int64, device=slow_device)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", "tuning", PolyfuseWarning)
+        support.check(step, x, y, counts, target="cuda", mode="max-autotune-no-cudagraphs")
+
+
+def test_launches_go_to_the_current_stream_from_any_thread(gpu):
+    fast, _ = support.compiled(lambda x: x * 2 + 1, "cuda")
+    x, stream, results = torch.zeros(1 << 20, device=gpu), torch.cuda.Stream(), []
+    fast(x)
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(50_000_000)
+        results.append(fast(x.fill_(3)))
+    stream.synchronize()
+    thread = threading.Thread(target=lambda: results.append(fast(x)))
+    thread.start()
+    thread.join()
+    assert [result.unique().tolist() for result in results] == [[7.0], [7.0]]
+
+
+def test_a_0_d_cpu_tensor_is_a_scalar_argument(gpu):
+    fast, _ = support.compiled(lambda x, s: x * s, "cuda")
+    x = torch.randn(77, device=gpu)
+    for scale in (torch.tensor(2.0), torch.tensor(0.3)):
+        support.assert_same(fast(x, scale), x * scale)
+
+
+@triton.jit
+def add_scaled(x, y, out, count, scale, BLOCK: tl.constexpr):
+    at = tl.program_id(0) * BLOCK + tl.arange(0, BLOCK)
+    inside = at < count
+    tl.store(out + at, tl.load(x + at, inside) + scale * tl.load(y + at, inside), inside)
+
+
+tuned_add_scaled = triton.autotune([triton.Config({"BLOCK": n}) for n in (64, 256)], key=["count"])
+
+
+@pytest.mark.parametrize("form", ["plain", "autotuned", "dynamic", "replayed"])
+def test_a_users_own_triton_kernel_runs(gpu, form):
+    kernel = tuned_add_scaled(add_scaled) if form == "autotuned" else add_scaled
+    settings = {} if form == "autotuned" else {"BLOCK": 128}
+
+    def program(x, y):
+        out, count = torch.empty_like(x), x.numel()
+        kernel[lambda meta: (triton.cdiv(count, meta["BLOCK"]),)](
+            x.sin(), y, out, count, 0.5, **settings
+        )
+        return out * 2
+
+    mode = "reduce-overhead" if form == "replayed" else "default"
+    fast, _ = support.compiled(program, "cuda", dynamic=form == "dynamic", mode=mode)
+    for count in (1000, 1000, 1000, 333):
+        x, y = torch.randn(count, device=gpu), torch.randn(count, device=gpu)
+        support.assert_same(fast(x, y), (x.sin() + 0.5 * y) * 2)
