@@ -109,6 +109,7 @@ __all__ = [
     "bf16_bits_to_f32",
     "ceil_divide",
     "combiners",
+    "dependencies",
     "dot",
     "expand",
     "f32_to_bf16_bits",
