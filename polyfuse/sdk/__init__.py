@@ -21,7 +21,16 @@ from polyfuse.core.ir.index import (
     row_major,
     unravel,
 )
-from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Statement, Store, operands
+from polyfuse.core.ir.kernel import (
+    Kernel,
+    Loop,
+    Reduce,
+    Scan,
+    Statement,
+    Store,
+    dependencies,
+    operands,
+)
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.scalar import (
     Argument,
