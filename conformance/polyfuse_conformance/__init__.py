@@ -1,0 +1,1 @@
+"""The conformance suite behind `polyfuse conform`. Its modules are not a public interface."""

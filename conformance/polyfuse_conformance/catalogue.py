@@ -1,0 +1,60 @@
+"""All the cases, and running one of them in this process."""
+
+from __future__ import annotations
+
+import contextlib
+import traceback
+from collections.abc import Iterator, Sequence
+
+import torch
+
+from polyfuse.core.runtime.builds import build_all
+from polyfuse_conformance.bench import Bench, Case, Unsupported, Untestable, Wrong
+from polyfuse_conformance.ir import accesses, folds, random_kernels, scalars
+from polyfuse_conformance.records import Outcome, Settings, Status
+
+
+def cases(settings: Settings) -> Iterator[Case]:
+    """The cases of each level that the settings may select from."""
+    if settings.wants_level("ir"):
+        yield from scalars.cases()
+        yield from folds.cases()
+        yield from accesses.cases()
+        yield from random_kernels.cases(settings)
+    # These levels are imported only when wanted, because Dynamo takes seconds to import.
+    if settings.wants_level("programs"):
+        from polyfuse_conformance.programs import guarantees, models, random_graphs, regressions
+
+        yield from guarantees.cases()
+        yield from regressions.cases()
+        yield from models.cases()
+        yield from random_graphs.cases(settings)
+    if settings.wants_level("operators"):
+        from polyfuse_conformance import operators
+
+        yield from operators.cases()
+
+
+def build_ahead(batch: Sequence[Case], bench: Bench) -> None:
+    """Build many cases' kernels together. What goes wrong here goes wrong again in its case."""
+    sources = []
+    for case in batch:
+        with contextlib.suppress(Exception):
+            sources += case.sources(bench) if case.sources else []
+    with contextlib.suppress(Exception):
+        build_all(bench.selected, sources, bench.options)
+
+
+def run(case: Case, bench: Bench) -> Outcome:
+    torch.manual_seed(0)
+    try:
+        return case.run(bench) or Outcome(Status.PASSED)
+    except Unsupported as reason:
+        return Outcome(Status.UNSUPPORTED, str(reason))
+    except Untestable as reason:
+        return Outcome(Status.SKIPPED, str(reason))
+    except Wrong as wrong:
+        return Outcome(Status.FAILED, str(wrong))
+    except Exception as error:
+        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
+        return Outcome(Status.FAILED, f"{summary}\n\n{traceback.format_exc(limit=-12)}")

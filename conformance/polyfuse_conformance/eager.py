@@ -1,0 +1,195 @@
+"""Compiles a function for the target, and judges it against eager PyTorch."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from polyfuse.core.capture.backend import Backend
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.runtime.faults import synchronize
+from polyfuse_conformance.bench import Bench, Untestable, Wrong
+from polyfuse_conformance.torch_private import tree_leaves, tree_map
+
+Function = Callable[..., Any]
+Observed = dict[str, list[Any]]
+
+_RELATIVE_ERROR = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3}
+_RELATIVE_ERROR |= {torch.bfloat16: 1.6e-2, torch.complex64: 2e-5, torch.complex128: 1e-9}
+# A result that is not close to eager's may be this many times further from the truth than it.
+_TIMES_EAGERS_ERROR = 3
+
+
+@dataclass
+class Trial:
+    """One function, which is compiled once and compared with eager for each call."""
+
+    bench: Bench
+    function: Function
+    grad: bool = False
+    dynamic: bool = False
+    exact: bool = False
+    signed_zeros: bool = False
+    # False for results that are random or uninitialised: only their layout is compared.
+    values: bool = True
+    options: dict[str, Any] = field(default_factory=dict)
+    programs: list[CompiledProgram] = field(default_factory=list)
+
+    def __post_init__(self) -> None:
+        torch.compiler.reset()
+        options = replace(self.bench.options, **self.options)
+        backend = Backend(options, self.bench.device, lambda made, _: self.programs.append(made))
+        self.compiled = self._compiled_by(backend)
+
+    def check(self, *inputs: Any) -> None:
+        """Raise unless values, types, strides, aliases and mutations are eager's."""
+        tensors = [x for x in tree_leaves(inputs) if isinstance(x, Tensor)]
+        self.bench.require(DType.of(x.dtype) for x in tensors)
+        # The compiled code runs first, so that it cannot find the answer in memory that eager freed.
+        got = self.observe(self.compiled, inputs)
+        synchronize()
+        want = self.observe(self.function, inputs)
+        truth = cache(lambda: self._in_float64(inputs))
+        if problem := next(self._differences(got, want, truth), None):
+            if self._torch_is_wrong(inputs, want, truth):
+                raise Untestable(f"with torch's own aot_eager backend too, {problem}")
+            raise Wrong(problem)
+        if not self.programs:
+            raise Wrong("no graph was captured")
+
+    def traces(self, *inputs: Any) -> bool:
+        """Whether torch itself can capture the function."""
+        try:
+            self.observe(self._compiled_by("aot_eager"), inputs)
+        except Exception:
+            return False
+        return True
+
+    def observe(self, function: Function, inputs: Sequence[Any]) -> Observed:
+        arguments = _copied(inputs)
+        outputs = tree_leaves(function(*arguments))
+        given = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
+        observed: Observed = {"output": outputs, "input": given, "gradient": []}
+        roots = [x for x in outputs if isinstance(x, Tensor) and x.requires_grad]
+        if self.grad and roots:
+            generator = torch.Generator().manual_seed(1)
+            seeds = [torch.randn(x.shape, generator=generator).to(x) for x in roots]
+            leaves = [x for x in given if x.requires_grad]
+            found = torch.autograd.grad(roots, leaves, seeds, materialize_grads=True)
+            observed["gradient"] = list(found)
+        return observed
+
+    def _compiled_by(self, backend: Any) -> Function:
+        return torch.compile(self.function, backend=backend, dynamic=self.dynamic, fullgraph=True)
+
+    def _torch_is_wrong(self, inputs: Any, want: Observed, truth: Callable[[], Observed]) -> bool:
+        try:
+            theirs = self.observe(self._compiled_by("aot_eager"), inputs)
+        except Exception:
+            return False
+        return any(self._differences(theirs, want, truth))
+
+    def _in_float64(self, inputs: Sequence[Any]) -> Observed:
+        def widened(x: Any) -> Any:
+            if isinstance(x, Tensor) and x.is_floating_point():
+                return x.detach().double().requires_grad_(x.requires_grad)
+            return x
+
+        try:
+            return self.observe(self.function, tree_map(widened, inputs))
+        except Exception:
+            return {}
+
+    def _differences(
+        self, got: Observed, want: Observed, truth: Callable[[], Observed]
+    ) -> Iterator[str]:
+        for role, wanted in want.items():
+            if len(got[role]) != len(wanted):
+                yield f"there are {len(got[role])} {role}s, and should be {len(wanted)}"
+                continue
+            for n, (ours, theirs) in enumerate(zip(got[role], wanted, strict=True)):
+                facts = _facts(ours, got, role), _facts(theirs, want, role)
+                if facts[0] != facts[1]:
+                    yield f"{role} {n} is {facts[0]}, and should be {facts[1]}"
+                elif isinstance(theirs, Tensor) and self.values:
+                    ours, theirs = _plain(ours), _plain(theirs)
+                    wrong = ~self._agrees(ours, theirs)
+                    if wrong.any() and not self.exact and len(truth().get(role, ())) > n:
+                        wrong &= ~_as_accurate(ours, theirs, _plain(truth()[role][n]))
+                    if wrong.any():
+                        yield (
+                            f"{int(wrong.sum())} of the {wrong.numel()} values of {role} {n} differ;"
+                            f" at {wrong.nonzero()[0].tolist()} it is {ours[wrong][0].item()},"
+                            f" and should be {theirs[wrong][0].item()}"
+                        )
+
+    def _agrees(self, got: Tensor, want: Tensor) -> Tensor:
+        if want.dtype not in _RELATIVE_ERROR:
+            return got == want
+        same = got == want
+        if not self.exact:
+            same |= (got - want).abs() <= _allowance(want, want.dtype)
+        if self.signed_zeros:
+            same &= got.signbit() == want.signbit()
+        return same | (got.isnan() & want.isnan())
+
+
+def _plain(tensor: Tensor) -> Tensor:
+    dense = tensor.detach().to_dense().cpu().resolve_conj().resolve_neg()
+    return dense.to(torch.complex64) if dense.dtype is torch.complex32 else dense
+
+
+def _allowance(want: Tensor, dtype: torch.dtype) -> Tensor:
+    """Relative to the value, or for a small one to the tensor's typical value."""
+    size = want.abs().double().nan_to_num(0, 0, 0)
+    typical = max(float(size.median()), 0.1) if size.numel() else 0
+    return _RELATIVE_ERROR[dtype] * (size + typical)
+
+
+def _as_accurate(got: Tensor, eager: Tensor, truth: Tensor) -> Tensor:
+    if eager.dtype not in _RELATIVE_ERROR or truth.shape != eager.shape:
+        return torch.zeros(eager.shape, dtype=torch.bool)
+    scale = _allowance(truth, eager.dtype)
+    eagers_worst = ((eager - truth).abs() / scale).nan_to_num(0, 0, 0).max()
+    close = (got - truth).abs() <= scale * (1 + _TIMES_EAGERS_ERROR * eagers_worst)
+    return close | (got == truth.to(got.dtype))
+
+
+def _facts(value: Any, observed: Observed, role: str) -> Any:
+    """All about a result but its elements."""
+    if not isinstance(value, Tensor):
+        return repr(value)
+    facts: dict[str, Any] = {"dtype": value.dtype, "shape": list(value.shape), "on": value.device}
+    if role != "gradient" and value.numel() and value.layout is torch.strided:
+        facts["strides"] = [s for n, s in zip(value.shape, value.stride(), strict=True) if n > 1]
+        inputs = enumerate(observed["input"])
+        facts["aliases"] = [n for n, x in inputs if _memory(x) == _memory(value)]
+    return facts
+
+
+def _memory(tensor: Tensor) -> int | None:
+    return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else None
+
+
+def _copied(inputs: Sequence[Any]) -> Any:
+    """The inputs in new memory, with the same strides, offsets and overlaps."""
+    bases: dict[tuple[int | None, torch.dtype], Tensor] = {}
+
+    def twin(x: Any) -> Any:
+        if not isinstance(x, Tensor):
+            return x
+        if x.layout is not torch.strided or x.is_conj() or x.is_neg() or not x.numel():
+            return copy.deepcopy(x.detach()).requires_grad_(x.requires_grad)
+        if (key := (_memory(x), x.dtype)) not in bases:
+            bases[key] = x.new_empty(0).set_(x.untyped_storage().clone())
+        view = bases[key].as_strided(x.shape, x.stride(), x.storage_offset())
+        return view.detach().requires_grad_() if x.requires_grad else view
+
+    return tree_map(twin, inputs)

@@ -1,0 +1,1 @@
+"""The first level: kernels as IR text, against the reference interpreter."""

@@ -1,0 +1,76 @@
+"""Strides, masks, indirect access, symbolic sizes and kernels of several stages.
+
+Most are in `accesses.ir`, each under a line `## name` that may go on with:
+
+    quick, general, schedules   in the quick run; also unaligned and 64-bit; with every schedule
+    close                       floats need not be exact
+    needs=field                 only for a target with this capability
+    n=1,2,3                     a size's value in each call
+    x:-9..9                     a buffer holds whole numbers in this range
+"""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from importlib import resources
+
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.kernel import ACCUMULATIONS
+from polyfuse_conformance.bench import Case
+from polyfuse_conformance.ir import data
+from polyfuse_conformance.ir.harness import KernelTest, Tolerance, kernel_text
+
+
+def cases() -> Iterator[Case]:
+    for section in (
+        resources.files(__package__).joinpath("accesses.ir").read_text().split("## ")[1:]
+    ):
+        header, text = section.strip().split("\n", 1)
+        name, *words = header.split()
+        test = _described(text, words)
+        yield test.case(f"access/{name}", "quick" in words)
+        if "general" in words:
+            yield replace(test, general=True).case(f"access/{name}/general", name == "strided")
+        if "schedules" in words:
+            yield replace(test, every_schedule=True).case(f"access/{name}/schedules")
+    for mode, dtype in itertools.product(ACCUMULATIONS, ("i32", "i64", "f32", "f64")):
+        quick = dtype == "f32" or (mode, dtype) == ("add", "i64")
+        yield _accumulation(mode, dtype).case(f"access/accumulate/{mode}/{dtype}", quick)
+    for element in DType:
+        yield _every_access(element).case(f"access/every_kind/{element}", element.is_bool)
+
+
+def _described(text: str, words: list[str]) -> KernelTest:
+    settings = dict(word.split("=") for word in words if "=" in word)
+    needs = settings.pop("needs", None)
+    columns = [map(int, values.split(",")) for values in settings.values()]
+    calls = [dict(zip(settings, row, strict=True)) for row in zip(*columns, strict=True)]
+    ranges = dict(word.split(":") for word in words if ":" in word)
+    fillers = {name: data.between(*map(int, ends.split(".."))) for name, ends in ranges.items()}
+    tolerance = Tolerance(ulps=256 * ("close" in words))
+    return KernelTest(text, calls or [{}], fillers, tolerance, needs=needs)
+
+
+def _accumulation(mode: str, dtype: str) -> KernelTest:
+    body = f"parallel i < 1031:\n  y[position(at[i], 9) if keep[i]] {mode}= x[i]"
+    inputs = f"x: {dtype}[1031], at: i64[1031], keep: bool[1031], y: {dtype}[9]"
+    values = data.sprinkled(data.among(1, -1), 2, 3, 5) if mode == "mul" else data.between(-99, 99)
+    if dtype.startswith("f"):
+        values = data.sprinkled(values, *[float("nan")] * 4)
+    fillers = {"x": values, "y": data.between(1, 9), "at": data.between(0, 8)}
+    return KernelTest(kernel_text(inputs, "", body), [{}], fillers, Tolerance(either_zero=True))
+
+
+def _every_access(dtype: DType) -> KernelTest:
+    body = """
+        parallel i < 77:
+          dense[i] = x[i]
+          strided[2 * i] = x[3 * i]
+          masked[i if keep[i]] = x[i - 5 if i >= 5]
+          gathered[i] = x[position(at[i], 231)]
+    """
+    outputs = [f"{name}: {dtype}[160]" for name in ("dense", "strided", "masked", "gathered")]
+    text = kernel_text(f"x: {dtype}[231], keep: bool[77], at: i32[77]", ", ".join(outputs), body)
+    return KernelTest(text, fillers={"at": data.between(0, 230)})

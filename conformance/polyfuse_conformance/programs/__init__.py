@@ -1,0 +1,1 @@
+"""The third level: whole programs, against eager PyTorch."""

@@ -1,0 +1,74 @@
+"""What the processes of a run tell each other. Nothing here needs torch."""
+
+from __future__ import annotations
+
+import enum
+import shlex
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from importlib import resources
+
+LEVELS = ("ir", "operators", "programs")
+SUITE_VERSION = 1
+
+
+class Status(enum.StrEnum):
+    PASSED = "passed"
+    GENERATED = "generated"
+    VIEW_ONLY = "view only"
+    LIBRARY_CALL = "library call"
+    FALLBACK = "fallback"
+    UNSUPPORTED = "unsupported"  # the target's Capabilities disclaim it
+    SKIPPED = "skipped"  # torch itself cannot run the case, or gets it wrong
+    WAIVED = "waived"
+    FAILED = "failed"
+
+
+PASSES = (Status.PASSED, Status.GENERATED, Status.VIEW_ONLY, Status.LIBRARY_CALL)
+
+
+@dataclass(frozen=True)
+class Outcome:
+    status: Status
+    detail: str = ""
+
+
+@dataclass(frozen=True)
+class Settings:
+    """One run. `cases` are patterns of names, and `shard` counts from 1."""
+
+    target: str
+    device: str | None = None
+    quick: bool = False
+    cases: tuple[str, ...] = ()
+    shard: tuple[int, int] = (1, 1)
+    kernels: int = 200
+    graphs: int = 30
+    all_samples: bool = False
+    timeout: float = 300.0
+    waivers: str | None = None
+    report: str | None = None
+    resume: bool = False
+
+    def wants(self, name: str) -> bool:
+        return not self.cases or any(fnmatchcase(name, pattern) for pattern in self.cases)
+
+    def wants_level(self, level: str) -> bool:
+        starts = [pattern.split("/")[0] for pattern in self.cases]
+        return not starts or any("*" in s or fnmatchcase(level, s) for s in starts)
+
+    def seeds(self, prefix: str, count: int) -> list[int]:
+        """The seeds of random cases: the first `count`, and any that is asked for by name."""
+        named = [pattern.removeprefix(prefix) for pattern in self.cases]
+        return sorted({*range(count), *(int(seed) for seed in named if seed.isdecimal())})
+
+    def rerun(self, name: str) -> str:
+        words = ["polyfuse", "conform", "--target", self.target, "--case", name]
+        words += ["--device", self.device] if self.device else []
+        return shlex.join(words + ["--all-samples"] * self.all_samples)
+
+
+def must_pass() -> frozenset[str]:
+    """The cases that a target must pass to conform to this version of the suite."""
+    listed = resources.files(__package__).joinpath(f"must_pass_{SUITE_VERSION}.txt")
+    return frozenset(listed.read_text().split())
