@@ -1,0 +1,1 @@
+"""The CPU target: explicit SIMD in C++, on the threads of torch."""

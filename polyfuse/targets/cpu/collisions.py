@@ -1,0 +1,58 @@
+"""Which loops of a scatter may run in any order."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from polyfuse.sdk import Axis, Buffer, Index, Load, Loop, Size, Store, nonnegative
+
+# Private sums cover their whole buffer, so it must not dwarf the part that a row adds to.
+_SUMS_SLACK = 16
+
+
+def ordered_stores(accesses: Iterable[Load | Store]) -> list[Store]:
+    """The stores that may collide, and then take effect in row-major order."""
+    return [a for a in accesses if isinstance(a, Store) and a.mode not in ("set", "any")]
+
+
+def is_disjoint(axis: Axis, accesses: Sequence[Load | Store]) -> bool:
+    """Whether different steps of `axis` are proved never to meet at an ordered store."""
+    buffers = {store.buffer for store in ordered_stores(accesses)}
+    return all(_tells(axis, [a.address for a in accesses if a.buffer is b]) for b in buffers)
+
+
+def _tells(axis: Axis, addresses: list[Index]) -> bool:
+    """Whether one formula gives the axis back from each of these addresses."""
+    first = addresses[0]
+    stride = first.stride(axis)
+    if stride is None or stride == 0 or not nonnegative(stride):
+        return False
+    # An offset that all share moves nothing closer together.
+    offset = first.substitute({s: Index((), 0) for s in first.symbols if s.varies})
+    others = [first.split(atom)[0] for atom in first.atoms() if atom.varies and atom is not axis]
+    periods = [p for p in (stride * axis.extent, *others) if not p.varies and nonnegative(p)]
+    return any(
+        all((address - offset) % period // stride == axis.index for address in addresses)
+        for period in periods
+    )
+
+
+def summed_across_rows(nest: Loop) -> list[Buffer]:
+    """The buffers that every row only adds to, at the same places: each thread keeps its own."""
+    if not nest.axes or not nest.stages:
+        return []
+    inner = {axis for stage in nest.stages for axis in stage.axes}
+    longest = max(stage.extent.hint for stage in nest.stages)
+
+    def is_sum(touch: Load | Store) -> bool:
+        if not isinstance(touch, Store) or touch.mode != "add":
+            return False
+        return all(isinstance(s, Size) or s in inner for s in touch.address.symbols)
+
+    buffers = dict.fromkeys(store.buffer for store in ordered_stores(nest.accesses))
+    return [
+        buffer
+        for buffer in buffers
+        if all(is_sum(touch) for touch in nest.accesses if touch.buffer is buffer)
+        and buffer.span.hint <= _SUMS_SLACK * max(longest, 1024)
+    ]

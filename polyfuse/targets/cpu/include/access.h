@@ -1,0 +1,270 @@
+// Loads and stores. The last argument, `where`, says which lanes touch memory: `Full`, the
+// `Part` at the end of a loop, or a mask. The other lanes load 0, and their addresses may be wild.
+#pragma once
+#include "simd.h"
+
+namespace pf {
+
+struct Full {};
+struct Part { int count; };
+
+template <int N> PF_INLINE Mask<N> as_mask(Full) { return ~Mask<N>{}; }
+template <int N> PF_INLINE Mask<N> as_mask(Mask<N> m) { return m; }
+template <int N> PF_INLINE Mask<N> as_mask(Part part) {
+  using T = Element<Mask<N>>;
+  return mask(iota<T, N>() < T(part.count));
+}
+template <int N> PF_INLINE u32 as_bits(Full) { return (1u << N) - 1; }
+template <int N> PF_INLINE u32 as_bits(Part part) { return (1u << part.count) - 1; }
+template <int N> PF_INLINE u32 as_bits(Mask<N> m) { return mask_bits(m); }
+template <class Where, class M> PF_INLINE M both(Where where, M m) {
+  return as_mask<lanes_of<M>>(where) & m;
+}
+
+// Calls `body(position, where)` for each vector of [first, last). Unless RAGGED, all are full.
+template <int N, bool RAGGED, class Body> PF_INLINE void sweep(i64 first, i64 last, Body body) {
+  i64 at = first;
+#pragma GCC unroll 1
+  for (; at + N <= last; at += N) body(at, Full{});
+  if constexpr (RAGGED)
+    if (at < last) body(at, Part{int(last - at)});
+}
+
+// How a store joins its value with what is there.
+struct Set { template <class V> static PF_INLINE V join(V, V value) { return value; } };
+struct Add { template <class V> static PF_INLINE V join(V old, V value) { return old + value; } };
+struct Mul { template <class V> static PF_INLINE V join(V old, V value) { return old * value; } };
+struct Min { template <class V> static PF_INLINE V join(V old, V value) { return min(old, value); } };
+struct Max { template <class V> static PF_INLINE V join(V old, V value) { return max(old, value); } };
+
+template <int N, class T, class Offsets>
+PF_INLINE Vec<T, N> load_lanes(const T* p, Offsets offsets, u32 bits) {
+  Vec<T, N> v{};
+  for (; bits; bits &= bits - 1) v[__builtin_ctz(bits)] = p[offsets[__builtin_ctz(bits)]];
+  return v;
+}
+
+// Lanes are stored in order, so those that collide act as a scalar loop would.
+template <class Mode, class T, class Offsets, class V>
+PF_INLINE void store_lanes(T* p, Offsets offsets, V v, u32 bits) {
+  for (; bits; bits &= bits - 1) {
+    T& element = p[offsets[__builtin_ctz(bits)]];
+    element = Mode::join(element, T(v[__builtin_ctz(bits)]));
+  }
+}
+
+struct Consecutive { PF_INLINE int operator[](int lane) const { return lane; } };
+struct Strided {
+  i64 stride;
+  PF_INLINE i64 operator[](int lane) const { return lane * stride; }
+};
+template <int BYTES> struct Memory { char bytes[BYTES]; };
+
+#define PF_BY_SIZE(STATEMENT)                           \
+  if constexpr (sizeof(T) == 1) STATEMENT("8");         \
+  else if constexpr (sizeof(T) == 2) STATEMENT("16");   \
+  else if constexpr (sizeof(T) == 4) STATEMENT("32");   \
+  else STATEMENT("64")
+
+template <int N, class T, class Where> PF_INLINE Vec<T, N> load(const T* p, Where where) {
+  if constexpr (same<Where, Full>) {
+    Vec<T, N> v;
+    __builtin_memcpy(&v, p, sizeof v);
+    return v;
+  } else {
+    Padded<T, N> v;
+    const auto* memory = reinterpret_cast<const Memory<sizeof v>*>(p);
+#if PF_AVX512
+    const u16 bits = as_bits<N>(where);
+#define PF_LOAD(SIZE) asm("vmovdqu" SIZE " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*memory), "Yk"(bits))
+    PF_BY_SIZE(PF_LOAD);
+    return slice<0, N>(v);
+#else
+#if PF_AVX2
+    if constexpr (sizeof(T) >= 4) {
+      asm("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(*memory), "x"(cast<Int<T>>(as_mask<N>(where))));
+      return v;
+    }
+#endif
+    const u32 bits = as_bits<N>(where);
+    return bits == as_bits<N>(Full{}) ? load<N>(p, Full{}) : load_lanes<N>(p, Consecutive{}, bits);
+#endif
+  }
+}
+
+template <class Mode = Set, class T, class V, class Where>
+PF_INLINE void store(T* p, V v, Where where) {
+  constexpr int N = lanes_of<V>;
+  if constexpr (!same<Mode, Set>) store(p, Mode::join(load<N>(p, where), v), where);
+  else if constexpr (same<Where, Full>) __builtin_memcpy(p, &v, sizeof v);
+  else {
+    auto* memory = reinterpret_cast<Memory<sizeof(Padded<T, N>)>*>(p);
+#if PF_AVX512
+    const u16 bits = as_bits<N>(where);
+#define PF_STORE(SIZE) asm("vmovdqu" SIZE " %1, %0%{%2%}" : "+m"(*memory) : "v"(padded(v)), "Yk"(bits))
+    PF_BY_SIZE(PF_STORE);
+#else
+#if PF_AVX2
+    if constexpr (sizeof(T) >= 4) {
+      asm("vpmaskmovd %1, %2, %0" : "+m"(*memory) : "x"(v), "x"(cast<Int<T>>(as_mask<N>(where))));
+      return;
+    }
+#endif
+    const u32 bits = as_bits<N>(where);
+    if (bits == as_bits<N>(Full{})) store(p, v, Full{});
+    else store_lanes<Set>(p, Consecutive{}, v, bits);
+#endif
+  }
+}
+
+// A store that bypasses the caches where it can. Call `finish_streams` after the last one.
+template <class T, class V, class Where> PF_INLINE void stream(T* p, V v, Where where) {
+#if PF_AVX
+  if constexpr (same<Where, Full> && sizeof(V) >= 16)
+    if (reinterpret_cast<u64>(p) % sizeof(V) == 0) {
+      asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<V*>(p)) : "v"(v));
+      return;
+    }
+#endif
+  store(p, v, where);
+}
+PF_INLINE void finish_streams() {
+#if PF_AVX
+  asm volatile("sfence" ::: "memory");
+#endif
+}
+
+// Into the second-level cache, which can have many more lines in flight than the first.
+PF_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+
+template <class T, class Offsets, class Where>
+PF_INLINE auto gather(const T* p, Offsets offsets, Where where) {
+  constexpr int N = lanes_of<Offsets>;
+#if PF_AVX
+  if constexpr (sizeof(T) >= 4) {
+    Vec<T, N> v{};
+#if PF_AVX512
+    u16 left = as_bits<N>(where);
+#define PF_GATHER(KIND, SCALE) \
+  asm volatile("vpgather" KIND " (%2,%3," SCALE "), %0%{%1%}" : "+&v"(v), "+Yk"(left) : "r"(p), "v"(offsets) : "memory")
+#else
+    auto left = cast<Int<T>>(as_mask<N>(where));
+#define PF_GATHER(KIND, SCALE) \
+  asm volatile("vpgather" KIND " %1, (%2,%3," SCALE "), %0" : "+&x"(v), "+&x"(left) : "r"(p), "x"(offsets) : "memory")
+#endif
+    if constexpr (sizeof(Element<Offsets>) == 4 && sizeof(T) == 4) PF_GATHER("dd", "4");
+    else if constexpr (sizeof(Element<Offsets>) == 4) PF_GATHER("dq", "8");
+    else if constexpr (sizeof(T) == 4) PF_GATHER("qd", "4");
+    else PF_GATHER("qq", "8");
+    return v;
+  }
+#endif
+  return load_lanes<N>(p, offsets, as_bits<N>(where));
+}
+
+// A gather by offsets that are consecutive or equal in most vectors, as those of padding are.
+template <class T, class Offsets, class Where>
+PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where) {
+  constexpr int N = lanes_of<Offsets>;
+  const Offsets steps = offsets - offsets[0];
+  if (!any(steps != iota<Element<Offsets>, N>())) return load<N>(p + offsets[0], where);
+  if constexpr (same<Where, Full>)
+    if (!any(steps != 0)) return splat<N>(p[offsets[0]]);
+  if (!as_bits<N>(where)) return Vec<T, N>{};
+  return gather(p, offsets, where);
+}
+
+// Brings in the lanes that lie in the vector at offset FIRST, and keeps the others.
+template <int N, int STRIDE, int FIRST> struct Pick {
+  static constexpr int from(int i) {
+    return i * STRIDE >= FIRST && i * STRIDE < FIRST + N ? N + i * STRIDE - FIRST : i;
+  }
+};
+template <int N, int STRIDE> struct PickFirst {
+  static constexpr int from(int i) { return i * STRIDE < N ? i * STRIDE : -1; }
+};
+template <int N, int STRIDE, class T, int... K> PF_INLINE auto pick_strided(const T* p, Lanes<K...>) {
+  // The last vector ends at the last lane's element: what follows it may not be readable.
+  constexpr int LAST = (N - 1) * STRIDE + 1 - N;
+  Vec<T, N> v = load<N>(p, Full{});
+  v = shuffle<PickFirst<N, STRIDE>>(v, v);
+  ((v = shuffle<Pick<N, STRIDE, (K * N + N < LAST ? K * N + N : LAST)>>(
+        v, load<N>(p + (K * N + N < LAST ? K * N + N : LAST), Full{}))), ...);
+  return v;
+}
+
+// A load with a small constant stride, by whole vectors and shuffles.
+template <int N, int STRIDE, class T, class Where>
+PF_INLINE Vec<T, N> load_every(const T* p, Where where) {
+  using V = Vec<T, N>;
+  const u32 bits = as_bits<N>(where);
+  if constexpr (STRIDE == 0) {
+    return bits ? select(as_mask<N>(where), splat<N>(*p), V{}) : V{};
+  } else if constexpr (STRIDE == -1) {
+    if constexpr (same<Where, Full>) return reverse(load<N>(p - (N - 1), where));
+    else return bits ? reverse(load<N>(p - (N - 1), reverse(as_mask<N>(where)))) : V{};
+  } else {
+    if (bits == as_bits<N>(Full{})) return pick_strided<N, STRIDE>(p, LanesUpTo<STRIDE - 1>{});
+    return bits ? gather(p, iota<i32, N>() * STRIDE, where) : V{};
+  }
+}
+
+template <class Mode = Set, class T, class Offsets, class V, class Where>
+PF_INLINE void scatter(T* p, Offsets offsets, V v, Where where) {
+  constexpr int N = lanes_of<V>;
+  if constexpr (same<Where, Full>) {
+#pragma GCC unroll 4
+    for (int i = 0; i < N; ++i) p[offsets[i]] = Mode::join(p[offsets[i]], T(v[i]));
+  } else if (const u32 bits = as_bits<N>(where); PF_UNLIKELY(bits)) {
+    store_lanes<Mode>(p, offsets, v, bits);
+  }
+}
+
+// Transposition
+
+template <int N, int HALF> struct Interleave {
+  static constexpr int from(int i) { return HALF * N / 2 + i / 2 + i % 2 * N; }
+};
+
+// `to[c * to_stride + r] = from[r * from_stride + c]`, by squares that fit in registers.
+template <class T>
+PF_OUTLINED void transpose_bits(T* to, i64 to_stride, const T* from, i64 from_stride, i64 rows, i64 columns) {
+  constexpr int N = REGISTER_BYTES / (sizeof(T) < 4 ? 4 : sizeof(T));
+  const i64 whole_rows = rows / N * N, whole_columns = columns / N * N;
+  for (i64 r = 0; r < whole_rows; r += N) {
+    for (i64 c = 0; c < whole_columns; c += N) {
+      Vec<T, N> v[N], next[N];
+      const T* line = from + r * from_stride + c;
+#pragma GCC unroll 16
+      for (int i = 0; i < N; ++i, line += from_stride) {
+        // The runs are too short for the hardware to see them coming.
+        prefetch(line + N * from_stride);
+        v[i] = load<N>(line, Full{});
+      }
+#pragma GCC unroll 4
+      for (int step = 1; step < N; step *= 2) {
+#pragma GCC unroll 8
+        for (int i = 0; i < N / 2; ++i) {
+          next[2 * i] = shuffle<Interleave<N, 0>>(v[i], v[i + N / 2]);
+          next[2 * i + 1] = shuffle<Interleave<N, 1>>(v[i], v[i + N / 2]);
+        }
+#pragma GCC unroll 16
+        for (int i = 0; i < N; ++i) v[i] = next[i];
+      }
+      T* target = to + c * to_stride + r;
+#pragma GCC unroll 16
+      for (int i = 0; i < N; ++i, target += to_stride) store(target, v[i], Full{});
+    }
+  }
+  for (i64 r = whole_columns == columns ? whole_rows : 0; r < rows; ++r)
+    for (i64 c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
+      to[c * to_stride + r] = from[r * from_stride + c];
+}
+
+template <class T>
+PF_INLINE void transpose(T* to, i64 to_stride, const T* from, i64 from_stride, i64 rows, i64 columns) {
+  using U = Unsigned<T>;
+  transpose_bits((U*)to, to_stride, (const U*)from, from_stride, rows, columns);
+}
+
+}  // namespace pf

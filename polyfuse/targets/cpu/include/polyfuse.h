@@ -1,0 +1,5 @@
+// All that a generated kernel includes.
+#pragma once
+#include "folds.h"
+#include "functions.h"
+#include "team.h"

@@ -1,0 +1,156 @@
+"""What running a loop's statements along one axis in vectors means, and what it costs."""
+
+from __future__ import annotations
+
+import enum
+import math
+from collections.abc import Iterable, Iterator, Sequence
+
+from polyfuse.sdk import (
+    OPERATIONS,
+    Axis,
+    DType,
+    Index,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Loop,
+    Op,
+    Reduce,
+    Role,
+    Scan,
+    Statement,
+    Store,
+    Value,
+    access,
+    dependencies,
+)
+
+_SHUFFLED_STRIDES = (-1, 0, 2, 3, 4)
+
+
+class Pattern(enum.Enum):
+    """Where the lanes of an access lie. The value is its typical cost in cycles, for 16 lanes."""
+
+    CONTIGUOUS = 2
+    SHUFFLED = 4  # a load with one of the `_SHUFFLED_STRIDES`
+    RUNS = 8  # a load that is contiguous or constant but for wrap-arounds and clamps
+    STRIDED = 20
+    SCATTERED = 22
+
+
+def fits_i32(index: Index) -> bool:
+    parts = [index, *(side for c in index.compounds() for side in (c.left, c.right))]
+    return all(abs(bound) < 2**31 - 1 for part in parts for bound in part.interval)
+
+
+def flattened(body: Iterable[Statement]) -> Iterator[Statement]:
+    for statement in body:
+        yield from statement.body if isinstance(statement, Loop) else (statement,)
+
+
+class Lanes:
+    """The statements of `body` with one lane for each step of `axis`; with no axis, scalars.
+
+    What does not depend on the axis stays scalar, and can be computed ahead of the vector loop.
+    """
+
+    def __init__(
+        self, body: Sequence[Statement], axis: Axis | None, register_bytes: int, narrow: bool
+    ) -> None:
+        self.axis = axis
+        self._varying: set[object] = set()
+        statements = [] if axis is None else self._find_varying(list(flattened(body)), axis)
+        fits = narrow or all(map(fits_i32, self._vector_indices(statements)))
+        self.index_dtype = DType.I32 if fits else DType.I64
+        wide = not fits or any(d.bits == 64 for s in statements for d in _dtypes(s))
+        self.count = 1 if axis is None else register_bytes // (8 if wide else 4)
+
+    def _find_varying(self, statements: list[Statement], axis: Axis) -> list[Statement]:
+        varying = self._varying
+        varying.add(axis)
+        stored = {s.buffer for s in statements if isinstance(s, Store)}
+        loaded = {s.buffer for s in statements if isinstance(s, Load)}
+        for statement in statements:
+            if isinstance(statement, (Reduce, Scan)):
+                varying.update((statement, *statement.results))
+            elif isinstance(statement, Load) and statement.buffer in stored:
+                varying.add(statement)  # It must stay behind the store.
+            elif isinstance(statement, Store) and (
+                statement.mode != "any" or statement.buffer in loaded
+            ):
+                varying.add(statement)
+            elif not varying.isdisjoint(dependencies(statement)) or self.moves(_index(statement)):
+                varying.add(statement)
+        return [statement for statement in statements if statement in varying]
+
+    def _vector_indices(self, statements: Iterable[Statement]) -> Iterator[Index]:
+        for statement in statements:
+            if isinstance(statement, (IndexValue, IndexTest)):
+                yield statement.index
+            elif isinstance(statement, (Load, Store)):
+                if self.pattern(statement) not in (Pattern.CONTIGUOUS, Pattern.SHUFFLED):
+                    yield statement.address
+
+    def varies(self, item: Value | Statement | Axis) -> bool:
+        return item in self._varying
+
+    def moves(self, index: Index | None) -> bool:
+        return index is not None and not self._varying.isdisjoint(index.symbols)
+
+    def stride(self, address: Index) -> Index | None:
+        """The distance from one lane to the next, if that is the same for all."""
+        assert self.axis is not None
+        if any(isinstance(s, Indirect) and self.varies(s) for s in address.symbols):
+            return None
+        factor, rest = address.split(self.axis)
+        return None if self.moves(factor) or self.moves(rest) else factor
+
+    def pattern(self, touch: Load | Store) -> Pattern:
+        assert self.axis is not None
+        stride = self.stride(touch.address)
+        is_load = isinstance(touch, Load)
+        if stride is None:
+            runs = is_load and access.step(touch.address, self.axis) in (0, 1)
+            return Pattern.RUNS if runs else Pattern.SCATTERED
+        # A row's local array is laid out with its lanes side by side.
+        if stride == 1 or (stride == 0 and touch.buffer.role is Role.LOCAL):
+            return Pattern.CONTIGUOUS
+        shuffled = is_load and stride.static in _SHUFFLED_STRIDES
+        return Pattern.SHUFFLED if shuffled else Pattern.STRIDED
+
+    def cycles(self, statements: Iterable[Statement]) -> float:
+        """A rough cost of one vector of these statements."""
+        return 1 + sum(self._cycles(s) for s in statements if self.axis is None or self.varies(s))
+
+    def _cycles(self, statement: Statement) -> float:
+        if isinstance(statement, Op):
+            return OPERATIONS[statement.op].cost / 2
+        if isinstance(statement, (Reduce, Scan)):
+            joins = 1 + (math.log2(self.count) if isinstance(statement, Scan) else 0)
+            return joins * min(len(statement.combiner.body), 8)
+        if not isinstance(statement, (Load, Store)) or self.axis is None:
+            return 1
+        if isinstance(statement, Store) and statement.mode == "any" and statement.mask is not None:
+            return 1
+        return max(self.pattern(statement).value * self.count / 16, 1)
+
+    def steps(self) -> int:
+        """How many vectors the axis typically takes."""
+        return 1 if self.axis is None else max(-(-self.axis.extent.hint // self.count), 1)
+
+
+def _index(statement: Statement) -> Index | None:
+    if isinstance(statement, (Load, Store)):
+        return statement.address
+    return statement.index if isinstance(statement, (IndexValue, IndexTest)) else None
+
+
+def _dtypes(statement: Statement) -> list[DType]:
+    """The types of the vectors that a statement makes or takes."""
+    if isinstance(statement, (Reduce, Scan)):
+        return [*statement.combiner.dtypes, *(op.dtype for op in statement.combiner.body)]
+    if isinstance(statement, (Store, Indirect)):
+        return [statement.value.dtype]
+    return [statement.dtype] if isinstance(statement, Value) else []

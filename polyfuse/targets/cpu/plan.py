@@ -1,0 +1,139 @@
+"""Choosing, for one nest, the axes that become lanes and those that threads share."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+
+from polyfuse.sdk import Axis, Buffer, Load, Loop, Reduce, Store
+from polyfuse.targets.cpu.collisions import is_disjoint, ordered_stores, summed_across_rows
+from polyfuse.targets.cpu.lanes import Lanes, Pattern
+
+_LOOP_CYCLES = 4  # entering and leaving a vector loop
+_ACROSS_LANES_JOINS = 10  # the shuffles and joins that end a reduction along the lanes
+_TRANSPOSE_SAVING = 0.75  # of the cost of a strided access
+_SMALLEST_TRANSPOSED = 8
+
+
+@dataclass(frozen=True)
+class Plan:
+    """Either `rows` has an axis, and the stages are plain loops over vectors of rows, or it has
+    none, and each stage has lanes of its own."""
+
+    nest: Loop
+    rows: Lanes
+    stages: Mapping[Loop, Lanes]
+    serial: tuple[Axis, ...]  # row axes whose stores collide: one thread takes them in order
+    summed: tuple[Buffer, ...]
+    row_cycles: float  # for each row, outside its stages
+    stage_cycles: Mapping[Loop, float]  # for each iteration
+    across: Axis | None = None  # with the lanes' axis, it spans the transposing tiles
+    transposed: tuple[Load | Store, ...] = ()
+
+    @property
+    def cycles(self) -> float:
+        """The typical cost of the whole nest."""
+        inner = sum(stage.extent.hint * cycles for stage, cycles in self.stage_cycles.items())
+        return max(self.nest.extent.hint, 1) * (self.row_cycles + inner)
+
+
+def plan_nest(nest: Loop, register_bytes: int, narrow: bool) -> Plan:
+    """The cheapest way to run a nest."""
+    return min(_Planner(nest, register_bytes, narrow).plans(), key=lambda plan: plan.cycles)
+
+
+class _Planner:
+    def __init__(self, nest: Loop, register_bytes: int, narrow: bool) -> None:
+        self.nest, self.machine = nest, (register_bytes, narrow)
+        self.summed = tuple(summed_across_rows(nest))
+        self.shared = [touch for touch in nest.accesses if touch.buffer not in self.summed]
+        self.serial = tuple(axis for axis in nest.axes if not is_disjoint(axis, self.shared))
+
+    def plans(self) -> Iterator[Plan]:
+        if not self.summed:
+            for axis in _lane_axes(self.nest, self.shared):
+                yield self._with_tiles(self._along_rows(axis))
+        yield self._along_stages()
+
+    def _along_rows(self, axis: Axis) -> Plan:
+        nest = self.nest
+        lanes = Lanes(nest.body, axis, *self.machine)
+        vectors_per_row = lanes.steps() / max(axis.extent.hint, 1)
+        own = lanes.cycles(nest.body) + _LOOP_CYCLES / lanes.steps()
+        inner = {stage: lanes.cycles(stage.body) * vectors_per_row for stage in nest.stages}
+        stages = dict.fromkeys(nest.stages, lanes)
+        return Plan(nest, lanes, stages, self.serial, (), own * vectors_per_row, inner)
+
+    def _along_stages(self) -> Plan:
+        nest = self.nest
+        scalars = Lanes((), None, *self.machine)
+        stages, inner = {}, {}
+        for stage in nest.stages:
+            axes = (*_lane_axes(stage, stage.accesses), None)
+            choices = [Lanes(stage.body, axis, *self.machine) for axis in axes]
+            costs = {lanes: _iteration_cycles(stage, lanes) for lanes in choices}
+            stages[stage] = min(costs, key=costs.__getitem__)
+            inner[stage] = costs[stages[stage]]
+        own = scalars.cycles(nest.body)
+        return Plan(nest, scalars, stages, self.serial, self.summed, own, inner)
+
+    def _with_tiles(self, plan: Plan) -> Plan:
+        """`plan` with the strided accesses that are contiguous along another axis transposed."""
+        nest, lanes = self.nest, plan.rows
+        if nest.stages or ordered_stores(nest.accesses):
+            return plan
+        strided = [touch for touch in nest.accesses if _may_go_through_tile(touch, nest, lanes)]
+        groups = {
+            axis: tuple(touch for touch in strided if touch.address.stride(axis) == 1)
+            for axis in nest.axes
+            if axis.extent.hint >= _SMALLEST_TRANSPOSED
+        }
+        across = max(groups, key=lambda axis: len(groups[axis]), default=None)
+        if across is None or not groups[across] or lanes.axis not in groups:
+            return plan
+        # Transposed stores cost a little more, since their lines are fetched in short runs.
+        saved = sum(1 - 0.1 * isinstance(touch, Store) for touch in groups[across])
+        cycles = plan.row_cycles - saved * _TRANSPOSE_SAVING * Pattern.STRIDED.value / 16
+        return replace(plan, row_cycles=cycles, across=across, transposed=groups[across])
+
+
+def _lane_axes(loop: Loop, accesses: Sequence[Load | Store]) -> list[Axis]:
+    """The axes that can move innermost and run in lanes without reordering colliding stores."""
+    colliding = [axis for axis in loop.axes if not is_disjoint(axis, accesses)]
+    stores = ordered_stores(accesses)
+    # The lanes of one store act in order, but not those of two stores, or of a loop of them.
+    if not loop.stages and len({store.buffer for store in stores}) == len(stores):
+        colliding = colliding[:-1]
+    return [axis for axis in reversed(loop.axes) if axis not in colliding]
+
+
+def _iteration_cycles(stage: Loop, lanes: Lanes) -> float:
+    if lanes.axis is None:
+        return lanes.cycles(stage.body)
+    sweep = lanes.cycles(stage.body) * lanes.steps() + _LOOP_CYCLES
+    joins = sum(min(len(s.combiner.body), 8) for s in stage.body if isinstance(s, Reduce))
+    ending = _ACROSS_LANES_JOINS * joins / max(stage.extent.hint, 1)
+    return sweep / max(lanes.axis.extent.hint, 1) + ending
+
+
+def _may_go_through_tile(touch: Load | Store, nest: Loop, lanes: Lanes) -> bool:
+    """A tile is read before the statements run and written after, whatever their masks say."""
+    if (
+        touch.mask is not None
+        or not lanes.varies(touch)
+        or lanes.pattern(touch) is not Pattern.STRIDED
+    ):
+        return False
+    if any(symbol.varies and symbol not in nest.axes for symbol in touch.address.symbols):
+        return False
+    if any(touch.address.stride(axis) is None for axis in nest.axes):
+        return False
+    others = [a for a in nest.accesses if a.buffer is touch.buffer and a is not touch]
+    if isinstance(touch, Store):
+        return (
+            touch.mode == "set"
+            and all(isinstance(a, Load) for a in others)
+            and all(nest.accesses.index(a) < nest.accesses.index(touch) for a in others)
+        )
+    earlier = nest.accesses[: nest.accesses.index(touch)]
+    return not any(isinstance(a, Store) and a in others for a in earlier)

@@ -1,0 +1,108 @@
+"""Changes to a nest that compute the same, but fill vectors better."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable
+
+from polyfuse.sdk import (
+    Combiner,
+    Copier,
+    DType,
+    IndexValue,
+    Loop,
+    NestBuilder,
+    Op,
+    Reduce,
+    Statement,
+    Value,
+    apply,
+    combiners,
+    select,
+)
+from polyfuse.targets.cpu.collisions import ordered_stores
+from polyfuse.targets.cpu.lanes import fits_i32
+
+I32, I64 = DType.I32, DType.I64
+
+
+def extreme_kind(combiner: Combiner) -> tuple[str, bool] | None:
+    """`(op, last)`, if this is the combiner of an argmax or an argmin."""
+    op = combiner.name[-3:]
+    if (
+        op not in ("min", "max")
+        or len(combiner.dtypes) != 2
+        or combiner.dtypes[1] not in (I32, I64)
+    ):
+        return None
+    if combiner.dtypes[0].is_half or combiner.dtypes[0].is_bool:
+        return None
+    last = combiner.name.startswith("last")
+    value, position = combiner.dtypes
+    return (op, last) if combiner is combiners.extreme(op, value, position, last) else None
+
+
+def with_narrow_positions(nest: Loop, narrow: bool) -> Loop:
+    """`nest` with positions as i32 where they fit: one i64 vector would halve a loop's lanes."""
+    if not any(_is_narrowable(statement, narrow) for statement in nest.statements()):
+        return nest
+    builder = NestBuilder(axis.extent for axis in nest.axes)
+    copier = _Narrower(builder, dict(zip(nest.axes, builder.at, strict=True)))
+    copier.narrow = narrow
+    copier.copy(nest.body)
+    return builder.finish()
+
+
+def _is_narrowable(value: object, narrow: bool) -> bool:
+    if not isinstance(value, IndexValue) or value.dtype is not I64:
+        return False
+    return value.index.varies and (narrow or fits_i32(value.index))
+
+
+class _Narrower(Copier):
+    narrow = False
+
+    def _as_i32(self, value: Value) -> Value:
+        """Exact for a position; any other value keeps its order against all positions."""
+        if isinstance(value, IndexValue) and _is_narrowable(value, self.narrow):
+            return IndexValue(value.index, I32)
+        return apply("max", apply("min", value, I32.highest), I32.lowest).to(I32)
+
+    def op(self, old: Op, args: list[Value]) -> Value:
+        if any(_is_narrowable(arg, self.narrow) for arg in args):
+            if old.op in ("eq", "ne", "lt", "le"):
+                return apply(old.op, *map(self._as_i32, args))
+            if old.op == "cast":
+                return self._as_i32(args[0]).to(old.dtype)
+        return super().op(old, args)
+
+    def copy(self, body: Iterable[Statement]) -> None:
+        for statement in body:
+            if not isinstance(statement, Reduce) or not self._copy_extreme(statement):
+                super().copy([statement])
+
+    def _copy_extreme(self, old: Reduce) -> bool:
+        kind = extreme_kind(old.combiner)
+        if kind is None or not _is_narrowable(self.value(old.values[1]), self.narrow):
+            return False
+        value, position = map(self.value, old.values)
+        combiner = combiners.extreme(kind[0], value.dtype, I32, kind[1])
+        self.builder.origin = old.origin
+        best, at = self.builder.reduce(combiner, [value, self._as_i32(position)])
+        nowhere = old.combiner.identity[1]
+        wide = select(at.eq(combiner.identity[1]), nowhere, at.to(I64))
+        self.values.update(zip(old.results, (best, wide), strict=True))
+        return True
+
+
+def with_short_axis_merged(nest: Loop, lanes: int) -> Loop | None:
+    """A pointwise nest with its last two axes as one, if the last alone cannot fill a vector."""
+    if nest.stages or len(nest.axes) < 2 or ordered_stores(nest.accesses):
+        return None
+    *outer, row, column = nest.axes
+    if column.extent.static is None or column.extent.static >= lanes:
+        return None
+    builder = NestBuilder([*(axis.extent for axis in outer), row.extent * column.extent])
+    *coordinates, both = builder.at
+    coordinates += [both // column.extent, both % column.extent]
+    Copier(builder, dict(zip(nest.axes, coordinates, strict=True))).copy(nest.body)
+    return builder.finish()

@@ -1,0 +1,141 @@
+"""A kernel's C++ source: a function for each distinct nest, and the entry that calls them."""
+
+from __future__ import annotations
+
+import hashlib
+import re
+from collections.abc import Sequence
+
+from polyfuse.sdk import Argument, Buffer, Kernel, Loop, Size, Source, SourceWriter
+from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
+from polyfuse.targets.cpu.folds import FoldTypes
+from polyfuse.targets.cpu.nests import NestWriter, row_cycles
+from polyfuse.targets.cpu.plan import Plan, plan_nest
+from polyfuse.targets.cpu.rewrites import with_narrow_positions, with_short_axis_merged
+
+Parameter = Buffer | Size | Argument
+_INDENT = "  "
+
+
+def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
+    folds = FoldTypes()
+    functions = SourceWriter(indent=_INDENT)
+    plans = [_best_plan(nest, register_bytes, kernel.narrow) for nest in kernel.nests]
+    written: dict[str, str] = {}
+    calls = []
+    for plan in plans:
+        alone = Kernel(kernel.name, (plan.nest,))
+        text = _function(alone, plan, folds, register_bytes)
+        shape = _without_names(text)
+        if shape not in written:
+            written[shape] = f"nest{len(written)}"
+            functions.line(
+                f"{'PF_OUTLINED' if len(plans) > 1 else 'static'} void {written[shape]}{text}"
+            )
+        calls.append((written[shape], [parameter_name(p) for p in _parameters(alone)]))
+
+    out = SourceWriter(indent=_INDENT)
+    folds.write(out)
+    out.line(functions.text().rstrip() + "\n")
+    _write_run(out, kernel, plans, calls)
+    _write_threads(out, kernel, plans)
+    return _as_source(kernel, out.text())
+
+
+def _best_plan(nest: Loop, register_bytes: int, narrow: bool) -> Plan:
+    nest = with_narrow_positions(nest, narrow)
+    forms = filter(None, [nest, with_short_axis_merged(nest, register_bytes // 4)])
+    return min((plan_nest(form, register_bytes, narrow) for form in forms), key=lambda p: p.cycles)
+
+
+def _parameters(kernel: Kernel) -> list[Parameter]:
+    return [*kernel.buffers, *kernel.sizes, *kernel.arguments]
+
+
+def _type(parameter: Parameter, kernel: Kernel) -> str:
+    if isinstance(parameter, Buffer):
+        return (
+            f"{'' if parameter.root in kernel.writes else 'const '}{memory_type(parameter.dtype)}*"
+        )
+    return "i64" if isinstance(parameter, Size) else parameter.dtype.text
+
+
+def _function(alone: Kernel, plan: Plan, folds: FoldTypes, register_bytes: int) -> str:
+    """The parameter list and the body of a nest's function."""
+    out = SourceWriter(indent=_INDENT)
+    parameters = ["const Team team"]
+    for parameter in _parameters(alone):
+        restrict = " __restrict" if isinstance(parameter, Buffer) else ""
+        parameters.append(f"{_type(parameter, alone)}{restrict} {parameter_name(parameter)}")
+    with out.block("(\n" + ",\n".join(f"    {p}" for p in parameters) + ") {", "}"):
+        NestWriter(out, plan, folds, register_bytes).write()
+    return out.text()
+
+
+def _without_names(text: str) -> str:
+    numbers: dict[str, str] = {}
+    return re.sub(
+        r"\b(heap_)?[abn]_\w+", lambda m: numbers.setdefault(m[0], f"${len(numbers)}"), text
+    )
+
+
+def _cycles(plan: Plan) -> str:
+    if not any(loop.extent.symbols for loop in (plan.nest, *plan.nest.stages)):
+        return f"{plan.cycles:.0f}"
+    return f"({row_cycles(plan)}) * f64({scalar_index(plan.nest.extent)})"
+
+
+def _unpack(out: SourceWriter, kernel: Kernel, wanted: Sequence[Parameter]) -> None:
+    for number, parameter in enumerate(_parameters(kernel)):
+        if parameter not in wanted:
+            continue
+        name, kind = parameter_name(parameter), _type(parameter, kernel)
+        if isinstance(parameter, Buffer):
+            out.line(f"const auto {name} = static_cast<{kind}>(arguments[{number}].address);")
+        else:
+            field = "real" if _is_float(parameter) else "integer"
+            out.line(f"const {kind} {name} = arguments[{number}].{field};")
+
+
+def _is_float(parameter: Parameter) -> bool:
+    return isinstance(parameter, Argument) and parameter.dtype.is_float
+
+
+def _write_run(
+    out: SourceWriter, kernel: Kernel, plans: list[Plan], calls: list[tuple[str, list[str]]]
+) -> None:
+    opening = "static void run(const Word* arguments, int rank, int size, Meeting* meeting) {"
+    with out.block(opening, "}\n"):
+        _unpack(out, kernel, _parameters(kernel))
+        out.line("const Team team{rank, size, meeting};")
+        smalls = 0
+        for plan, (function, arguments) in zip(plans, calls, strict=True):
+            if len(plans) == 1:
+                out.line(f"{function}({', '.join(['team', *arguments])});")
+                continue
+            small = f"{_cycles(plan)} < {tuning.CYCLES_PER_THREAD}"
+            out.line(f"if (const Team part = team.for_nest({smalls}, {small}); part.size)")
+            out.line(f"{_INDENT}{function}({', '.join(['part', *arguments])});")
+            smalls += plan.cycles < tuning.CYCLES_PER_THREAD
+
+
+def _write_threads(out: SourceWriter, kernel: Kernel, plans: list[Plan]) -> None:
+    with out.block("static i64 threads(const Word* arguments) {", "}"):
+        _unpack(out, kernel, kernel.sizes)
+        out.line("f64 cycles = 0;")
+        for plan in plans:
+            out.line(f"cycles += {_cycles(plan)};")
+        out.line(f"return i64(cycles / {tuning.CYCLES_PER_THREAD});")
+
+
+def _as_source(kernel: Kernel, code: str) -> Source:
+    # Kernels of different programs share a library, and may share a name.
+    symbol = f"polyfuse_{kernel.name}_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
+    out = SourceWriter()
+    out.origins(kernel)
+    out.line('#include "polyfuse.h"\n')
+    out.line(f"namespace pf::in_{symbol} {{\n\n{code}")
+    out.line(f'extern "C" PF_VISIBLE const Entry {symbol}{{run, threads}};\n\n}}')
+    kinds = "".join("f" if _is_float(parameter) else "i" for parameter in _parameters(kernel))
+    return Source(kernel.name, out.text(), facts={"symbol": symbol, "kinds": kinds})

@@ -1,0 +1,176 @@
+"""Writing one stage: its loops, and the accumulators of its reductions and scans."""
+
+from __future__ import annotations
+
+from contextlib import AbstractContextManager, nullcontext
+from typing import TYPE_CHECKING
+
+from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, combiners
+from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu.folds import is_carried_in_f64, is_welford, ordered_step, rounds
+from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, sweep
+
+if TYPE_CHECKING:
+    from polyfuse.targets.cpu.nests import NestWriter
+
+_CASCADE_LEVELS = 24
+
+
+class StageWriter:
+    """The lanes run either along one of the stage's axes, or along the nest's rows.
+
+    In a tiled nest there are accumulators for each vector `t` of the tile.
+    """
+
+    def __init__(self, nest: NestWriter, stage: Loop) -> None:
+        self.nest, self.stage, self.out = nest, stage, nest.out
+        self.lanes = lanes = nest.plan.stages[stage]
+        self.along = lanes.axis if lanes.axis in stage.axes else None
+        self.outer = [axis for axis in stage.axes if axis is not self.along]
+        folds = [s for s in stage.body if isinstance(s, (Reduce, Scan))]
+        self.names = {fold: nest.fresh("fold") for fold in folds}
+        self.reductions = [fold for fold in folds if isinstance(fold, Reduce)]
+        self.at, self.size = ("[t]", f"[{nest.tile}]") if nest.tile else ("", "")
+        self.depth = self._depth()
+        self.chain = tuning.CHAIN_STEPS * self.depth
+        self.steps = self._static_steps()
+        long = self.steps is None or self.steps > self.chain
+        self.cascaded = [fold for fold in self.reductions if long and rounds(fold)]
+        self.blocks = self._blocks()
+
+    def _depth(self) -> int:
+        """How many accumulators take turns."""
+        if self.nest.tile > 1 or (self.along is None and not self.nest.tile):
+            return 1
+        steps = self.lanes.steps() if self.along else self.stage.extent.hint
+        if steps < 16:
+            return 1
+        light = self.lanes.cycles(self.stage.body) <= tuning.LIGHT_STEP_CYCLES
+        slow_join = any(fold.combiner.op != "add" for fold in self.reductions)
+        registers = sum(len(fold.values) for fold in self.reductions)
+        return 4 if (light or slow_join) and registers <= 3 and steps >= 64 else 2
+
+    def _static_steps(self) -> int | None:
+        total = self.stage.extent.static
+        if total is None or self.along is None:
+            return total
+        return total // self.along.extent.hint * self.lanes.steps()
+
+    def _blocks(self) -> Level | None:
+        """A symbolic axis always has blocks, so that nothing runs ahead of an empty loop."""
+        if self.along is None:
+            return None
+        size, extent = self.chain * self.lanes.count, self.along.extent.static
+        if extent is None or (extent > size and (self.cascaded or self.nest.shares_rows)):
+            return Level(self.along, size)
+        return None
+
+    def write(self) -> None:
+        for fold in self.names:
+            self._declare(fold)
+        counter = self.nest.fresh("steps") if self.cascaded else ""
+        if counter:
+            self.out.line(f"i64 {counter} = 0;")
+        self.nest.wait()
+        with self._loops():
+            self._write_body()
+            if counter:
+                self._write_checkpoint(counter)
+        if not self.reductions:
+            self.nest.wait()
+        for fold in self.reductions:
+            self._finish(fold)
+
+    def _loops(self) -> AbstractContextManager[None]:
+        levels = [*map(Level, self.outer), *filter(None, [self.blocks])]
+        if self.nest.shares_rows:
+            return shared_loops(self.out, levels, "crew")
+        if not levels:
+            return self.out.block("{", "}")
+        count = self.stage.extent.static or tuning.UNROLLED_STATEMENTS
+        small = count * len(self.stage.body) < tuning.UNROLLED_STATEMENTS
+        return plain_loops(self.out, levels, small and self.along is None and not self.nest.tile)
+
+    def _write_body(self) -> None:
+        lanes, body = self.lanes, self.stage.body
+        if self.along is not None:
+            vectors = sweep(self.out, lanes, self.blocks)
+        else:
+            vectors = self.nest.tile_sweep() if self.nest.tile else nullcontext()
+        ahead = [s for s in body if lanes.axis is not None and not lanes.varies(s)]
+        for statement in ahead:
+            self.nest.statements.write(statement, lanes)
+        with vectors:
+            self.nest.start_vector(self.stage)
+            for statement in body:
+                if lanes.axis is None or lanes.varies(statement):
+                    self._write_statement(statement)
+
+    def _write_statement(self, statement: Statement) -> None:
+        statements, lanes = self.nest.statements, self.lanes
+        if not isinstance(statement, (Reduce, Scan)):
+            statements.write(statement, lanes)
+            return
+        name = self.names[statement] + self.at
+        values = ", ".join(statements.vector(value, lanes) for value in statement.values)
+        if isinstance(statement, Reduce):
+            self.out.line(f"{name}.add({{{values}}}, {'where' if self.along else 'Full{}'});")
+        elif is_carried_in_f64(statement):
+            halves = f"{name}[0], {name}[{0 if self.along else 1}]"
+            result = statements.name(statement.results[0])
+            self.out.line(f"const auto {result} = scan_in_f64({halves}, {values});")
+        else:
+            results = ", ".join(map(statements.name, statement.results))
+            self.out.line(f"const auto [{results}] = {name}.next({{{values}}});")
+
+    def _type(self, fold: Reduce) -> str:
+        step = ordered_step(fold, [*self.outer, *filter(None, [self.along])])
+        return self.nest.folds.name(fold.combiner, self.lanes.count, step)
+
+    def _declare(self, fold: Reduce | Scan) -> None:
+        name = self.names[fold]
+        if isinstance(fold, Scan):
+            combiner, count, halves = fold.combiner, self.lanes.count, ""
+            if is_carried_in_f64(fold):
+                combiner = combiners.simple(str(combiner.op), DType.F64)
+                count, halves = min(count, self.nest.register_bytes // 8), "[2]"
+            kind = "Running" if self.along else "RunningLanes"
+            fold_type = self.nest.folds.name(combiner, count)
+            self.out.line(f"{kind}<{fold_type}> {name}{self.size}{halves};")
+            return
+        kind = "Welford" if is_welford(fold) else "Accumulator"
+        self.out.line(f"{kind}<{self._type(fold)}, {self.depth}> {name}{self.size};")
+        if fold in self.cascaded:
+            levels = (self.steps // self.chain).bit_length() if self.steps else _CASCADE_LEVELS
+            self.out.line(f"Cascade<{self._type(fold)}, {levels}> {name}_blocks{self.size};")
+
+    def _each_vector(self, text: str) -> None:
+        self.out.line(f"for (int t = 0; t < vectors; ++t) {text}" if self.at else text)
+
+    def _write_checkpoint(self, counter: str) -> None:
+        taken = str(self.lanes.steps()) if self.along else "1"
+        if self.blocks:
+            taken = f"blocks({self.blocks.last} - {self.blocks.first}, {self.lanes.count})"
+        with self.out.block(f"if (({counter} += {taken}) >= {self.chain}) {{", "}"):
+            self.out.line(f"{counter} = 0;")
+            for fold in self.cascaded:
+                name = self.names[fold]
+                self._each_vector(f"{name}_blocks{self.at}.push({name}{self.at}.drain());")
+
+    def _finish(self, fold: Reduce) -> None:
+        name = self.names[fold]
+        total = f"{name}{self.at}.drain()"
+        if fold in self.cascaded:
+            total = f"{name}_blocks{self.at}.total().join({total})"
+        self.out.line(f"{self._type(fold)} {name}_total{self.size or '[1]'};")
+        result = f"{name}_total{self.at or '[0]'}"
+        self._each_vector(f"{result} = {f'across_lanes({total})' if self.along else total};")
+        if self.nest.shares_rows:
+            self.out.line(f"crew.join({name}_total, {'vectors' if self.at else 1});")
+        statements = self.nest.statements
+        for number, slot in enumerate(fold.results):
+            if self.along is None:
+                statements.names[slot] = f"{result}.s{number}"
+            else:
+                value = f"{result}.s{number}[0]"
+                self.out.line(f"const {slot.dtype} {statements.name(slot)} = {value};")

@@ -1,0 +1,74 @@
+"""The CPU target, as the core sees it."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+
+from polyfuse.sdk import (
+    Availability,
+    Capabilities,
+    Launch,
+    Launcher,
+    Source,
+    Status,
+    Target,
+    TargetError,
+    Workshop,
+)
+from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu.native import RUNTIME, Allocator
+from polyfuse.targets.cpu.source import kernel_source
+from polyfuse.targets.cpu.toolchain import Isa, Toolchain, find_compiler, native_isa
+
+
+class CpuTarget(Target):
+    """Generates C++ with explicit vectors, for `isa` or else for this machine."""
+
+    sdk_version = 1
+    device_type = "cpu"
+    is_default = True
+    batch_size = tuning.KERNELS_PER_BUILD
+
+    def __init__(self, device: torch.device, isa: Isa | None = None) -> None:
+        super().__init__(device)
+        self._toolchain = Toolchain(isa or native_isa())
+
+    @classmethod
+    def status(cls) -> Status:
+        try:
+            compiler = find_compiler()
+        except TargetError as error:
+            return Status(Availability.UNAVAILABLE, str(error))
+        return Status(Availability.NATIVE, f"{native_isa().name}, with {Path(compiler[0]).name}")
+
+    def capabilities(self) -> Capabilities:
+        return Capabilities(
+            derived_operations=frozenset({"rsqrt", "tanh", "erf"}),
+            takes_addresses=True,
+            ordered_scatter=True,
+            local_bytes=tuning.LOCAL_BYTES,
+            online_softmax_above=tuning.ONLINE_SOFTMAX_ABOVE,
+            max_nests=tuning.MOST_NESTS,
+            max_buffers=tuning.MOST_BUFFERS,
+            sums_across_rows=True,
+            channels_last=True,
+        )
+
+    def toolchain(self) -> str:
+        return self._toolchain.description
+
+    def emit(self, launch: Launch) -> Source:
+        return kernel_source(launch.kernel, self._toolchain.isa.register_bytes)
+
+    def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
+        texts = {source.facts["symbol"]: source.text for source in sources}
+        return [self._toolchain.build(list(texts.values()), workshop)] * len(sources)
+
+    def load(self, source: Source, artifact: Path) -> Launcher:
+        return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
+
+    def allocator(self) -> Allocator:
+        return RUNTIME.allocator()

@@ -1,0 +1,38 @@
+"""Every threshold of the CPU target. They change speed, never validity."""
+
+KB, MB = 1 << 10, 1 << 20
+
+# Threads. Work is counted in estimated cycles.
+CYCLES_PER_THREAD = 8_000  # less than this does not pay for waking a thread
+SHARED_ROW_CYCLES = 16_000  # a shorter row is not worth the barriers of sharing it
+MANY_TASKS = 256  # this many keep any number of threads even, with no further splitting
+BLOCK_ELEMENTS = 1024  # a task of a pointwise loop
+
+# Reductions.
+CHAIN_STEPS = 32  # additions into one accumulator before it joins the cascade; at most 32
+LIGHT_STEP_CYCLES = 6  # a cheaper step needs four accumulators to hide its latency, not two
+SHORT_STAGE = 16  # a column reduction up to this long keeps one vector of rows in registers
+TILE_BYTES = 16 * KB  # the accumulators of a longer one
+UNROLLED_STATEMENTS = 160  # the most that unrolling a short stage may produce
+ROWS_PER_FLUSH = 64  # rows that a sum across rows adds in f32 before it moves on to f64
+LOCAL_BYTES = 256 * KB  # a row's arrays between its stages
+STACK_BYTES = 32 * KB  # a larger array goes on the heap
+ONLINE_SOFTMAX_ABOVE = 512 * KB  # elements; a shorter row is still in cache for its second pass
+
+# A transposing tile, in elements: along the lanes, and across them.
+TRANSPOSE_LENGTH = 256
+TRANSPOSE_WIDTH = 128
+
+# Memory.
+PREFETCH_ABOVE_BYTES = 2 * MB  # a smaller buffer is likely to be in a core's own cache
+PREFETCH_AHEAD_BYTES = 2 * KB  # 0 leaves streams to the hardware, which stops at each page
+PREFETCH_ROW_BYTES = 512 * KB  # a row up to this long is fetched while the one before is computed
+STREAM_ABOVE_BYTES = 256 * MB  # a larger output is stored past the caches
+SMALLEST_POOLED_BYTES = 64 * KB
+POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...
+POOL_SHARE_OF_MEMORY = 1 / 8  # ...and the most of the machine's
+
+# Building.
+KERNELS_PER_BUILD = 8
+MOST_NESTS = 64
+MOST_BUFFERS = 256

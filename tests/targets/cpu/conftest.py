@@ -1,0 +1,148 @@
+"""A bench that builds many kernels in one compiler run, and runs each against the interpreter."""
+
+import ctypes
+import dataclasses
+import mmap
+import shutil
+
+import pytest
+import torch
+
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.reference.interpreter import run_kernel
+from polyfuse.core.runtime.workshop import Workshop
+from polyfuse.sdk import Launch
+from polyfuse.targets.cpu import toolchain
+from polyfuse.targets.cpu.target import CpuTarget
+
+ISAS = {"portable": toolchain.PORTABLE, "avx2": toolchain.AVX2, "avx512": toolchain.AVX512}
+TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+_mprotect = ctypes.CDLL(None).mprotect
+_mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
+
+
+def fenced(tensor):
+    """A flat copy that ends at an unreadable page, so that an access past its end is fatal."""
+    size = tensor.numel() * tensor.element_size()
+    if not size:
+        return tensor.flatten().clone()
+    usable = -(-size // mmap.PAGESIZE) * mmap.PAGESIZE
+    memory = torch.frombuffer(mmap.mmap(-1, usable + mmap.PAGESIZE), dtype=torch.uint8)
+    assert _mprotect(memory.data_ptr() + usable, mmap.PAGESIZE, 0) == 0
+    return memory[usable - size : usable].view(tensor.dtype).copy_(tensor.flatten())
+
+
+def sample(dtype, count):
+    if dtype.is_floating_point:
+        return torch.randn(count, dtype=torch.float64).to(dtype)
+    return torch.randint(0, 2 if dtype is torch.bool else 50, (count,)).to(dtype)
+
+
+class Built:
+    def __init__(self, kernel, source, launcher):
+        self.kernel, self.text, self.launcher = kernel, source.text, launcher
+
+    def memory(self, given):
+        """Each buffer's starting contents: those given by name, or else random ones."""
+        return {
+            buffer: given[buffer.name].flatten()
+            if buffer.name in given
+            else sample(buffer.dtype.torch, buffer.span.evaluate(given))
+            for buffer in self.kernel.buffers
+        }
+
+    def run(self, **given):
+        tensors = {buffer: fenced(x) for buffer, x in self.memory(given).items()}
+        numbers = [given[x.name] for x in (*self.kernel.sizes, *self.kernel.arguments)]
+        self.launcher(*(x.data_ptr() for x in tensors.values()), *numbers)
+        return {buffer.name: x for buffer, x in tensors.items()}
+
+    def expected(self, given):
+        tensors = {buffer: x.clone() for buffer, x in self.memory(given).items()}
+        numbers = {name: x for name, x in given.items() if not isinstance(x, torch.Tensor)}
+        run_kernel(self.kernel, tensors, numbers)
+        return {buffer.name: x for buffer, x in tensors.items()}
+
+    def check(self, exact=False, **given):
+        given |= {buffer.name: x for buffer, x in self.memory(given).items()}
+        self.compare(self.run(**given), self.expected(given), exact)
+
+    @staticmethod
+    def compare(results, expected, exact=False):
+        for name, want in expected.items():
+            got, rtol = results[name], 0 if exact else TOLERANCE.get(want.dtype, 0)
+            atol = rtol and want.numel() and rtol * float(want.nan_to_num(0, 0, 0).abs().mean())
+            if not want.is_floating_point():
+                got, want = got.view(torch.uint8), want.view(torch.uint8)
+            torch.testing.assert_close(
+                got, want, rtol=rtol, atol=atol, equal_nan=True, msg=lambda m, n=name: f"{n}: {m}"
+            )
+
+
+class Bench:
+    def __init__(self, target, folders):
+        self.target, self._folders = target, folders
+
+    def emit(self, texts, narrow=True):
+        kernels = [dataclasses.replace(parse(text).steps[0], narrow=narrow) for text in texts]
+        return kernels, [self.target.emit(Launch(kernel)) for kernel in kernels]
+
+    def build(self, texts, narrow=True):
+        """The kernels of these texts, by name."""
+        kernels, sources = self.emit(texts, narrow)
+        with Workshop(600) as workshop:
+            library = self.target.build(sources, workshop)[0]
+        path = self._folders.mktemp("build") / "kernels"
+        path.write_bytes(library)
+        return {
+            kernel.name: Built(kernel, source, self.target.load(source, path))
+            for kernel, source in zip(kernels, sources, strict=True)
+        }
+
+    wrap = Built
+
+
+def bench_for(isa, compiler, folders):
+    if isa.register_bytes > toolchain.native_isa().register_bytes:
+        pytest.skip(f"this processor has no {isa.name}")
+    if compiler and not shutil.which(compiler):
+        pytest.skip(f"{compiler} is not installed")
+    target = CpuTarget(torch.device("cpu"), isa)
+    with pytest.MonkeyPatch.context() as patch:
+        if compiler:
+            patch.setenv("CXX", compiler)
+        target.toolchain()
+    return Bench(target, folders)
+
+
+@pytest.fixture(scope="session")
+def bench(tmp_path_factory):
+    """The machine's own instruction set and compiler."""
+    return bench_for(toolchain.native_isa(), None, tmp_path_factory)
+
+
+@pytest.fixture(
+    scope="session",
+    params=[
+        "native",
+        *(
+            pytest.param(f"{isa}-{compiler}", marks=pytest.mark.slow)
+            for isa in ISAS
+            for compiler in ("g++", "clang++")
+        ),
+    ],
+)
+def any_bench(request, bench, tmp_path_factory):
+    """Each instruction set with each compiler."""
+    if request.param == "native":
+        return bench
+    isa, compiler = request.param.split("-")
+    return bench_for(ISAS[isa], compiler, tmp_path_factory)
+
+
+@pytest.fixture
+def threads():
+    """`torch.set_num_threads`, undone afterwards."""
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
