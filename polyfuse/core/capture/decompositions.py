@@ -1,4 +1,4 @@
-"""The operators that are traced as other operators, because they have no lowering of their own."""
+"""The operators that are traced as other operators, for want of a lowering or to save memory."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
@@ -17,35 +18,141 @@ from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
 from polyfuse.core.options import Options
 
 aten = torch.ops.aten
-Table = dict[Any, Callable[..., Any]]
+Decomposition = Callable[..., Any]
+Table = dict[Any, Decomposition]
 
 # PyTorch's own decompositions that were compared with eager on its operator samples.
 _STOCK = """
-    _prelu_kernel_backward binary_cross_entropy binary_cross_entropy_backward
-    binary_cross_entropy_with_logits huber_loss huber_loss_backward mse_loss mse_loss_backward
-    smooth_l1_loss smooth_l1_loss_backward soft_margin_loss soft_margin_loss_backward
-    native_dropout_backward cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
+    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+    huber_loss huber_loss_backward mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
+    soft_margin_loss soft_margin_loss_backward
+    _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
+    cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
+    _prelu_kernel_backward _weight_norm_interface native_dropout_backward renorm
+    rrelu_with_noise_backward rrelu_with_noise_functional
+    _chunk_cat _euclidean_dist affine_grid_generator block_diag dist grid_sampler_2d linalg_cross
+    mvlgamma rot90 trace
 """
 _EXPANDING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+# Past this many, eager's sort beats comparing each element with each choice.
+_FEW_CHOICES = 256
+_OWN: Table = {}
 
 
-def _log_softmax(x: torch.Tensor, dim: int, half_to_float: bool) -> Any:
-    if x.numel() == 0:
-        return NotImplemented
-    wide = x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
-    top, total = SOFTMAX_STATISTICS(wide, dim)
-    y = wide - top - total.log()
-    return y if half_to_float else y.to(x.dtype)
+def decomposition_table(options: Options) -> Table:
+    # Dynamo defines this operator when it first rewrites `addcmul_` or its kin.
+    fma = getattr(torch.ops.prims, "fma", None)
+    return _table() if fma is None else {**_table(), fma.default: _multiply_add}
 
 
 @cache
 def _table() -> Table:
     stock = [getattr(aten, name) for name in _STOCK.split() if hasattr(aten, name)]
-    return {**get_decompositions(stock), aten._log_softmax.default: _log_softmax}
+    return {**get_decompositions(stock), **_OWN}
 
 
-def decomposition_table(options: Options) -> Table:
-    return _table()
+def _decomposes(*operators: Any) -> Callable[[Decomposition], Decomposition]:
+    """Register a decomposition. It may decline by returning `NotImplemented`."""
+
+    def register(decomposition: Decomposition) -> Decomposition:
+        _OWN.update(dict.fromkeys(operators, decomposition))
+        return decomposition
+
+    return register
+
+
+def _multiply_add(a: Any, b: Any, c: Tensor) -> Any:
+    if isinstance(a, Tensor) and isinstance(b, Tensor):
+        return torch.addcmul(c, a, b)
+    return torch.add(c, a, alpha=b) if isinstance(a, Tensor) else torch.add(c, b, alpha=a)
+
+
+@_decomposes(aten.norm.Scalar, aten.norm.ScalarOpt_dim)
+def _norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False) -> Any:
+    return torch.linalg.vector_norm(x, 2 if order is None else order, dims or None, keepdim)
+
+
+@_decomposes(aten._cdist_forward.default)
+def _distances(a: Tensor, b: Tensor, order: float, mode: int | None) -> Any:
+    if a.shape[-1] == 0:
+        return NotImplemented
+    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+
+
+@_decomposes(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)
+def _is_among(x: Any, choices: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
+    if not isinstance(choices, Tensor):
+        return x != choices if invert else x == choices
+    if choices.numel() > _FEW_CHOICES:
+        return NotImplemented
+    found = (choices.flatten() == (x.unsqueeze(-1) if isinstance(x, Tensor) else x)).any(-1)
+    return ~found if invert else found
+
+
+# The partitioner recomputes only the operators that it knows to fuse, and saves the operands of
+# any other. What follows is traced in those terms, so that large tensors need not be saved.
+
+
+@_decomposes(aten.detach.default)
+def _detach(x: Tensor) -> Any:
+    return aten.alias.default(x)
+
+
+@_decomposes(aten.transpose.int)
+def _transpose(x: Tensor, first: int, second: int) -> Any:
+    if x.layout is not torch.strided:
+        return NotImplemented
+    order = list(range(x.dim()))
+    if order:
+        order[first], order[second] = order[second], order[first]
+    return aten.permute.default(x, order)
+
+
+def _widened(x: Tensor) -> Tensor:
+    return x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
+
+
+@_decomposes(aten._log_softmax.default)
+def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
+    y = _widened(x)
+    if x.numel() != 0:
+        top, total = SOFTMAX_STATISTICS(y, dim)
+        y = y - top - total.log()
+    return y if half_to_float else y.to(x.dtype, copy=y is x)
+
+
+@_decomposes(aten._log_softmax_backward_data.default)
+def _log_softmax_gradient(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype) -> Any:
+    wide = _widened(grad)
+    return (wide - _widened(y).exp() * grad.sum(dim, keepdim=True, dtype=wide.dtype)).to(dtype)
+
+
+def _is_same_for_all_classes(x: Tensor) -> bool:
+    classes = min(1, x.dim() - 1)
+    return bool(x.stride(classes) == 0 or x.shape[classes] <= 1)
+
+
+def _likelihood(operator: Any, x: Tensor, target: Tensor, *settings: Any) -> Any:
+    """The same loss, of a tensor that has each row's own element in every class."""
+    if _is_same_for_all_classes(x):
+        return NotImplemented
+    classes, ignored = min(1, x.dim() - 1), settings[-1]
+    chosen = torch.where(target == ignored, 0, target.long())
+    chosen = chosen.unsqueeze(classes) if chosen.dim() < x.dim() else chosen
+    return operator(x.gather(classes, chosen).expand(x.shape), target, *settings)
+
+
+def _likelihood_gradient(operator: Any, grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """The same gradient, which needs only the shape of `x`."""
+    if _is_same_for_all_classes(x):
+        return NotImplemented
+    return operator(grad, grad.new_zeros((), dtype=x.dtype).expand(x.shape), *rest)
+
+
+for _operator in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default):
+    _OWN[_operator] = partial(_likelihood, _operator)
+for _operator in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
+    _OWN[_operator] = partial(_likelihood_gradient, _operator)
 
 
 @contextmanager
@@ -82,7 +189,7 @@ def _traced_as(operator: Any, kernels: dict[Any, Any]) -> Iterator[None]:
         install(usual)
 
 
-def _resize_to_size(operator: Any, x: torch.Tensor, size: Any, *settings: Any) -> Any:
+def _resize_to_size(operator: Any, x: Tensor, size: Any, *settings: Any) -> Any:
     """The overload that takes a size or scales, without fixing symbolic sizes as eager's does."""
     *flags, scales = settings
     if size is None:
@@ -94,7 +201,7 @@ def _scaled_extent(extent: Any, scale: float) -> Any:
     return extent * int(scale) if int(scale) == scale else torch.sym_int(extent * scale)
 
 
-def _resize_gradient_like(grad: torch.Tensor, size: Any, shape: Sequence[int], *_: Any) -> Any:
+def _resize_gradient_like(grad: Tensor, size: Any, shape: Sequence[int], *_: Any) -> Any:
     """Most of eager's shape rules for these gradients take no symbolic sizes."""
     layout = suggest_memory_format(grad)
     return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout)

@@ -18,6 +18,8 @@ from polyfuse.core.lowering import (  # noqa: F401
     reductions,
     scans,
     scatters,
+    searches,
     softmax,
+    special,
     views,
 )

@@ -242,3 +242,10 @@ def logit_gradient(grad: Value, x: Value, eps: Value | None = None) -> Value:
 elementwise(aten.deg2rad)(lambda x: x * (math.pi / 180))
 elementwise(aten.rad2deg)(lambda x: x * (180 / math.pi))
 elementwise(aten.angle)(lambda x: select(x.isnan(), x, select(x < 0, like(x, math.pi), 0)))
+
+
+@elementwise(aten.ldexp)
+def times_power_of_two(x: Value, exponent: Value) -> Value:
+    # In two steps, since the power alone may be out of range when the product is not.
+    half = select(is_finite(exponent), apply("trunc", exponent * 0.5), 0)
+    return x * exp2(half) * exp2(exponent - half)

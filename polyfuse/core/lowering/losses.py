@@ -10,8 +10,8 @@ from polyfuse.core.lowering.common import Int, aten, inserted, position_type, re
 from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.gathers import Positions, gathered
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reductions import known_row_sums
 from polyfuse.core.lowering.registry import lowers
-from polyfuse.core.lowering.softmax import known_row_sums
 from polyfuse.core.lowering.tensor import Point, Tensor
 
 _NONE, _MEAN = 0, 1

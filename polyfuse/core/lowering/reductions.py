@@ -12,7 +12,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import dot, row_major
 from polyfuse.core.ir.scalar import Value, apply, at_least, const, index_value, select
 from polyfuse.core.lowering.arithmetic import is_infinite
-from polyfuse.core.lowering.common import aten, cast, like, position_type, prims
+from polyfuse.core.lowering.common import aten, cast, conformed, like, position_type, prims
 from polyfuse.core.lowering.folding import SHORT_FOLD, Reduction
 from polyfuse.core.lowering.functions import exp, log, power, sqrt
 from polyfuse.core.lowering.graph import Graph, Scalar
@@ -39,7 +39,20 @@ def _plain(
     return rows.of(op, dtype, lambda at: x.load(at).to(dtype), lambda total: total.to(dtype))
 
 
-lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum)(partial(_plain, "add"))
+def known_row_sums(graph: Graph) -> dict[tuple[Tensor, int], Tensor]:
+    """Sums along a dimension that a tensor's own lowering could give without a pass over it."""
+    sums: dict[tuple[Tensor, int], Tensor] = graph.shared.setdefault("row_sums", {})
+    return sums
+
+
+@lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum)
+def sum_(graph: Graph, x: Tensor, dims: Dims = None, keepdim: bool = False, **_: Any) -> Tensor:
+    summed = over(graph, x, dims).dims
+    if len(summed) == 1 and (sums := known_row_sums(graph).get((x, summed[0]))) is not None:
+        return conformed(graph, sums)
+    return _plain("add", graph, x, dims, keepdim)
+
+
 lowers(aten.prod.default, aten.prod.dim_int)(partial(_plain, "mul"))
 lowers(aten.amax, aten.max.default)(partial(_plain, "max"))
 lowers(aten.amin, aten.min.default)(partial(_plain, "min"))

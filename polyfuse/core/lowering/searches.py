@@ -1,0 +1,149 @@
+"""Binary search, and the operators that count or group elements by where they fall."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.index import Index, as_index, maximum
+from polyfuse.core.ir.scalar import Value, as_position, at_least, const, index_value, select
+from polyfuse.core.lowering.arithmetic import less, less_or_equal
+from polyfuse.core.lowering.common import (
+    Int,
+    aten,
+    conformed,
+    filled,
+    position_type,
+    result,
+    widened,
+)
+from polyfuse.core.lowering.elementwise import Operand, promoted, read
+from polyfuse.core.lowering.folding import simple
+from polyfuse.core.lowering.gathers import Positions, gathered, occupied
+from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.registry import Unsupported, lowers
+from polyfuse.core.lowering.scans import scan
+from polyfuse.core.lowering.scatters import scattered
+from polyfuse.core.lowering.tensor import Point, Tensor
+
+# A search in a sequence of unknown length takes enough steps for any that fits in memory.
+_MOST_STEPS = 40
+
+
+def _count_before(sequence: Tensor, row: Point, value: Value, right: bool) -> Value:
+    """How many elements of a sorted row come before `value`; equal ones do if `right`."""
+    length = sequence.shape[-1]
+    dtype = position_type(length * 2)
+    steps = _MOST_STEPS if length.static is None else length.static.bit_length()
+    count: Value = const(0, dtype)
+    for step in reversed(range(steps)):
+        further = count + (1 << step)
+        place = (*row, as_position(further - 1, length))
+        last = widened(sequence.load(place, occupied(sequence)).to(value.dtype))
+        # Put this way round, a NaN comes after every number, as it does in eager.
+        beyond = less(widened(value), last) if right else less_or_equal(widened(value), last)
+        count = select((further <= index_value(length, dtype)) & ~beyond, further, count)
+    return count
+
+
+@lowers(aten.searchsorted)
+def search_sorted(
+    graph: Graph,
+    sequence: Tensor,
+    x: Operand,
+    *,
+    right: bool = False,
+    side: str | None = None,
+    sorter: Tensor | None = None,
+    **_: Any,
+) -> Tensor:
+    ordered = sequence
+    if sorter is not None:
+        order = Positions(sorter, sequence.shape[-1]).checked(graph, "the sorted sequence")
+
+        def element(at: Point) -> Value:
+            position, valid = order.at(at)
+            return gathered(sequence, (*at[:-1], position), valid)
+
+        ordered = graph.pointwise(sequence.shape, element)
+    dtype, right = promoted([sequence, x]), right or side == "right"
+    return result(
+        graph,
+        lambda at: _count_before(ordered, at[: ordered.rank - 1], read(graph, x, at, dtype), right),
+    )
+
+
+@lowers(aten.bucketize)
+def bucketize(graph: Graph, x: Operand, boundaries: Tensor, **options: Any) -> Tensor:
+    return search_sorted(graph, boundaries, x, **options)
+
+
+def _running_total(graph: Graph, counts: Tensor) -> Tensor:
+    adding = simple("add", DType.I64)
+    return scan(graph, counts.shape, 0, adding, lambda at: [counts[at].to(DType.I64)], [DType.I64])[
+        0
+    ]
+
+
+@lowers(aten.repeat_interleave.Tensor)
+def repeat_positions(graph: Graph, repeats: Tensor, output_size: Int | None = None) -> Tensor:
+    length = graph.result.shape[0]
+    graph.check_indices(repeats, 0, length + 1, "the repeats")
+    ends = _running_total(graph, repeats)
+    if repeats.numel != 0:
+        total = ends.reindex([], lambda at: [repeats.numel - 1])
+        graph.check_indices(total, length, length + 1, "the sum of the repeats")
+    return result(graph, lambda at: _count_before(ends, (), index_value(at[0]), right=True))
+
+
+def _triangle_positions(graph: Graph, starts: Tensor, first_column: Any) -> Tensor:
+    """Rows above columns, for a triangle whose rows end at these running totals."""
+
+    def element(at: Point) -> Value:
+        number = index_value(at[1])
+        row = _count_before(starts, (), number, right=True).to(DType.I64)
+        earlier = starts.load([as_position(row - 1, starts.numel)], occupied(starts))
+        column = number - select(row > 0, earlier, 0) + first_column(row)
+        return select(at_least(at[0], 1), column, row)
+
+    return result(graph, element)
+
+
+def _row_ends(graph: Graph, rows: Int, length: Any) -> Tensor:
+    return _running_total(graph, graph.pointwise([rows], lambda at: index_value(length(at[0]))))
+
+
+def _clipped(count: Index, limit: Int) -> Index:
+    return as_index(limit) - maximum(as_index(limit) - maximum(count, 0), 0)
+
+
+@lowers(aten.tril_indices)
+def lower_positions(graph: Graph, rows: Int, columns: Int, offset: Int = 0, **_: Any) -> Tensor:
+    ends = _row_ends(graph, rows, lambda row: _clipped(row + offset + 1, columns))
+    return _triangle_positions(graph, ends, lambda row: 0)
+
+
+@lowers(aten.triu_indices)
+def upper_positions(graph: Graph, rows: Int, columns: Int, offset: Int = 0, **_: Any) -> Tensor:
+    ends = _row_ends(graph, rows, lambda row: _clipped(columns - row - offset, columns))
+    shift = index_value(offset)
+    return _triangle_positions(graph, ends, lambda row: select(row + shift > 0, row + shift, 0))
+
+
+@lowers(aten.histc)
+def histogram(
+    graph: Graph, x: Tensor, bins: Int = 100, low: Scalar = 0, high: Scalar = 0
+) -> Tensor:
+    if not x.dtype.is_float or not all(isinstance(n, (int, float)) for n in (low, high)):
+        raise Unsupported("its bins are not those of floats between fixed bounds")
+    if low == high:
+        raise Unsupported("eager must check that the data's range is finite")
+    start, end = (graph.scalar(n, x.dtype.arithmetic) for n in (low, high))
+
+    def place(at: Point) -> tuple[list[Index], Value]:
+        scaled = (x[at] - start) * index_value(bins, start.dtype) / (end - start)
+        inside = (x[at] >= start) & (x[at] <= end)
+        return [as_position(select(inside, scaled, 0).to(DType.I64), bins)], inside
+
+    empty, one = filled(graph, [bins], const(0, DType.I64)), const(1, DType.I64)
+    return conformed(graph, scattered(graph, empty, x.shape, place, lambda at: one, "add"))
