@@ -18,6 +18,7 @@ from polyfuse.sdk import (
     bf16_bits_to_f32,
     f32_to_bf16_bits,
 )
+from polyfuse.targets.xpu.exponential import exp_f32
 from polyfuse.targets.xpu.function import Function
 from polyfuse.targets.xpu.grammar import OpenCL
 from polyfuse.targets.xpu.module import BOOL, I8, I32, Id, Type
@@ -25,10 +26,6 @@ from polyfuse.targets.xpu.module import BOOL, I8, I32, Id, Type
 DERIVED_OPERATIONS = frozenset({"mulhi", "expm1", "log1p"})
 
 # fmt: off
-_ON_BOOLS = {
-    "and": "LogicalAnd", "or": "LogicalOr", "xor": "LogicalNotEqual", "not": "LogicalNot",
-    "eq": "LogicalEqual", "ne": "LogicalNotEqual",
-}
 _ON_FLOATS = {
     "add": "FAdd", "sub": "FSub", "mul": "FMul", "div": "FDiv", "neg": "FNegate",
     "eq": "FOrdEqual", "ne": "FUnordNotEqual", "lt": "FOrdLessThan", "le": "FOrdLessThanEqual",
@@ -44,6 +41,7 @@ _LIBRARY_NAMES = {"abs": "fabs", "rem": "fmod", "round": "rint", "mulhi": "u_mul
 
 _WIDE, _BITS = Slot(DType.F32), Slot(DType.U16)
 _TO_BF16, _FROM_BF16 = f32_to_bf16_bits(_WIDE), bf16_bits_to_f32(_BITS)
+_EXP = exp_f32(_WIDE)
 
 
 def value_type(dtype: DType, width: int = 1) -> Type:
@@ -57,8 +55,8 @@ def memory_type(dtype: DType, width: int = 1) -> Type:
 
 
 class Arithmetic:
-    def __init__(self, function: Function) -> None:
-        self.function = function
+    def __init__(self, function: Function, own_exp: bool) -> None:
+        self.function, self._own_exp = function, own_exp
 
     def constant(self, constant: Const) -> Id:
         value = constant.value
@@ -131,13 +129,17 @@ class Arithmetic:
 
     def apply(self, op: str, dtype: DType, *args: Id) -> Id:
         """The operation `op` on operands of type `dtype`."""
+        if dtype.is_bool:
+            return self._logic(op, *args)
         integers = _ON_UNSIGNED if dtype.is_unsigned else _ON_SIGNED
-        direct = _ON_BOOLS if dtype.is_bool else _ON_FLOATS if dtype.is_float else integers
+        direct = _ON_FLOATS if dtype.is_float else integers
         if op in direct:
             result = BOOL if op in ("eq", "ne", "lt", "le") else None
             return self.instruction(direct[op], *args, result=result)
         if op in ("min", "max"):
             return self._extreme(op, dtype, *args)
+        if op == "exp" and dtype is DType.F32 and self._own_exp:
+            return self.evaluate(_EXP, {_WIDE: args[0]})
         if dtype.is_float or op == "mulhi":
             return self._library(OpenCL[_LIBRARY_NAMES.get(op, op)], args)
         if op == "abs":
@@ -146,6 +148,16 @@ class Arithmetic:
         if op in ("shl", "shr"):
             return self._shift(op, dtype, *args)
         return self._divide(op, dtype, *args)
+
+    def _logic(self, op: str, *args: Id) -> Id:
+        if op in ("and", "or"):
+            return self.instruction(f"Logical{op.title()}", *args)
+        # Intel's GPU compiler 22.43 dies on OpLogicalNot and on OpLogicalNotEqual.
+        first, last = args[0], args[-1]
+        negated = self.select(last, self.like(last, False), self.like(last, True))
+        if op == "not":
+            return negated
+        return self.select(first, *((last, negated) if op == "eq" else (negated, last)))
 
     def _library(self, which: OpenCL, args: Sequence[Id]) -> Id:
         function, width = self.function, max(arg.width for arg in args)

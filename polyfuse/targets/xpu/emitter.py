@@ -22,7 +22,8 @@ def emit(kernel: Kernel, settings: Settings) -> Source:
     """Each nest gets a range of the work-groups of a one-dimensional grid."""
     # The prefix keeps the entry point from being taken for one of OpenCL's built-in functions.
     function = Function(f"polyfuse_{kernel.name}")
-    index = Indexing(Arithmetic(function), DType.I32 if kernel.narrow else DType.I64)
+    arithmetic = Arithmetic(function, own_exp=settings.group_size == 1)
+    index = Indexing(arithmetic, DType.I32 if kernel.narrow else DType.I64)
     statements = _declare_parameters(kernel, index)
     group = index.symbol(function.built_in(BuiltIn.WorkgroupId))
     groups = ZERO
@@ -32,7 +33,7 @@ def emit(kernel: Kernel, settings: Settings) -> Source:
         inside = None
         if len(kernel.nests) > 1:
             started = index.less(first - 1, group)
-            inside = index.arithmetic.both(started, index.less(group, groups))
+            inside = arithmetic.both(started, index.less(group, groups))
         function.comment(_describe(nest, layout))
         function.release_local_arrays()
         with function.when(inside):

@@ -6,11 +6,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import reduce
 
-from polyfuse.sdk import Axis, Compound, DType, Index, nonnegative
+from polyfuse.sdk import Axis, Compound, DType, Index, as_index, nonnegative
 from polyfuse.targets.xpu.arithmetic import Arithmetic, value_type
 from polyfuse.targets.xpu.module import Id
 
-ZERO = Index((), 0)
+ZERO = as_index(0)
 
 
 class Indexing:
@@ -42,7 +42,7 @@ class Indexing:
         return all(self.values[symbol].width == 1 for symbol in index.symbols)
 
     def __call__(self, index: Index | int) -> Id:
-        index = ZERO + index
+        index = as_index(index)
         constant = self.function.module.constant
         terms = [constant(self.type, index.constant)] if index.constant or not index.terms else []
         for monomial, coefficient in index.terms:
@@ -57,7 +57,7 @@ class Indexing:
 
     def extreme(self, op: str, left: Index | int, right: Index | int) -> Index:
         """The "min" or the "max" of two indices, which must not come out negative."""
-        left, right = ZERO + left, ZERO + right
+        left, right = as_index(left), as_index(right)
         for low, high in ((left, right), (right, left)):
             if nonnegative(high - low):
                 return low if op == "min" else high
@@ -66,8 +66,8 @@ class Indexing:
     @contextmanager
     def count(self, start: Index | int, stop: Index | int, step: int = 1) -> Iterator[Index]:
         """A loop over `range(start, stop, step)`. One of a single iteration dissolves."""
-        if (length := (ZERO + stop - start).static) is not None and 0 < length <= step:
-            yield ZERO + start
+        if (length := (as_index(stop) - start).static) is not None and 0 < length <= step:
+            yield as_index(start)
             return
         with self.function.count(self(start), self(stop), step) as current:
             yield self.symbol(current)

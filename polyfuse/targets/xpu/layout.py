@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
-from polyfuse.sdk import Axis, Buffer, Index, Indirect, Load, Loop, Op, Reduce, Role, Store, access
+from polyfuse.sdk import (
+    Axis,
+    Buffer,
+    Index,
+    Indirect,
+    Load,
+    Loop,
+    Op,
+    Reduce,
+    Role,
+    Store,
+    access,
+    as_index,
+    ceil_divide,
+    product,
+)
 
-_ONE = Index((), 1)
 _STEPS_PER_MEMBER = 4
 _COALESCED_ITEMS = 16
 _STRIP_VECTORS = 64
@@ -43,7 +55,7 @@ class Space:
     @cached_property
     def counts(self) -> list[Index]:
         """The units along each axis."""
-        extents = [axis.extent for axis in self.axes] or [_ONE]
+        extents = [axis.extent for axis in self.axes] or [as_index(1)]
         return [*extents[:-1], ceil_divide(extents[-1], self.width)]
 
     @cached_property
@@ -90,14 +102,6 @@ class Layout:
 
     def stage(self, stage: Loop) -> Space:
         return Space(stage.axes, _fitting_width(stage.axes[-1], self.stage_width))
-
-
-def product(factors: Sequence[Index]) -> Index:
-    return math.prod(factors, start=_ONE)
-
-
-def ceil_divide(dividend: Index, divisor: Index | int) -> Index:
-    return (dividend + divisor - 1) // divisor
 
 
 def local_arrays(nest: Loop) -> list[Buffer]:

@@ -6,6 +6,7 @@ import ctypes
 import functools
 import importlib.metadata
 import os
+import re
 import sys
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ _BUILD_OPTIONS = {
     "opencl": "-cl-fp32-correctly-rounded-divide-sqrt",
     "level_zero": "-ze-fp32-correctly-rounded-divide-sqrt",
 }
+_TBB_LEAVE_POLICY = [2023, 2]  # The oldest release known to have it.
 _QUEUE_CAPSULE = b"SyclQueueRef"  # A capsule keeps a pointer to its name.
 
 
@@ -43,9 +45,29 @@ def queue(device: str) -> Any:
         # that the system has registered, so none is hidden.
         if library.name not in (listed or ""):
             os.environ[_ICD_VARIABLE] = os.pathsep.join(filter(None, (listed, str(library))))
+        _stop_idle_threads_spinning(library.with_name("libtbb.so.12"))
     import dpctl
 
     return dpctl.SyclQueue(device, property="in_order")
+
+
+def _stop_idle_threads_spinning(tbb: Path) -> None:
+    """Set oneTBB's `global_control::leave_policy` to `fast`, through its exported interface.
+
+    The runtime's threads would otherwise keep their cores for a while after each kernel, just
+    when torch's threads want them for the next library call.
+    """
+    if not tbb.exists():
+        return
+    library = ctypes.CDLL(str(tbb))
+    library.TBB_runtime_version.restype = ctypes.c_char_p
+    if [int(n) for n in re.findall(rb"\d+", library.TBB_runtime_version())] < _TBB_LEAVE_POLICY:
+        return
+    fast, reserved, leave_policy = 1, 0, 4
+    control = (ctypes.c_size_t * 3)(fast, reserved, leave_policy)
+    library._ZN3tbb6detail2r16createERNS0_2d114global_controlE(control)
+    # TBB holds on to the address, even while the interpreter shuts down.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(control))
 
 
 def borrow_queue(address: int) -> Any:

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from polyfuse.sdk import Axis, Index
+from polyfuse.sdk import Axis, Index, ceil_divide, product
 from polyfuse.targets.xpu.indexing import ZERO, Indexing
-from polyfuse.targets.xpu.layout import Space, ceil_divide, product
+from polyfuse.targets.xpu.layout import Space
 from polyfuse.targets.xpu.memory import Lanes
 from polyfuse.targets.xpu.statements import Point
 

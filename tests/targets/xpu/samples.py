@@ -1,5 +1,7 @@
 """Kernels of every shape that the target lays out differently, each with sizes to run it at."""
 
+from polyfuse.sdk import OPERATIONS, DType
+
 RAGGED = [{"n": 5, "m": 77}, {"n": 37, "m": 1}, {"n": 2, "m": 4500}, {"n": 0, "m": 3}]
 RAGGED.append({"n": 3, "m": 0})
 STATIC = [{}]
@@ -212,3 +214,36 @@ kernel k(x: f32[n, m]) -> (y: f32[n, m]):
 }  # fmt: skip
 
 ALL = POINTWISE | SCATTERS | TRANSPOSES | REDUCTIONS | SCANS
+
+
+def elementwise(dtype, results):
+    """A kernel of `results`, which maps a name to a type and an expression of a, b and c."""
+    outputs = ", ".join(f"y_{name}: {kind}[n]" for name, (kind, _) in results.items())
+    lines = [f"kernel k(x: {dtype}[3, n]) -> ({outputs}):", "  parallel i < n:"]
+    lines += [f"    {name} = x[{row}, i]" for row, name in enumerate("abc")]
+    lines += [f"    y_{name}[i] = {expression}" for name, (_, expression) in results.items()]
+    return "\n".join(lines)
+
+
+def operations(dtype, _supported):
+    results = {"select": (dtype, "select(a == b, c, b)")}
+    for name, op in OPERATIONS.items():
+        if dtype in op.accepts and name not in ("select", "cast", "bitcast"):
+            kind = DType.BOOL if name in ("eq", "ne", "lt", "le") else dtype
+            results[name] = kind, f"{name}({', '.join('abc'[: op.arity])})"
+    if dtype.is_float:
+        results["uncontracted"] = dtype, "(a + 0.1) * (b + 0.3) - (a * b + c)"
+    return results
+
+
+def casts(dtype, supported):
+    results = {}
+    for result in (other for other in DType if other in supported and other is not dtype):
+        via_f32 = DType.F32 not in (dtype, result) and (dtype.is_half or result.is_half)
+        operand = "f32(a)" if via_f32 else "a"
+        if dtype.is_float and result.is_integer:  # Out of range, the result is unspecified.
+            operand = f"select(abs({operand}) < 9, abs({operand}), 0)"
+        results[f"to_{result}"] = result, f"{result}({operand})"
+        if result.bits == dtype.bits and result.is_integer and not dtype.is_bool:
+            results[f"as_{result}"] = result, f"bitcast(a, {result})"
+    return results

@@ -5,7 +5,7 @@ import math
 
 import pytest
 import torch
-from targets.xpu import harness
+from targets.xpu import harness, samples
 
 from polyfuse.core.ir.parser import parse
 from polyfuse.sdk import OPERATIONS, DType
@@ -24,18 +24,13 @@ def edge_values(dtype):
     return [dtype.convert(value) for value in values]
 
 
-def compare(dtype, results, values):
-    """`results` maps a name to a type and an expression of a, b and c."""
+def compare(dtype, results_of):
     target = harness.selected()
     supported = target.target.capabilities().dtypes
     if dtype not in supported:
         pytest.skip(f"the device has no {dtype}")
-    results = {name: result for name, result in results.items() if result[0] in supported}
-    outputs = ", ".join(f"y_{name}: {kind}[n]" for name, (kind, _) in results.items())
-    lines = [f"kernel k(x: {dtype}[3, n]) -> ({outputs}):", "  parallel i < n:"]
-    lines += [f"    {name} = x[{row}, i]" for row, name in enumerate("abc")]
-    lines += [f"    y_{name}[i] = {expression}" for name, (_, expression) in results.items()]
-    program = parse("\n".join(lines))
+    results, values = results_of(dtype, supported), edge_values(dtype)
+    program = parse(samples.elementwise(dtype, results))
     pairs = [*itertools.product(values, repeat=2), (values[1], values[1])]
     columns = [[a for a, _ in pairs], [b for _, b in pairs], [a for a, _ in reversed(pairs)]]
     x = torch.tensor(columns, dtype=dtype.torch)
@@ -58,30 +53,17 @@ def compare(dtype, results, values):
 
 @pytest.mark.parametrize("dtype", [dtype for dtype in DType if not dtype.is_half], ids=str)
 def test_operations_match_the_reference(dtype):
-    results = {}
-    for name, op in OPERATIONS.items():
-        if dtype in op.accepts and name not in ("select", "cast", "bitcast"):
-            kind = DType.BOOL if name in ("eq", "ne", "lt", "le") else dtype
-            results[name] = kind, f"{name}({', '.join('abc'[: op.arity])})"
-    results["select"] = dtype, "select(a == b, c, b)"
-    if dtype.is_float:
-        results["uncontracted"] = dtype, "(a + 0.1) * (b + 0.3) - (a * b + c)"
-    compare(dtype, results, edge_values(dtype))
+    compare(dtype, samples.operations)
 
 
 @pytest.mark.parametrize("dtype", DType, ids=str)
 def test_casts_match_the_reference(dtype):
-    def cast(result, operand="a"):
-        via_f32 = DType.F32 not in (dtype, result) and (dtype.is_half or result.is_half)
-        return f"{result}(f32({operand}))" if via_f32 else f"{result}({operand})"
+    compare(dtype, samples.casts)
 
-    results = {}
-    for result in DType:
-        if dtype.is_float and result.is_integer:
-            wide = cast(dtype.arithmetic) if dtype.is_half else "a"
-            results[f"to_{result}"] = result, f"{result}(select(abs({wide}) < 9, abs({wide}), 0))"
-        elif result is not dtype:
-            results[f"to_{result}"] = result, cast(result)
-        if result.bits == dtype.bits and result.is_integer and dtype not in (result, DType.BOOL):
-            results[f"as_{result}"] = result, f"bitcast(a, {result})"
-    compare(dtype, results, edge_values(dtype))
+
+def test_exp_is_accurate_from_underflow_to_overflow():
+    program = parse("kernel k(x: f32[n]) -> (y: f32[n]):\n  parallel i < n:\n    y[i] = exp(x[i])")
+    x = torch.linspace(-110, 90, 200_001)
+    (got,) = harness.build(program, harness.selected())([x.to(harness.DEVICE)])
+    ulps = 3 if harness.NATIVE else 1
+    torch.testing.assert_close(got.cpu(), x.double().exp().float(), rtol=ulps * 2**-23, atol=2e-45)

@@ -1,16 +1,23 @@
 """The GPU's modules, as Khronos' assembler, Intel's GPU compiler and Oclgrind see them."""
 
 import re
+import runpy
 import subprocess
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
+import support
+import torch
 from targets.xpu import harness, samples
 
-from polyfuse.sdk import Kernel, Store
+from polyfuse.core.runtime import registry
+from polyfuse.sdk import Availability, Kernel, Status, Store
 from polyfuse.targets.xpu import emitter, formulas, schedules
+from polyfuse.targets.xpu.target import XpuTarget
 
 PVC = harness.GPUS["pvc"]
+YARDSTICK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/yardstick/workloads.py"))
 ANY_NAN = """
 kernel k(x: f16[1, 1024, 1024]) -> (y: bool[]):
   parallel:
@@ -50,13 +57,18 @@ def test_the_listing_assembles_to_the_same_valid_module(name, tmp_path):
         assert canonical(tmp_path, "ours.spv") == canonical(tmp_path, "theirs.spv")
 
 
-def assert_compiles_without_spills(folder, source, gpu):
+def ocloc(folder, source, gpu):
     (folder / "module.spv").write_bytes(source.binary)
     options = "-options", "-cl-fp32-correctly-rounded-divide-sqrt"
     printed = run(
         folder, "ocloc", "compile", "-file", "module.spv", "-spirv_input", "-device", gpu, *options
     )
     assert "Build succeeded" in printed
+    return printed
+
+
+def assert_compiles_without_spills(folder, source, gpu):
+    printed = ocloc(folder, source, gpu)
     assert "spill" not in printed.lower(), f"{source.name}: {printed}"
     assert "retry" not in printed.lower(), f"{source.name}: {printed}"
 
@@ -75,6 +87,71 @@ def test_any_nan_of_a_large_half_tensor_compiles(gpu, tmp_path):
 def test_samples_compile_without_spills(name, gpu, tmp_path):
     for _, source in launches(samples.ALL[name][1], harness.GPUS[gpu]):
         assert_compiles_without_spills(tmp_path, source, gpu)
+
+
+@harness.needs("ocloc", "intel-opencl-icd")
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", harness.GPUS)
+def test_every_operation_and_cast_compiles(gpu, tmp_path):
+    limits = harness.GPUS[gpu]
+    supported = limits.capabilities().dtypes
+    for dtype in supported:
+        results = {} if dtype.is_half else samples.operations(dtype, supported)
+        text = samples.elementwise(dtype, results | samples.casts(dtype, supported))
+        for _, source in launches(text, limits):
+            ocloc(tmp_path, source, gpu)
+
+
+@harness.needs("ocloc", "intel-opencl-icd")
+@pytest.mark.slow
+@pytest.mark.parametrize("gpu", harness.GPUS)
+@pytest.mark.parametrize("name", YARDSTICK["KERNELS"])
+def test_the_yardsticks_kernels_compile_without_spills(name, gpu, tmp_path):
+    sources = sources_for(YARDSTICK["KERNELS"][name], harness.GPUS[gpu])
+    assert sources
+    for source in sources:
+        (tmp_path / "valid.spv").write_bytes(source.binary)
+        run(tmp_path, "spirv-val", "--target-env", "spv1.2", "valid.spv")
+        assert_compiles_without_spills(tmp_path, source, gpu)
+
+
+def sources_for(builder, limits):
+    """The modules of a workload at its GPU sizes and dtypes, on memory that is never touched."""
+    sources = []
+
+    class Recorder(XpuTarget):
+        device_type = "cpu"
+        is_emulated = True
+
+        @classmethod
+        def status(cls):
+            return Status(Availability.NATIVE, "records kernels, and runs none")
+
+        def toolchain(self):
+            return "none"
+
+        def build(self, sources, workshop):
+            return [source.binary for source in sources]
+
+        def load(self, source, artifact):
+            sources.append(source)
+            return lambda *arguments: None
+
+        def library(self, op):
+            return (lambda *arguments, out: out) if op.endswith(".out") else None
+
+    def untouched(x):
+        return torch.empty_like(x, device="cpu").requires_grad_(x.requires_grad)
+
+    Recorder.limits = limits
+    work = builder("meta")
+    inputs = [untouched(x) for x in work.inputs]
+    with registry.supplied("recorder", Recorder), torch.set_grad_enabled(work.train):
+        output = support.compiled(work.program, "recorder")[0](*inputs)
+        if work.train:
+            leaves = [x for x in inputs if x.requires_grad]
+            torch.autograd.grad(output, leaves, torch.empty_like(output))
+    return sources
 
 
 def oclgrind(folder, kernel: Kernel, source, sizes):
