@@ -23,6 +23,7 @@ __all__ = [
     "device",
     "explain",
     "synchronize",
+    "verify",
 ]
 
 # These need torch, so each is imported when it is first used.
@@ -31,12 +32,13 @@ _HOMES = {
     "device": "polyfuse.api.devices",
     "explain": "polyfuse.api.diagnosing",
     "synchronize": "polyfuse.core.runtime.faults",
+    "verify": "polyfuse.api.diagnosing",
 }
 
 if TYPE_CHECKING:
     from polyfuse.api.compiling import compile
     from polyfuse.api.devices import device
-    from polyfuse.api.diagnosing import explain
+    from polyfuse.api.diagnosing import explain, verify
     from polyfuse.core.runtime.faults import synchronize
 else:
 

@@ -1,7 +1,8 @@
-"""`polyfuse.explain`."""
+"""`polyfuse.explain` and `polyfuse.verify`."""
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -13,7 +14,9 @@ from polyfuse.api.compiling import Watcher, compile_with, uncompiled
 from polyfuse.api.settings import KEYWORDS, Settings
 from polyfuse.core.capture.frames import named_tensors
 from polyfuse.core.diagnose.collector import Collector
+from polyfuse.core.diagnose.inspector import Found, Inspector
 from polyfuse.core.diagnose.report import Report
+from polyfuse.core.diagnose.verification import Verification
 from polyfuse.core.options import suggestion
 from polyfuse.core.runtime import faults
 
@@ -29,6 +32,17 @@ def explain(model: Function, /, *inputs: Any, timed: bool = False, **keywords: A
     collector = Collector(timed)
     _run_watched(model, inputs, keywords, collector)
     return collector.report()
+
+
+def verify(model: Function, /, *inputs: Any, **keywords: Any) -> Verification:
+    """Call `model` as `explain` does, and check each kernel on its real inputs.
+
+    The call is abandoned at the first thing that is wrong, which is the result's `culprit`.
+    """
+    inspector = Inspector()
+    with contextlib.suppress(Found):
+        _run_watched(model, inputs, keywords, inspector)
+    return inspector.result()
 
 
 def _run_watched(

@@ -14,6 +14,7 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Refusal
+from polyfuse.core.runtime.cases import Case
 from polyfuse.core.runtime.compiler import CompiledProgram, KernelStep
 from polyfuse.core.target.interface import Availability, Launcher
 
@@ -70,10 +71,10 @@ class Collector:
     def _launch(
         self, compiled: CompiledProgram, step: KernelStep, launch: Launcher, given: Sequence[Any]
     ) -> None:
-        kernel = step.kernel
-        if kernel not in self._timings:
-            seconds = timing.seconds(compiled.selected.target, kernel, launch, given)
-            self._timings[kernel] = seconds, timing.traffic(kernel, given)
+        target = compiled.selected.target
+        if step.kernel not in self._timings:
+            case = Case.of(step.kernel, given, target.device)
+            self._timings[step.kernel] = timing.seconds(case, launch, target), timing.traffic(case)
         launch(*given)
 
     def _steps(self, compiled: CompiledProgram, graph: int) -> list[Step]:

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from polyfuse.core.diagnose.launches import numbers_of, with_own_outputs
+from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Axis, Indirect
-from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.kernel import Store
 from polyfuse.core.ir.scalar import Load
+from polyfuse.core.runtime.cases import Case
 from polyfuse.core.target.interface import Launcher, Target
 
 _MOST_RUNS = 10
@@ -19,19 +18,19 @@ _ENOUGH_SECONDS = 0.05
 _COPY_BYTES = 256 << 20  # several times the largest caches
 
 
-def seconds(target: Target, kernel: Kernel, launch: Launcher, given: Sequence[Any]) -> float:
+def seconds(case: Case, launch: Launcher, target: Target) -> float:
     """The best of a few launches, which write to copies."""
-    work = functools.partial(launch, *with_own_outputs(kernel, given))
+    work = functools.partial(launch, *case.arguments(case.fresh()))
     times = [target.seconds(work)]
     while len(times) < _MOST_RUNS and sum(times[1:]) < _ENOUGH_SECONDS:
         times.append(target.seconds(work))
     return min(times)
 
 
-def traffic(kernel: Kernel, given: Sequence[Any]) -> int:
+def traffic(case: Case) -> int:
     """The bytes that a launch must move, if it reads and writes each element at most once."""
-    numbers = numbers_of(kernel, given)
-    touched: dict[tuple[Any, bool], int] = {}
+    kernel, numbers = case.kernel, case.numbers
+    touched: dict[tuple[Buffer, bool], int] = {}
     for nest in kernel.nests:
         for loop in nest, *nest.stages:
             for access in (s for s in loop.body if isinstance(s, (Load, Store))):
@@ -44,9 +43,9 @@ def traffic(kernel: Kernel, given: Sequence[Any]) -> int:
                 key = access.buffer, isinstance(access, Store)
                 touched[key] = touched.get(key, 0) + points
     return sum(
-        min(touched.get((buffer, stores), 0), tensor.numel()) * buffer.dtype.itemsize
-        for buffer, tensor in zip(kernel.buffers, given, strict=False)
-        for stores in (False, True)
+        min(points, buffer.span.evaluate(numbers)) * buffer.dtype.itemsize
+        for (buffer, _), points in touched.items()
+        if buffer in kernel.buffers
     )
 
 

@@ -1,0 +1,120 @@
+"""Variants of a kernel that also store what it otherwise keeps to itself."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.index import dot, product, row_major
+from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Statement, Store, operands
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.ir.printer import to_text
+from polyfuse.core.ir.scalar import Load, Value, const
+from polyfuse.core.runtime.cases import Case, Tensors
+
+
+def values(case: Case, value: Value, run: Callable[[Case], Tensors]) -> Tensor:
+    """What `value` is in each iteration of the loops around it, when `run` runs the kernel."""
+    nest, loop, _ = _definition(case.kernel, value)
+    axes = nest.axes if loop is nest else (*nest.axes, *loop.axes)
+    extents = [axis.extent for axis in axes]
+    probe = Buffer.dense("polyfuse_probe", value.dtype, [product(extents)])
+    address = dot([axis.index for axis in axes], row_major(extents))
+    longer = Loop(loop.axes, (*loop.body, Store(probe, (address,), value, None, "set", address)))
+    changed = longer if loop is nest else edited(nest, lambda s: [longer if s is loop else s])
+    shape = [extent.evaluate(case.numbers) for extent in extents]
+    narrow = case.kernel.narrow and probe.span.evaluate(case.numbers) < 1 << 30
+    kernel = replace(case.kernel, nests=(changed,), narrow=narrow)
+    return run(replace(case, kernel=kernel))[probe].reshape(shape)
+
+
+def named(case: Case, name: str) -> Iterator[tuple[Case, Value]]:
+    """Each value that has this name in the kernel's text, with a case that holds that value."""
+    lines = to_text(case.kernel).split("\n")
+    header = next(n for n, line in enumerate(lines) if line.startswith("kernel "))
+    for number in range(header + 1, len(lines)):
+        found = re.match(r"( +)([\w, ]+) = (?!position\()", lines[number])
+        if found and name in found[2].split(", "):
+            # The parser forgets names, so a store of the value is put in to find it by.
+            marked = list(lines)
+            marked.insert(number + 1, f"{found[1]}polyfuse_mark[0] = {name}")
+            marked.insert(header + 1, "  local polyfuse_mark: f32[1]")
+            yield _unmarked(case, parse("\n".join(marked)).steps[0])
+
+
+def collisions(case: Case, buffer: Buffer) -> Tensor:
+    """Which elements of an output are stored by more than one iteration."""
+    counts = Buffer("polyfuse_counts", DType.I32, buffer.shape, buffer.strides)
+
+    def counting(statement: Statement) -> list[Statement]:
+        if isinstance(statement, Store) and statement.buffer is buffer:
+            count = replace(statement, buffer=counts, value=const(1, DType.I32), mode="add")
+            return [statement, count]
+        return [statement]
+
+    kernel = replace(case.kernel, nests=tuple(edited(n, counting) for n in case.kernel.nests))
+    zeros = torch.zeros(counts.span.evaluate(case.numbers), dtype=torch.int32, device=case.device)
+    counted = replace(case, kernel=kernel, tensors={**case.tensors, counts: zeros})
+    return counted.interpreted()[counts] > 1
+
+
+def source_of_nan(case: Case) -> Statement | None:
+    """The statement in which a NaN that the kernel stores first appears, if it stores one."""
+    defined = {x for statement in case.kernel.statements() for x in _results(statement)}
+    local_stores = {s.buffer: s for s in case.kernel.accesses if isinstance(s, Store)}
+
+    def holding_nan(statement: Statement) -> Statement | None:
+        if isinstance(statement, Load) and statement.buffer in case.kernel.locals:
+            statement = local_stores[statement.buffer]
+        for value in operands(statement):
+            if value in defined and value.dtype.is_float:
+                if values(case, value, Case.interpreted).isnan().any():
+                    return _definition(case.kernel, value)[2]
+        return None
+
+    for store in case.kernel.accesses:
+        if isinstance(store, Store) and (found := holding_nan(store)):
+            while earlier := holding_nan(found):
+                found = earlier
+            return found
+    return None
+
+
+def edited(loop: Loop, change: Callable[[Statement], list[Statement]]) -> Loop:
+    """The loop, with each statement at any depth replaced by those that `change` gives."""
+    body = [new for old in loop.body for new in change(old)]
+    return Loop(loop.axes, tuple(edited(s, change) if isinstance(s, Loop) else s for s in body))
+
+
+def _unmarked(case: Case, marked: object) -> tuple[Case, Value]:
+    assert isinstance(marked, Kernel)
+    (mark,) = (s for s in marked.accesses if s.buffer.name == "polyfuse_mark")
+    assert isinstance(mark, Store)
+    nests = tuple(edited(nest, lambda s: [] if s is mark else [s]) for nest in marked.nests)
+    kernel = replace(marked, nests=nests)
+    pairs = zip(kernel.buffers, case.kernel.buffers, strict=True)
+    tensors = {new: case.tensors[old] for new, old in pairs if old in case.tensors}
+    return replace(case, kernel=kernel, tensors=tensors), mark.value
+
+
+def _results(statement: Statement) -> tuple[Value, ...]:
+    if isinstance(statement, (Reduce, Scan)):
+        return statement.results
+    return (statement,) if isinstance(statement, Value) else ()
+
+
+def _definition(kernel: Kernel, value: Value) -> tuple[Loop, Loop, Statement]:
+    """The nest, the innermost loop in which the value exists, and the statement that makes it."""
+    return next(
+        (nest, nest if isinstance(statement, Reduce) else loop, statement)
+        for nest in kernel.nests
+        for loop in (nest, *nest.stages)
+        for statement in loop.body
+        if any(result is value for result in _results(statement))
+    )
