@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-import platform
 import pkgutil
+import platform
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from importlib import metadata

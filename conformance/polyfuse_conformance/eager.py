@@ -52,7 +52,7 @@ class Trial:
         """Raise unless values, types, strides, aliases and mutations are eager's."""
         tensors = [x for x in tree_leaves(inputs) if isinstance(x, Tensor)]
         self.bench.require(DType.of(x.dtype) for x in tensors)
-        # The compiled code runs first, so that it cannot find the answer in memory that eager freed.
+        # Compiled code runs first, so that it cannot find the answer in memory that eager freed.
         got = self.observe(self.compiled, inputs)
         synchronize()
         want = self.observe(self.function, inputs)
@@ -125,7 +125,7 @@ class Trial:
                         wrong &= ~_as_accurate(ours, theirs, _plain(truth()[role][n]))
                     if wrong.any():
                         yield (
-                            f"{int(wrong.sum())} of the {wrong.numel()} values of {role} {n} differ;"
+                            f"{int(wrong.sum())} of {wrong.numel()} values of {role} {n} differ;"
                             f" at {wrong.nonzero()[0].tolist()} it is {ours[wrong][0].item()},"
                             f" and should be {theirs[wrong][0].item()}"
                         )

@@ -51,7 +51,7 @@ def _chosen(settings: Settings, quick: Mapping[str, bool]) -> list[str]:
 
 
 def _check_patterns(settings: Settings, waived: list[waivers.Waiver], names: list[str]) -> None:
-    patterns = {pattern: "--case" for pattern in settings.cases}
+    patterns = dict.fromkeys(settings.cases, "--case")
     for waiver in waived:
         # A random case exists for any seed, whether or not this run goes as far.
         if settings.wants_level(waiver.case.split("/")[0]) and "/random/" not in waiver.case:

@@ -193,7 +193,9 @@ def _within(got: Tensor, want: Tensor, info: torch.finfo, tolerance: Tolerance) 
     ulp = torch.exp2(size.log2().floor().clamp(max=math.frexp(info.max)[1] - 1)) * info.eps
     allowed = ulp * (tolerance.ulps + tolerance.per_e_fold * size.log().abs()) + tolerance.absolute
     zeros_differ = (got == 0) & (want == 0) & (not tolerance.either_zero)
-    return ((got - want).abs() <= allowed) & ~zeros_differ
+    # Infinity is as good as the float just past the largest.
+    error = got.clamp(-info.max, info.max) - want.clamp(-info.max, info.max)
+    return (error.abs() <= allowed) & ~zeros_differ
 
 
 def kernel_text(inputs: str, outputs: str, body: str) -> str:

@@ -100,6 +100,7 @@ class _Generator:
         self._store(rows, 1)
         inputs = ", ".join([*self.inputs, *self.sizes])
         text = kernel_text(inputs, ", ".join(self.outputs), "\n".join(self.locals + self.lines))
+        text = "".join(f"size {n} >= 2 hint {value}\n" for n, value in self.sizes.items()) + text
         return KernelTest(text, [self.sizes], general=self.random.random() < 0.2)
 
     def _axes(self, prefix: str, count: int, room: int) -> Axes:
