@@ -1,5 +1,8 @@
 // Loads and stores. The last argument, `where`, says which lanes touch memory: `Full`, the
 // `Part` at the end of a loop, or a mask. The other lanes load 0, and their addresses may be wild.
+//
+// Assembly that touches memory is volatile and clobbers it: with operands alone, GCC 12 takes a
+// function whose only store is masked for one without effects, and drops the call.
 #pragma once
 #include "simd.h"
 
@@ -76,13 +79,15 @@ template <int N, class T, class Where> PF_INLINE Vec<T, N> load(const T* p, Wher
     const auto* memory = reinterpret_cast<const Memory<sizeof v>*>(p);
 #if PF_AVX512
     const u16 bits = as_bits<N>(where);
-#define PF_LOAD(SIZE) asm("vmovdqu" SIZE " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*memory), "Yk"(bits))
+#define PF_LOAD(SIZE) \
+  asm volatile("vmovdqu" SIZE " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*memory), "Yk"(bits) : "memory")
     PF_BY_SIZE(PF_LOAD);
     return slice<0, N>(v);
 #else
 #if PF_AVX2
     if constexpr (sizeof(T) >= 4) {
-      asm("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(*memory), "x"(cast<Int<T>>(as_mask<N>(where))));
+      const auto m = cast<Int<T>>(as_mask<N>(where));
+      asm volatile("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(*memory), "x"(m) : "memory");
       return v;
     }
 #endif
@@ -101,12 +106,14 @@ PF_INLINE void store(T* p, V v, Where where) {
     auto* memory = reinterpret_cast<Memory<sizeof(Padded<T, N>)>*>(p);
 #if PF_AVX512
     const u16 bits = as_bits<N>(where);
-#define PF_STORE(SIZE) asm("vmovdqu" SIZE " %1, %0%{%2%}" : "+m"(*memory) : "v"(padded(v)), "Yk"(bits))
+#define PF_STORE(SIZE) \
+  asm volatile("vmovdqu" SIZE " %1, %0%{%2%}" : "+m"(*memory) : "v"(padded(v)), "Yk"(bits) : "memory")
     PF_BY_SIZE(PF_STORE);
 #else
 #if PF_AVX2
     if constexpr (sizeof(T) >= 4) {
-      asm("vpmaskmovd %1, %2, %0" : "+m"(*memory) : "x"(v), "x"(cast<Int<T>>(as_mask<N>(where))));
+      const auto m = cast<Int<T>>(as_mask<N>(where));
+      asm volatile("vpmaskmovd %1, %2, %0" : "+m"(*memory) : "x"(v), "x"(m) : "memory");
       return;
     }
 #endif
@@ -122,7 +129,7 @@ template <class T, class V, class Where> PF_INLINE void stream(T* p, V v, Where 
 #if PF_AVX
   if constexpr (same<Where, Full> && sizeof(V) >= 16)
     if (reinterpret_cast<u64>(p) % sizeof(V) == 0) {
-      asm("vmovntps %1, %0" : "=m"(*reinterpret_cast<V*>(p)) : "v"(v));
+      asm volatile("vmovntps %1, %0" : "=m"(*reinterpret_cast<V*>(p)) : "v"(v) : "memory");
       return;
     }
 #endif
