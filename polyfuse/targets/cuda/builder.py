@@ -33,7 +33,7 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
 
     types = facts["types"]
     signature = dict(zip(function.arg_names, types, strict=True))
-    aligned = [(at, facts["alignment"]) for at, kind in enumerate(types) if kind.startswith("*")]
+    aligned = list(enumerate(facts["alignments"]))
     variants = [aligned, aligned + facts["round_sizes"]] if facts["round_sizes"] else [aligned]
     options = {**_OPTIONS, "num_warps": facts["warps"]}
     compiled = []

@@ -58,7 +58,10 @@ def emit(launch: Launch, overlaps: bool) -> Source:
                 key = number.name, number.dtype
                 scope.known[key] = scope.assign(number.name, f"{known[key]}.to(tl.float32)")
         grid = _write_nests(kernel, tilings, scope, joins, warps * WARP)
-    facts = _signature(kernel, grid) | {"warps": warps, "overlaps": overlaps}
+    facts = _signature(kernel, grid, launch.settings["vector"]) | {
+        "warps": warps,
+        "overlaps": overlaps,
+    }
     return Source(name, f"{_IMPORTS}\n{joins.out.text()}{out.text()}", facts=facts)
 
 
@@ -82,7 +85,7 @@ def _write_nests(
     return first
 
 
-def _signature(kernel: Kernel, grid: Index) -> dict[str, Any]:
+def _signature(kernel: Kernel, grid: Index, lanes: int) -> dict[str, Any]:
     """What a build and a launch need to know of the parameters, which `grid` calls a0, a1, ..."""
     types = [scalars.pointer_type(buffer.dtype) for buffer in kernel.buffers]
     places = {size: at for at, size in enumerate(kernel.sizes, len(types))}
@@ -91,9 +94,13 @@ def _signature(kernel: Kernel, grid: Index) -> dict[str, Any]:
     renamed = {size: Size(f"a{at}", size.low, size.hint).index for size, at in places.items()}
     # Vectors need round strides, so there is a second build for sizes as round as the first seen.
     factors = ([at, math.gcd(size.hint, _ROUND)] for size, at in places.items())
+    # Triton makes each vector as long as its pointer's alignment allows, and moves the tile through
+    # shared memory between vectors of different lengths. So no more is promised than `lanes` need.
     return {
         "types": types,
-        "alignment": min(kernel.alignment, _ROUND),
+        "alignments": [
+            min(kernel.alignment, lanes * x.dtype.itemsize, _ROUND) for x in kernel.buffers
+        ],
         "round_sizes": [[at, factor] for at, factor in factors if factor >= _ROUND // 2],
         "grid": str(grid.substitute(renamed)),
     }

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -61,6 +62,20 @@ class Extent:
     loops: bool
 
 
+def gathered(reductions: Sequence[Reduce]) -> list[Reduce]:
+    """A stage's reductions, with the simple ones made one so that they share their barriers."""
+    simple = [fold for fold in reductions if fold.combiner.op is not None]
+    if len(simple) < 2:
+        return list(reductions)
+
+    def join(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
+        return [fold.combiner([a], [b])[0] for fold, a, b in zip(simple, left, right, strict=True)]
+
+    combiner = Combiner.of("each", [fold.combiner.identity[0] for fold in simple], join)
+    values, results = zip(*((fold.values[0], fold.results[0]) for fold in simple), strict=True)
+    return [Reduce(combiner, values, results), *(fold for fold in reductions if fold not in simple)]
+
+
 def _listed(items: Sequence[object]) -> str:
     return ", ".join(map(str, items))
 
@@ -114,8 +129,12 @@ class Fold:
     def finish(self) -> None:
         """After the loop of a reduction: join the lanes."""
         state, shape = self._state, self._extent.row_shape
-        for dimension in reversed(self._extent.dimensions):
-            if self._moments and dimension == self._extent.dimensions[0]:
+        dimensions = self._extent.dimensions
+        if len(dimensions) > 1 and not shape:
+            lanes = math.prod(self._extent.shape)
+            state, dimensions = [Tile(f"tl.reshape({tile}, [{lanes}])") for tile in state], (0,)
+        for dimension in reversed(dimensions):
+            if self._moments:
                 text = f"lib.total_moments({_listed(state)}, {dimension}, {bool(shape)})"
             else:
                 join = self._joins.name(self._fold.combiner)

@@ -112,7 +112,7 @@ class _Libdevice:
     erf, erfc, rsqrt = map(_in_f64, (torch.erf, torch.erfc, torch.rsqrt))
     atan2, pow = map(_in_f64, (torch.atan2, torch.pow))
     floor, ceil, trunc, rint = map(_elementwise, (np.floor, np.ceil, np.trunc, np.rint))
-    sqrt_rn, fmod, fma = map(_elementwise, (np.sqrt, np.fmod, _fma))
+    sqrt_rn, fmod, fma, copysign = map(_elementwise, (np.sqrt, np.fmod, _fma, np.copysign))
 
 
 def _part(tiles: Sequence[Any], axis: int, run: slice) -> list[Any]:
@@ -129,7 +129,7 @@ class _Intrinsics:
 
     divide = _elementwise(np.divide)
     rough_reciprocal = _elementwise(np.reciprocal)
-    rough_exp = _elementwise(np.exp)
+    rough_exp2 = _elementwise(np.exp2)
     to_bf16 = _elementwise(_to_bf16, tl.bfloat16)
     from_bf16 = _elementwise(_from_bf16, tl.float32)
     round_to_bf16 = _elementwise(lambda x: _from_bf16(_to_bf16(x)))

@@ -61,12 +61,9 @@ def rough_reciprocal(x):
 
 
 @triton.jit
-def rough_exp(x):
-    """exp(x) for an f32 of at most 0, to about 1 ulp of 1."""
-    power = x * 1.4426950408889634
-    return tl.inline_asm_elementwise(
-        "ex2.approx.ftz.f32 $0, $1;", "=r,r", [power], tl.float32, True, 1
-    )
+def rough_exp2(x):
+    """2^x for an f32 of at most 0, to about 1 ulp of 1."""
+    return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit

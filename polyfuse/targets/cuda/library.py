@@ -5,6 +5,7 @@ Build workers import this: keep torch out.
 
 import triton
 import triton.language as tl
+from triton.language.extra import libdevice
 
 from polyfuse.targets.cuda import intrinsics as gpu
 
@@ -19,6 +20,23 @@ def floor_divide(a, b):
 def floor_modulo(a, b):
     rest = a % b
     return tl.where(rest < 0, rest + b, rest)
+
+
+@triton.jit
+def erf_beside_one(x):
+    """erf of an f32 to about 1 ulp of 1, which is all that `1 + erf(x)` keeps, at half the cost.
+
+    The polynomial is a minimax fit of log2(erfc(t)) / t, weighted by its effect on erfc.
+    """
+    t = tl.abs(x)
+    p = tl.fma(t, -4.5356504e-05, 0.0004454904)
+    p = tl.fma(p, t, -0.001489386)
+    p = tl.fma(p, t, -0.0007747198)
+    p = tl.fma(p, t, 0.028253758)
+    p = tl.fma(p, t, -0.14848165)
+    p = tl.fma(p, t, -0.9184164)
+    p = tl.fma(p, t, -1.6279086)
+    return libdevice.copysign(1.0 - gpu.rough_exp2(p * t), x)
 
 
 @triton.jit
@@ -60,7 +78,8 @@ def total_moments(mean, squares, count, axis: tl.constexpr, keep_dims: tl.conste
 @triton.jit
 def join_softmax(top, total, other_top, other_total):
     """Join f32 states of an online softmax. The largest term is 1, so a rough exp will do."""
-    shrink = gpu.rough_exp(tl.where(top == other_top, 0.0, tl.abs(top - other_top) * -1.0))
+    gap = tl.where(top == other_top, 0.0, tl.abs(top - other_top))
+    shrink = gpu.rough_exp2(gap * -1.4426950408889634)
     total = tl.where(top < other_top, total * shrink + other_total, other_total * shrink + total)
     return tl.maximum(top, other_top, propagate_nan=tl.PropagateNan.ALL), total
 

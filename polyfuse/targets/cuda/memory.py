@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 
-from polyfuse.sdk import Buffer, Const, DType, Load, Op, Slot, Store
+from polyfuse.sdk import Buffer, Const, DType, Load, Loop, Op, Slot, Store
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
 
@@ -26,7 +26,8 @@ class Lanes:
 class Memory:
     """Stores are put off for as long as they can be, so that all loads are in flight together."""
 
-    def __init__(self, scope: Scope) -> None:
+    def __init__(self, nest: Loop, scope: Scope) -> None:
+        self._written = {x.buffer for x in nest.accesses if isinstance(x, Store)}
         self._scope = scope
         self._waiting: list[tuple[Store, Lanes]] = []
         self._unordered: set[tuple[Buffer, str]] = set()  # accesses since the last barrier
@@ -76,7 +77,8 @@ class Memory:
             zero = Const(0, DType.I8) if load.dtype.is_bool else Const(0, load.dtype)
             extras = f", {scalars.constant(zero)}{extras}"
         text = f"tl.load({', '.join(map(str, arguments))}{extras})" + " != 0" * load.dtype.is_bool
-        return self._scope.assign(f"{self._scope.known[load.buffer]}_at", text, shape)
+        define = self._scope.assign if load.buffer in self._written else self._scope.share
+        return define(f"{self._scope.known[load.buffer]}_at", text, shape)
 
     def store(self, store: Store, lanes: Lanes) -> None:
         self._waiting.append((store, lanes))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 
@@ -27,17 +26,16 @@ from polyfuse.sdk import (
     access,
     as_index,
     ceil_divide,
-    operands,
     product,
 )
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.folds import Extent, Fold, Joins
+from polyfuse.targets.cuda.folds import Extent, Fold, Joins, gathered
 from polyfuse.targets.cuda.geometry import Tiling
 from polyfuse.targets.cuda.memory import Lanes, Memory
+from polyfuse.targets.cuda.operations import WIDE_TILE, Operations
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
 
-_WIDEST_VECTOR = 16
-_WIDE_TILE = 4  # elements a thread
+_WIDEST_VECTOR = 8  # elements
 
 
 class NestWriter:
@@ -47,12 +45,12 @@ class NestWriter:
         self, nest: Loop, tiling: Tiling, scope: Scope, joins: Joins, threads: int
     ) -> None:
         self._nest, self._tiling, self._scope, self._joins = nest, tiling, scope, joins
-        self._threads, self._memory = threads, Memory(scope)
+        self._threads, self._memory = threads, Memory(nest, scope)
         self._row_rank = _count_blocked(tiling.rows)
         self._rank = self._row_rank + max(map(_count_blocked, tiling.stages), default=0)
         self._blocks = dict(zip(nest.stages, tiling.stages, strict=True))
-        self._written = {x.buffer for x in nest.accesses if isinstance(x, Store)}
-        self._stored_as_bf16 = _needed_as_bf16(nest)
+        self._operations = Operations(nest, scope, threads)
+        self._locals: dict[Buffer, Value] = {}
         self._sums: dict[Buffer, tuple[Tile, Loop]] = {}
         self._stage: Loop | None = None
         self._contiguous: Axis | None = None
@@ -114,8 +112,8 @@ class NestWriter:
         if self._nest.stages or len(self._nest.axes) != 1:
             return False
         extent, block = self._nest.axes[0].extent, self._tiling.rows[0]
-        is_long = extent.hint >= 8 * block and block >= _WIDE_TILE * self._threads
-        return is_long and access.divisor(extent) % (_WIDEST_VECTOR // 2) != 0
+        is_long = extent.hint >= 8 * block and block >= WIDE_TILE * self._threads
+        return is_long and access.divisor(extent) % _WIDEST_VECTOR != 0
 
     def _shape(self, blocks: Sequence[int], first: int) -> tuple[int, ...]:
         blocked = tuple(block for block in blocks if block > 1)
@@ -150,21 +148,24 @@ class NestWriter:
                     f"[{', '.join(':' if d == dimension else 'None' for d in range(self._rank))}]"
                 )
             shape = self._shape([block], dimension)
-            tiles.append(scope.assign(axis.name, f"{start} + {text}" if start else text, shape))
+            tiles.append(scope.share(axis.name, f"{start} + {text}" if start else text, shape))
             scope.known[axis], dimension = tiles[-1], dimension + 1
             if access.divisor(axis.extent) % block:
                 inside = f"{tiles[-1]} < {scope.index(axis.extent)}"
-                masks.append(scope.assign(f"{axis.name}_inside", inside, shape))
+                masks.append(scope.share(f"{axis.name}_inside", inside, shape))
         return Lanes(common_shape(tiles), tuple(masks))
 
     def _write_stage(self, stage: Loop, rows: Lanes) -> None:
         scope, blocks = self._scope, self._blocks[stage]
         pairs = list(zip(stage.axes, blocks, strict=True))
         looped = [axis for axis, block in pairs if not fits(axis.extent, block)]
-        dimensions = tuple(range(self._row_rank, self._rank)) if _count_blocked(blocks) else ()
+        if not self._row_rank:
+            self._rank = _count_blocked(blocks)
+        dimensions = tuple(range(self._rank - _count_blocked(blocks), self._rank))
         extent = Extent(self._stage_shape(rows.shape, blocks), rows.shape, dimensions, bool(looped))
-        statements = (s for s in stage.body if isinstance(s, (Reduce, Scan)))
-        folds = {fold: Fold(fold, scope, self._joins, extent) for fold in statements}
+        scans = {s: Fold(s, scope, self._joins, extent) for s in stage.body if isinstance(s, Scan)}
+        reductions = gathered([s for s in stage.body if isinstance(s, Reduce)])
+        folds = [Fold(reduction, scope, self._joins, extent) for reduction in reductions]
         self._memory.flush()
         self._stage = stage
         with ExitStack() as loops:
@@ -176,21 +177,15 @@ class NestWriter:
                     loops.enter_context(self._memory.block(f"for {starts[-1]} in {steps}:"))
             lanes = self._enter(stage.axes, blocks, starts, rows)
             for statement in stage.body:
-                if isinstance(statement, Reduce):
-                    folds[statement].accumulate(conjunction(lanes.masks[len(rows.masks) :]))
-                elif isinstance(statement, Scan):
-                    folds[statement].scan()
-                else:
-                    self._write_statement(statement, lanes)
+                self._write_statement(statement, lanes)
+                if isinstance(statement, Scan):
+                    scans[statement].scan()
+            for fold in folds:
+                fold.accumulate(conjunction(lanes.masks[len(rows.masks) :]))
             self._memory.flush()
         self._stage = None
-        # The next stage defines its axes again, so what was derived from these is stale.
-        stale = [k for k in scope.known if isinstance(k, tuple) and _mentions(k[0], stage.axes)]
-        for key in stale:
-            del scope.known[key]
-        for statement, fold in folds.items():
-            if isinstance(statement, Reduce):
-                fold.finish()
+        for fold in folds:
+            fold.finish()
 
     def _range(self, extent: Index, block: int, innermost: bool) -> str:
         limit = self._scope.typed(extent) if extent.hint >= 1 << 30 else self._scope.index(extent)
@@ -210,55 +205,38 @@ class NestWriter:
         scope = self._scope
         match statement:
             case Op():
-                self._write_op(statement)
+                self._operations.write(statement)
+            case Reduce() | Scan():
+                for value in statement.values:
+                    self._operations.tile(value)
             case Load():
-                scope.known[statement] = self._load(statement, lanes)
+                self._load(statement, lanes)
             case Store():
                 self._store(statement, lanes)
             case IndexTest():
                 tile = scope.test(statement.index)
-                scope.known[statement] = scope.assign("holds", tile, tile.shape)
+                scope.known[statement] = scope.share("holds", tile, tile.shape)
             case IndexValue():
                 small = max(map(abs, statement.index.interval)) < 2**31
                 wide = statement.dtype is DType.I64 and scope.index_type is DType.I32 and not small
                 tile = scope.index(statement.index, wide)
                 text = f"tl.cast({tile}, {scalars.type_name(statement.dtype)})"
-                scope.known[statement] = scope.assign("position", text, tile.shape)
+                scope.known[statement] = scope.share("position", text, tile.shape)
             case Indirect():
                 tile, top = scope.value(statement.value), scope.index(statement.extent - 1)
                 text = f"tl.maximum(tl.minimum({tile}, {top}), 0)"
                 text += f".to({scalars.type_name(scope.index_type)})"
-                scope.known[statement] = scope.assign(statement.name, text, tile.shape)
+                scope.known[statement] = scope.share(statement.name, text, tile.shape)
 
-    def _write_op(self, op: Op) -> None:
-        scope, first = self._scope, op.args[0]
-        if _narrows_to_bf16(op) and op not in self._stored_as_bf16:
-            return
-        if op.op == "cast" and isinstance(first, Op) and _narrows_to_bf16(first):
-            tile = scope.value(first.args[0])
-            scope.known[op] = scope.assign("rounded", f"gpu.round_to_bf16({tile})", tile.shape)
-            return
-        tiles = [None if isinstance(arg, Const) else scope.value(arg) for arg in op.args]
-        shape = common_shape(tiles)
-        wide = math.prod(shape) >= _WIDE_TILE * self._threads
-        text = scalars.expression(op, [tile and tile.text for tile in tiles], wide)
-        scope.known[op] = scope.assign(op.dtype.text if op.op == "cast" else op.op, text, shape)
-
-    def _load(self, load: Load, lanes: Lanes) -> Tile:
-        known = self._scope.known
-        if load.buffer.role is Role.LOCAL:
-            tile = known[load.buffer]
-            return tile if load.mask is None else self._or_zero(tile, [load.mask], load.dtype)
-        # A row that fits in registers is loaded once for all the stages.
-        plain = load.mask is None and not any(isinstance(s, Indirect) for s in load.address.symbols)
-        stage = self._stage
-        key = (load.buffer, load.address, stage and (stage.axes, tuple(self._blocks[stage])))
-        if not (plain and load.buffer not in self._written and key in known):
+    def _load(self, load: Load, lanes: Lanes) -> None:
+        if load.buffer.role is not Role.LOCAL:
             tile = self._memory.load(load, lanes, self._streams(load), self._eviction(load))
-            if not plain:
-                return tile
-            known[key] = tile
-        return known[key]
+            self._scope.known[load] = tile
+        elif load.mask is None:
+            self._operations.alias(load, self._locals[load.buffer])
+        else:
+            tile = self._operations.tile(self._locals[load.buffer])
+            self._scope.known[load] = self._or_zero(tile, [load.mask], load.dtype)
 
     def _or_zero(self, tile: Tile, masks: Sequence[Value | Tile | None], dtype: DType) -> Tile:
         mask = conjunction(self._scope.value(m) if isinstance(m, Value) else m for m in masks)
@@ -286,10 +264,11 @@ class NestWriter:
         return "evict_first" if self._stage is readers[-1] else "evict_last"
 
     def _store(self, store: Store, lanes: Lanes) -> None:
-        value = self._scope.value(store.value)
         if store.buffer.role is Role.LOCAL:
-            self._scope.known[store.buffer] = value
-        elif store.buffer in self._sums:
+            self._locals[store.buffer] = store.value
+            return
+        value = self._operations.tile(store.value)
+        if store.buffer in self._sums:
             term = self._or_zero(value, [*lanes.masks, store.mask], store.buffer.dtype)
             self._scope.out.line(f"{self._sums[store.buffer][0]} += {term}")
         else:
@@ -303,17 +282,3 @@ def fits(extent: Index, block: int) -> bool:
 
 def _count_blocked(blocks: Sequence[int]) -> int:
     return sum(block > 1 for block in blocks)
-
-
-def _mentions(item: object, axes: Sequence[Axis]) -> bool:
-    return not getattr(item, "symbols", frozenset()).isdisjoint(axes)
-
-
-def _narrows_to_bf16(op: Op) -> bool:
-    return op.op == "cast" and op.dtype is DType.BF16
-
-
-def _needed_as_bf16(nest: Loop) -> set[Value]:
-    """The values that something reads other than a cast, which can round in f32."""
-    readers = (s for s in nest.statements() if not (isinstance(s, Op) and s.op == "cast"))
-    return {value for statement in readers for value in operands(statement)}

@@ -52,7 +52,8 @@ def literal(value: Const) -> str:
     """A constant beside a value of its type: a bare number, where Triton reads that rightly."""
     number = value.value
     ordinary = 1e-37 < abs(number) < 1e38 or (number == 0 and math.copysign(1, number) > 0)
-    if value.dtype is DType.I32 or (value.dtype is DType.F32 and ordinary):
+    small = value.dtype in (DType.I32, DType.I64) and abs(number) < 2**31
+    if small or (value.dtype is DType.F32 and ordinary):
         return repr(number)
     return constant(value)
 
@@ -62,7 +63,7 @@ def expression(op: Op, names: Sequence[str | None], wide: bool = False) -> str:
 
     `wide` says that each thread holds several elements of the result.
     """
-    bare = (op.op in _INFIX or op.op == "select") and any(names)
+    bare = (op.op in _INFIX or op.op == "select") and any(names[-2:])
     args = [name or _spelt(arg, bare) for name, arg in zip(names, op.args, strict=True)]
     source = op.args[-1].dtype
     if op.op in _INFIX:

@@ -10,7 +10,14 @@ from typing import Any
 
 from polyfuse.sdk import Kernel, Launch, Loop, Names, Schedule, split_reduction
 from polyfuse.targets.cuda import rewrites
-from polyfuse.targets.cuda.tilings import Piece, Style, Tiler, fits_registers, has_locals
+from polyfuse.targets.cuda.tilings import (
+    Piece,
+    Style,
+    Tiler,
+    fits_registers,
+    has_locals,
+    vector_length,
+)
 
 STYLES = (
     Style(),
@@ -22,7 +29,7 @@ STYLES = (
     Style(warps=0.5, depth=2),
     Style(spread=2),
     Style(spread=0.5),
-    Style(otherwise=True),
+    *(Style(reverse=name) for name in ("align", "flat", "registers", "vector", "wide", "window")),
 )
 _GRANULE = 128
 
@@ -61,10 +68,19 @@ def schedule(kernel: Kernel, processors: int, style: Style) -> Schedule:
             replace(
                 kernel, name=kernel.name + f"_{at}" * (at > 0), nests=tuple(p.nest for p in pieces)
             ),
-            {"warps": warps, "nests": [asdict(piece.tiling) for piece in pieces]},
+            {
+                "warps": warps,
+                "vector": _vector(pieces, style),
+                "nests": [asdict(piece.tiling) for piece in pieces],
+            },
         )
         for at, ((_, warps), pieces) in enumerate(sorted(groups.items(), key=lambda item: item[0]))
     ]
+
+
+def _vector(pieces: Sequence[Piece], style: Style) -> int:
+    length = max(vector_length(piece.nest) for piece in pieces)
+    return 8 if style.decide("vector", length == 8) else 4
 
 
 class _Planner:

@@ -70,6 +70,12 @@ class Scope:
         self.out.line(f"{name} = {text}")
         return Tile(name, shape)
 
+    def share(self, wish: str, text: object, shape: tuple[int, ...] = ()) -> Tile:
+        """A variable for a pure expression. Stages that fit in registers often repeat one."""
+        if str(text) not in self.known:
+            self.known[str(text)] = self.assign(wish, text, shape)
+        return self.known[str(text)]
+
     def value(self, value: Value) -> Tile:
         if isinstance(value, Const):
             return Tile(scalars.constant(value))
@@ -94,21 +100,19 @@ class Scope:
     def _term(self, atoms: Sequence[Any], factor: int, wide: bool) -> Tile:
         tiles = [self._atom(atom, wide) for atom in atoms]
         texts = [str(factor)] * (factor != 1) + [tile.text for tile in tiles]
-        return Tile(" * ".join(texts), common_shape(tiles))
+        return Tile(" * ".join(texts).replace("-1 * ", "-"), common_shape(tiles))
 
     def _atom(self, atom: Any, wide: bool) -> Tile:
         if not isinstance(atom, Compound):
             tile = self.known[atom]
             return Tile(f"{tile}.to(tl.int64)", tile.shape) if wide else tile
-        if (atom, wide) not in self.known:
-            left, right = self.index(atom.left, wide), self.index(atom.right, wide)
-            if atom.op in ("min", "max"):
-                wish, text = atom.op + "imum", f"tl.{atom.op}imum({left}, {right})"
-            else:
-                wish = "quotient" if atom.op == "//" else "remainder"
-                text = _division(atom, left, right)
-            self.known[atom, wide] = self.assign(wish, text, common_shape([left, right]))
-        return self.known[atom, wide]
+        left, right = self.index(atom.left, wide), self.index(atom.right, wide)
+        if atom.op in ("min", "max"):
+            wish, text = atom.op + "imum", f"tl.{atom.op}imum({left}, {right})"
+        else:
+            wish = "quotient" if atom.op == "//" else "remainder"
+            text = _division(atom, left, right)
+        return self.share(wish, text, common_shape([left, right]))
 
     def test(self, index: Index) -> Tile:
         """`index >= 0`, in a form that shows Triton where a whole vector has one answer."""

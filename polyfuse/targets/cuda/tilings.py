@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from polyfuse.sdk import Axis, Index, Indirect, Loop, Role, access
+from polyfuse.sdk import Axis, Index, Indirect, Load, Loop, Role, Store, access
 from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
@@ -22,7 +22,10 @@ class Style:
     warps: float = 1
     depth: float = 1  # elements a thread
     spread: float = 1  # programs that share a long stage; the width of a transposing tile
-    otherwise: bool = False  # take the other side of the nest's closest decision
+    reverse: str = ""  # the name of a decision to take the other way
+
+    def decide(self, name: str, default: bool) -> bool:
+        return default != (name == self.reverse)
 
 
 @dataclass(frozen=True)
@@ -75,15 +78,24 @@ def _share_out(axes: Sequence[Axis], budget: int, given: dict[Axis, int]) -> lis
     return [blocks[axis] for axis in axes]
 
 
-def _itemsize(nest: Loop) -> int:
-    """The size of the narrowest of the elements that most of the traffic is made of."""
+def _main_accesses(nest: Loop) -> list[Load | Store]:
+    """The accesses that most of the traffic is made of."""
     accesses = [x for x in nest.accesses if x.buffer.role is not Role.LOCAL]
-    sizes = [x.buffer.dtype.itemsize for x in accesses]
-    reach = [
-        math.prod(s.extent.hint for s in x.address.symbols if isinstance(s, Axis)) for x in accesses
-    ]
-    main = [size for size, n in zip(sizes, reach, strict=True) if 4 * n >= max(reach)]
-    return max(min(main, default=4), 2)
+    axes = ([s for s in x.address.symbols if isinstance(s, Axis)] for x in accesses)
+    reach = [math.prod(axis.extent.hint for axis in group) for group in axes]
+    points = nest.extent.hint * max((stage.extent.hint for stage in nest.stages), default=1)
+    most = min(max(reach, default=0), points)
+    return [x for x, n in zip(accesses, reach, strict=True) if 4 * n >= most]
+
+
+def _itemsize(nest: Loop) -> int:
+    return max(min((x.buffer.dtype.itemsize for x in _main_accesses(nest)), default=4), 2)
+
+
+def vector_length(nest: Loop) -> int:
+    """Elements in one access of a thread. A load may be over 16 bytes, but a store may not."""
+    stored = (x.buffer.dtype.itemsize for x in _main_accesses(nest) if isinstance(x, Store))
+    return VECTOR_BYTES // min(max([_itemsize(nest), *stored]), 4)
 
 
 def _gathers_rows(nest: Loop) -> bool:
@@ -123,9 +135,10 @@ class Tiler:
 
     def _pointwise(self, nest: Loop) -> Piece:
         if len(nest.axes) > 1:
-            if (across := access.transposed_axis(nest)) is not None:
+            across = access.transposed_axis(nest)
+            if across is not None and self.style.decide("flat", True):
                 return self._transposing(nest, across)
-            if self._has_ragged_rows(nest) != self.style.otherwise:
+            if self._has_ragged_rows(nest) and self.style.decide("align", True):
                 return self._rows(rewrites.sink_last_axis(nest))
         warps = self._warps(4)
         plenty = typical(nest.extent) / (2 * self.processors * warps * WARP)
@@ -152,9 +165,9 @@ class Tiler:
         if has_locals(nest) or longest > 64 or typical(nest.extent) < 64 * self.processors:
             return False
         ragged = any(len(stage.axes) > 1 for stage in nest.stages)
-        return (
-            ragged or (longest <= 16 and access.is_column_reduction(nest))
-        ) != self.style.otherwise
+        return self.style.decide(
+            "window", ragged or (longest <= 16 and access.is_column_reduction(nest))
+        )
 
     def _window(self, nest: Loop) -> Piece:
         warps = self._warps(4)
@@ -171,7 +184,9 @@ class Tiler:
             pairs = zip(stage.axes, _share_out(stage.axes, budget, {}), strict=True)
             return math.prod(_waste(axis.extent, block) for axis, block in pairs) > 1.15
 
-        flat = [s for s in nest.stages if has_locals(nest) or is_wasteful(s)]
+        flat = [
+            s for s in nest.stages if has_locals(nest) or self.style.decide("flat", is_wasteful(s))
+        ]
         nest = rewrites.flatten(nest, stages=flat)
         return nest, [
             _share_out(stage.axes, budget, {})
@@ -185,10 +200,10 @@ class Tiler:
         longest = power_above(max(typical(stage.extent) for stage in nest.stages))
         reuses = len(nest.stages) > 1
         if has_locals(nest) or (
-            fits_registers(nest) and (reuses or longest <= 4096) != self.style.otherwise
+            fits_registers(nest) and self.style.decide("registers", reuses or longest <= 4096)
         ):
             return self.in_registers(nest)
-        if self._aligned:
+        if self._aligned and self.style.decide("align", True):
             nest = rewrites.align_stages(nest)
         # Fewer, larger programs keep the rows that will be loaded again in the L2 cache.
         warps = self._warps(min(32 if reuses else 8, max(longest // (8 * WARP), 4)))
@@ -218,7 +233,9 @@ class Tiler:
         itemsize, warps = _itemsize(nest), self._warps(4)
         budget = warps * WARP * self._depth(16)
         longest = power_above(max(typical(stage.extent) for stage in nest.stages))
-        width = max(256 // itemsize, budget // longest) * (4 if self.style.otherwise else 1)
+        width = max(256 // itemsize, budget // longest) * (
+            4 if self.style.decide("wide", False) else 1
+        )
         # With few rows, narrower tiles make more programs. A sector of memory is 32 bytes.
         width = min(
             width, budget, max(power_below(typical(nest.extent) / self.processors), 32 // itemsize)
@@ -242,7 +259,7 @@ class Tiler:
         wanted = 8 * self.processors * self.style.spread
         if access.is_column_reduction(nest):
             tiles = math.ceil(rows * _itemsize(nest) / 256)
-            worthwhile = steps // 64 if steps >= 512 and rows * steps >= 1 << 18 else 1
+            worthwhile = steps // 64 if steps >= 512 and rows * steps >= 1 << 21 else 1
         else:
             tiles, worthwhile = rows, steps // 8192 if steps >= 32768 else 1
         return max(min(int(wanted / tiles), worthwhile), 1)

@@ -84,6 +84,31 @@ def test_halves_round_to_nearest_even(agrees, device):
     agrees(kernel("f32", len(a), expressions), device, (a, a.flip(0)))
 
 
+def test_bf16_keeps_each_rounding_through_selects_and_stages(agrees, device):
+    text = """
+kernel k(x: f32[4, 512], h: bf16[4, 512]) -> (y: f32[4, 512], z: bf16[4, 512], top: f32[4]):
+  local kept: bf16[512]
+  parallel i < 4:
+    for j < 512:
+      chosen = select(x[i, j] < 0.0, bf16(x[i, j]), select(j < 9, bf16(0.3), h[i, j]))
+      kept[j] = chosen
+      best = reduce max(f32(bf16(max(-f32(h[i, j]), 0.3))))
+    top[i] = best
+    for j < 512:
+      y[i, j] = f32(kept[j]) + f32(bf16(-f32(kept[j]) * best))
+      z[i, j] = select(j < 100, kept[j], h[i, j])
+"""
+    agrees(text, device, (torch.randn(4, 512), torch.randn(4, 512).bfloat16()))
+
+
+def test_one_plus_erf_is_accurate_on_its_shorter_path(agrees, device):
+    x = torch.cat([torch.linspace(-7, 7, 20000), torch.tensor(SPECIAL)])
+    text = kernel("f32", len(x), [("f32", "erf(a) + 1.0")])
+    program = agrees(text, device, (x, x), tolerance=1.5e-7)
+    assert "erf_beside_one" in program.kernels[0].sources[0].text
+    assert program([torch.full_like(x, -9, device=device)] * 2)[0].unique().tolist() == [0]
+
+
 def test_division_of_wide_tiles_is_correctly_rounded(agrees, gpu):
     count = 1 << 24
     text = kernel("f32", count, [("f32", "a / b"), ("f32", "a / 3.0"), ("f32", "1.0 / b")])
