@@ -33,6 +33,12 @@ class Untestable(Exception):
     """torch gives no answer to compare with."""
 
 
+def one_line(error: Exception) -> str:
+    """An error in brief. Dynamo wraps the one that a backend raised."""
+    cause = getattr(error, "inner_exception", error)
+    return f"{type(cause).__name__}: {' '.join(str(cause).split())[:400]}"
+
+
 @dataclass(frozen=True)
 class Case:
     """`run` raises if the case fails. `sources` are what it will build, if that is known."""

@@ -9,7 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 
 from polyfuse.core.runtime.builds import build_all
-from polyfuse_conformance.bench import Bench, Case, Unsupported, Untestable, Wrong
+from polyfuse_conformance.bench import Bench, Case, Unsupported, Untestable, Wrong, one_line
 from polyfuse_conformance.ir import accesses, folds, random_kernels, scalars
 from polyfuse_conformance.records import Outcome, Settings, Status
 
@@ -56,5 +56,4 @@ def run(case: Case, bench: Bench) -> Outcome:
     except Wrong as wrong:
         return Outcome(Status.FAILED, str(wrong))
     except Exception as error:
-        summary = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0]}"
-        return Outcome(Status.FAILED, f"{summary}\n\n{traceback.format_exc(limit=-12)}")
+        return Outcome(Status.FAILED, f"{one_line(error)}\n\n{traceback.format_exc(limit=-12)}")

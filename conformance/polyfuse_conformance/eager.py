@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from polyfuse.core.capture.backend import Backend
 from polyfuse.core.ir.dtypes import DType
@@ -50,8 +51,10 @@ class Trial:
 
     def check(self, *inputs: Any) -> None:
         """Raise unless values, types, strides, aliases and mutations are eager's."""
-        tensors = [x for x in tree_leaves(inputs) if isinstance(x, Tensor)]
-        self.bench.require(DType.of(x.dtype) for x in tensors)
+        if self.bench.capabilities.dtypes != frozenset(DType):
+            with _DTypesSeen() as seen:
+                self.observe(self.function, inputs)
+            self.bench.require(seen.dtypes)
         # Compiled code runs first, so that it cannot find the answer in memory that eager freed.
         got = self.observe(self.compiled, inputs)
         synchronize()
@@ -139,6 +142,19 @@ class Trial:
         if self.signed_zeros:
             same &= got.signbit() == want.signbit()
         return same | (got.isnan() & want.isnan())
+
+
+class _DTypesSeen(TorchFunctionMode):
+    """Notes the type of every tensor that a function makes."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.dtypes: set[DType | None] = set()
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        result = func(*args, **(kwargs or {}))
+        self.dtypes.update(DType.of(x.dtype) for x in tree_leaves(result) if isinstance(x, Tensor))
+        return result
 
 
 def _plain(tensor: Tensor) -> Tensor:

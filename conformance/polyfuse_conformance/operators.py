@@ -14,7 +14,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind
 from polyfuse.core.runtime.compiler import CompiledProgram
-from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong
+from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong, one_line
 from polyfuse_conformance.eager import Trial
 from polyfuse_conformance.records import Outcome, Status
 from polyfuse_conformance.torch_private import (
@@ -79,7 +79,7 @@ def _run_sample(entry: Any, sample: Any, grad: bool, bench: Bench) -> Outcome:
     try:
         trial.observe(function, inputs)
     except Exception as error:
-        raise Untestable(f"eager raises {_first_line(error)}") from None
+        raise Untestable(f"eager raises {one_line(error)}") from None
     trial.values = before == _generator_state(bench.device) and "empty" not in entry.name
     try:
         trial.check(*inputs)
@@ -90,17 +90,13 @@ def _run_sample(entry: Any, sample: Any, grad: bool, bench: Bench) -> Outcome:
     except (CompilationError, RuntimeError) as error:
         if trial.traces(*inputs):
             raise
-        return Outcome(Status.FALLBACK, f"torch cannot capture it: {_first_line(error)}")
+        return Outcome(Status.FALLBACK, f"torch cannot capture it: {one_line(error)}")
     return _classified(trial)
 
 
 def _generator_state(device: torch.device) -> bytes:
     on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state()]
     return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *on_device))
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {' '.join(str(error).split())[:200]}"
 
 
 def _with_subprograms(compiled: CompiledProgram) -> Iterator[CompiledProgram]:

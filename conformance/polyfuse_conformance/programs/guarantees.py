@@ -2,19 +2,28 @@
 
 from __future__ import annotations
 
+import contextlib
 import sys
 import tempfile
 import warnings
 from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+import polyfuse
+from polyfuse.core.diagnose.replay import KernelReplay
+from polyfuse.core.diagnose.verification import Verification
 from polyfuse.core.errors import PolyfuseWarning
-from polyfuse.core.runtime import registry
+from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.ir.printer import to_text
+from polyfuse.core.runtime import bundle, registry
 from polyfuse.core.runtime.faults import synchronize
-from polyfuse.core.target.interface import Source, Workshop
+from polyfuse.core.target.interface import Launch, Source, Target, Workshop
 from polyfuse_conformance.bench import Bench, Case, Wrong
 from polyfuse_conformance.eager import Trial
 
@@ -27,6 +36,8 @@ def cases() -> Iterator[Case]:
         bad_index_raises_though_its_result_is_unused: False,
         index_buffer_updated_while_a_reduction_reads_it: True,
         tuning_has_no_visible_effect: False,
+        verify_names_the_wrong_kernel: False,
+        a_bundle_replays_alone: False,
         crashed_build_falls_back: False,
     }
     for check, quick in checks.items():
@@ -97,6 +108,42 @@ def tuning_has_no_visible_effect(bench: Bench) -> None:
     with tempfile.TemporaryDirectory() as folder:
         options = {"mode": "max-autotune-no-cudagraphs", "cache_dir": folder}
         Trial(bench, _advance, exact=True, options=options).check(*_advance_inputs(bench))
+
+
+@contextlib.contextmanager
+def _miscompiling(bench: Bench) -> Iterator[Verification]:
+    """What `verify` finds when the target, named "miscompiling", gets one constant wrong."""
+
+    def emit(self: Target, launch: Launch) -> Source:
+        (changed,) = parse(to_text(launch.kernel).replace("3.25", "3.5")).steps
+        assert isinstance(changed, Kernel)
+        return type(bench.target).emit(self, replace(launch, kernel=changed))
+
+    def model(x: Tensor) -> Tensor:
+        return (x.abs() @ x) * 3.25
+
+    x = torch.randn(9, 9, device=bench.device)
+    torch.compiler.reset()
+    if not (sound := polyfuse.verify(model, x, target=bench.settings.target)).ok:
+        raise Wrong(str(sound))
+    with registry.supplied("miscompiling", type("Wrong", (type(bench.target),), {"emit": emit})):
+        yield polyfuse.verify(model, x, target="miscompiling")
+
+
+def verify_names_the_wrong_kernel(bench: Bench) -> None:
+    with _miscompiling(bench) as found:
+        culprit = found.culprit
+    if culprit is None or culprit.stage != "target" or "3.25" not in culprit.ir:
+        raise Wrong(f"verify did not name the kernel that was miscompiled: {found}")
+
+
+def a_bundle_replays_alone(bench: Bench) -> None:
+    with _miscompiling(bench) as found, tempfile.TemporaryDirectory() as folder:
+        saved = bundle.load(found.save(Path(folder, "bundle")))
+        for name, should_fail in (("miscompiling", True), (bench.settings.target, False)):
+            replay = KernelReplay(saved, registry.select(name, bench.device))
+            if ((failure := replay.run(replay.case).failure) is not None) != should_fail:
+                raise Wrong(f"replayed on the target {name!r}, the bundle gives: {failure}")
 
 
 def crashed_build_falls_back(bench: Bench) -> None:

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong
+from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong, one_line
 from polyfuse_conformance.eager import Function, Trial
 from polyfuse_conformance.records import Settings
 from polyfuse_conformance.shrinking import shrink
@@ -83,8 +83,8 @@ def _run(seed: int, bench: Bench) -> None:
             raise
         except Exception as error:
             if not trial.traces(*inputs):
-                raise Untestable(f"torch cannot capture it: {str(error)[:200]}") from None
-            return f"{type(error).__name__}: {' '.join(str(error).split())[:600]}"
+                raise Untestable(f"torch cannot capture it: {one_line(error)}") from None
+            return one_line(error)
         return None
 
     def still_fails(text: str) -> bool:

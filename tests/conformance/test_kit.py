@@ -1,0 +1,48 @@
+"""The documents and the example that a target's author starts from."""
+
+import re
+import runpy
+from dataclasses import fields
+from pathlib import Path
+
+import pytest
+from polyfuse_conformance import catalogue
+from polyfuse_conformance.bench import Bench
+from polyfuse_conformance.records import Settings, Status
+
+from polyfuse import sdk
+from polyfuse.core.runtime import registry
+
+ROOT = Path(__file__).parents[2]
+
+
+def quick_ir_cases():
+    return {
+        case.name: case for case in catalogue.cases(Settings("", cases=("ir/*",))) if case.quick
+    }
+
+
+def test_the_reference_names_all_of_the_sdk():
+    manual = (ROOT / "docs/sdk.md").read_text()
+    names = [*sdk.__all__, *(field.name for field in fields(sdk.Capabilities))]
+    names += [name for name in vars(sdk.Target) if not name.startswith("_")]
+    assert [name for name in names if not re.search(rf"`[^` ]*\b{name}\b", manual)] == []
+    for name, operation in sdk.OPERATIONS.items():
+        assert f"`{name}`" in manual and operation.meaning in manual.replace("\\|", "|")
+
+
+def test_the_tutorials_first_target_passes_its_first_case(tmp_path):
+    tutorial = (ROOT / "docs/writing-a-target.md").read_text()
+    (tmp_path / "abacus.py").write_text(re.search(r"(?s)```python\n(.*?)```", tutorial)[1])
+    with registry.supplied("abacus", runpy.run_path(str(tmp_path / "abacus.py"))["Abacus"]):
+        case = quick_ir_cases()["ir/access/copy_with_tail"]
+        assert catalogue.run(case, Bench(Settings("abacus"))).status is Status.PASSED
+
+
+@pytest.mark.parametrize("target", ["example", "reference"])
+def test_the_quick_kernels_pass(target):
+    bench, cases = Bench(Settings(target)), list(quick_ir_cases().values())
+    catalogue.build_ahead(cases, bench)
+    outcomes = {case.name: catalogue.run(case, bench) for case in cases}
+    assert {n: x.detail for n, x in outcomes.items() if x.status is Status.FAILED} == {}
+    assert sum(x.status is Status.PASSED for x in outcomes.values()) > 0.9 * len(cases)
