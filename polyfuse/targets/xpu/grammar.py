@@ -1,6 +1,7 @@
 """The numbers of the SPIR-V 1.2 instructions and enumerants that Polyfuse uses."""
 
 from enum import IntEnum
+from typing import Any
 
 MAGIC = 0x07230203
 VERSION = 0x00010200
@@ -98,12 +99,18 @@ class Semantics(IntEnum):
     CrossWorkgroupMemory = 0x200
 
 
-# Enumerations of which one member is used.
-PHYSICAL_64 = IntEnum("PHYSICAL_64", {"Physical64": 2})(2)
-OPENCL_MEMORY = IntEnum("OPENCL_MEMORY", {"OpenCL": 2})(2)
-KERNEL_MODEL = IntEnum("KERNEL_MODEL", {"Kernel": 6})(6)
-NO_CONTROL = IntEnum("NO_CONTROL", {"None": 0})(0)
-DONT_UNROLL = IntEnum("DONT_UNROLL", {"DontUnroll": 2})(2)
-ALIGNED = IntEnum("ALIGNED", {"Aligned": 2})(2)
-IMPORT = IntEnum("IMPORT", {"Import": 1})(1)
-NO_ALIAS = IntEnum("NO_ALIAS", {"NoAlias": 4})(4)
+def _enumerant(name: str, number: int) -> int:
+    """The one member that is used of some enumeration."""
+    enumeration: Any = IntEnum
+    member: int = enumeration(name, {name: number})(number)
+    return member
+
+
+PHYSICAL_64 = _enumerant("Physical64", 2)
+OPENCL_MEMORY = _enumerant("OpenCL", 2)
+KERNEL_MODEL = _enumerant("Kernel", 6)
+NO_CONTROL = _enumerant("None", 0)
+DONT_UNROLL = _enumerant("DontUnroll", 2)
+ALIGNED = _enumerant("Aligned", 2)
+IMPORT = _enumerant("Import", 1)
+NO_ALIAS = _enumerant("NoAlias", 4)

@@ -12,10 +12,11 @@ from pathlib import Path
 from typing import Any
 
 _ICD_VARIABLE = "OCL_ICD_FILENAMES"
-# Without these, Intel's compilers approximate f32 division and square roots.
-_BUILD_OPTIONS = {
+# Without these, Intel's compilers approximate f32 division and square roots, and may address a
+# GPU's buffers with 32 bits.
+BUILD_OPTIONS = {
     "opencl": "-cl-fp32-correctly-rounded-divide-sqrt",
-    "level_zero": "-ze-fp32-correctly-rounded-divide-sqrt",
+    "level_zero": "-ze-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required",
 }
 _TBB_LEAVE_POLICY = [2023, 2]  # The oldest release known to have it.
 _QUEUE_CAPSULE = b"SyclQueueRef"  # A capsule keeps a pointer to its name.
@@ -80,7 +81,7 @@ def borrow_queue(address: int) -> Any:
 
 
 def build_options(queue: Any) -> str:
-    return _BUILD_OPTIONS[queue.sycl_device.backend.name]
+    return BUILD_OPTIONS[queue.sycl_device.backend.name]
 
 
 def build(queue: Any, module: bytes, entry: str) -> Any:

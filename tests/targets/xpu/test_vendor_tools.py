@@ -13,7 +13,7 @@ from targets.xpu import harness, samples
 
 from polyfuse.core.runtime import registry
 from polyfuse.sdk import Availability, Kernel, Status, Store
-from polyfuse.targets.xpu import emitter, formulas, schedules
+from polyfuse.targets.xpu import emitter, formulas, schedules, sycl
 from polyfuse.targets.xpu.target import XpuTarget
 
 PVC = harness.GPUS["pvc"]
@@ -59,7 +59,7 @@ def test_the_listing_assembles_to_the_same_valid_module(name, tmp_path):
 
 def ocloc(folder, source, gpu):
     (folder / "module.spv").write_bytes(source.binary)
-    options = "-options", "-cl-fp32-correctly-rounded-divide-sqrt"
+    options = "-options", sycl.BUILD_OPTIONS["level_zero"]
     printed = run(
         folder, "ocloc", "compile", "-file", "module.spv", "-spirv_input", "-device", gpu, *options
     )

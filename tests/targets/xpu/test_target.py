@@ -1,0 +1,167 @@
+"""The target as the core and the user meet it: status, builds, launches and devices' limits."""
+
+import json
+import os
+import subprocess
+import sys
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import support
+import torch
+from targets.xpu import harness, samples
+
+from polyfuse.core.options import Options
+from polyfuse.core.runtime import builds
+from polyfuse.sdk import Availability, BuildError, DType, Launch, Size, TargetError
+from polyfuse.targets.xpu import formulas, sycl
+from polyfuse.targets.xpu.target import XpuTarget
+
+ARC = harness.GPUS["dg2"]
+DOUBLE = "kernel k(x: f32[n]) -> (y: f32[n]):\n  parallel i < n:\n    y[i] = x[i] * 2"
+emulated = pytest.mark.skipif(
+    harness.STATUS.availability is not Availability.EMULATED, reason="the target is not emulated"
+)
+
+
+def source_of(text, target):
+    (kernel,) = harness.flat_kernels(text, target.limits)
+    return target.emit(Launch(kernel))
+
+
+def arc():
+    target = XpuTarget(torch.device("cpu"))
+    target.limits = ARC
+    return target
+
+
+def python(script):
+    clean = {k: v for k, v in os.environ.items() if not k.startswith(("OCL_", "POLYFUSE_TARGET"))}
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=clean)
+    assert done.returncode == 0, done.stderr
+    return done
+
+
+@emulated
+def test_device_xpu_is_emulated_with_one_warning_and_no_setup():
+    done = python("""
+import os, sys, torch, polyfuse
+from polyfuse.targets.xpu.target import XpuTarget
+XpuTarget.status()
+assert "dpctl" not in sys.modules
+x = torch.randn(1 << 17, device=polyfuse.device("xpu"))
+for function in (torch.relu, torch.neg):
+    fast = polyfuse.compile(lambda x: function(x), device="xpu", strict=True)
+    assert torch.equal(fast(x), function(x))
+assert "dpctl" in sys.modules
+""")
+    assert done.stderr.count("is emulated on the CPU") == 1
+
+
+def test_status_says_how_to_install_the_missing_runtime(monkeypatch):
+    monkeypatch.setattr(torch.xpu, "is_available", lambda: False)
+    monkeypatch.setattr(sycl, "cpu_runtime", lambda: None)
+    status = XpuTarget.status()
+    assert status.availability is Availability.UNAVAILABLE
+    assert "pip install" in status.detail
+
+
+@harness.needs_runtime
+@pytest.mark.parametrize("damage", ["truncated", "scrambled"])
+def test_a_malformed_module_fails_its_build_and_nothing_else(damage, monkeypatch):
+    monkeypatch.setenv("POLYFUSE_XPU_VALIDATE", "0")
+    selected = harness.selected()
+    good = source_of(DOUBLE, selected.target)
+    half = len(good.binary) // 8 * 4
+    tail = b"" if damage == "truncated" else good.binary[:half:-1] + b"\0"
+    bad = replace(good, binary=good.binary[:half] + tail)
+    failure, launch = builds.build_all(
+        selected, [bad, good], Options.resolve({"build_timeout": 60})
+    )
+    assert isinstance(failure, BuildError)
+    x = torch.arange(5.0, device=harness.DEVICE)
+    y = torch.empty_like(x)
+    launch(x.data_ptr(), y.data_ptr(), 5)
+    assert y.tolist() == [0, 2, 4, 6, 8]
+
+
+@emulated
+def test_a_failed_launch_is_an_exception():
+    selected = harness.selected()
+    source = source_of(DOUBLE, selected.target)
+    wrong_group = replace(source, facts={**source.facts, "group_size": 1 << 20})
+    (launch,) = builds.build_all(selected, [wrong_group], Options.resolve())
+    x = torch.ones(4)
+    with pytest.raises(TargetError, match="refused to launch polyfuse_k"):
+        launch(x.data_ptr(), torch.empty(4).data_ptr(), 4)
+
+
+@emulated
+def test_on_a_gpu_each_launch_goes_to_torchs_current_stream(monkeypatch):
+    """The GPU's lines, with queues of the CPU runtime standing in for torch's streams."""
+    first = sycl.queue("opencl:cpu")
+    second = type(first)(first.sycl_context, first.sycl_device, property="in_order")
+    current, asked = [first], []
+
+    def current_stream(device):
+        asked.append(current[0])
+        return SimpleNamespace(sycl_queue=current[0].addressof_ref())
+
+    monkeypatch.setattr(torch.xpu, "current_stream", current_stream)
+    selected = replace(harness.selected(), target=XpuTarget(torch.device("xpu", 0)))
+    assert selected.target.capabilities().asynchronous
+    (launch,) = builds.build_all(selected, [source_of(DOUBLE, selected.target)], Options.resolve())
+    x, y = torch.ones(100), torch.zeros(100)
+    current[0] = second
+    launch(x.data_ptr(), y.data_ptr(), 100)
+    second.wait()
+    assert asked[-1] is second
+    assert y.eq(2).all()
+
+
+@emulated
+def test_an_emulated_launch_has_finished_when_a_library_call_reads_it():
+    x = torch.randn(512, 512) / 20
+    support.check(lambda x: ((x.sin() @ x).relu() @ x).exp(), x, target="xpu")
+
+
+@harness.needs_runtime
+def test_a_bad_index_raises_and_the_queue_lives_on():
+    fast, _ = support.compiled(lambda table, ids: table[ids] + 1, "xpu", checked=True)
+    table = torch.randn(77, 8, device=harness.DEVICE)
+    with pytest.raises(IndexError, match="992"):
+        fast(table, torch.tensor([3, 992], device=harness.DEVICE))
+    ids = torch.tensor([3, -1], device=harness.DEVICE)
+    assert torch.equal(fast(table, ids), table[ids] + 1)
+
+
+def test_without_fp64_no_f32_module_holds_an_f64():
+    supported = arc().capabilities().dtypes
+    assert DType.F64 not in supported
+    texts = [text for _, text in samples.ALL.values()]
+    texts.append(samples.elementwise(DType.F32, samples.operations(DType.F32, supported)))
+    for text in texts:
+        for _, source in harness.launches(*harness.flat_kernels(text, ARC), ARC):
+            assert "OpTypeFloat 64" not in source.text
+
+
+def test_without_fp64_an_f64_kernel_gets_a_clear_message():
+    with pytest.raises(TargetError, match=r"Arc A770 has no float64.*\.float\(\)"):
+        source_of(DOUBLE.replace("f32", "f64"), arc())
+
+
+def test_a_users_text_stays_inside_a_comment():
+    text = 'origin 1 "aten.mul" "a\\nOpCapability Shader" ""\n' + DOUBLE + "  @1"
+    lines = source_of(text, arc()).text.splitlines()
+    assert {line.strip()[0] for line in lines if "Shader" in line} == {";"}
+
+
+def test_grid_formulas_survive_json_and_an_empty_divisor():
+    m, n = Size("m"), Size("n")
+    index = (m.index * n.index + 15) // 16 + m.index // n.index
+    formula = json.loads(json.dumps(formulas.encode(index, [m, n])))
+    for sizes in ([7, 3], [5, 0]):
+        assert formulas.evaluate(formula, sizes) == index.evaluate(
+            dict(zip("mn", sizes, strict=True))
+        )
