@@ -1,13 +1,10 @@
-"""Where a nest's accesses go, and what it fetches ahead of them."""
+"""Where a nest's accesses go: to their buffers, or to arrays that a thread keeps."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-
-from polyfuse.sdk import Axis, Buffer, Index, Indirect, Load, Loop, Role, Size, SourceWriter, Store
+from polyfuse.sdk import Axis, Buffer, Index, Load, Loop, Role, Size, SourceWriter, Store
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
-from polyfuse.targets.cpu.lanes import Pattern
 from polyfuse.targets.cpu.loops import Level
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place
@@ -20,7 +17,7 @@ def local_arrays(nest: Loop) -> list[Buffer]:
     return list(dict.fromkeys(a.buffer for a in nest.accesses if a.buffer.role is Role.LOCAL))
 
 
-def _variable(name: str) -> Index:
+def variable(name: str) -> Index:
     """A variable of the generated code, for use in an address."""
     return Axis(name, Size("unbounded").index).index
 
@@ -82,11 +79,11 @@ class Memory:
         if axis is not None and buffer.role is Role.LOCAL:
             address = touch.address * self._rows_at_once
             if self._rows_at_once > plan.rows.count:
-                address += axis.index - _variable(Level(axis).first)
+                address += axis.index - variable(Level(axis).first)
             return Place(parameter_name(buffer), address, contiguous=True)
         if touch in self._tiles:
             assert axis is not None and plan.across is not None
-            row, column = (a.index - _variable(Level(a).first) for a in (plan.across, axis))
+            row, column = (a.index - variable(Level(a).first) for a in (plan.across, axis))
             address = row * (self.tile_shape()[1] + _TILE_PADDING) + column
             return Place(self._tiles[touch], address, contiguous=True)
         return Place(parameter_name(buffer), touch.address, streamed=touch in self._streamed)
@@ -98,7 +95,7 @@ class Memory:
                 continue
             assert self._plan.across is not None and self._plan.rows.axis is not None
             across, along = Level(self._plan.across), Level(self._plan.rows.axis)
-            corner = {level.axis: _variable(level.first) for level in (across, along)}
+            corner = {level.axis: variable(level.first) for level in (across, along)}
             start = Place(parameter_name(touch.buffer), touch.address.substitute(corner)).pointer()
             memory = f"{start}, {scalar_index(touch.address.split(along.axis)[0])}"
             tile = f"{name}, {self.tile_shape()[1] + _TILE_PADDING}"
@@ -110,63 +107,13 @@ class Memory:
         if not isinstance(touch, Store) or touch.mode != "set" or touch.buffer.role is Role.LOCAL:
             return False
         alone = all(a is touch or a.buffer is not touch.buffer for a in self._plan.nest.accesses)
-        return alone and _bytes(touch.buffer) > tuning.STREAM_ABOVE_BYTES
+        return alone and typical_bytes(touch.buffer) > tuning.STREAM_ABOVE_BYTES
 
-    def prefetch(self, loop: Loop) -> None:
-        """Ask for lines that later iterations need, from within the vector loop of `loop`."""
-        wanted = {(buffer, at - at.constant % 16): None for buffer, at in self._ahead_of(loop)}
-        for buffer, address in wanted:
-            self._out.line(f"prefetch({Place(parameter_name(buffer), address).pointer()});")
-
-    def _ahead_of(self, loop: Loop) -> Iterator[tuple[Buffer, Index]]:
-        plan, nest = self._plan, self._plan.nest
-        if plan.across is not None:
-            return
-        if (busiest := self._busiest_stage()) is None:
-            if tuning.PREFETCH_AHEAD_BYTES:
-                for touch in self._streams(loop):
-                    ahead = tuning.PREFETCH_AHEAD_BYTES // touch.buffer.dtype.itemsize
-                    yield touch.buffer, touch.address + ahead
-        elif loop is busiest:
-            # Memory would idle while a row in cache is computed on: fetch what comes next.
-            for number, stage in enumerate(nest.stages):
-                for touch in self._streams(stage):
-                    step = touch.address.stride(nest.axes[-1])
-                    if number > nest.stages.index(busiest):
-                        yield touch.buffer, touch.address
-                    elif step is not None:
-                        yield touch.buffer, touch.address + step
-
-    def _busiest_stage(self) -> Loop | None:
-        """The costliest of several stages that all walk a row of moderate length alike."""
-        plan, stages = self._plan, self._plan.nest.stages
-        if plan.rows.axis is not None or len(stages) < 2 or not plan.nest.axes:
-            return None
-        if len({(stage.axes, plan.stages[stage].axis) for stage in stages}) > 1:
-            return None
-        if stages[0].extent.hint * 4 > tuning.PREFETCH_ROW_BYTES:
-            return None
-        return max(stages, key=plan.stage_cycles.__getitem__)
-
-    def _streams(self, loop: Loop) -> Iterator[Load | Store]:
-        """The accesses of `loop` that are the nest's first to run through a large buffer."""
-        plan, nest = self._plan, self._plan.nest
-        lanes = plan.rows if loop is nest else plan.stages[loop]
-        if lanes.axis is None or (loop is nest and nest.stages):
-            return
-        earlier = () if loop is nest else nest.stages[: nest.stages.index(loop)]
-        cached = {touch.buffer for stage in earlier for touch in stage.accesses}
-        for touch in loop.accesses:
-            buffer, symbols = touch.buffer, touch.address.symbols
-            if buffer in cached or touch in self._streamed or touch.mask is not None:
-                continue
-            if _bytes(buffer) < tuning.PREFETCH_ABOVE_BYTES or buffer.role is Role.LOCAL:
-                continue
-            if buffer in self._sums or any(isinstance(symbol, Indirect) for symbol in symbols):
-                continue
-            if lanes.pattern(touch) is Pattern.CONTIGUOUS:
-                yield touch
+    def is_plain(self, touch: Load | Store) -> bool:
+        """Whether an access goes straight to its buffer, by way of the caches."""
+        diverted = touch in self._tiles or touch in self._streamed or touch.buffer in self._sums
+        return not diverted and touch.buffer.role is not Role.LOCAL
 
 
-def _bytes(buffer: Buffer) -> int:
+def typical_bytes(buffer: Buffer) -> int:
     return buffer.span.hint * buffer.dtype.itemsize

@@ -32,6 +32,7 @@ from polyfuse.targets.cpu.folds import FoldTypes
 from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, sweep, task_count
 from polyfuse.targets.cpu.memory import Memory, local_arrays
 from polyfuse.targets.cpu.plan import Plan
+from polyfuse.targets.cpu.prefetches import Prefetcher
 from polyfuse.targets.cpu.stages import StageWriter
 from polyfuse.targets.cpu.statements import StatementWriter, is_looked_through
 
@@ -54,6 +55,9 @@ class NestWriter:
         self.shares_rows = self._may_share_rows()
         self.memory = Memory(out, plan, self.lanes.count * max(self.tile, 1))
         self.statements = StatementWriter(out, self.memory.place)
+        self.prefetcher = Prefetcher(
+            plan, self.memory, self.statements, self.lanes.count * self.tile
+        )
         self._numbers = itertools.count()
         self._blocks = self._lane_blocks()
         self._kept: dict[Value | Indirect, str] = {}
@@ -116,7 +120,9 @@ class NestWriter:
         if few and self.plan.serial and axis not in self.plan.serial:
             return Level(axis, "width")
         longest = max((stage.extent.hint for stage in self.nest.stages), default=1)
-        size = max(tuning.BLOCK_ELEMENTS // (longest * count), 1) * count
+        elements = (self.nest.extent.static or 0) * longest // (4 * tuning.MANY_TASKS)
+        elements = min(max(elements, tuning.BLOCK_ELEMENTS), tuning.LARGEST_BLOCK_ELEMENTS)
+        size = max(elements // (longest * count), 1) * count
         extent = axis.extent.static
         return Level(axis, size) if extent is None or (few and extent > size) else None
 
@@ -179,13 +185,6 @@ class NestWriter:
             self.statements.write(statement, self.lanes)
         self.wait()
 
-    def start_vector(self, loop: Loop) -> None:
-        """Begin the body of the vector loop that runs `loop`'s statements."""
-        axis = self.lanes.axis
-        # A tile's runs end where the tile does, unless it spans the whole row.
-        if not self.tile or (axis and axis.extent.hint <= self.tile * self.lanes.count):
-            self.memory.prefetch(loop)
-
     def _write_scalar_row(self) -> None:
         for statement in self.nest.body:
             if isinstance(statement, Loop):
@@ -208,8 +207,9 @@ class NestWriter:
         self.memory.transpose(Load)
         with self._across_tile(self.plan.across):
             rest = self._write_ahead(self.nest.body)
+            self.prefetcher.look_ahead(self.nest)
             with sweep(self.out, self.lanes, self._blocks):
-                self.start_vector(self.nest)
+                self.prefetcher.write(self.nest)
                 for statement in rest:
                     if isinstance(statement, Loop):
                         StageWriter(self, statement).write()

@@ -129,11 +129,7 @@ def _may_go_through_tile(touch: Load | Store, nest: Loop, lanes: Lanes) -> bool:
     if any(touch.address.stride(axis) is None for axis in nest.axes):
         return False
     others = [a for a in nest.accesses if a.buffer is touch.buffer and a is not touch]
-    if isinstance(touch, Store):
-        return (
-            touch.mode == "set"
-            and all(isinstance(a, Load) for a in others)
-            and all(nest.accesses.index(a) < nest.accesses.index(touch) for a in others)
-        )
     earlier = nest.accesses[: nest.accesses.index(touch)]
+    if isinstance(touch, Store):
+        return touch.mode == "set" and all(isinstance(a, Load) and a in earlier for a in others)
     return not any(isinstance(a, Store) and a in others for a in earlier)

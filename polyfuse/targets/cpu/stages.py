@@ -100,8 +100,9 @@ class StageWriter:
         ahead = [s for s in body if lanes.axis is not None and not lanes.varies(s)]
         for statement in ahead:
             self.nest.statements.write(statement, lanes)
+        self.nest.prefetcher.look_ahead(self.stage)
         with vectors:
-            self.nest.start_vector(self.stage)
+            self.nest.prefetcher.write(self.stage)
             for statement in body:
                 if lanes.axis is None or lanes.varies(statement):
                     self._write_statement(statement)

@@ -34,7 +34,8 @@ class CpuTarget(Target):
 
     def __init__(self, device: torch.device, isa: Isa | None = None) -> None:
         super().__init__(device)
-        self._toolchain = Toolchain(isa or native_isa())
+        self.isa = isa or native_isa()
+        self._toolchain = Toolchain(self.isa)
 
     @classmethod
     def status(cls) -> Status:
@@ -61,7 +62,7 @@ class CpuTarget(Target):
         return self._toolchain.description
 
     def emit(self, launch: Launch) -> Source:
-        return kernel_source(launch.kernel, self._toolchain.isa.register_bytes)
+        return kernel_source(launch.kernel, self.isa.register_bytes)
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         texts = {source.facts["symbol"]: source.text for source in sources}

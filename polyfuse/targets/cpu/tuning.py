@@ -6,7 +6,8 @@ KB, MB = 1 << 10, 1 << 20
 CYCLES_PER_THREAD = 8_000  # less than this does not pay for waking a thread
 SHARED_ROW_CYCLES = 16_000  # a shorter row is not worth the barriers of sharing it
 MANY_TASKS = 256  # this many keep any number of threads even, with no further splitting
-BLOCK_ELEMENTS = 1024  # a task of a pointwise loop
+BLOCK_ELEMENTS = 1024  # a task of a pointwise loop, at least
+LARGEST_BLOCK_ELEMENTS = 16 * KB
 
 # Reductions.
 CHAIN_STEPS = 32  # additions into one accumulator before it joins the cascade; at most 32
@@ -24,8 +25,10 @@ TRANSPOSE_LENGTH = 256
 TRANSPOSE_WIDTH = 128
 
 # Memory.
-PREFETCH_ABOVE_BYTES = 2 * MB  # a smaller buffer is likely to be in a core's own cache
+PREFETCH_ABOVE_BYTES = 512 * KB  # a smaller buffer is likely to be in a core's own cache
 PREFETCH_AHEAD_BYTES = 2 * KB  # 0 leaves streams to the hardware, which stops at each page
+PREFETCH_TILE_ROWS = 4  # how far ahead the plain accesses of a transposing tile are fetched
+PREFETCH_GATHERED_ROWS = 2  # and rows that an index picks, such as embeddings; 0 for none
 PREFETCH_ROW_BYTES = 512 * KB  # a row up to this long is fetched while the one before is computed
 STREAM_ABOVE_BYTES = 256 * MB  # a larger output is stored past the caches
 SMALLEST_POOLED_BYTES = 64 * KB

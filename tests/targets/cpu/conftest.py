@@ -4,6 +4,9 @@ import ctypes
 import dataclasses
 import mmap
 import shutil
+import struct
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
@@ -16,6 +19,7 @@ from polyfuse.targets.cpu import toolchain
 from polyfuse.targets.cpu.target import CpuTarget
 
 ISAS = {"portable": toolchain.PORTABLE, "avx2": toolchain.AVX2, "avx512": toolchain.AVX512}
+ARM_COMPILER, ARM_EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 TOLERANCE = {torch.float64: 1e-11, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
@@ -41,6 +45,7 @@ def sample(dtype, count):
 class Built:
     def __init__(self, kernel, source, launcher):
         self.kernel, self.text, self.launcher = kernel, source.text, launcher
+        self.kinds = source.facts["kinds"]
 
     def memory(self, given):
         """Each buffer's starting contents: those given by name, or else random ones."""
@@ -82,6 +87,7 @@ class Built:
 class Bench:
     def __init__(self, target, folders):
         self.target, self._folders = target, folders
+        self.register_bytes = target.isa.register_bytes
 
     def emit(self, texts, narrow=True):
         kernels = [dataclasses.replace(parse(text).steps[0], narrow=narrow) for text in texts]
@@ -99,7 +105,46 @@ class Bench:
             for kernel, source in zip(kernels, sources, strict=True)
         }
 
-    wrap = Built
+
+class Emulated(Built):
+    """`launcher` is the command that runs the kernel in driver.cpp."""
+
+    def run(self, **given):
+        tensors = {buffer.name: x.clone() for buffer, x in self.memory(given).items()}
+        request = struct.pack("3q", len(tensors), len(self.kinds), torch.get_num_threads())
+        for tensor in tensors.values():
+            request += struct.pack("q", tensor.nbytes) + ctypes.string_at(
+                tensor.data_ptr(), tensor.nbytes
+            )
+        for number in (*self.kernel.sizes, *self.kernel.arguments):
+            value = given[number.name]
+            request += struct.pack("d" if isinstance(value, float) else "q", value)
+        reply = subprocess.run(self.launcher, input=request, capture_output=True, check=True).stdout
+        for tensor in tensors.values():
+            ctypes.memmove(tensor.data_ptr(), reply, tensor.nbytes)
+            reply = reply[tensor.nbytes :]
+        return tensors
+
+
+class ArmBench(Bench):
+    """Cross-compiles the portable path for NEON, and runs it in QEMU."""
+
+    def build(self, texts, narrow=True):
+        kernels, sources = self.emit(texts, narrow)
+        folder = self._folders.mktemp("arm")
+        entries = ", ".join(f"&pf::in_{x}::{x}" for x in (s.facts["symbol"] for s in sources))
+        code = [
+            *(source.text for source in sources),
+            f"const pf::Entry* ENTRIES[] = {{{entries}}};",
+        ]
+        (folder / "kernels.cpp").write_text("\n".join(code))
+        files = [folder / "kernels.cpp", Path(__file__).parent / "driver.cpp"]
+        flags = [*toolchain.KERNEL_FLAGS, f"-I{toolchain.INCLUDE}", "-static", "-pthread"]
+        subprocess.run([ARM_COMPILER, *flags, *files, "-o", folder / "driver"], check=True)
+        return {
+            kernel.name: Emulated(kernel, source, [ARM_EMULATOR, folder / "driver", str(number)])
+            for number, (kernel, source) in enumerate(zip(kernels, sources, strict=True))
+        }
 
 
 def bench_for(isa, compiler, folders):
@@ -125,6 +170,7 @@ def bench(tmp_path_factory):
     scope="session",
     params=[
         "native",
+        pytest.param("neon", marks=pytest.mark.slow),
         *(
             pytest.param(f"{isa}-{compiler}", marks=pytest.mark.slow)
             for isa in ISAS
@@ -136,6 +182,10 @@ def any_bench(request, bench, tmp_path_factory):
     """Each instruction set with each compiler."""
     if request.param == "native":
         return bench
+    if request.param == "neon":
+        if not (shutil.which(ARM_COMPILER) and shutil.which(ARM_EMULATOR)):
+            pytest.skip(f"needs {ARM_COMPILER} and {ARM_EMULATOR}")
+        return ArmBench(CpuTarget(torch.device("cpu"), toolchain.PORTABLE), tmp_path_factory)
     isa, compiler = request.param.split("-")
     return bench_for(ISAS[isa], compiler, tmp_path_factory)
 

@@ -3,7 +3,6 @@
 from pathlib import Path
 
 import pytest
-import torch
 
 TEXTS = (Path(__file__).parent / "loops.ir").read_text().split("\n\n")[1:]
 NAMES = [text.split("kernel ")[1].split("(")[0] for text in TEXTS]
@@ -21,3 +20,48 @@ def test_loop_agrees_with_the_interpreter(kernels, threads, name):
     built = kernels[name]
     for n, m in SIZES if built.kernel.sizes else SIZES[:1]:
         built.check(n=n, m=m, gain=1.5, step=2**40)
+
+
+@pytest.fixture(scope="module")
+def text_of(bench):
+    return lambda name: bench.emit([TEXTS[NAMES.index(name)]])[1][0].text
+
+
+@pytest.mark.slow
+def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
+    names = ["strides", "padded", "wrapped", "gathered", "one_hot", "row_folds", "pooled"]
+    for built in any_bench.build([TEXTS[NAMES.index(x)] for x in names], narrow=False).values():
+        built.check(n=37, m=131)
+
+
+@pytest.mark.parametrize(
+    ("name", "present", "absent"),
+    [
+        ("transposed", "transpose(tile", "scatter"),
+        ("short_last_axis", "store(b_y + i0,", "scatter"),
+        ("one_hot", "sweep<{lanes}", "iota<i64"),
+        ("row_folds", "sweep<{lanes}", "gather"),
+        ("column_folds", "Welford", "gather"),
+        ("whole_sum", "crew.join", "gather"),
+        ("embedding_mean", "load<{lanes}>(b_table", "gather"),
+        ("scatter_rows", "store<Add>", "scatter<"),
+        ("norm_backward", "RowSums", "scatter"),
+        ("row_scans", "Running<", "gather"),
+        ("many_nests", "void nest2", "void nest3"),
+    ],
+)
+def test_loop_takes_its_fast_form(bench, text_of, name, present, absent):
+    code = text_of(name)
+    assert present.format(lanes=bench.register_bytes // 4) in code
+    assert absent not in code
+
+
+def test_names_and_origins_cannot_break_the_source(bench):
+    text = """origin 1 "aten.add" "blocks\\n#error */" "model.py \\\\"
+kernel int(for_: f32[sweep], team: f32[sweep], __linux__: f32[sweep]) -> (v0: f32[sweep]):
+  parallel i < sweep:
+    v0[i] = for_[i] + team[i] * __linux__[i]  @1
+"""
+    built = bench.build([text])["int"]
+    assert "aten.add" in built.text
+    built.check(sweep=21)
