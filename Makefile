@@ -5,10 +5,17 @@ BIN := $(VENV)/bin
 # Naming torch in every install keeps pip from changing its version.
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check "$(TORCH)"
 PACKAGES := $(patsubst %/pyproject.toml,%,$(wildcard plugins/*/pyproject.toml conformance/pyproject.toml))
+# Intel's CPU runtime, on which the xpu target is emulated. It is 1.5 GB.
+ifeq ($(shell uname -sm),Linux x86_64)
+EMULATION := intel-opencl-rt==2026.2.0 intel-sycl-rt==2026.2.0 dpctl==0.22.1
+else
+PACKAGES := $(filter-out plugins/xpu,$(PACKAGES))
+endif
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
+CASES := tests/cases/replay.py tests/cases/open_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
-.PHONY: demo setup test test-slow test-gpu lint bench bench-gpu
+.PHONY: demo setup test test-slow test-gpu test-xpu test-intel-gpu lint bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -24,6 +31,19 @@ test-slow: setup
 test-gpu: setup
 	$(PYTEST) -m gpu $(ARGS)
 
+test-xpu: setup
+	POLYFUSE_TARGET=xpu OMP_WAIT_POLICY=passive $(BIN)/python $(CASES)
+	$(PYTEST) tests/targets/xpu/test_vendor_tools.py -m slow
+
+# For a real Intel GPU. Torch's XPU build brings its own runtime, so it gets its own environment.
+test-intel-gpu:
+	$(PYTHON) -m venv .venv-xpu
+	.venv-xpu/bin/pip install torch --index-url https://download.pytorch.org/whl/xpu
+	.venv-xpu/bin/pip install -e . -e plugins/xpu pytest
+	.venv-xpu/bin/python -c "import torch; assert torch.xpu.is_available(), 'torch finds no Intel GPU'"
+	.venv-xpu/bin/python -m pytest tests/targets/xpu -m "not slow"
+	.venv-xpu/bin/python $(CASES) --device xpu
+
 lint: setup
 	$(BIN)/ruff format --check .
 	$(BIN)/ruff check .
@@ -38,6 +58,9 @@ bench-gpu: setup
 	$(RACE) kernels --device cuda eager inductor polyfuse $(ARGS)
 	$(RACE) models --device cuda eager inductor polyfuse $(ARGS)
 
+bench-xpu: setup
+	POLYFUSE_TARGET=xpu OMP_WAIT_POLICY=passive $(RACE) kernels eager polyfuse $(ARGS)
+
 $(BIN)/python:
 	$(PYTHON) -m venv $(VENV)
 
@@ -46,5 +69,5 @@ $(VENV)/.demo: pyproject.toml plugins/cpu/pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.setup: pyproject.toml $(PACKAGES:=/pyproject.toml) | $(BIN)/python
-	$(INSTALL) -e ".[dev]" $(addprefix -e ./,$(PACKAGES))
+	$(INSTALL) -e ".[dev]" $(addprefix -e ./,$(PACKAGES)) $(EMULATION)
 	touch $@ $(VENV)/.demo

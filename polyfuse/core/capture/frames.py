@@ -187,7 +187,7 @@ class _Converter:
             for message in utils.counters["unimplemented"] - skipped:
                 listener.graph_break(f"{code.co_name} runs eagerly: {message}", _place(code))
         if self._versions[code]:
-            causes = [failure.reason for failure in utils.guard_failures[code][failed:]]
+            causes = [str(failure) for failure in utils.guard_failures[code][failed:]]
             listener.recompile(next(filter(None, causes), "a guard failed"), _place(code))
 
 

@@ -79,8 +79,8 @@ def source_of_nan(case: Case) -> Statement | None:
         return None
 
     for store in case.kernel.accesses:
-        if isinstance(store, Store) and (found := holding_nan(store)):
-            while earlier := holding_nan(found):
+        if isinstance(store, Store) and (found := holding_nan(store)) is not None:
+            while (earlier := holding_nan(found)) is not None:
                 found = earlier
             return found
     return None

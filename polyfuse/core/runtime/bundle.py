@@ -6,6 +6,7 @@ import hashlib
 import json
 import os
 import platform
+import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
 from importlib import metadata, resources
@@ -16,13 +17,14 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from polyfuse.core.errors import InvalidIR, PolyfuseError
+from polyfuse.core.errors import BuildError, InvalidIR, PolyfuseError
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Program
 from polyfuse.core.ir.verifier import verify, verify_kernel
 from polyfuse.core.options import Options
+from polyfuse.core.runtime.cache import Cache, key_of
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Schedule, Source
 
@@ -109,6 +111,24 @@ def settings_of(schedule: Schedule) -> list[Any]:
     """What tells a schedule from the others for its kernel, as JSON gives it back."""
     settings: list[Any] = json.loads(json.dumps([x.settings for x in schedule], default=dict))
     return settings
+
+
+def of_failed_build(
+    kernel: Kernel,
+    schedule: Schedule,
+    sources: Sequence[Source],
+    error: BuildError,
+    selected: Selected,
+    options: Options,
+) -> str:
+    """Save a bundle, with no data, for a compiler's vendor. Gives a line for the message."""
+    facts, settings = circumstances(selected, options), settings_of(schedule)
+    kept = Bundle(kernel, (), str(error), facts, settings=settings, sources=sources)
+    try:
+        folder = Cache(options.cache_dir).bundle_folder(key_of(selected.name, to_text(kernel)))
+        return f"To repeat the build alone: polyfuse replay {shlex.quote(str(kept.save(folder)))}"
+    except (BadBundle, OSError) as problem:
+        return f"No bundle was saved: {problem}"
 
 
 def remove(folder: Path) -> None:

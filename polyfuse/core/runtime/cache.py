@@ -25,6 +25,7 @@ from polyfuse.core.errors import PolyfuseWarning
 FORMAT = 1
 LIMIT_BYTES = 2 << 30
 _SHARDS = 256
+_MOST_BUNDLES = 50
 _CHECKSUM_BYTES = hashlib.sha256().digest_size
 _BLOCK_BYTES = 4096
 
@@ -69,6 +70,14 @@ class Cache:
         if self._read(key) is None:
             self._write(key, content)
         return key
+
+    def bundle_folder(self, key: str) -> Path:
+        """A private place for a failure's bundle. Only the latest few are kept."""
+        if not self._is_private:
+            raise OSError(f"{self.folder} cannot be used")
+        for _, _, old in sorted(_entries(self._root / "bundles"), reverse=True)[_MOST_BUNDLES:]:
+            shutil.rmtree(old, ignore_errors=True)
+        return self._root / "bundles" / key[:16]
 
     def usage(self) -> Usage:
         sizes = [size for shard in self._root.glob("??") for _, size, _ in _entries(shard)]

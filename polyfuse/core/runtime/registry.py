@@ -88,7 +88,7 @@ class Registry:
             raise TargetError(f"{absent}, and no plugin emulates one.{self._advice(device.type)}")
         target_class, status = _usable(plugin)
         if target_class.device_type == device.type and status.availability is Availability.EMULATED:
-            if getattr(target_class, "emulates_unasked", False):
+            if target_class.emulates_unasked:
                 return HOST, plugin.name
             absent += f"; to emulate one on CPU tensors, pass target={plugin.name!r} and no device"
         raise TargetError(absent)
