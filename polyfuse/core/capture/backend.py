@@ -15,7 +15,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from polyfuse.core.capture import nodes
-from polyfuse.core.capture.decompositions import decomposition_table
+from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
 from polyfuse.core.capture.translate import Translator
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
@@ -23,7 +23,7 @@ from polyfuse.core.runtime.compiler import CompiledProgram, Use, compile_program
 
 Observer = Callable[[CompiledProgram, str], None]
 
-_NAME_NOISE = re.compile(r"^l_(self_)?|(modules|parameters|buffers)_|_$", re.IGNORECASE)
+_NAME_NOISE = re.compile(r"^l_(fn_+)?(self_+)?|(modules|parameters|buffers)_|_$", re.IGNORECASE)
 _NAME_LENGTH = 40
 
 
@@ -63,7 +63,8 @@ class Backend:
             decompositions=decomposition_table(self.options),
             keep_inference_input_mutations=True,
         )
-        return compiler(module, example_inputs)
+        with keeping_operators_whole():
+            return compiler(module, example_inputs)
 
     def _compile(
         self, names: list[str], kind: str, module: GraphModule, example_inputs: Sequence[Any]

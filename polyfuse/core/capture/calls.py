@@ -16,7 +16,6 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.program import Call, CallKind, Host, Program, leaves
 from polyfuse.core.lowering.library import LIBRARY_OPERATORS
-from polyfuse.core.lowering.registry import lowering_of
 from polyfuse.core.lowering.tensor import Tensor
 from polyfuse.core.runtime.operators import is_nameable
 
@@ -44,10 +43,17 @@ class Caller:
             return self._control if target.name() in ("cond", "while_loop") else None
         if target in _ASSERTIONS or self._is_host_arithmetic(node):
             return lambda node: self.call(node, CallKind.HOST)
-        listed = getattr(target, "overloadpacket", None) in LIBRARY_OPERATORS
-        if (listed or _is_collective(node)) and lowering_of(target) is None:
-            return lambda node: self.call(node, CallKind.LIBRARY)
         return None
+
+    def declined(self, node: Node, reason: str) -> Any:
+        """A node with no lowering: a library call if it is on that list, else a fallback."""
+        with_effects = node.target is torch.ops.higher_order.with_effects
+        target = node.args[1] if with_effects else node.target
+        listed = getattr(target, "overloadpacket", None) in LIBRARY_OPERATORS
+        asked_for = self._graph.options.eager_random and nodes.is_random(target)
+        if listed or asked_for or _is_collective(node):
+            return self.call(node, CallKind.LIBRARY)
+        return self.call(node, CallKind.FALLBACK, reason)
 
     def _is_host_arithmetic(self, node: Node) -> bool:
         """Work on 0-d CPU tensors alone, which are numbers to a device that cannot hold them."""
@@ -225,4 +231,4 @@ def _is_collective(node: Node) -> bool:
 def _has_effects(node: Node) -> bool:
     if node.target in _ASSERTIONS or _is_collective(node) or nodes.written_arguments(node):
         return True
-    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+    return nodes.is_random(node.target) or node.target is torch.ops.higher_order.with_effects

@@ -64,7 +64,11 @@ def origin_of(node: Node) -> Origin:
     frames = _FRAME.findall(node.meta.get("stack_trace") or "")
     outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     line = "{}:{}".format(*outside_torch[-1]) if frames else ""
-    return Origin(name, path.removeprefix("_modules").lstrip("."), os.path.basename(line))
+    return Origin(
+        name,
+        path.removeprefix("__self__").removeprefix("_modules").lstrip("."),
+        os.path.basename(line),
+    )
 
 
 def storage_owner(node: Node) -> Node:
@@ -100,6 +104,17 @@ def written_arguments(node: Node) -> list[Node]:
             given = node.args[position : position + 1] or node.kwargs.get(parameter.name)
             written += pytree.tree_leaves(given)
     return [argument for argument in written if isinstance(argument, Node)]
+
+
+def is_pure(node: Node) -> bool:
+    """Whether the same arguments always give the same result, and nothing else happens."""
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
+        return False
+    return not is_random(node.target)
+
+
+def is_random(target: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
 
 
 def input_updates(graph: torch.fx.Graph) -> set[Node]:

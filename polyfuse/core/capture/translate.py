@@ -19,9 +19,9 @@ from polyfuse.core.capture.sizes import SizeTable
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index
-from polyfuse.core.ir.program import CallKind, Host, Program
+from polyfuse.core.ir.program import Host, Program
 from polyfuse.core.lowering.graph import Graph, Operator
-from polyfuse.core.lowering.registry import Unsupported, lowering_of
+from polyfuse.core.lowering.registry import Lowering, Unsupported, lowering_of
 from polyfuse.core.lowering.tensor import Spec, Tensor
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
@@ -52,6 +52,7 @@ class Translator:
         self._constant_inputs: list[Buffer | Host] = []
         self.aliases = AliasKeeper(self)
         self._caller = Caller(self)
+        self._lowered: dict[tuple[Any, ...], Any] = {}
         self._updates = nodes.input_updates(module.graph)
 
     def program(self, input_names: Sequence[str] = ()) -> Program:
@@ -136,6 +137,8 @@ class Translator:
         if node.target in _WITHOUT_EFFECT:
             return None
         self.graph.operator = self._describe(node)
+        if nodes.written_arguments(node):
+            self._lowered.clear()
         if isinstance(example(node), (*_SYMBOLIC, int, float)) and not self._is_custom(node):
             return self._caller.number(node)
         if (special := self._caller.special(node)) is not None:
@@ -145,7 +148,7 @@ class Translator:
             return self.aliases.lower(node) or self._lower(node)
         except Unsupported as refusal:
             del self.graph.steps[mark:]
-            return self._caller.call(node, CallKind.FALLBACK, str(refusal))
+            return self._caller.declined(node, str(refusal))
 
     @staticmethod
     def _is_custom(node: Node) -> bool:
@@ -210,6 +213,16 @@ class Translator:
         if lowering is None:
             raise Unsupported("it has no lowering")
         self.require_native(node)
+        if not nodes.is_pure(node):
+            return self._apply(lowering, node)
+        # Equal nodes share a result. Where they must not share memory, the aliases see to that.
+        given = _frozen(map_arg((node.args, node.kwargs), self.values.__getitem__))
+        key = node.target, given, self.graph.operator.results, self.graph.operator.wanted
+        if key not in self._lowered:
+            self._lowered[key] = self._apply(lowering, node)
+        return self._lowered[key]
+
+    def _apply(self, lowering: Lowering, node: Node) -> Any:
         args, kwargs = map_arg((node.args, node.kwargs), self._argument)
         result = lowering(self.graph, *args, **kwargs)
         several = isinstance(result, (list, tuple))
@@ -232,6 +245,14 @@ def _as(tensor: Tensor, spec: Spec, node: Node) -> Tensor:
         got, want = (f"{x.dtype}{list(x.shape)}" for x in (tensor, spec))
         raise AssertionError(f"the lowering of {node.target} gave {got} in place of {want}")
     return tensor if tensor.shape == spec.shape else tensor.reindex(spec.shape, lambda at: at)
+
+
+def _frozen(argument: Any) -> Any:
+    """A key that tells 1 from 1.0 and from True, and 0.0 from -0.0."""
+    if isinstance(argument, (list, tuple, dict)):
+        items = argument.items() if isinstance(argument, dict) else argument
+        return tuple([_frozen(item) for item in items])
+    return repr(argument) if isinstance(argument, (int, float, complex)) else argument
 
 
 def _describe_type(value: torch.Tensor) -> str:

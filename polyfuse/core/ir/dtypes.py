@@ -86,6 +86,9 @@ class DType(enum.Enum):
             return (int(number) - low) % (1 << self.bits) + low
         if self is DType.F64:
             return float(number)
+        if isinstance(number, int) and (lost := abs(number).bit_length() - 53) > 0:
+            # Keep a sticky bit, so that the rounding to f64 on the way changes nothing.
+            number = (number >> lost | bool(number & ((1 << lost) - 1))) << lost
         single = _rounded(float(number), "f")
         if self is DType.F32 or not math.isfinite(single):
             return single

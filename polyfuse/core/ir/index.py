@@ -613,8 +613,11 @@ def nonnegative(index: Index, depth: int = _PROOF_DEPTH) -> bool:
         return holds_at(0 if rising else atom.extent - 1)
     assert isinstance(atom, Compound)
     if atom.op in ("min", "max"):
-        combine = all if rising == (atom.op == "min") else any
-        return combine(holds_at(side) for side in (atom.left, atom.right))
+        if rising == (atom.op == "min"):
+            return holds_at(atom.left) and holds_at(atom.right)
+        # Either side bounds it, and so does their mean, which is what proves a reflection.
+        doubled = factor * (atom.left + atom.right) + rest * 2 + 1
+        return holds_at(atom.left) or holds_at(atom.right) or nonnegative(doubled, depth - 1)
     if atom.op == "%":
         if rising:
             return holds_at(0)

@@ -57,7 +57,8 @@ class Call:
     def may_keep_operands(self) -> bool:
         """Whether a result may be a view of an argument, or the operator may use one later."""
         if self.kind is CallKind.LIBRARY:
-            return self.ordered and "c10d" in self.op
+            # Collectives finish later, and an operator with effects hands its token back.
+            return self.ordered and not self.op.startswith("aten.")
         return self.kind is not CallKind.HOST or any(isinstance(x, Buffer) for x in self.results)
 
     @cached_property

@@ -6,7 +6,16 @@ import itertools
 from collections.abc import Collection, Sequence
 
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.index import ZERO, Axis, Index, dot, exact_quotient, nonnegative, row_major
+from polyfuse.core.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    Size,
+    dot,
+    exact_quotient,
+    nonnegative,
+    row_major,
+)
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.scalar import Load
 
@@ -94,18 +103,26 @@ def _same_iteration(a: Index, b: Index, axes: Sequence[Axis], fixed: Collection[
     free = _free_terms(rests[0], rests[1], fixed)
     if free is None:
         return False
+    # Where an access happens at all, no loop around it is empty.
+    extents = [s.extent for s in a.symbols | b.symbols if isinstance(s, Axis)]
+    factors = {s for e in extents if len(e.terms) == 1 and not e.constant for s in e.atoms()}
+    positive = {s: s.index + 1 for s in factors if isinstance(s, Size) and s.low == 0}
+
+    def holds(index: Index) -> bool:
+        return nonnegative(index) or nonnegative(index.substitute(positive))
+
     owners.sort(key=lambda term: -term[0].hint)
     for position, (stride, _, most) in enumerate(owners):
         smaller = owners[position + 1 :] + [t for t in free if abs(t[0].hint) < stride.hint]
         larger = [_magnitude(t[0]) for t in free if abs(t[0].hint) >= stride.hint]
         reach = _reach(smaller)
-        if reach is None or not all(nonnegative(stride - 1 - side) for side in reach):
+        if reach is None or not all(holds(stride - 1 - side) for side in reach):
             return False
         if larger:
             period = min(larger, key=lambda index: index.hint)
             if any(exact_quotient(other, period) is None for other in larger):
                 return False
-            if not all(nonnegative(period - 1 - stride * most - side) for side in reach):
+            if not all(holds(period - 1 - stride * most - side) for side in reach):
                 return False
     return True
 
@@ -136,7 +153,7 @@ def _reach(terms: Sequence[_Term]) -> tuple[Index, Index] | None:
     """How far the terms together can go below zero, and above it."""
     below = above = ZERO
     for stride, least, most in terms:
-        if not nonnegative(stride):
+        if least != most and not nonnegative(stride):
             if not nonnegative(-stride):
                 return None
             least, most = most, least

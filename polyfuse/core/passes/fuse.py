@@ -6,15 +6,25 @@ linearly with the program.
 
 from __future__ import annotations
 
+import itertools
+import math
 from collections import defaultdict
+from collections.abc import Collection
 from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
-from polyfuse.core.ir.program import Program, Refusal
+from polyfuse.core.ir.program import Program, Refusal, Step
 from polyfuse.core.ir.races import nest_race
 from polyfuse.core.passes.join_nests import Alignment, align, join
-from polyfuse.core.passes.loops import Access, fastest_axis, footprint
+from polyfuse.core.passes.loops import (
+    SHORT_RUN,
+    SMALL_WORK,
+    Access,
+    fastest_axis,
+    footprint,
+    in_order,
+)
 from polyfuse.core.passes.merge_stages import merge_stages
 from polyfuse.core.passes.step_graph import REACH, Node, StepGraph, writes_input
 from polyfuse.core.target.interface import Capabilities
@@ -25,15 +35,14 @@ _READERS_TRIED, _PARTNERS_TRIED, _LINKS_TRIED = 4, 6, 3
 _SHARED_PART = 0.2
 # Neighbouring rows that a reduction down columns takes at once, to read whole cache lines.
 _COLUMNS_AT_ONCE = 64
-# Below this many iterations, saving a launch matters more than the order of accesses.
-_SMALL_WORK = 1 << 14
 
 
-def fuse(program: Program, capabilities: Capabilities) -> Program:
+def fuse(program: Program, capabilities: Capabilities, held_back: Collection[Step] = ()) -> Program:
+    """`held_back` are left as they are."""
     graph = StepGraph()
     refusals: dict[tuple[Node, Node], str] = {}
     for step in program.steps:
-        node: Node | None = graph.add(step)
+        node: Node | None = graph.add(step, sealed=step in held_back)
         while node is not None and _is_fusible(node):
             node = _merge_with_best(graph, node, capabilities, refusals)
     apart = {(a.current, b.current): reason for (a, b), reason in refusals.items()}
@@ -46,13 +55,13 @@ def fuse(program: Program, capabilities: Capabilities) -> Program:
 
 
 def _is_fusible(node: Node) -> bool:
-    return isinstance(node.step, Kernel) and len(node.step.nests) == 1
+    return isinstance(node.step, Kernel) and len(node.step.nests) == 1 and not node.sealed
 
 
 def _merge_with_best(
     graph: StepGraph, node: Node, capabilities: Capabilities, refusals: dict[tuple[Node, Node], str]
 ) -> Node | None:
-    for partner in _partners(graph, node):
+    for partner in partners(graph, node):
         first, second = sorted((node, partner), key=lambda n: n.position)
         assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
         if (first, second) in refusals:
@@ -76,7 +85,7 @@ def _bytes_by_root(kernel: Kernel) -> dict[Buffer, int]:
     return sizes
 
 
-def _partners(graph: StepGraph, node: Node) -> list[Node]:
+def partners(graph: StepGraph, node: Node) -> list[Node]:
     """The kernels that share data with this one, by the bytes that fusing would save."""
     assert isinstance(node.step, Kernel)
     ours = _bytes_by_root(node.step)
@@ -87,11 +96,17 @@ def _partners(graph: StepGraph, node: Node) -> list[Node]:
                 saved[other] += size * (2 if root in other.step.writes else 1)
     needed = {need.current for need in node.needs}
     total = sum(ours.values())
-    worthwhile = [n for n, size in saved.items() if n in needed or size >= _SHARED_PART * total]
-    return sorted(worthwhile, key=lambda n: (-saved[n], -n.position))[:_PARTNERS_TRIED]
+
+    def pays(other: Node) -> bool:
+        if other in needed or saved[other] >= _SHARED_PART * total:
+            return True
+        assert isinstance(other.step, Kernel)
+        return saved[other] >= _SHARED_PART * sum(_bytes_by_root(other.step).values())
+
+    return sorted(filter(pays, saved), key=lambda n: (-saved[n], -n.position))[:_PARTNERS_TRIED]
 
 
-def _links(first: Kernel, second: Kernel) -> list[tuple[Access, Access]]:
+def links(first: Kernel, second: Kernel) -> list[tuple[Access, Access]]:
     """Pairs of accesses to one buffer: those with a store first, then the largest."""
     by_root = defaultdict(list)
     for access in first.accesses:
@@ -120,8 +135,10 @@ def _fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel 
                 return f"a scatter into {store.buffer.root.name} must run on its own"
     nests = first.nests[0], second.nests[0]
     reason = "their loops do not line up"
-    for ours, theirs in _links(first, second):
+    for ours, theirs in links(first, second):
         if (alignment := align(*nests, (ours.address, theirs.address))) is None:
+            continue
+        if alignment.unrolls and (alignment.staged[0] or ours.buffer.root not in first.writes):
             continue
         if _changes_direction(nests, alignment):
             reason = "they walk memory in different directions"
@@ -142,7 +159,7 @@ def _says_more(second: Kernel, first: Kernel) -> bool:
     return not first.nests[0].stages and not second.checks
 
 
-def _runs_down_columns(nest: Loop) -> bool:
+def runs_down_columns(nest: Loop) -> bool:
     """Whether the longest stage finds its data contiguous across rows, not along itself."""
     stage = max(nest.stages, key=lambda loop: loop.extent.hint)
     weighted = [(access.address, footprint(access)) for access in stage.accesses]
@@ -152,16 +169,21 @@ def _runs_down_columns(nest: Loop) -> bool:
 def _changes_direction(nests: tuple[Loop, Loop], alignment: Alignment) -> bool:
     for number, staged in enumerate(alignment.staged):
         pointwise, other = nests[number], nests[1 - number]
-        if staged and pointwise.extent.hint > _SMALL_WORK:
-            along_stage = any(p.axis is pointwise.axes[-1] and p.step == 1 for p in staged)
-            return along_stage == _runs_down_columns(other)
+        if staged and other.stages and pointwise.extent.hint > SMALL_WORK:
+            # The pieces that the stage would walk before a row's piece interrupts them.
+            rows = alignment.rows[number]
+            order = in_order(pointwise, [*rows, *staged])
+            run = list(itertools.takewhile(staged.__contains__, reversed(order)))
+            length = math.prod(piece.extent.hint for piece in run)
+            along_stage = len(run) == len(staged) or length >= SHORT_RUN
+            return along_stage == runs_down_columns(other)
     return False
 
 
 def _is_starved(nest: Loop, capabilities: Capabilities) -> bool:
     """Whether a nest that only its rows can share out would leave most of the device idle."""
     rows, length = nest.extent.hint, max(stage.extent.hint for stage in nest.stages)
-    if _runs_down_columns(nest):
+    if runs_down_columns(nest):
         together = max(min(rows, _COLUMNS_AT_ONCE), 1)
         rows, length = rows // together, length * together
     return rows < capabilities.busy_rows and length > capabilities.long_stage

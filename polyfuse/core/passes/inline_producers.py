@@ -108,7 +108,7 @@ def _measure(
             producer.valid_until = min(producer.valid_until, inner.valid_until)
         elif isinstance(statement, Load):
             buffer, writes = statement.buffer, usage.writes[statement.buffer.root]
-            producer.cost += 1 + 4 * len(list(statement.address.compounds()))
+            producer.cost += 1 + 6 * len(list(statement.address.compounds()))
             elements = min(buffer.numel.hint, nest.extent.hint)
             producer.reads[buffer] = elements * buffer.dtype.itemsize
             if (later := bisect.bisect_right(writes, position)) < len(writes):

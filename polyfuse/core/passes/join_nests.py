@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
 from dataclasses import dataclass, field
 
 from polyfuse.core.ir.builder import Copier, NestBuilder
-from polyfuse.core.ir.index import Index, exact_quotient, nonnegative
+from polyfuse.core.ir.index import Index, as_indices, exact_quotient, nonnegative, product
 from polyfuse.core.ir.kernel import Loop
-from polyfuse.core.passes.loops import Piece, joined, whole
+from polyfuse.core.passes.loops import Piece, in_order, joined, whole
+
+_MOST_UNROLLED = 8
 
 
 @dataclass
@@ -36,9 +38,6 @@ class _Side:
         extent = exact_quotient(stride, self.digits[-1][0])
         piece = None if extent is None or extent == 1 else self.take(extent)
         self.unmatched.append(piece or self.digits.pop()[1])
-
-    def in_order(self, pieces: Sequence[Piece]) -> list[Piece]:
-        return sorted(pieces, key=lambda p: (self.nest.axes.index(p.axis), -p.step.hint))
 
 
 def _side(nest: Loop, address: Index) -> _Side:
@@ -79,35 +78,44 @@ def _match(first: _Side, second: _Side) -> list[tuple[Piece, Piece]]:
 
 @dataclass(frozen=True)
 class Alignment:
-    """For each of two nests, the pieces that become the rows, and those that become a stage."""
+    """For each of two nests, the pieces that become the rows, and those that become a stage.
+
+    If it `unrolls`, neither nest has a stage, and the few iterations of one are written out.
+    """
 
     rows: tuple[list[Piece], list[Piece]]
     staged: tuple[list[Piece], list[Piece]]
+    unrolls: bool
 
 
 def align(first: Loop, second: Loop, addresses: tuple[Index, Index]) -> Alignment | None:
     """Rows in which the two addresses move together, if the nests have any such."""
     sides = _side(first, addresses[0]), _side(second, addresses[1])
     pairs = _match(*sides)
-    left = [side.in_order(side.unmatched) for side in sides]
+    left = [in_order(side.nest, side.unmatched) for side in sides]
     if [piece.extent for piece in left[0]] == [piece.extent for piece in left[1]]:
         pairs, left = pairs + list(zip(*left, strict=True)), [[], []]
     # Only a nest without stages can have its spare axes made into one, under the other's rows.
-    for number in (0, 1):
-        if left[number] and (sides[number].nest.stages or not sides[1 - number].nest.stages):
-            return None
+    if (left[0] and (first.stages or left[1])) or (left[1] and second.stages):
+        return None
+    spare = product(piece.extent for piece in left[0] + left[1])
+    unrolls = spare != 1 and not first.stages and not second.stages
+    if unrolls and not 0 < (spare.static or 0) <= _MOST_UNROLLED:
+        return None
     lead = 1 if second.stages and not first.stages else 0
-    order = sides[lead].in_order([pair[lead] for pair in pairs])
+    order = in_order(sides[lead].nest, [pair[lead] for pair in pairs])
     pairs.sort(key=lambda pair: order.index(pair[lead]))
-    return Alignment(([p[0] for p in pairs], [p[1] for p in pairs]), (left[0], left[1]))
+    return Alignment(([p[0] for p in pairs], [p[1] for p in pairs]), (left[0], left[1]), unrolls)
 
 
 def join(first: Loop, second: Loop, alignment: Alignment) -> Loop:
     """One nest that runs, for each row, the first's part and then the second's."""
     builder = NestBuilder(piece.extent for piece in alignment.rows[0])
     for nest, rows, staged in zip((first, second), alignment.rows, alignment.staged, strict=True):
-        if not staged:
-            Copier(builder, joined(rows, builder.at)).copy(nest.body)
+        if not staged or alignment.unrolls:
+            for point in itertools.product(*(range(piece.extent.constant) for piece in staged)):
+                places = joined([*rows, *staged], [*builder.at, *as_indices(point)])
+                Copier(builder, places).copy(nest.body)
             continue
         with builder.stage(piece.extent for piece in staged) as at:
             Copier(builder, joined([*rows, *staged], [*builder.at, *at])).copy(nest.body)

@@ -11,6 +11,11 @@ from polyfuse.core.ir.scalar import Load
 
 Access = Load | Store
 
+# Below this many iterations, saving a launch matters more than the order of accesses.
+SMALL_WORK = 1 << 14
+# A contiguous run of fewer elements fills vectors and cache lines poorly.
+SHORT_RUN = 128
+
 
 @dataclass(frozen=True)
 class Piece:
@@ -35,6 +40,11 @@ def joined(pieces: Sequence[Piece], at: Sequence[Index]) -> dict[Axis, Index]:
     for piece, coordinate in zip(pieces, at, strict=True):
         places[piece.axis] = places.get(piece.axis, ZERO) + coordinate * piece.step
     return places
+
+
+def in_order(nest: Loop, pieces: Iterable[Piece]) -> list[Piece]:
+    """Pieces of the nest's axes, from the slowest to the fastest."""
+    return sorted(pieces, key=lambda piece: (nest.axes.index(piece.axis), -piece.step.hint))
 
 
 def typical_stride(address: Index, axis: Axis) -> int:

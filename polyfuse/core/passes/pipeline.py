@@ -17,6 +17,8 @@ from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
 from polyfuse.core.passes.remove_copies import remove_copies
 from polyfuse.core.passes.remove_dead import remove_dead
 from polyfuse.core.passes.reuse_in_place import reuse_in_place
+from polyfuse.core.passes.split_interleaved import split_interleaved
+from polyfuse.core.passes.sum_across_rows import sum_across_rows
 from polyfuse.core.passes.unroll_pieces import unroll_pieces
 from polyfuse.core.target.interface import Capabilities
 
@@ -26,10 +28,13 @@ PIPELINE: tuple[Pass, ...] = (
     remove_dead,
     inline_producers,
     order_loops,
+    split_interleaved,
     remove_copies,
+    sum_across_rows,
     fuse,
     keep_rows,
     remove_dead,
+    remove_copies,
     unroll_pieces,
     batch_kernels,
     reuse_in_place,

@@ -19,6 +19,7 @@ REACH = 256
 class Node:
     step: Step
     position: int
+    sealed: bool  # not to be merged
     needs: set[Node] = field(default_factory=set)
     merged_into: Node | None = None
 
@@ -45,8 +46,8 @@ class StepGraph:
         self._checks: list[Node] = []
         self._last_effect: Node | None = None
 
-    def add(self, step: Step) -> Node:
-        node = Node(step, len(self._order))
+    def add(self, step: Step, sealed: bool = False) -> Node:
+        node = Node(step, len(self._order), sealed)
         reads: set[Hashable] = {*step.reads, *numbers_used(step)}
         reads = reads.union(*[self._hidden[item] for item in reads if item in self._hidden])
         writes = [*step.writes, *numbers_defined(step)]
@@ -112,5 +113,8 @@ class StepGraph:
             self._order.pop()
         return first
 
+    def nodes(self) -> list[Node]:
+        return [node for node in self._order if node is not None]
+
     def program(self, original: Program) -> Program:
-        return original.with_steps([node.step for node in self._order if node is not None])
+        return original.with_steps([node.step for node in self.nodes()])

@@ -134,18 +134,28 @@ class CompiledProgram:
             steps.append(KernelStep(flat, unique[key]))
         built = [kernel for kernel in unique.values() if kernel.kernel.nests]
         schedules = tuner.choose([kernel.kernel for kernel in built], self.selected, self.options)
-        for kernel, schedule in zip(built, schedules, strict=True):
+        failures = self._load(dict(zip(built, schedules, strict=True)))
+        # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
+        plainest = {kernel: self._target.schedules(kernel.kernel)[-1] for kernel in failures}
+        for kernel, error in self._load(plainest).items():
+            self._interpret(kernel, error)
+        for kernel in (kernel for kernel in failures if kernel.failure is None):
+            self.notes.append(f"{kernel.kernel.name} was built in its plainest form")
+        return steps
+
+    def _load(self, schedules: dict[BuiltKernel, Schedule]) -> dict[BuiltKernel, BuildError]:
+        """Build each kernel by its schedule, and give the errors of those that fail."""
+        for kernel, schedule in schedules.items():
             kernel.schedule = schedule
             kernel.sources = [self._target.emit(launch) for launch in schedule]
-        sources = [source for kernel in built for source in kernel.sources]
-        results = iter(builds.build_all(self.selected, sources, self.options))
-        for kernel in built:
-            for result in [next(results) for _ in kernel.sources]:
-                if isinstance(result, BuildError):
-                    self._interpret(kernel, result)
-                    break
-                kernel.launchers.append(result)
-        return steps
+        sources = [source for kernel in schedules for source in kernel.sources]
+        results = iter(builds.build_all(self.selected, sources, self.options) if sources else ())
+        failures = {}
+        for kernel in schedules:
+            own = [next(results) for _ in kernel.sources]
+            kernel.launchers = [result for result in own if not isinstance(result, BuildError)]
+            failures.update({kernel: error for error in own if isinstance(error, BuildError)})
+        return failures
 
     def _interpret(self, kernel: BuiltKernel, error: BuildError) -> None:
         if self.options.strict:

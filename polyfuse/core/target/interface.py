@@ -159,7 +159,10 @@ class Target(abc.ABC):
         """
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
-        """Ways to run a kernel: the first is the default, and `max-autotune` tries them all."""
+        """Ways to run a kernel. The first is the default, and `max-autotune` tries them all.
+
+        Put the plainest last: it is tried if the chosen one fails to build.
+        """
         return [[Launch(kernel)]]
 
     def allocator(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:

@@ -115,3 +115,10 @@ def test_a_long_chain_needs_no_deep_recursion():
         return x
 
     assert len(kernels_of(*check(chain, torch.randn(9)))) <= 4
+
+
+def test_interleaved_groups_are_reduced_down_columns_first():
+    x = torch.randn(2, 24, 20, 20).contiguous(memory_format=torch.channels_last)
+    (program,) = check(lambda x: F.silu(F.group_norm(x, 8)), x)
+    large = [n for k in program.kernels for n in k.kernel.nests if n.extent.hint >= 48]
+    assert all(nest.axes[-1].extent.hint >= 24 for nest in large)

@@ -1,0 +1,45 @@
+"""What cannot be proved in bounds is checked, and what can costs nothing."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, kernels_of, run_ir
+
+SHIFTED = """version 1
+kernel shifted(x: f32[n]) -> (y: f32[n]):
+  parallel i < n:
+    y[i] = x[i + 1{mask}]
+"""
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_a_static_access_past_the_end_raises(target):
+    with pytest.raises(IndexError, match="index 5 is out of range for dimension 0 of size 5"):
+        run_ir(SHIFTED.format(mask=""), target, torch.arange(5.0))
+
+
+def test_a_mask_proves_it():
+    (y,) = run_ir(SHIFTED.format(mask=" if n - 2 - i >= 0"), "reference", torch.arange(5.0))
+    assert y.tolist() == [1, 2, 3, 4, 0]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    "program",
+    [
+        lambda x: F.pad(x.tanh(), (2, 1, 0, 3)) * 2,
+        lambda x: F.pad(x, (2, 1, 1, 1), mode="reflect"),
+        lambda x: F.max_pool2d(x, 3, 2, 1) + F.avg_pool2d(x, 3, 2, 1),
+        lambda x: torch.cat([x.flip(2), x[:, :, 1::2].sin()], 2).transpose(1, 3).reshape(-1),
+        lambda x: x.roll(3, 3).repeat_interleave(2, 1).sum(2),
+    ],
+)
+def test_ordinary_indexing_is_proved(program, dynamic):
+    x = torch.randn(2, 3, 9, 10, requires_grad=True)
+    programs = check(program, x, dynamic=dynamic, grad=True)
+    assert not [fault for kernel in kernels_of(*programs) for fault in kernel.checks]
+
+
+def test_checked_mode_checks_what_is_proved():
+    programs = check(lambda x: x.flip(0) + 1, torch.randn(5), checked=True)
+    assert len(kernels_of(*programs)[0].checks) == 2

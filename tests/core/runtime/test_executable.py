@@ -1,0 +1,108 @@
+"""Memory planning, and what each call checks of its inputs."""
+
+import dataclasses
+import weakref
+
+import pytest
+import torch
+from support import compiled
+
+from polyfuse.core.errors import BuildError, PolyfuseWarning
+from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.core.runtime import registry
+
+
+def spying(allocations, **abilities):
+    class Spy(ReferenceTarget):
+        def capabilities(self):
+            return dataclasses.replace(super().capabilities(), **abilities)
+
+        def allocator(self):
+            allocate = super().allocator()
+
+            def noted(shape, strides, dtype):
+                allocations.append(allocate(shape, strides, dtype))
+                return allocations[-1]
+
+            return noted
+
+    return registry.supplied("spy", Spy)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_temporaries_share_one_arena_and_outputs_live_outside_it(dynamic):
+    def layers(x, w):
+        for _ in range(10):
+            x = (x @ w).flip(1).relu()
+        return x
+
+    allocations, x, w = [], torch.randn(48, 64), torch.randn(64, 64) / 8
+    with spying(allocations):
+        result = compiled(layers, "spy", dynamic)[0](x, w)
+    torch.testing.assert_close(result, layers(x, w))
+    arena, output = allocations
+    assert arena.nbytes == 2 * x.nbytes and output.data_ptr() == result.data_ptr()
+
+
+def test_a_misaligned_input_gets_kernels_that_assume_nothing():
+    alignments = []
+
+    class Aligned(ReferenceTarget):
+        def capabilities(self):
+            return dataclasses.replace(super().capabilities(), alignment=16)
+
+        def emit(self, launch):
+            alignments.append(launch.kernel.alignment)
+            return super().emit(launch)
+
+    line = torch.zeros(20)
+    with registry.supplied("aligned", Aligned):
+        fast, _ = compiled(lambda x: x.add_(1), "aligned")
+        for start in (0, 4, 1, 3):
+            fast(line[start : start + 8])
+    assert alignments == [16, 1]
+    assert line.tolist() == [1, 2, 2, 3, 4, 4, 4, 4, 3, 2, 2, 1] + [0] * 8
+
+
+def test_sizes_past_32_bits_get_wide_indices():
+    narrow = []
+
+    class Watching(ReferenceTarget):
+        def emit(self, launch):
+            narrow.append(launch.kernel.narrow)
+            return super().emit(launch)
+
+    def scaled(x):
+        return torch.arange(3) + x.shape[0] * x[:3]
+
+    with registry.supplied("watching", Watching):
+        fast, programs = compiled(scaled, "watching", dynamic=True)
+        for length in (10, 2**33):
+            x = torch.ones(1, dtype=torch.int64).expand(length)
+            assert torch.equal(fast(x), scaled(x))
+    assert narrow == [True, False] and len(programs) == 1
+
+
+def test_a_program_lets_go_of_its_inputs():
+    fast, programs = compiled(lambda x: x * 2)
+    fast(torch.ones(3))
+    inputs = [torch.ones(3)]
+    alive = weakref.ref(inputs[0])
+    programs[0](inputs)
+    assert alive() is None
+
+
+def test_a_kernel_that_fails_to_build_is_interpreted_unless_strict():
+    class Broken(ReferenceTarget):
+        def toolchain(self):
+            return "broken"
+
+        def build(self, sources, workshop):
+            raise BuildError("internal compiler error")
+
+    x = torch.randn(5)
+    with registry.supplied("broken", Broken):
+        with pytest.warns(PolyfuseWarning, match="internal compiler error"):
+            assert torch.equal(compiled(lambda x: x * 3, "broken", strict=False)[0](x), x * 3)
+        with pytest.raises(Exception, match="internal compiler error"):
+            compiled(lambda x: x * 4, "broken")[0](x)
