@@ -163,14 +163,14 @@ def cosh(x: Value) -> Value:
 def asinh(x: Value) -> Value:
     size = abs(x)
     large = size > _LARGE
-    excess = select(large, size, size + size * size / (1 + sqrt(size * size + 1)))
+    excess = select(large, size - 1, size + size * size / (1 + sqrt(size * size + 1)))
     return copysign(log1p(excess) + select(large, like(x, LN2), 0), x)
 
 
 @elementwise(aten.acosh)
 def acosh(x: Value) -> Value:
     large = x > _LARGE
-    excess = select(large, x, x - 1 + sqrt((x - 1) * (x + 1)))
+    excess = x - 1 + select(large, 0, sqrt((x - 1) * (x + 1)))
     return select(x < 1, math.nan, log1p(excess) + select(large, like(x, LN2), 0))
 
 

@@ -161,7 +161,8 @@ def convolution(
     if bias is None:
         return y
     # Added here, the bias costs nothing in the kernel that follows.
-    return graph.pointwise(y.shape, lambda at: y[at] + bias[at[1:2]], y.dtype, out.strides)
+    strides = out.strides if out.is_dense else None
+    return graph.pointwise(y.shape, lambda at: y[at] + bias[at[1:2]], y.dtype, strides)
 
 
 @lowers(aten.convolution_backward)

@@ -20,7 +20,7 @@ from polyfuse.core.lowering.common import (
 from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.functions import rsqrt
 from polyfuse.core.lowering.graph import Graph, Scalar
-from polyfuse.core.lowering.reductions import moments
+from polyfuse.core.lowering.reductions import moments, moments_in_one_pass
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -170,15 +170,19 @@ def group_norm(
 ) -> Results:
     grouped = _by_group(x, groups)
     rows = Reduction(graph, grouped.shape, range(2, grouped.rank), keepdim=False)
-    mean, squares = moments(rows, grouped)
+    mean, squares = moments_in_one_pass(rows, grouped)
     scale = _inverse_deviation(rows, squares, eps)
 
-    def element(at: Point) -> Value:
-        group, channel = (at[0], at[1] // grouped.shape[2]), at[1:2]
-        factor = _scaled(scale[group], weight, channel)
-        return _shifted((x[at] - mean[group]) * factor, bias, channel)
+    def group(at: Point) -> Point:
+        return at[0], at[1] // grouped.shape[2]
 
-    return result(graph, element), conformed(graph, mean, 1), conformed(graph, scale, 2)
+    # With a factor and a shift for each plane, the large loop divides no index, in any layout.
+    factor = graph.pointwise(x.shape[:2], lambda at: _scaled(scale[group(at)], weight, at))
+    shift = graph.pointwise(
+        x.shape[:2], lambda at: _shifted(-(mean[group(at)] * factor[at]), bias, at)
+    )
+    y = result(graph, lambda at: x[at] * factor[at[:2]] + shift[at[:2]])
+    return y, conformed(graph, mean, 1), conformed(graph, scale, 2)
 
 
 @lowers(aten.native_group_norm_backward)

@@ -139,6 +139,11 @@ def moments(rows: Reduction, x: Tensor) -> tuple[Tensor, Tensor]:
         centre = Reduction(rows.graph, rows.shape, rows.dims).mean(dtype, x.load)
         squares = rows.of("add", dtype, lambda at: (x[at] - centre[at]) * (x[at] - centre[at]))
         return centre.reshape(rows.rows), squares
+    return moments_in_one_pass(rows, x)
+
+
+def moments_in_one_pass(rows: Reduction, x: Tensor) -> tuple[Tensor, Tensor]:
+    dtype = x.dtype.arithmetic
 
     def finish(centre: Value, squares: Value, count: Value) -> list[Value]:
         return [select(at_least(rows.count, 1), centre, math.nan), squares]

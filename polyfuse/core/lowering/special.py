@@ -110,7 +110,7 @@ def digamma(x: Value) -> Value:
     z = y + shift
     value = log(z) - 0.5 / z - _stirling_tail(z, lambda n: 1 / n) / (z * z)
     for k in reversed(range(shift)):
-        value = value - 1 / (y + k)
+        value = value - 1 / (y + k if k else y)
     angle = _angle_of_fraction(x)
     mirrored = select(_is_pole(x), math.nan, value - math.pi * cos(angle) / sin(angle))
     return select(x < 0, mirrored, value)

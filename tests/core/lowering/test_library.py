@@ -1,0 +1,55 @@
+"""What is left to the device's libraries, and what is not."""
+
+import pytest
+import support
+import torch
+import torch.nn.functional as F
+
+from polyfuse.core.ir.program import Call, CallKind
+
+
+def library_calls(program):
+    steps = program.program.steps
+    return [s.op for s in steps if isinstance(s, Call) and s.kind is CallKind.LIBRARY]
+
+
+def test_transposed_and_sliced_matrices_are_multiplied_without_a_copy():
+    def program(a, b, bias):
+        return torch.addmm(bias, a.t(), b[:, :5], beta=2, alpha=3), a[None].mT @ b[None]
+
+    (compiled,) = support.check(program, torch.randn(6, 4), torch.randn(6, 7), torch.randn(5))
+    assert len(library_calls(compiled)) == 2
+    assert not support.kernels_of(compiled)
+
+
+def test_products_that_are_bound_by_memory_are_loops():
+    def program(a, v, nan):
+        outer = a[:, :1] @ a[:1], torch.addmm(nan, a[:, :1], a[:1], beta=0), a.addr(v, v)
+        return outer, a[:, :0] @ a[:0], a @ v, v @ v, v.addmv(a, v, alpha=2)
+
+    (compiled,) = support.check(
+        program, torch.randn(12, 12), torch.randn(12), torch.tensor(torch.nan)
+    )
+    assert not library_calls(compiled)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
+def test_convolutions_and_their_gradients(dynamic):
+    def program(x, weight, bias):
+        transposed = F.conv_transpose2d(x, weight, bias, stride=2, output_padding=1, groups=2)
+        grouped = F.conv2d(x, weight, bias, padding=1, groups=2)
+        return transposed, grouped, F.conv1d(x[:, :2, 0], weight[:, :, 0], stride=2)
+
+    shapes = (2, 4, 6, 7), (4, 2, 3, 3), (4,)
+    inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
+    support.check(program, *inputs, dynamic=dynamic, grad=True)
+
+
+def test_attention_stays_whole():
+    def program(q, k, v):
+        return F.scaled_dot_product_attention(*[(t * 2).transpose(1, 2) for t in (q, k, v)])
+
+    inputs = [torch.randn(2, 5, 3, 8, requires_grad=True) for _ in range(3)]
+    for compiled in support.check(program, *inputs, grad=True):
+        (call,) = library_calls(compiled)
+        assert "attention" in call

@@ -1,0 +1,109 @@
+"""Reductions, scans, softmax and norms."""
+
+import math
+
+import pytest
+import support
+import torch
+import torch.nn.functional as F
+
+from polyfuse.core.ir.program import leaves
+
+
+def random(dtype, *shape):
+    return (
+        (torch.randn(shape) * 3).to(dtype) if dtype is not torch.bool else torch.rand(shape) < 0.8
+    )
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int8, torch.bfloat16, torch.float64], ids=str)
+def test_reductions_over_short_and_long_dimensions(dtype):
+    def program(x):
+        totals = x.sum(), x.sum((0, 2)), x.sum(0, keepdim=True), x.prod(0), x.count_nonzero(1)
+        extremes = x.amax(), x.amin((1, 2)), *x.max(0), *x.min(2, True), *x.aminmax(dim=1)
+        scans = x.cumsum(0), *x.cummax(2), *x.cummin(1), x[:, :1].cumprod(1)
+        return totals, extremes, scans, x.any(1), x.all(), x.any(()), x[0, 0, 0].sum(0)
+
+    support.check(program, random(dtype, 3, 11, 13))
+
+
+def test_nan_wins_every_extreme_and_the_first_one_is_reported():
+    def program(x):
+        return x.argmax(1), x.argmin(1), x.argmax(0), x.argmax(), *x.max(1), *x.cummax(1), x.amin(0)
+
+    x = torch.randn(4, 20)
+    x[0], x[1, 3], x[1, 9], x[2, 5:7] = -math.inf, math.nan, math.nan, math.inf
+    support.check(program, x, exact=True)
+
+
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
+def test_statistics_and_norms(dynamic):
+    def program(x):
+        spreads = *torch.var_mean(x, 0), x.std(1, correction=0), x.var(), x.var(1, correction=2.5)
+        norms = [torch.linalg.vector_norm(x, p, 1) for p in (0, 1, 2, 3, -1, math.inf, -math.inf)]
+        return spreads, norms, x.mean(0), x.logsumexp(1), x.logcumsumexp(0), x.nansum(1)
+
+    support.check(program, torch.randn(12, 19) + 5, dynamic=dynamic)
+
+
+def test_reductions_of_nothing_give_the_identity():
+    def program(x):
+        return x.sum(0), x.prod(0), x.mean(0), x.any(0), x.all(0), x.logsumexp(0), x.norm(dim=0)
+
+    support.check(lambda x: (program(x), x.cumsum(0), x.log_softmax(1)), torch.empty(0, 3))
+
+
+def test_softmax_with_masked_and_infinite_rows():
+    def program(x):
+        return x.softmax(1), x.log_softmax(1), x.softmax(0), torch.ops.aten._safe_softmax(x, 1)
+
+    x = torch.randn(4, 33) * 50
+    x[0], x[1, ::2], x[2, 4] = -math.inf, -math.inf, math.inf
+    support.check(program, x)
+
+
+@pytest.mark.parametrize(
+    "dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "symbolic"]
+)
+def test_norm_layers_and_their_gradients(dynamic):
+    def program(x, weight, bias, mean, variance):
+        rows = x.transpose(1, 3)
+        return (
+            F.layer_norm(rows, (6,), weight, bias),
+            F.layer_norm(x, x.shape[2:]),
+            F.rms_norm(rows, (6,), weight),
+            F.group_norm(x, 2, weight, bias),
+            F.instance_norm(x),
+            F.batch_norm(x, mean.clone(), variance.clone(), weight, bias),
+            F.batch_norm(x, mean, variance, weight, bias, training=True),
+            x.softmax(1),
+            x.log_softmax(-1),
+        )
+
+    learnt = [torch.randn(s, dtype=torch.float64).requires_grad_() for s in [(3, 6, 4, 5), 6, 6]]
+    running = torch.randn(6).double(), torch.rand(6).double() + 0.5
+    support.check(program, *learnt, *running, dynamic=dynamic, grad=True)
+
+
+@pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
+def test_cross_entropy_weighs_and_ignores_classes(reduction):
+    def program(x, target, weight):
+        loss = lambda *args, **kwargs: F.cross_entropy(*args, **kwargs, reduction=reduction)  # noqa: E731
+        image = loss(x, target, weight, ignore_index=2)
+        return (
+            image,
+            loss(x[..., 0], target[:, 0] - 100 * (target[:, 0] == 0)),
+            loss(x[0, :, 0], target[0, 0]),
+        )
+
+    target = torch.arange(18).view(6, 3) % 5
+    x = torch.randn(6, 5, 3, requires_grad=True)
+    support.check(program, x, target, torch.rand(5), grad=True)
+
+
+def test_cross_entropy_saves_nothing_as_large_as_its_input():
+    x, target = torch.randn(8, 100, requires_grad=True), torch.randint(100, (8,))
+    forward, _ = support.check(lambda x, y: F.cross_entropy(x, y), x, target, grad=True)
+    inputs = set(forward.program.inputs)
+    made = [out for out in leaves(forward.program.outputs) if out.root not in inputs]
+    assert max(out.numel.static for out in made) <= 8

@@ -1,0 +1,67 @@
+"""Pooling, patches and resizing, forward and backward."""
+
+import math
+
+import pytest
+import support
+import torch
+import torch.nn.functional as F
+
+either_sizes = pytest.mark.parametrize(
+    "dynamic", [False, pytest.param(True, marks=pytest.mark.slow)], ids=["static", "symbolic"]
+)
+
+
+def images():
+    return torch.randn(2, 3, 9, 11, requires_grad=True)
+
+
+@either_sizes
+def test_pooling_with_padding_overhang_and_dilation(dynamic):
+    def program(x):
+        return (
+            F.max_pool2d(x, 3, 2, 1),
+            *F.max_pool2d(x, (4, 3), (2, 1), 1, (1, 2), ceil_mode=True, return_indices=True),
+            F.avg_pool2d(x, 2),
+            F.avg_pool2d(x, (4, 3), (3, 2), 1, ceil_mode=True, count_include_pad=False),
+            F.avg_pool3d(x, (2, 3, 3), 2, 1, ceil_mode=True),
+            F.adaptive_avg_pool2d(x, (4, 13)),
+            F.adaptive_max_pool2d(x, (3, 4)),
+        )
+
+    support.check(program, images(), dynamic=dynamic, grad=True)
+
+
+def test_max_pooling_reports_the_first_tie_but_the_last_nan():
+    x = torch.zeros(1, 1, 6, 6)
+    x[..., :2, :2], x[..., 3, 3:5] = -math.inf, math.nan
+    support.check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x, exact=True)
+
+
+def test_patches_fold_back():
+    def program(x):
+        settings = {"kernel_size": (2, 3), "dilation": (2, 1), "padding": 1, "stride": (1, 2)}
+        patches = F.unfold(x, **settings)
+        return patches, F.fold(patches * patches, (9, 11), **settings)
+
+    support.check(program, images(), grad=True)
+
+
+@either_sizes
+@pytest.mark.parametrize("mode", ["nearest", "nearest-exact", "bilinear", "bicubic"])
+def test_resizing_samples_where_eager_does(mode, dynamic):
+    def program(x):
+        resized = [F.interpolate(x, size, mode=mode) for size in [(1, 4), (9, 23), (14, 5)]]
+        resized += [F.interpolate(x, scale_factor=scale, mode=mode) for scale in (2, 3, 1.7)]
+        if "nearest" not in mode:
+            resized += [F.interpolate(x, n, mode=mode, align_corners=True) for n in (1, 13)]
+        return resized
+
+    support.check(program, images().double().detach().requires_grad_(), dynamic=dynamic, grad=True)
+
+
+def test_tracing_leaves_the_resize_operators_as_they_were():
+    operator = torch.ops.aten.upsample_bilinear2d.vec
+    before = dict(operator.py_kernels)
+    support.check(lambda x: F.interpolate(x, 4, mode="bilinear"), torch.randn(1, 1, 3, 3))
+    assert operator.py_kernels == before
