@@ -161,11 +161,16 @@ class _Converter:
             "recompile_limit": _NO_LIMIT,
             "accumulated_recompile_limit": _NO_LIMIT,
         }
+        if (dynamic := self._tracing.dynamic) is not None:
+            changes |= {
+                "assume_static_by_default": not dynamic,
+                "automatic_dynamic_shapes": dynamic,
+            }
         if self._tracing.freezing:
             changes["prepare_freezing"] = True
         shared, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes_seen
         try:
-            with config.patch(changes), _dynamic_sizes(self._tracing.dynamic):
+            with config.patch(changes):
                 yield
         finally:
             pgo._CODE_STATE = shared
@@ -205,10 +210,6 @@ def _telling_lines(listener: Listener, backend: Function, graph: Any, inputs: An
     for path, number in {frame for trace in traces for frame in _FRAME.findall(trace)}:
         listener.source_line(path, int(number))
     return backend(graph, inputs)
-
-
-def _dynamic_sizes(dynamic: bool | None) -> contextlib.AbstractContextManager[None]:
-    return contextlib.nullcontext() if dynamic is None else eval_frame.set_enable_dynamic(dynamic)
 
 
 def _strategy(action: FrameAction) -> FrameExecStrategy:

@@ -30,8 +30,7 @@ def has_effects(program: Program) -> bool:
     """Whether it draws random numbers, or does anything else that must not be repeated."""
     calls = [step for step in program.steps if isinstance(step, Call)]
     inner = [x for call in calls for x in call.operands if isinstance(x, Program)]
-    ordered = any(call.ordered and "assert" not in call.op for call in calls)
-    return ordered or any(map(has_effects, inner))
+    return any(map(_has_effect, calls)) or any(map(has_effects, inner))
 
 
 def results(program: Program, run: Callable[[list[Any]], Any], inputs: Sequence[Any]) -> list[Any]:
@@ -167,6 +166,12 @@ class Comparison:
             return _whole(memory, x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
 
         return [copied(x) for x in inputs]
+
+
+def _has_effect(call: Call) -> bool:
+    if "attention" in call.op:  # It counts as random even when its dropout, a float, is 0.
+        return call.ordered and any(isinstance(x, float) and x > 0 for x in call.args)
+    return call.ordered and "assert" not in call.op
 
 
 def _written(program: Program) -> list[int]:
