@@ -57,7 +57,7 @@ def _pointwise(
     # Three operands take every third edge value, or there would be too many combinations.
     choices = [data.edge_values(dtype) for dtype in dtypes]
     choices = [c[:: 3 if len(dtypes) == 3 and len(c) > 20 else 1] for c in choices]
-    rows = [(x,) for x in edges] or list(itertools.product(*choices))
+    rows = list(itertools.product(*([edges] if edges else choices)))
     count = len(rows) + _RANDOM_VALUES
     names = "abc"[: len(dtypes)]
     inputs = ", ".join(f"{x}: {dtype}[{count}]" for x, dtype in zip(names, dtypes, strict=True))

@@ -20,7 +20,7 @@ from polyfuse_conformance.shrinking import shrink
 
 _QUICK_SEEDS = 3
 _LARGEST_VALUE = 2000
-_MOST_ELEMENTS = 4000
+_MOST_ELEMENTS = 5000  # The largest input must fit, or no line is ever accepted.
 # `a` and `b` are tensors, `d` and `e` dimensions of `a`, and `k` is a small positive number.
 _VIEWS = (
     *("{a}.transpose({d}, {e})", "{a}.select({d}, {k} - 1)", "{a}.narrow({d}, 1, {k})"),

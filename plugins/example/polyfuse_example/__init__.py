@@ -9,6 +9,7 @@ import subprocess
 from collections.abc import Sequence
 from importlib import resources
 from pathlib import Path
+from typing import Any
 
 from polyfuse import sdk
 from polyfuse_example.emitter import C_TYPES, Emitter
@@ -16,7 +17,7 @@ from polyfuse_example.emitter import C_TYPES, Emitter
 # Integers must wrap, and a product must be rounded before it is added.
 _FLAGS = ("-std=c11", "-O1", "-fwrapv", "-ffp-contract=off", "-fno-strict-aliasing")
 _SUPPORT = resources.files(__name__).joinpath("support.h").read_text()
-_CTYPES = {
+_CTYPES: dict[str, Any] = {
     "pointer": ctypes.c_void_p,
     "i64": ctypes.c_int64,
     "f32": ctypes.c_float,
