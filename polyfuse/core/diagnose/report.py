@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sized
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -92,7 +92,7 @@ class Report:
         return self._calls("fallback")
 
     def summary(self) -> str:
-        counts = {
+        counts: dict[str, Sized] = {
             "graph": self.graphs,
             "kernel": self.kernels,
             "library call": self.library_calls,
