@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import ctypes
+import hashlib
 import platform
 import shutil
 import subprocess
@@ -47,7 +48,8 @@ class ExampleTarget(sdk.Target):
 
     def toolchain(self) -> str:
         compiler = subprocess.run(["cc", "--version"], capture_output=True, text=True).stdout
-        return "\n".join([compiler.partition("\n")[0], platform.machine(), *_FLAGS, _SUPPORT])
+        header = hashlib.sha256(_SUPPORT.encode()).hexdigest()[:16]
+        return " ".join([compiler.partition("\n")[0], platform.machine(), *_FLAGS, header])
 
     def emit(self, launch: sdk.Launch) -> sdk.Source:
         kernel = launch.kernel
