@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,6 +16,7 @@ from torch.fx import GraphModule
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
+from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.translate import Translator
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
@@ -64,7 +65,11 @@ class Backend:
             keep_inference_input_mutations=True,
         )
         with keeping_operators_whole():
-            return compiler(module, example_inputs)
+            compiled = compiler(module, example_inputs)
+        context = torch._guards.TracingContext.try_get()
+        if context is not None and context.fw_metadata is not None:
+            guard_overlap(module, example_inputs, _mutated(context.fw_metadata, example_inputs))
+        return compiled
 
     def _compile(
         self, names: list[str], kind: str, module: GraphModule, example_inputs: Sequence[Any]
@@ -82,6 +87,13 @@ class Backend:
             self.observer(compiled, kind)
         compiled.run._boxed_call = True  # type: ignore[attr-defined]
         return compiled.run
+
+
+def _mutated(metadata: Any, inputs: Sequence[Any]) -> Collection[int]:
+    """The inputs of Dynamo's graph that may be written."""
+    written = [n for n, facts in enumerate(metadata.input_info) if facts.mutates_data]
+    merged = len(metadata.input_info) != len(inputs)  # Overlapping inputs have become one.
+    return range(len(inputs)) if written and merged else written
 
 
 def _main_device(module: GraphModule, preferred: torch.device | None) -> torch.device:
@@ -107,6 +119,6 @@ def _use(module: GraphModule, kind: str, constants: tuple[Any, ...]) -> Use:
     metadata = context and context.fw_metadata
     if not metadata:
         return Use(constants)
-    outputs = len(module.graph.output_node().args[0])
+    outputs = len(nodes.returned(module))
     saved = range(metadata.num_forward, outputs) if kind == "forward" else ()
     return Use(constants, frozenset(metadata.static_input_indices), frozenset(saved))

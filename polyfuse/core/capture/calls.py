@@ -172,6 +172,8 @@ class Caller:
             )
         )
         for result, value in zip(results, values, strict=True):
+            if isinstance(result, Buffer) and kind is CallKind.FALLBACK:
+                self._translator.aliases.foreign.add(result)
             if isinstance(result, Host) and isinstance(value, torch.Tensor):
                 self.define_sizes_of(result, value)
         arranged = pytree.tree_unflatten(returned, structure)

@@ -41,6 +41,7 @@ class AliasKeeper:
         self._memories: dict[Node, Buffer] = {}
         self._taken: set[Buffer] = set()
         self._mutated: set[Buffer] = set()
+        self.foreign: set[Buffer] = set()  # results of fallbacks, which may be views of inputs
 
     def addressed(self, placeholder: Node, buffer: Buffer) -> Buffer:
         """The input's buffer, with a run-time offset if the graph counts from its storage's start.
@@ -64,7 +65,8 @@ class AliasKeeper:
 
     def settle(self, node: Node, position: int, tensor: Tensor) -> Tensor:
         """A lowering's result, copied if it only looks at an input that will be overwritten."""
-        if tensor.buffer.root not in self._mutated:
+        root = tensor.buffer.root
+        if root not in self._mutated and not (self._mutated and root in self.foreign):
             return tensor
         source = node.args[0] if node.args else None
         if isinstance(source, Node):

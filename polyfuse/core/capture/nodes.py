@@ -5,6 +5,7 @@ from __future__ import annotations
 import operator
 import os
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ aten = torch.ops.aten
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
-_MODULE_ROOT = re.compile(r"^[LG]\[['\"][^'\"]*['\"]\]\.?|^self\.")
+_MODULE_ROOT = re.compile(r"^[LG]\[['\"][^'\"]*['\"]\](\[0\])?\.?|^self\.")
 _MODULE_ITEM = re.compile(r"(?:\._modules)?\[['\"]?([^'\"\]]*)['\"]?\]|\._modules(?=\.)")
 _PARTIAL_UPDATES = {aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter}
 _INDEXED_UPDATES = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add}
@@ -32,6 +33,11 @@ def example(node: Node) -> Any:
 def example_leaves(node: Node) -> list[Any]:
     value = example(node)
     return [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
+
+
+def returned(module: torch.fx.GraphModule) -> Sequence[Any]:
+    (value,) = module.graph.output_node().args
+    return value if isinstance(value, (list, tuple)) else [value]
 
 
 def is_plain_tensor(value: Any) -> bool:

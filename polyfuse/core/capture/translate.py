@@ -75,8 +75,7 @@ class Translator:
                 self.values[node] = self._attribute(operator.attrgetter(node.target)(module), node)
             elif node.op == "call_function":
                 self.values[node] = self._call(node)
-        (returned,) = module.graph.output_node().args
-        return returned if isinstance(returned, (list, tuple)) else [returned]
+        return nodes.returned(module)
 
     def nested(self, module: GraphModule) -> Translator:
         return Translator(module, self.device, self.graph.capabilities, self.graph.options)

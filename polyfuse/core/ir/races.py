@@ -80,10 +80,21 @@ def _owned(loop: Loop, root: Buffer, fixed: Collection[Axis]) -> bool:
         layouts = [(x.buffer.shape, x.buffer.strides, x.buffer.offset) for x in (a, b)]
         if layouts[0] != layouts[1] or a.buffer.may_overlap:
             return False
+        if all(
+            any(_pins(axis, i) for i, j in zip(a.index, b.index, strict=True) if i == j)
+            for axis in loop.axes
+        ):
+            continue
         first, second = (dot(x.index, row_major(x.buffer.shape)) for x in (a, b))
         if not _same_iteration(first, second, loop.axes, fixed):
             return False
     return True
+
+
+def _pins(axis: Axis, index: Index) -> bool:
+    """Whether the value of `index` alone tells that of `axis`."""
+    factor, rest = index.split(axis)
+    return bool(factor.static) and not rest.varies
 
 
 def _same_iteration(a: Index, b: Index, axes: Sequence[Axis], fixed: Collection[Axis]) -> bool:

@@ -66,6 +66,10 @@ class Usage:
                 self.called.update(roots)
                 if step.may_keep_operands:
                     self.held.update(roots)
+        changes = sorted({p for b, at in self.writes.items() if b.role is Role.INPUT for p in at})
+        for root in self.held:
+            if root.role is Role.RESULT:  # It may be a view of an input, and change with it.
+                self.writes[root] += [p for p in changes if p > self.writes[root][0]]
 
 
 class BufferSwap(Copier):

@@ -41,7 +41,7 @@ def order_loops(program: Program, capabilities: Capabilities) -> Program:
             step = swap_buffers(step, current)
             nests = [_ordered(nest, free, relaid, current) for nest in step.nests]
             if nests != list(step.nests):
-                step = replace(step, nests=tuple(nests))
+                step = swap_buffers(replace(step, nests=tuple(nests)), current)
         steps.append(step)
     return program.with_steps(steps)
 

@@ -18,7 +18,7 @@ from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.reference import target as reference
-from polyfuse.core.runtime import builds, tuner
+from polyfuse.core.runtime import builds, bundle, tuner
 from polyfuse.core.runtime.executable import Executable, KernelCall
 from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
@@ -154,16 +154,21 @@ class CompiledProgram:
         for kernel in schedules:
             own = [next(results) for _ in kernel.sources]
             kernel.launchers = [result for result in own if not isinstance(result, BuildError)]
-            failures.update({kernel: error for error in own if isinstance(error, BuildError)})
+            if errors := [result for result in own if isinstance(result, BuildError)]:
+                failures[kernel] = errors[0]
         return failures
 
     def _interpret(self, kernel: BuiltKernel, error: BuildError) -> None:
+        advice = bundle.of_failed_build(
+            kernel.kernel, kernel.schedule, kernel.sources, error, self.selected, self.options
+        )
         if self.options.strict:
-            raise error
+            raise BuildError(f"{error}\n{advice}") from None
         kernel.failure, kernel.schedule = str(error), [Launch(kernel.kernel)]
         kernel.launchers = [reference.launcher(kernel.kernel)]
         self.notes.append(f"{kernel.kernel.name} failed to build, and is interpreted")
-        warnings.warn(f"{self.notes[-1]}, which is slow:\n{error}", PolyfuseWarning, stacklevel=2)
+        message = f"{self.notes[-1]}, which is slow:\n{error}\n{advice}"
+        warnings.warn(message, PolyfuseWarning, stacklevel=2)
 
     def _function(
         self, kernels: list[KernelStep], specialised: bool, interceptor: Interceptor | None = None

@@ -150,3 +150,22 @@ def test_running_statistics_are_updated_in_training():
         return torch.nn.functional.batch_norm(x, mean, variance, training=True)
 
     check(norm, torch.randn(4, 3, 5, requires_grad=True), torch.zeros(3), torch.ones(3), grad=True)
+
+
+def test_inputs_that_come_to_overlap_later_are_traced_again():
+    def program(front, back):
+        front.neg_()
+        return back * 4
+
+    def pairs():
+        line = torch.arange(20.0)
+        yield torch.ones(8), torch.ones(8)
+        yield line[:8], line[10:18]
+        yield line[:8], line[3:11]
+        yield line[:8], line[5:13]
+        yield torch.ones(8), torch.ones(8)
+
+    fast, programs = compiled(program)
+    for ours, theirs in zip(pairs(), pairs(), strict=True):
+        torch.testing.assert_close((fast(*ours), ours), (program(*theirs), theirs))
+    assert len(programs) == 3
