@@ -36,6 +36,7 @@ def warmed_up(builder: workloads.Builder, mode: str) -> tuple[list[race.Runner],
         runners = [race.Runner(name, builder, "cuda") for name in contenders(mode)]
     want, right = runners[0].outcome(), [True]
     for runner in runners[1:]:
+        torch.cuda.empty_cache()  # The other workloads need the room while this one compiles.
         runner.first_call()
         runner.seconds(3)
         right.append(race.agrees(runner.outcome(), want, ERROR_LIMIT, runner.work.train))

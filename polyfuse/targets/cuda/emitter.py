@@ -35,6 +35,7 @@ from polyfuse.targets.cuda import library as lib
 """
 _RESERVED = (*keyword.kwlist, *dir(builtins), "triton", "tl", "libdevice", "gpu", "lib")
 _ROUND = 16
+_FEW_PROGRAMS = 2048  # Admitting the next kernel early halves the rate at which programs start.
 
 
 def emit(launch: Launch, overlaps: bool) -> Source:
@@ -53,6 +54,9 @@ def emit(launch: Launch, overlaps: bool) -> Source:
     with out.block(f"def {name}({', '.join(map(str, known.values()))}):"):
         if overlaps:
             out.line("gpu.wait_for_predecessor()")
+            programs = sum(t.grid(n).hint for t, n in zip(tilings, kernel.nests, strict=True))
+            if programs <= _FEW_PROGRAMS:
+                out.line("gpu.admit_successor()")
         for number in kernel.arguments:
             if number.dtype is DType.F32:
                 key = number.name, number.dtype

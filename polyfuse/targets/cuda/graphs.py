@@ -10,7 +10,8 @@ from __future__ import annotations
 
 import threading
 import warnings
-from collections.abc import Collection, Hashable, Sequence
+from collections.abc import Collection, Hashable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -184,16 +185,29 @@ class Replayer:
         if self._gave_up or torch.cuda.is_current_stream_capturing():
             return self._run(inputs)
         with self._lock:
-            try:
+            recording, is_first = None, not self._shapes
+            with self._giving_up():
                 recording = self._find(inputs)
-            except Uncapturable as reason:
-                recording, self._gave_up = None, True
-                self._facts.give_up(str(reason))
             if recording is not None:
                 outputs = recording.replay(inputs)
                 inputs.clear()
                 return outputs
-        return self._run(inputs)
+        if not is_first or self._gave_up:
+            return self._run(inputs)
+        # A trial, so that what cannot be recorded is known after one call, as `explain` makes.
+        outputs = list(self._run(list(inputs)))
+        with self._lock, self._giving_up():
+            _Recording(self._run, self._facts, inputs, (), True, torch.cuda.Stream(self._device))
+        inputs.clear()
+        return outputs
+
+    @contextmanager
+    def _giving_up(self) -> Iterator[None]:
+        try:
+            yield
+        except Uncapturable as reason:
+            self._gave_up = True
+            self._facts.give_up(str(reason))
 
     def _key(self, inputs: Sequence[Any]) -> Hashable:
         if self._keyed is None:

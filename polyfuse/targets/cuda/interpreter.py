@@ -166,3 +166,5 @@ class _Intrinsics:
     @staticmethod
     def wait_for_predecessor() -> None:
         """Launches on the host never overlap."""
+
+    admit_successor = wait_for_predecessor

@@ -98,4 +98,9 @@ def store_any(pointer, value, mask):
 def wait_for_predecessor():
     """Begin a kernel whose launch may overlap the end of the one before it on its stream."""
     tl.extra.cuda.gdc_wait()
+
+
+@triton.jit
+def admit_successor():
+    """Let the next kernel's programs take their places, where they wait for this one to end."""
     tl.extra.cuda.gdc_launch_dependents()

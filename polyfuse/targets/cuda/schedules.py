@@ -107,7 +107,7 @@ class _Planner:
         tiler = self._tiler
         stages = rewrites.sums_across_rows(nest).values()
         if fits_registers(nest) and all(stage.extent.static for stage in stages):
-            piece = tiler.in_registers(nest)
+            piece = tiler.in_registers(nest, fewest_warps=2)
             resident = max(int(16 * tiler.style.spread) // piece.warps, 1)
             programs = max(min(piece.tiling.tiles(piece.nest).hint, resident * tiler.processors), 2)
             nest, scratch, totals = rewrites.redirect_sums(piece.nest, programs, self._names)

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from polyfuse.sdk import Axis, Index, Indirect, Load, Loop, Role, Store, access
+from polyfuse.sdk import Axis, Index, Indirect, Load, Loop, Reduce, Role, Store, access
 from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
@@ -98,6 +98,15 @@ def vector_length(nest: Loop) -> int:
     return VECTOR_BYTES // min(max([_itemsize(nest), *stored]), 4)
 
 
+def _has_large_state(nest: Loop) -> bool:
+    """Whether each lane of some loop carries three registers or more."""
+    for stage in nest.stages:
+        folds = (s for s in stage.body if isinstance(s, Reduce))
+        if sum(max(x.dtype.itemsize, 4) for fold in folds for x in fold.results) >= 12:
+            return True
+    return False
+
+
 def _gathers_rows(nest: Loop) -> bool:
     varying = access.dependence(nest)
     indirects = (s for s in nest.statements() if isinstance(s, Indirect))
@@ -142,7 +151,9 @@ class Tiler:
                 return self._rows(rewrites.sink_last_axis(nest))
         warps = self._warps(4)
         plenty = typical(nest.extent) / (2 * self.processors * warps * WARP)
-        depth = self._depth(min(VECTOR_BYTES // _itemsize(nest), max(plenty, 1)))
+        # A GPU starts about one program a nanosecond, so one that moves little must take more.
+        vectors = 2 if plenty > 256 and len(_main_accesses(nest)) <= 3 else 1
+        depth = self._depth(min(vectors * VECTOR_BYTES // _itemsize(nest), max(plenty, 1)))
         nest, blocks = self._row_blocks(nest, warps * WARP * depth)
         return Piece(nest, Tiling(blocks), warps)
 
@@ -165,9 +176,7 @@ class Tiler:
         if has_locals(nest) or longest > 64 or typical(nest.extent) < 64 * self.processors:
             return False
         ragged = any(len(stage.axes) > 1 for stage in nest.stages)
-        return self.style.decide(
-            "window", ragged or (longest <= 16 and access.is_column_reduction(nest))
-        )
+        return self.style.decide("window", ragged or access.is_column_reduction(nest))
 
     def _window(self, nest: Loop) -> Piece:
         warps = self._warps(4)
@@ -205,33 +214,35 @@ class Tiler:
             return self.in_registers(nest)
         if self._aligned and self.style.decide("align", True):
             nest = rewrites.align_stages(nest)
-        # Fewer, larger programs keep the rows that will be loaded again in the L2 cache.
-        warps = self._warps(min(32 if reuses else 8, max(longest // (8 * WARP), 4)))
-        budget = (
-            warps
-            * WARP
-            * self._depth(min(VECTOR_BYTES // _itemsize(nest), 8) * (1 if reuses else 2))
-        )
+        most_warps, vectors = 8, 1 if _has_large_state(nest) else 2
+        if reuses:  # Fewer, larger programs keep the rows that will be loaded again in the cache.
+            most_warps, vectors = 16, 1
+        elif len(nest.stages[0].axes) > 1 and typical(nest.extent) >= 4 * self.processors:
+            most_warps, vectors = 2, 2 * vectors  # Warps of such a tile often wait for each other.
+        warps = self._warps(min(most_warps, max(longest // (8 * WARP), 4)))
+        budget = warps * WARP * self._depth(vectors * VECTOR_BYTES // _itemsize(nest))
         nest, stages = self._stage_blocks(nest, budget)
         nest, rows = self._row_blocks(nest, budget // max(map(math.prod, stages), default=1))
         return Piece(nest, Tiling(rows, stages), warps)
 
-    def in_registers(self, nest: Loop) -> Piece:
+    def in_registers(self, nest: Loop, fewest_warps: int = 4) -> Piece:
         """Each stage is one block."""
         nest = rewrites.flatten(nest, stages=nest.stages)
         stages = [[power_above(stage.extent.interval[1])] for stage in nest.stages]
         (longest,) = max(stages, default=[1])
         plenty = typical(nest.extent) * longest / (self.processors * 8 * WARP)
         depth = self._depth(min(16, max(plenty, 4)))
-        warps = self._warps(min(longest / (depth * WARP), 16) if longest >= 512 else 4)
+        warps = self._warps(min(max(longest / (depth * WARP), fewest_warps), 16))
         warps = max(warps, min(longest // (64 * WARP), _MOST_WARPS))
         nest, rows = self._row_blocks(nest, max(warps * WARP * depth // longest, 1))
         return Piece(nest, Tiling(rows, stages), warps)
 
     def _columns(self, nest: Loop) -> Piece:
         """Lanes lie along the rows, and a few steps of the stage are taken at once."""
-        itemsize, warps = _itemsize(nest), self._warps(4)
-        budget = warps * WARP * self._depth(16)
+        itemsize, heavy = _itemsize(nest), _has_large_state(nest)
+        crowded = typical(nest.extent) * itemsize >= 256 * self.processors
+        warps = self._warps(2 if crowded and not heavy else 4)
+        budget = warps * WARP * self._depth(8 if heavy else 4 * VECTOR_BYTES // itemsize)
         longest = power_above(max(typical(stage.extent) for stage in nest.stages))
         width = max(256 // itemsize, budget // longest) * (
             4 if self.style.decide("wide", False) else 1

@@ -61,7 +61,7 @@ def test_a_short_row_is_one_block(agrees, device):
     assert blocks(program) == [128]
 
 
-@pytest.mark.parametrize("rows, length, columns", [(1, 70001, False), (70, 4099, True)])
+@pytest.mark.parametrize("rows, length, columns", [(1, 70001, False), (70, 30011, True)])
 def test_few_long_rows_are_split(agrees, slow_device, rows, length, columns):
     inputs = negative(rows, length, columns)
     program = agrees(every_fold(rows, length, columns), slow_device, inputs, tolerance=1e-3)
