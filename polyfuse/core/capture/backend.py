@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import re
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,13 +13,14 @@ from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
-from polyfuse.core.capture import nodes
+from polyfuse.core.capture import entry, nodes
 from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
 from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.translate import Translator
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
 from polyfuse.core.runtime.compiler import CompiledProgram, Use, compile_program
+from polyfuse.core.target.interface import Runner
 
 Observer = Callable[[CompiledProgram, str], None]
 
@@ -55,7 +55,18 @@ class Backend:
             _NAME_NOISE.sub("", node.name)[-_NAME_LENGTH:].strip("_")
             for node in module.graph.find_nodes(op="placeholder")
         ]
-        compile_as = functools.partial(functools.partial, self._compile, names)
+        inference: list[tuple[Runner, CompiledProgram]] = []
+
+        def compile_as(kind: str) -> Callable[[GraphModule, Sequence[Any]], Runner]:
+            def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Runner:
+                program = self._compile(graph, kind, () if kind == "backward" else names)
+                run = entry.boxed(program)
+                if kind == "inference":
+                    inference.append((run, program))
+                return run
+
+            return compile_graph
+
         compiler = aot_autograd(
             inference_compiler=compile_as("inference"),
             fw_compiler=compile_as("forward"),
@@ -65,28 +76,27 @@ class Backend:
             keep_inference_input_mutations=True,
         )
         with keeping_operators_whole():
-            compiled = compiler(module, example_inputs)
+            wrapped = compiler(module, example_inputs)
         context = torch._guards.TracingContext.try_get()
-        if context is not None and context.fw_metadata is not None:
-            guard_overlap(module, example_inputs, _mutated(context.fw_metadata, example_inputs))
-        return compiled
+        if context is None or (metadata := context.fw_metadata) is None:
+            return wrapped
+        guard_overlap(module, example_inputs, _mutated(metadata, example_inputs))
+        shortcut = entry.direct(*inference[0], metadata, example_inputs) if inference else None
+        return shortcut or wrapped
 
-    def _compile(
-        self, names: list[str], kind: str, module: GraphModule, example_inputs: Sequence[Any]
-    ) -> Callable[[list[Any]], Any]:
+    def _compile(self, module: GraphModule, kind: str, names: Sequence[str]) -> CompiledProgram:
         device = _main_device(module, self.device)
         with unset_fake_temporarily():
             selected = registry.select(self.options.target, device)
             capabilities = selected.target.capabilities()
         translator = Translator(module, device, capabilities, self.options)
-        program = translator.program(() if kind == "backward" else names)
+        program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
         with unset_fake_temporarily():
             compiled = compile_program(program, selected, self.options, use)
         if self.observer is not None:
             self.observer(compiled, kind)
-        compiled.run._boxed_call = True  # type: ignore[attr-defined]
-        return compiled.run
+        return compiled
 
 
 def _mutated(metadata: Any, inputs: Sequence[Any]) -> Collection[int]:

@@ -148,3 +148,34 @@ def test_backward_recomputes_what_is_cheaper_than_saving():
         lambda x: x.cos().cos().cos(), torch.randn(99, requires_grad=True), grad=True
     )
     assert len(forward.program.outputs) == 2
+
+
+def test_kernels_appear_by_name_in_the_profiler():
+    fast, programs = compiled(lambda x: (x + 1).softmax(-1))
+    x = torch.randn(3, 20)
+    fast(x)
+    with torch.profiler.profile() as profile:
+        torch.testing.assert_close(fast(x), (x + 1).softmax(-1))
+    name = f"polyfuse::{programs[0].kernels[0].kernel.name}"
+    assert name in {event.name for event in profile.events()}
+
+
+def test_inference_with_weights_that_need_gradients():
+    def frozen(x, w):
+        with torch.no_grad():
+            return x @ w
+
+    x, w = torch.randn(4, 5), torch.randn(5, 6, requires_grad=True)
+    for mode in (torch.enable_grad, torch.no_grad, torch.inference_mode):
+        with mode():
+            assert not compiled(frozen)[0](x, w).requires_grad
+
+
+def test_autocast_is_applied_once():
+    def mixed(x, w):
+        with torch.autocast("cpu", enabled=False):
+            exact = x @ w
+        return exact, x @ w
+
+    with torch.autocast("cpu", torch.bfloat16):
+        check(mixed, torch.randn(4, 5), torch.randn(5, 6))

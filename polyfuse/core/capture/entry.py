@@ -1,0 +1,59 @@
+"""How a compiled program is entered at run time."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.schemas import OutputType
+
+from polyfuse.core.runtime.compiler import CompiledProgram, KernelStep
+from polyfuse.core.target.interface import Launcher, Runner
+
+_PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, int, torch.SymInt)
+
+
+def boxed(compiled: CompiledProgram) -> Runner:
+    """The function for AOTAutograd. Under `torch.profiler`, it gives each kernel its name."""
+    run, is_profiling = compiled.run, torch.autograd._profiler_enabled
+    # A device's own trace already names its kernels.
+    if not compiled.selected.target.capabilities().asynchronous:
+        plain, named = run, functools.cache(lambda: compiled.intercepted(_launch_by_name))
+
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            return named()(inputs) if is_profiling() else plain(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def _launch_by_name(step: KernelStep, launch: Launcher, arguments: Sequence[Any]) -> None:
+    with torch.profiler.record_function(f"polyfuse::{step.kernel.name}"):
+        launch(*arguments)
+
+
+def direct(
+    run: Runner, compiled: CompiledProgram, metadata: Any, inputs: Sequence[Any]
+) -> Callable[..., Any] | None:
+    """A way into an inference graph past AOTAutograd's wrappers, if they have nothing to do.
+
+    They cost several microseconds, which is most of a small call.
+    """
+    given = len(compiled.program.inputs) - len(compiled.use.constants)
+    tracks_gradients = torch.is_grad_enabled() and any(
+        getattr(value, "requires_grad", False) for value in inputs
+    )
+    idle = (
+        given == len(inputs) == len(metadata.input_info)
+        and len(compiled.program.outputs) == len(metadata.output_info)
+        and all(type(value) in _PLAIN_INPUTS for value in inputs)
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and all(x.output_type is OutputType.non_alias for x in metadata.output_info)
+        and not any(x.dynamic_dims for x in metadata.output_info)
+        and not any(hasattr(x, "attrs") for x in metadata.subclass_fw_graph_out_meta)
+        and not (metadata.tokens or tracks_gradients or torch._C._is_any_autocast_enabled())
+        and metadata.grad_enabled_mutation is None
+    )
+    return (lambda *arguments: run([*arguments])) if idle else None
