@@ -167,7 +167,7 @@ class NestWriter:
         alike = args[1:] if op == "select" else args
         implied = next((x.dtype for x in alike if not isinstance(x, Const)), None)
         if op in PREFIX and len(args) == 1:
-            return PREFIX[op] + self._operand(args[0], factor=True), True
+            return PREFIX[op] + self._operand(args[0], factor=True), False
         if op in INFIX and len(args) == 2:
             return f" {INFIX[op]} ".join([self._operand(x, implied, True) for x in args]), False
         return f"{op}({self._operands(args, implied)})", True

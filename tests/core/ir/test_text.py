@@ -5,6 +5,7 @@ import re
 from pathlib import Path
 
 import pytest
+import support
 import torch
 
 from polyfuse.core.errors import InvalidIR
@@ -48,6 +49,21 @@ def test_the_sample_means_what_it_says():
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])
 def test_line_endings_and_a_byte_order_mark_change_nothing(ending):
     assert to_text(parse("\ufeff" + SAMPLE.replace("\n", ending))) == SAMPLE
+
+
+def test_a_compiled_programs_text_reads_back():
+    def step(table, rows, weight):
+        x = torch.nn.functional.layer_norm(table[rows] @ weight, weight.shape[1:])
+        return torch.cat([x.softmax(-1), x.cumsum(0).flip(1)]).reshape(-1)[1::3], x.argmax(1)
+
+    table, weight = (torch.randn(n, 6, requires_grad=True) for n in (9, 6))
+    for compiled in support.check(
+        step, table, torch.tensor([1, 7, 1]), weight, dynamic=True, grad=True
+    ):
+        for program in (compiled.lowered, compiled.program):
+            read = parse(text := to_text(program))
+            verify(read)
+            assert to_text(read) == text
 
 
 def test_origins_can_be_left_out():
