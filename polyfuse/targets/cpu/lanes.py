@@ -34,7 +34,7 @@ class Pattern(enum.Enum):
     """Where the lanes of an access lie. The value is its typical cost in cycles, for 16 lanes."""
 
     CONTIGUOUS = 2
-    SHUFFLED = 4  # a load with one of the `_SHUFFLED_STRIDES`
+    SHUFFLED = 4  # a load or a plain store with one of the `_SHUFFLED_STRIDES`
     RUNS = 8  # a load that is contiguous or constant but for wrap-arounds and clamps
     STRIDED = 20
     SCATTERED = 22
@@ -110,14 +110,14 @@ class Lanes:
     def pattern(self, touch: Load | Store) -> Pattern:
         assert self.axis is not None
         stride = self.stride(touch.address)
-        is_load = isinstance(touch, Load)
         if stride is None:
-            runs = is_load and access.step(touch.address, self.axis) in (0, 1)
+            runs = isinstance(touch, Load) and access.step(touch.address, self.axis) in (0, 1)
             return Pattern.RUNS if runs else Pattern.SCATTERED
         # A row's local array is laid out with its lanes side by side.
         if stride == 1 or (stride == 0 and touch.buffer.role is Role.LOCAL):
             return Pattern.CONTIGUOUS
-        shuffled = is_load and stride.static in _SHUFFLED_STRIDES
+        plain = isinstance(touch, Load) or (touch.mode == "set" and stride != 0)
+        shuffled = plain and stride.static in _SHUFFLED_STRIDES
         return Pattern.SHUFFLED if shuffled else Pattern.STRIDED
 
     def cycles(self, statements: Iterable[Statement]) -> float:

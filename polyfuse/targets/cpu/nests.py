@@ -124,7 +124,11 @@ class NestWriter:
         elements = min(max(elements, tuning.BLOCK_ELEMENTS), tuning.LARGEST_BLOCK_ELEMENTS)
         size = max(elements // (longest * count), 1) * count
         extent = axis.extent.static
-        return Level(axis, size) if extent is None or (few and extent > size) else None
+        revisited = axis is not self.nest.axes[-1]
+        if revisited:
+            size = min(size, tuning.BLOCK_ELEMENTS)
+        cut = extent is None or (extent > size and (few or revisited))
+        return Level(axis, size) if cut else None
 
     def write(self) -> None:
         self.memory.declare()
@@ -146,6 +150,9 @@ class NestWriter:
         if plan.across is not None:
             levels.append(Level(plan.across, self.memory.tile_shape()[0]))
         levels += filter(None, [self._blocks])
+        if plan.across is None:
+            # In the order of memory: axes faster than the lanes' find a block still cached.
+            levels.sort(key=lambda level: self.nest.axes.index(level.axis))
         serial = [level for level in levels if level.axis in plan.serial]
         return [level for level in levels if level not in serial], serial
 
@@ -243,7 +250,7 @@ class NestWriter:
     def _write_across_tile(self, run: Sequence[Statement], later: Sequence[Statement]) -> None:
         """Write row statements, keeping the values that `later` ones need for each vector."""
         needed = _needs(later)
-        kept = {
+        kept: dict[Value | Indirect, str] = {
             s: self.fresh("kept") for s in run if isinstance(s, (Value, Indirect)) and s in needed
         }
         for item, array in kept.items():

@@ -43,7 +43,7 @@ class Prefetcher:
         self._upcoming: dict[Loop, dict[Indirect, Index]] = {}
 
     def look_ahead(self, loop: Loop) -> None:
-        """Before the vector loop of `loop`, compute the rows that its indices pick a little later."""
+        """Before the vector loop of `loop`, compute the rows that its indices pick next."""
         lanes = self._lanes(loop)
         axis = next((axis for axis in reversed(loop.axes) if axis is not lanes.axis), None)
         picked = dict.fromkeys(k for touch in self._large(loop) for k in _indirects(touch))

@@ -13,7 +13,8 @@ from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, sweep
 if TYPE_CHECKING:
     from polyfuse.targets.cpu.nests import NestWriter
 
-_CASCADE_LEVELS = 24
+# For a stage of unknown length. Past 2**levels blocks the top level is a plain running total.
+_CASCADE_LEVELS = 14
 
 
 class StageWriter:
@@ -93,6 +94,7 @@ class StageWriter:
 
     def _write_body(self) -> None:
         lanes, body = self.lanes, self.stage.body
+        vectors: AbstractContextManager[None]
         if self.along is not None:
             vectors = sweep(self.out, lanes, self.blocks)
         else:

@@ -125,7 +125,7 @@ class StatementWriter:
         return operation(op, args, vector=True)
 
     def _where(self, mask: Value | None, lanes: Lanes) -> tuple[list[str], str]:
-        """The parts of a mask that hold for all lanes or none, and the lanes that the rest allow."""
+        """The parts of a mask that all lanes share, and the lanes that the rest allow."""
         if mask is None:
             return [], "where"
         parts = _conjuncts(mask)
@@ -167,6 +167,8 @@ class StatementWriter:
         elif stride is None:
             shared, moving = split_index(place.address, lanes)
             call = f"scatter{mode}({place.pointer(shared)}, {vector_index(moving, lanes)}"
+        elif lanes.pattern(store) is Pattern.SHUFFLED:
+            call = f"store_every<{stride}>({place.pointer()}"
         else:
             call = f"scatter{mode}({place.pointer()}, Strided{{{scalar_index(stride)}}}"
         return _guarded(conditions, f"{call}, {value}, {where});", store)

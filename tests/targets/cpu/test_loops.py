@@ -38,7 +38,7 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
     ("name", "present", "absent"),
     [
         ("transposed", "transpose(tile", "scatter"),
-        ("short_last_axis", "store(b_y + i0,", "scatter"),
+        ("short_last_axis", "sweep<{lanes}", "scatter"),
         ("one_hot", "sweep<{lanes}", "iota<i64"),
         ("row_folds", "sweep<{lanes}", "gather"),
         ("column_folds", "Welford", "gather"),

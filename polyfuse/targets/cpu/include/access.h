@@ -61,7 +61,6 @@ struct Strided {
   i64 stride;
   PF_INLINE i64 operator[](int lane) const { return lane * stride; }
 };
-template <int BYTES> struct Memory { char bytes[BYTES]; };
 
 #define PF_BY_SIZE(STATEMENT)                           \
   if constexpr (sizeof(T) == 1) STATEMENT("8");         \
@@ -76,18 +75,17 @@ template <int N, class T, class Where> PF_INLINE Vec<T, N> load(const T* p, Wher
     return v;
   } else {
     Padded<T, N> v;
-    const auto* memory = reinterpret_cast<const Memory<sizeof v>*>(p);
 #if PF_AVX512
     const u16 bits = as_bits<N>(where);
 #define PF_LOAD(SIZE) \
-  asm volatile("vmovdqu" SIZE " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*memory), "Yk"(bits) : "memory")
+  asm volatile("vmovdqu" SIZE " %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*p), "Yk"(bits) : "memory")
     PF_BY_SIZE(PF_LOAD);
     return slice<0, N>(v);
 #else
 #if PF_AVX2
     if constexpr (sizeof(T) >= 4) {
       const auto m = cast<Int<T>>(as_mask<N>(where));
-      asm volatile("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(*memory), "x"(m) : "memory");
+      asm volatile("vpmaskmovd %1, %2, %0" : "=x"(v) : "m"(*p), "x"(m) : "memory");
       return v;
     }
 #endif
@@ -103,17 +101,16 @@ PF_INLINE void store(T* p, V v, Where where) {
   if constexpr (!same<Mode, Set>) store(p, Mode::join(load<N>(p, where), v), where);
   else if constexpr (same<Where, Full>) __builtin_memcpy(p, &v, sizeof v);
   else {
-    auto* memory = reinterpret_cast<Memory<sizeof(Padded<T, N>)>*>(p);
 #if PF_AVX512
     const u16 bits = as_bits<N>(where);
 #define PF_STORE(SIZE) \
-  asm volatile("vmovdqu" SIZE " %1, %0%{%2%}" : "+m"(*memory) : "v"(padded(v)), "Yk"(bits) : "memory")
+  asm volatile("vmovdqu" SIZE " %1, %0%{%2%}" : "+m"(*p) : "v"(padded(v)), "Yk"(bits) : "memory")
     PF_BY_SIZE(PF_STORE);
 #else
 #if PF_AVX2
     if constexpr (sizeof(T) >= 4) {
       const auto m = cast<Int<T>>(as_mask<N>(where));
-      asm volatile("vpmaskmovd %1, %2, %0" : "+m"(*memory) : "x"(v), "x"(m) : "memory");
+      asm volatile("vpmaskmovd %1, %2, %0" : "+m"(*p) : "x"(v), "x"(m) : "memory");
       return;
     }
 #endif
@@ -175,8 +172,18 @@ PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where) {
   constexpr int N = lanes_of<Offsets>;
   const Offsets steps = offsets - offsets[0];
   if (!any(steps != iota<Element<Offsets>, N>())) return load<N>(p + offsets[0], where);
-  if constexpr (same<Where, Full>)
+  if constexpr (same<Where, Full>) {
     if (!any(steps != 0)) return splat<N>(p[offsets[0]]);
+#if PF_AVX
+    // Repeated elements, as in upsampling, come from one short run.
+    if constexpr (sizeof(T) == 4 && N * 4 == REGISTER_BYTES)
+      if (const u32 last = steps[N - 1]; last < N && !any(bits_as<u32>(steps) > last)) {
+        Vec<T, N> v = load<N>(p + offsets[0], Part{int(last) + 1});
+        asm("vpermd %0, %1, %0" : "+v"(v) : "v"(steps));
+        return v;
+      }
+#endif
+  }
   if (!as_bits<N>(where)) return Vec<T, N>{};
   return gather(p, offsets, where);
 }
@@ -225,6 +232,25 @@ PF_INLINE void scatter(T* p, Offsets offsets, V v, Where where) {
   } else if (const u32 bits = as_bits<N>(where); PF_UNLIKELY(bits)) {
     store_lanes<Mode>(p, offsets, v, bits);
   }
+}
+
+template <int N, int STRIDE, int K> struct Spread {
+  static constexpr int from(int i) { return (K * N + i) % STRIDE ? -1 : (K * N + i) / STRIDE; }
+};
+template <int STRIDE, class T, class V, int... K> PF_INLINE void spread_strided(T* p, V v, Lanes<K...>) {
+  constexpr int N = lanes_of<V>;
+  const auto lane = iota<Element<Mask<N>>, N>();
+  (store(p + K * N, shuffle<Spread<N, STRIDE, K>>(v, v), mask((lane + K * N) % STRIDE == 0)), ...);
+}
+
+// A store with a small constant stride, by shuffles and masked stores where those are cheap.
+template <int STRIDE, class T, class V, class Where> PF_INLINE void store_every(T* p, V v, Where where) {
+  constexpr int N = lanes_of<V>;
+  constexpr bool CHEAP = REGISTER_BYTES == 64 || (REGISTER_BYTES == 32 && sizeof(T) == 4);
+  if (as_bits<N>(where) != as_bits<N>(Full{})) store_lanes<Set>(p, Strided{STRIDE}, v, as_bits<N>(where));
+  else if constexpr (STRIDE == -1) store(p - (N - 1), reverse(v), Full{});
+  else if constexpr (CHEAP) spread_strided<STRIDE>(p, v, LanesUpTo<STRIDE>{});
+  else scatter(p, Strided{STRIDE}, v, Full{});
 }
 
 // Transposition
