@@ -8,10 +8,12 @@ from functools import cache, partial
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from polyfuse.core.lowering.interpolation import RESIZE_OPERATORS
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
@@ -29,13 +31,13 @@ _STOCK = """
     _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
     _prelu_kernel_backward _weight_norm_interface native_dropout_backward renorm
-    rrelu_with_noise_backward rrelu_with_noise_functional
     _chunk_cat _euclidean_dist affine_grid_generator block_diag dist grid_sampler_2d linalg_cross
-    mvlgamma rot90 trace
+    mvlgamma rot90 rrelu_with_noise_backward trace
 """
 _EXPANDING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 # Past this many, eager's sort beats comparing each element with each choice.
 _FEW_CHOICES = 256
+_PADDING_MASK = 1
 _OWN: Table = {}
 
 
@@ -89,6 +91,89 @@ def _is_among(x: Any, choices: Any, *, assume_unique: bool = False, invert: bool
     return ~found if invert else found
 
 
+@_decomposes(aten._weight_norm_interface_backward.default)
+def _weight_norm_gradient(grad: Tensor, v: Tensor, g: Tensor, norms: Tensor, dim: int) -> Any:
+    others = [d for d in range(v.dim()) if d != dim]
+    unit, scale = _widened(v) / norms, g / norms
+    along = (_widened(grad) * unit).sum(others, keepdim=True) if others else grad * unit
+    return (scale * (grad - unit * along)).to(v.dtype), along.to(g.dtype).reshape(g.shape)
+
+
+@_decomposes(aten._native_multi_head_attention.default)
+def _multi_head_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    width: int,
+    heads: int,
+    in_weight: Tensor,
+    in_bias: Tensor,
+    out_weight: Tensor,
+    out_bias: Tensor,
+    mask: Tensor | None = None,
+    with_weights: bool = True,
+    average: bool = True,
+    mask_type: int | None = None,
+) -> Any:
+    """The fast path of `nn.MultiheadAttention`. Any nonzero element of the mask hides a key."""
+    if query.is_nested or query.numel() == 0:
+        return NotImplemented
+    if query is key and key is value:
+        projected = F.linear(query, in_weight, in_bias).chunk(3, -1)
+    else:
+        parts = (query, key, value), in_weight.chunk(3), in_bias.chunk(3)
+        projected = tuple(map(F.linear, *parts))
+    q, k, v = (x.unflatten(-1, (heads, -1)).transpose(1, 2) for x in projected)
+    if mask is not None:
+        mask = (mask[:, None, None] if mask_type == _PADDING_MASK else mask) != 0
+    if with_weights:
+        scores = (q * (width // heads) ** -0.5) @ k.transpose(-1, -2)
+        weights = (scores if mask is None else scores.masked_fill(mask, -torch.inf)).softmax(-1)
+        mixed, weights = weights @ v, weights.mean(1) if average else weights
+    else:
+        mixed = F.scaled_dot_product_attention(q, k, v, None if mask is None else ~mask)
+        weights = query.new_empty(0)
+        if mask is not None:
+            mixed = mixed.masked_fill(mask.all(-1, keepdim=True), torch.nan)
+    return F.linear(mixed.transpose(1, 2).flatten(2), out_weight, out_bias), weights
+
+
+@_decomposes(aten._transformer_encoder_layer_fwd.default)
+def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
+    """The fast path of `nn.TransformerEncoderLayer`."""
+    if x.is_nested or x.numel() == 0:
+        return NotImplemented
+    projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
+    first_norm, second_norm, up, down = (rest[n : n + 2] for n in range(7, 15, 2))
+    mask, mask_type = (*rest[15:], None, None)[:2]
+
+    def attend(h: Tensor) -> Any:
+        settings = *projections, mask, False, False, mask_type
+        return _multi_head_attention(h, h, h, width, heads, *settings)[0]
+
+    def feed_forward(h: Tensor) -> Any:
+        h = F.linear(h, *up)
+        return F.linear(F.gelu(h) if use_gelu else h.relu(), *down)
+
+    for block, (weight, bias) in ((attend, first_norm), (feed_forward, second_norm)):
+        if norm_first:
+            x = block(F.layer_norm(x, (width,), weight, bias, eps)) + x
+        else:
+            x = F.layer_norm(block(x) + x, (width,), weight, bias, eps)
+    return x
+
+
+def _replace_region(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    """Some versions of torch give the result an expanded input's strides, which eager does not."""
+    if not any(stride == 0 and n > 1 for stride, n in zip(x.stride(), x.shape, strict=True)):
+        return NotImplemented
+    return operator(x.clone(), *args, **kwargs) if x.numel() != 0 else NotImplemented
+
+
+for _packet in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter):
+    _OWN[_packet.default] = partial(_replace_region, _packet.default)
+
+
 # The partitioner recomputes only the operators that it knows to fuse, and saves the operands of
 # any other. What follows is traced in those terms, so that large tensors need not be saved.
 
@@ -116,8 +201,10 @@ def _widened(x: Tensor) -> Tensor:
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     y = _widened(x)
     if x.numel() != 0:
+        # The partitioner will not recompute a use that comes after one which it cannot fuse.
+        earlier = aten.alias.default(y)
         top, total = SOFTMAX_STATISTICS(y, dim)
-        y = y - top - total.log()
+        y = earlier - top - total.log()
     return y if half_to_float else y.to(x.dtype, copy=y is x)
 
 
@@ -127,14 +214,26 @@ def _log_softmax_gradient(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype)
     return (wide - _widened(y).exp() * grad.sum(dim, keepdim=True, dtype=wide.dtype)).to(dtype)
 
 
-def _is_same_for_all_classes(x: Tensor) -> bool:
-    classes = min(1, x.dim() - 1)
-    return bool(x.stride(classes) == 0 or x.shape[classes] <= 1)
+@_decomposes(aten.max_pool2d_with_indices_backward.default)
+def _max_pool_gradient(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+    """The same gradient, from the shape of `x` and positions that can be saved in two bytes."""
+    *settings, positions = rest
+    small = statically_known_true(x.shape[-2] * x.shape[-1] <= 2**15)
+    if not small or (_repeats_along(x, -2) and _repeats_along(x, -1)):
+        return NotImplemented
+    shaped, positions = grad.new_zeros(()).expand(x.shape), positions.short().long()
+    gradient = aten.max_pool2d_with_indices_backward(grad, shaped, *settings, positions)
+    return gradient.contiguous(memory_format=suggest_memory_format(x))
+
+
+def _repeats_along(x: Tensor, dim: int) -> bool:
+    """Whether `x` has just one element along `dim`, as do the stand-ins that are made here."""
+    return bool(x.stride(dim) == 0 or x.shape[dim] <= 1)
 
 
 def _likelihood(operator: Any, x: Tensor, target: Tensor, *settings: Any) -> Any:
     """The same loss, of a tensor that has each row's own element in every class."""
-    if _is_same_for_all_classes(x):
+    if _repeats_along(x, min(1, x.dim() - 1)):
         return NotImplemented
     classes, ignored = min(1, x.dim() - 1), settings[-1]
     chosen = torch.where(target == ignored, 0, target.long())
@@ -144,7 +243,7 @@ def _likelihood(operator: Any, x: Tensor, target: Tensor, *settings: Any) -> Any
 
 def _likelihood_gradient(operator: Any, grad: Tensor, x: Tensor, *rest: Any) -> Any:
     """The same gradient, which needs only the shape of `x`."""
-    if _is_same_for_all_classes(x):
+    if _repeats_along(x, min(1, x.dim() - 1)):
         return NotImplemented
     return operator(grad, grad.new_zeros((), dtype=x.dtype).expand(x.shape), *rest)
 

@@ -173,7 +173,7 @@ def round_to_even(x: Value, decimals: Value | Number = 0) -> Value:
         raise Unsupported("the number of decimals is symbolic")
     if places == 0:
         return _rounded("round", x)
-    scale = 10.0 ** abs(places)
+    scale = math.pow(10, abs(places))
     return apply("round", x * scale) / scale if places > 0 else apply("round", x / scale) * scale
 
 

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Index, as_indices, exact_quotient, maximum
+from polyfuse.core.ir.index import ZERO, Index, as_indices, exact_quotient, maximum, minimum
 from polyfuse.core.ir.scalar import (
     TRUE,
     Value,
@@ -46,7 +46,7 @@ class _Resize:
     def ratio(self) -> Value:
         """The distance between two outputs, in inputs."""
         if self.align_corners:
-            gaps = (self.inputs - 1) * _at_most_one(self.outputs - 1), maximum(self.outputs - 1, 1)
+            gaps = (self.inputs - 1) * minimum(self.outputs - 1, 1), maximum(self.outputs - 1, 1)
         elif self.scale is not None and self.scale > 0:
             return const(1 / self.scale, self.dtype)
         else:
@@ -55,14 +55,20 @@ class _Resize:
             return const(gaps[0].static / gaps[1].static, self.dtype)
         return index_value(gaps[0], self.dtype) / index_value(gaps[1], self.dtype)
 
-    @property
-    def repeats(self) -> int | None:
-        """How often nearest interpolation repeats each input, if rounding plays no part."""
+    def repeats(self, offset: float) -> int | None:
+        """How often nearest interpolation repeats each input, if that is so despite rounding."""
         quotient = exact_quotient(self.outputs, self.inputs)
         count = None if quotient is None else quotient.static
-        if not count or (self.scale not in (None, count) and count > 2):
+        if not count or self.scale not in (None, count):
             return None
-        return count if count.bit_count() == 1 else None
+        if count.bit_count() == 1:
+            return count
+        if self.outputs.static is None:
+            return None
+        rounded = DType.F32.convert
+        ratio = rounded(1 / count)
+        places = (rounded((output + offset) * ratio) for output in range(self.outputs.static))
+        return count if all(int(place) == n // count for n, place in enumerate(places)) else None
 
     def centre(self, output: Index) -> Value:
         place = index_value(output, self.dtype)
@@ -75,17 +81,17 @@ class _Resize:
         return as_position(whole.to(position_type(self.inputs + 2)) + step, self.inputs)
 
 
-def _at_most_one(index: Index) -> Index:
-    return 1 - maximum(1 - index, 0)
+@dataclass(frozen=True)
+class _Nearest:
+    offset: float
 
-
-def _nearest(offset: float, resize: _Resize, output: Index) -> Taps:
-    one, repeats = const(1, resize.dtype), resize.repeats
-    if repeats is not None and (offset == 0 or resize.scale in (None, repeats)):
-        return [(output // repeats, one)]
-    # Eager finds the position in f32 whatever the dtype.
-    place = (index_value(output, DType.F32) + offset) * resize.ratio.to(DType.F32)
-    return [(resize.input(place), one)]
+    def __call__(self, resize: _Resize, output: Index) -> Taps:
+        one = const(1, resize.dtype)
+        if (repeats := resize.repeats(self.offset)) is not None:
+            return [(output // repeats, one)]
+        # Eager finds the position in f32 whatever the dtype.
+        place = (index_value(output, DType.F32) + self.offset) * resize.ratio.to(DType.F32)
+        return [(resize.input(place), one)]
 
 
 def _linear(resize: _Resize, output: Index) -> Taps:
@@ -116,7 +122,9 @@ def _cubic(resize: _Resize, output: Index) -> Taps:
 Method = Callable[[_Resize, Index], Taps]
 
 
-def _resizes(inputs: Point, outputs: Point, dtype: DType, settings: Sequence[Any]) -> list[_Resize]:
+def _resizes(
+    method: Method, inputs: Point, outputs: Point, dtype: DType, settings: Sequence[Any]
+) -> list[_Resize]:
     """`settings` are `align_corners`, if the operator has that, and then any scales."""
     has_flag = bool(settings) and isinstance(settings[0], bool)
     aligned = has_flag and settings[0]
@@ -127,12 +135,20 @@ def _resizes(inputs: Point, outputs: Point, dtype: DType, settings: Sequence[Any
         if scale is not None and not isinstance(scale, (int, float)):
             raise Unsupported("the scale factor is symbolic")
         resizes.append(_Resize(n, m, scale, real, aligned))
+    # Eager's kernels ignore the scale if the size stays or doubles, but not alike on all devices.
+    plain = method == _Nearest(0.0)
+    if inputs == outputs and (plain or method is _linear):
+        return [replace(resize, scale=None) for resize in resizes]
+    for resize, count in itertools.product(resizes, (1, 2) if plain else (1,)):
+        if resize.outputs == resize.inputs * count and resize.scale not in (None, count):
+            if not aligned and resize.inputs != 1:
+                raise Unsupported("each device has its own rule for this scale")
     return resizes
 
 
 def _resize(method: Method, graph: Graph, x: Tensor, size: Any, *settings: Any) -> Tensor:
-    resizes = _resizes(x.shape, graph.result.shape, x.dtype, settings)
-    if not x.dtype.is_float and method in (_linear, _cubic):
+    resizes = _resizes(method, x.shape, graph.result.shape, x.dtype, settings)
+    if not x.dtype.is_float and not isinstance(method, _Nearest):
         raise Unsupported("eager resizes integers in fixed point")
 
     def blend(at: Point, source: Point) -> Value:
@@ -150,9 +166,10 @@ def _resize(method: Method, graph: Graph, x: Tensor, size: Any, *settings: Any) 
 def _resize_gradient(
     method: Method, graph: Graph, grad: Tensor, size: Any, shape: Any, *settings: Any
 ) -> Tensor:
-    resizes = _resizes(graph.result.shape, grad.shape, grad.dtype, settings)
-    repeats = [r.repeats for r in resizes if r.repeats and r.scale in (None, r.repeats)]
-    if method not in (_linear, _cubic) and len(repeats) == len(resizes):
+    resizes = _resizes(method, graph.result.shape, grad.shape, grad.dtype, settings)
+    found = [r.repeats(method.offset) for r in resizes] if isinstance(method, _Nearest) else []
+    repeats = [count for count in found if count is not None]
+    if len(repeats) == len(resizes):
 
         def term(at: Point, k: Point) -> Value:
             parts = zip(at[2:], repeats, k, strict=True)
@@ -160,7 +177,7 @@ def _resize_gradient(
 
         return fold_windows(graph, "add", as_indices(repeats), term)
     # Which outputs read an input depends on rounding, so the outputs say where they read.
-    counts = [len(method(resize, resize.outputs * 0)) for resize in resizes]
+    counts = [len(method(resize, ZERO)) for resize in resizes]
 
     def chosen(at: Point) -> Taps:
         parts = zip(resizes, at[2 : grad.rank], at[grad.rank :], strict=True)
@@ -191,8 +208,8 @@ def _pick(taps: Taps, k: Index, resize: _Resize) -> tuple[Index, Value]:
 
 
 _METHODS: dict[str, Method] = {
-    **{f"upsample_nearest{rank}d": partial(_nearest, 0.0) for rank in (1, 2, 3)},
-    **{f"_upsample_nearest_exact{rank}d": partial(_nearest, 0.5) for rank in (1, 2, 3)},
+    **{f"upsample_nearest{rank}d": _Nearest(0.0) for rank in (1, 2, 3)},
+    **{f"_upsample_nearest_exact{rank}d": _Nearest(0.5) for rank in (1, 2, 3)},
     "upsample_linear1d": _linear,
     "upsample_bilinear2d": _linear,
     "upsample_trilinear3d": _linear,

@@ -34,7 +34,6 @@ _ATTENTION = """
     _scaled_dot_product_fused_attention_overrideable_backward
     _flash_attention_forward _flash_attention_backward _efficient_attention_forward
     _efficient_attention_backward _cudnn_attention_forward _cudnn_attention_backward
-    _native_multi_head_attention
 """
 _FFT = "_fft_c2c _fft_c2r _fft_r2c"
 _LINEAR_ALGEBRA = """
@@ -140,6 +139,8 @@ class _Convolution:
     def __init__(self, graph: Graph, x: Tensor) -> None:
         self._graph = graph
         self._channels_last = graph.capabilities.channels_last and x.rank == 4 and x.numel != 0
+        if self._channels_last:
+            graph.shared["channels_last"] = True
 
     def operand(self, x: Tensor) -> Tensor | Buffer:
         return self._graph.as_buffer(x, _channels_last(x.shape)) if self._channels_last else x

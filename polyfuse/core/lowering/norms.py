@@ -152,7 +152,7 @@ def rms_norm_gradient(
 def _by_group(x: Tensor, groups: int) -> Tensor:
     """`[batch, channel, ...]` as `[batch, group, member, ...]`."""
     size = x.shape[1] // groups
-    shape = [x.shape[0], groups, size, *x.shape[2:]]
+    shape: list[Int] = [x.shape[0], groups, size, *x.shape[2:]]
     return x.reindex(shape, lambda at: [at[0], at[1] * size + at[2], *at[3:]])
 
 
@@ -170,19 +170,34 @@ def group_norm(
 ) -> Results:
     grouped = _by_group(x, groups)
     rows = Reduction(graph, grouped.shape, range(2, grouped.rank), keepdim=False)
-    mean, squares = moments_in_one_pass(rows, grouped)
+    interleaved = _may_be_channels_last(graph, x)
+    mean, squares = (moments_in_one_pass if interleaved else moments)(rows, grouped)
     scale = _inverse_deviation(rows, squares, eps)
 
     def group(at: Point) -> Point:
         return at[0], at[1] // grouped.shape[2]
 
-    # With a factor and a shift for each plane, the large loop divides no index, in any layout.
-    factor = graph.pointwise(x.shape[:2], lambda at: _scaled(scale[group(at)], weight, at))
-    shift = graph.pointwise(
-        x.shape[:2], lambda at: _shifted(-(mean[group(at)] * factor[at]), bias, at)
-    )
-    y = result(graph, lambda at: x[at] * factor[at[:2]] + shift[at[:2]])
+    def factor(at: Point) -> Value:
+        return _scaled(scale[group(at)], weight, at[:2])
+
+    def shift(at: Point) -> Value:
+        return _shifted(-(mean[group(at)] * factor(at)), bias, at[:2])
+
+    if interleaved:
+        # With a factor and a shift stored for each plane, the innermost loop divides no index.
+        factors, shifts = (graph.pointwise(x.shape[:2], element) for element in (factor, shift))
+        y = result(graph, lambda at: x[at] * factors[at[:2]] + shifts[at[:2]])
+    else:
+        # A group is one run of memory, which a single kernel can read twice from the cache.
+        y = result(graph, lambda at: _shifted((x[at] - mean[group(at)]) * factor(at), bias, at[:2]))
     return y, conformed(graph, mean, 1), conformed(graph, scale, 2)
+
+
+def _may_be_channels_last(graph: Graph, x: Tensor) -> bool:
+    """The passes lay out temporaries later, to suit any convolution that they lie beside."""
+    layout = x.layout()
+    already = x.rank > 2 and layout is not None and layout[0][1] == 1
+    return already or (x.rank == 4 and "channels_last" in graph.shared)
 
 
 @lowers(aten.native_group_norm_backward)

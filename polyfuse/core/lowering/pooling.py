@@ -23,7 +23,7 @@ from polyfuse.core.lowering.common import (
 from polyfuse.core.lowering.folding import fold, simple
 from polyfuse.core.lowering.gathers import Positions
 from polyfuse.core.lowering.graph import Graph
-from polyfuse.core.lowering.registry import lowers
+from polyfuse.core.lowering.registry import Lowering, lowers
 from polyfuse.core.lowering.scatters import scattered
 from polyfuse.core.lowering.tensor import Point, Tensor
 from polyfuse.core.lowering.windows import Adaptive, Sliding, Window, covering, sliding, tapped
@@ -101,10 +101,11 @@ def _maximum_gradient(
     graph: Graph, grad: Tensor, indices: Tensor, windows: Sequence[Window]
 ) -> Tensor:
     plane = graph.result.shape[-len(windows) :]
+    position = position_type(product(plane))
 
     def term(at: Point, output: Point, mask: Value) -> Value:
-        place = index_value(dot(at[-len(plane) :], row_major(plane)))
-        return select(indices.load(output, mask).eq(place), grad.load(output, mask), 0)
+        place = index_value(dot(at[-len(plane) :], row_major(plane)), position)
+        return select(indices.load(output, mask).to(position).eq(place), grad.load(output, mask), 0)
 
     return sum_over_covers(graph, windows, term)
 
@@ -218,7 +219,7 @@ def _max_unpool(rank: int, graph: Graph, x: Tensor, indices: Tensor, *_: Any) ->
     return scattered(graph, result(graph, lambda at: const(0, x.dtype)), x.shape, place, x.load)
 
 
-for _name, _lowering in {
+_BY_RANK: dict[str, Lowering] = {
     "max_pool{}d_with_indices": _max_pool,
     "max_pool{}d_with_indices_backward": _max_pool_gradient,
     "adaptive_max_pool{}d": _adaptive_max_pool,
@@ -228,7 +229,8 @@ for _name, _lowering in {
     "_adaptive_avg_pool{}d": _adaptive_average_pool,
     "_adaptive_avg_pool{}d_backward": _adaptive_average_pool_gradient,
     "max_unpool{}d": _max_unpool,
-}.items():
+}
+for _name, _lowering in _BY_RANK.items():
     for _rank in (2, 3):
         lowers(getattr(aten, _name.format(_rank)))(partial(_lowering, _rank))
 

@@ -12,6 +12,7 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import as_index, dot, row_major
 from polyfuse.core.ir.scalar import TRUE, Value, apply, const, index_value, select
+from polyfuse.core.lowering.activations import leaky_relu
 from polyfuse.core.lowering.arithmetic import multiply_add
 from polyfuse.core.lowering.common import Int, aten, position_type, result
 from polyfuse.core.lowering.elementwise import Operand, read
@@ -180,6 +181,26 @@ def dropout(graph: Graph, x: Tensor, p: Scalar, train: bool | None) -> tuple[Ten
         rest = 1 - graph.scalar(p, dtype)
         scale = select(rest.eq(0), 0, 1 / rest)
     return result(graph, lambda at: x[at] * kept[at].to(dtype) * scale), kept
+
+
+@lowers(aten.rrelu_with_noise_functional)
+def random_leaky_relu(
+    graph: Graph,
+    x: Tensor,
+    slopes: Tensor,
+    low: Scalar = 1 / 8,
+    high: Scalar = 1 / 3,
+    training: bool = False,
+    generator: Any = None,
+) -> tuple[Tensor, Tensor]:
+    if not training:
+        middle = (
+            graph.scalar(low, x.dtype.arithmetic) + graph.scalar(high, x.dtype.arithmetic)
+        ) / 2
+        return result(graph, lambda at: leaky_relu(x[at], middle)), slopes
+    drawn = uniform(graph, x, low, high, generator)
+    used = result(graph, lambda at: select(x[at] <= 0, drawn[at], 1), 1)
+    return result(graph, lambda at: x[at] * used[at]), used
 
 
 def _transformed(

@@ -46,6 +46,15 @@ def scan(
     return [Tensor.of(buffer) for buffer in buffers]
 
 
+def running_total(graph: Graph, counts: Tensor) -> Tensor:
+    """The running sum of a vector of integers or bools, as i64."""
+    adding = simple("add", DType.I64)
+    (total,) = scan(
+        graph, counts.shape, 0, adding, lambda at: [counts[at].to(DType.I64)], [DType.I64]
+    )
+    return total
+
+
 @cache
 def _log_sum(dtype: DType) -> Combiner:
     return Combiner.of("logaddexp", [const(-math.inf, dtype)], lambda a, b: [log_add_exp(*a, *b)])

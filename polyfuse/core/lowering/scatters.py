@@ -37,7 +37,7 @@ from polyfuse.core.lowering.gathers import (
 )
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.registry import Unsupported, lowers
-from polyfuse.core.lowering.scans import scan
+from polyfuse.core.lowering.scans import running_total
 from polyfuse.core.lowering.tensor import Point, Tensor
 
 # Where the update `at` goes, and whether it is to be made.
@@ -238,15 +238,27 @@ def put(
     return _reduced(graph, x, indices.shape, place, values, "add" if accumulate else None)
 
 
+def _ranks(graph: Graph, mask: Tensor, shape: Point) -> Tensor:
+    """For each element that a mask selects, how many it selects before that one."""
+    whole = mask.broadcast_to(shape)
+    counts = running_total(graph, whole.reshape([whole.numel]))
+    return graph.pointwise(counts.shape, lambda at: counts[at] - 1).reshape(shape)
+
+
+@lowers(aten.masked_scatter_backward)
+def masked_scatter_gradient(graph: Graph, grad: Tensor, mask: Tensor, shape: Any) -> Tensor:
+    start = result(graph, lambda at: const(0, grad.dtype))
+    positions = Positions(_ranks(graph, mask, grad.shape), start.numel)
+
+    def place(at: Point) -> tuple[Point, Value]:
+        return unravel(positions.at(at)[0], start.shape), mask[at]
+
+    return scattered(graph, start, grad.shape, place, grad.load, "any")
+
+
 @lowers(aten.masked_scatter)
 def masked_scatter(graph: Graph, x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
-    """A gather: each selected element takes the one that the count of those before it names."""
-    shape = graph.result.shape
-    flat = mask.broadcast_to(shape)
-    flat = flat.reshape([flat.numel])
-    adding = simple("add", DType.I64)
-    (counts,) = scan(graph, flat.shape, 0, adding, lambda at: [flat[at].to(DType.I64)], [DType.I64])
-    taken = graph.pointwise(flat.shape, lambda at: counts[at] - 1).reshape(shape)
+    taken = _ranks(graph, mask, graph.result.shape)
     graph.check_indices(taken, -1, source.numel, "the source")
     positions = Positions(taken, source.numel)
 

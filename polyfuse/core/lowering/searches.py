@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Index, as_index, maximum
+from polyfuse.core.ir.index import Index, maximum, minimum
 from polyfuse.core.ir.scalar import Value, as_position, at_least, const, index_value, select
 from polyfuse.core.lowering.arithmetic import less, less_or_equal
 from polyfuse.core.lowering.common import (
@@ -18,11 +19,10 @@ from polyfuse.core.lowering.common import (
     widened,
 )
 from polyfuse.core.lowering.elementwise import Operand, promoted, read
-from polyfuse.core.lowering.folding import simple
 from polyfuse.core.lowering.gathers import Positions, gathered, occupied
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.registry import Unsupported, lowers
-from polyfuse.core.lowering.scans import scan
+from polyfuse.core.lowering.scans import running_total
 from polyfuse.core.lowering.scatters import scattered
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -78,43 +78,38 @@ def bucketize(graph: Graph, x: Operand, boundaries: Tensor, **options: Any) -> T
     return search_sorted(graph, boundaries, x, **options)
 
 
-def _running_total(graph: Graph, counts: Tensor) -> Tensor:
-    adding = simple("add", DType.I64)
-    return scan(graph, counts.shape, 0, adding, lambda at: [counts[at].to(DType.I64)], [DType.I64])[
-        0
-    ]
-
-
 @lowers(aten.repeat_interleave.Tensor)
 def repeat_positions(graph: Graph, repeats: Tensor, output_size: Int | None = None) -> Tensor:
     length = graph.result.shape[0]
     graph.check_indices(repeats, 0, length + 1, "the repeats")
-    ends = _running_total(graph, repeats)
+    ends = running_total(graph, repeats)
     if repeats.numel != 0:
         total = ends.reindex([], lambda at: [repeats.numel - 1])
         graph.check_indices(total, length, length + 1, "the sum of the repeats")
     return result(graph, lambda at: _count_before(ends, (), index_value(at[0]), right=True))
 
 
-def _triangle_positions(graph: Graph, starts: Tensor, first_column: Any) -> Tensor:
+def _triangle_positions(
+    graph: Graph, ends: Tensor, first_column: Callable[[Value], Value | int]
+) -> Tensor:
     """Rows above columns, for a triangle whose rows end at these running totals."""
 
     def element(at: Point) -> Value:
         number = index_value(at[1])
-        row = _count_before(starts, (), number, right=True).to(DType.I64)
-        earlier = starts.load([as_position(row - 1, starts.numel)], occupied(starts))
+        row = _count_before(ends, (), number, right=True).to(DType.I64)
+        earlier = ends.load([as_position(row - 1, ends.numel)], occupied(ends))
         column = number - select(row > 0, earlier, 0) + first_column(row)
         return select(at_least(at[0], 1), column, row)
 
     return result(graph, element)
 
 
-def _row_ends(graph: Graph, rows: Int, length: Any) -> Tensor:
-    return _running_total(graph, graph.pointwise([rows], lambda at: index_value(length(at[0]))))
+def _row_ends(graph: Graph, rows: Int, length: Callable[[Index], Index]) -> Tensor:
+    return running_total(graph, graph.pointwise([rows], lambda at: index_value(length(at[0]))))
 
 
 def _clipped(count: Index, limit: Int) -> Index:
-    return as_index(limit) - maximum(as_index(limit) - maximum(count, 0), 0)
+    return minimum(maximum(count, 0), limit)
 
 
 @lowers(aten.tril_indices)

@@ -144,7 +144,7 @@ def _scaled_erfc_far(x: Value) -> Value:
 @elementwise(aten.special_erfcx)
 def scaled_erfc(x: Value) -> Value:
     square = x * x
-    lost = select(is_infinite(square), 0, apply("fma", x, x, -square))
+    lost = select(square > 1000, 0, apply("fma", x, x, -square))
     return select(x < 4, exp(square) * erfc(x) * (1 + lost), _scaled_erfc_far(x))
 
 

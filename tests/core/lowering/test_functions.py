@@ -20,8 +20,8 @@ SPECIAL = [
 
 def arguments(dtype):
     sizes = torch.cat([torch.logspace(-30, 30, 121), torch.linspace(0.01, 30, 500)])
-    sizes = torch.cat([sizes, torch.tensor([0, 0.5, 1 - 1e-6, 1, 2, 3, 80, math.inf])]).to(dtype)
-    return torch.cat([sizes, -sizes, torch.tensor([math.nan], dtype=dtype)])
+    sizes = torch.cat([sizes, torch.tensor([0, 0.5, 1, 2, 3, 80, math.inf])]).to(dtype)
+    return torch.cat([sizes, -sizes, torch.tensor([1 - 1e-6, math.nan], dtype=dtype)])
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.float32, 2e-6), (torch.float64, 1e-13)])

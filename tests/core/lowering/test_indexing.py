@@ -45,6 +45,11 @@ def test_assignment_through_masks_and_indices():
     support.check(program, torch.randn(4, 5), torch.rand(4, 5) < 0.5, torch.tensor([3, 1]))
 
 
+def test_masked_scatter_sends_its_gradient_back_to_the_source():
+    x, source = torch.randn(4, 5, requires_grad=True), torch.randn(3, 7, requires_grad=True)
+    support.check(lambda x, m, s: x.masked_scatter(m, s), x, torch.rand(5) < 0.5, source, grad=True)
+
+
 @pytest.mark.parametrize(
     ("program", "bad"),
     [

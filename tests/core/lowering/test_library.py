@@ -45,6 +45,35 @@ def test_convolutions_and_their_gradients(dynamic):
     support.check(program, *inputs, dynamic=dynamic, grad=True)
 
 
+def test_weight_norm_and_its_gradient():
+    def program(v, rows, columns):
+        return torch._weight_norm(v, rows, 0), torch._weight_norm(v, columns, 2)
+
+    inputs = [torch.randn(shape, requires_grad=True) for shape in [(4, 3, 5), (4, 1, 1), (1, 1, 5)]]
+    support.check(program, *inputs, grad=True)
+
+
+@pytest.mark.parametrize("norm_first", [False, True])
+def test_the_fast_paths_of_transformer_layers_compile(norm_first):
+    layer = torch.nn.TransformerEncoderLayer(
+        8,
+        2,
+        16,
+        activation="gelu" if norm_first else "relu",
+        batch_first=True,
+        norm_first=norm_first,
+    ).eval()
+
+    def program(x, padding, causal):
+        masked = layer(x, src_key_padding_mask=padding), layer(x, causal), layer(x, causal, padding)
+        alone = layer.self_attn(x, x, x, need_weights=False)[0]
+        return layer(x), masked, alone, layer.self_attn(x, x, x, key_padding_mask=padding)
+
+    padding = torch.arange(5) >= torch.tensor([[5], [3], [4]])
+    with torch.no_grad():
+        support.check(program, torch.randn(3, 5, 8), padding, torch.ones(5, 5).triu(1).bool())
+
+
 def test_attention_stays_whole():
     def program(q, k, v):
         return F.scaled_dot_product_attention(*[(t * 2).transpose(1, 2) for t in (q, k, v)])

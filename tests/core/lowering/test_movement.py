@@ -56,6 +56,18 @@ def test_padding_and_cropping_and_their_gradients(mode, dynamic):
     support.check(program, torch.randn(2, 5, 6, requires_grad=True), dynamic=dynamic, grad=True)
 
 
+def test_replacing_a_region_of_an_expanded_tensor_changes_only_that_region():
+    def program(row, part):
+        x = row.expand(4, 4)
+        return (
+            x.diagonal_scatter(part),
+            x.select_scatter(part, 0, 1),
+            x.slice_scatter(part[None], 0, 3),
+        )
+
+    support.check(program, torch.randn(4), torch.randn(4), exact=True)
+
+
 def test_pixel_and_channel_shuffles():
     def program(x):
         return F.pixel_shuffle(x, 2), F.pixel_unshuffle(x, 3), F.channel_shuffle(x, 4)

@@ -73,6 +73,7 @@ def test_norm_layers_and_their_gradients(dynamic):
             F.layer_norm(x, x.shape[2:]),
             F.rms_norm(rows, (6,), weight),
             F.group_norm(x, 2, weight, bias),
+            F.group_norm(x.contiguous(memory_format=torch.channels_last), 3, weight, bias),
             F.instance_norm(x),
             F.batch_norm(x, mean.clone(), variance.clone(), weight, bias),
             F.batch_norm(x, mean, variance, weight, bias, training=True),
@@ -101,9 +102,10 @@ def test_cross_entropy_weighs_and_ignores_classes(reduction):
     support.check(program, x, target, torch.rand(5), grad=True)
 
 
-def test_cross_entropy_saves_nothing_as_large_as_its_input():
-    x, target = torch.randn(8, 100, requires_grad=True), torch.randint(100, (8,))
-    forward, _ = support.check(lambda x, y: F.cross_entropy(x, y), x, target, grad=True)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_cross_entropy_saves_nothing_as_large_as_its_input(dtype):
+    x, target = torch.randn(8, 100, dtype=dtype, requires_grad=True), torch.randint(100, (8,))
+    forward, _ = support.check(lambda x, y: F.cross_entropy(x.float(), y), x, target, grad=True)
     inputs = set(forward.program.inputs)
     made = [out for out in leaves(forward.program.outputs) if out.root not in inputs]
     assert max(out.numel.static for out in made) <= 8

@@ -38,6 +38,12 @@ def test_max_pooling_reports_the_first_tie_but_the_last_nan():
     support.check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x, exact=True)
 
 
+def test_max_pooling_saves_narrow_positions_and_not_its_input():
+    forward, _ = support.check(lambda x: F.max_pool2d(x * 2, 2), images(), grad=True)
+    _, saved = forward.program.outputs
+    assert saved.dtype.bits == 16
+
+
 def test_patches_fold_back():
     def program(x):
         settings = {"kernel_size": (2, 3), "dilation": (2, 1), "padding": 1, "stride": (1, 2)}
@@ -58,6 +64,14 @@ def test_resizing_samples_where_eager_does(mode, dynamic):
         return resized
 
     support.check(program, images().double().detach().requires_grad_(), dynamic=dynamic, grad=True)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "bicubic"])
+def test_a_scale_that_barely_changes_the_size_gives_eagers_result(mode):
+    def program(x):
+        return [F.interpolate(x, scale_factor=scale, mode=mode) for scale in (1.05, 2.08)]
+
+    support.check(program, images().double().detach().requires_grad_(), grad=True, strict=False)
 
 
 def test_tracing_leaves_the_resize_operators_as_they_were():
