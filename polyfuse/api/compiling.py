@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import types
 from collections.abc import Callable
 from typing import Any, Protocol, TypeVar, overload
 
@@ -68,12 +69,15 @@ def compile_with(model: Function, settings: Settings, watcher: Watcher | None = 
         raise ValueError("this lazy module has no parameters yet; call it once, then compile it")
     if settings.device is not None:
         model.to(settings.device)
-    forward = _compile_function(model.forward, settings, watcher)
+    forward = _compile_function(uncompiled(model.forward)[0], settings, watcher)
     return twins.twin(model, forward, compile_with, settings, watcher)
 
 
 def uncompiled(model: Function) -> tuple[Function, Settings | None]:
     """What was passed to `compile`, and its settings, if `model` is what `compile` returned."""
+    if isinstance(model, types.MethodType):
+        function, settings = uncompiled(model.__func__)
+        return types.MethodType(function, model.__self__), settings
     recipe = getattr(model, "_polyfuse_recipe", None)
     # functools.wraps copies the recipe onto a function that wraps a compiled one.
     if recipe is None or not (isinstance(model, nn.Module) or recipe[0] == id(model)):

@@ -56,8 +56,12 @@ def _redirected(watcher: Watcher) -> Iterator[None]:
         if keywords.get("disable") or not (named or keywords.get("backend") is None):
             return torch_compile(model, **keywords)
         kept = {name: keywords.get(name) for name in ("dynamic", "fullgraph", "mode")}
+        if model is None:
+            return functools.partial(watched_if_ours, **keywords)
         # The options of a call that names no backend are Inductor's.
-        return watched(model, **(kept | ((named and keywords.get("options")) or {})))
+        compiled = watched(model, **(kept | ((named and keywords.get("options")) or {})))
+        # This wraps a module as torch.compile does, so `_orig_mod` and checkpoints are as usual.
+        return torch.compiler.disable(compiled) if isinstance(model, torch.nn.Module) else compiled
 
     with mock.patch.object(polyfuse, "compile", watched):
         with mock.patch.object(torch, "compile", watched_if_ours):

@@ -72,6 +72,7 @@ def test_a_method_can_be_decorated():
             return marked(x * self.factor)
 
     assert value(Scaler().scale) == 102
+    assert polyfuse.explain(Scaler().scale, torch.ones(4)).kernels
 
 
 def test_a_module_shares_its_state_and_the_original_stays_eager():
@@ -167,6 +168,14 @@ def test_reaching_the_recompile_limit_warns_and_spares_other_functions():
         with pytest.raises(polyfuse.FallbackError, match="recompile_limit"):
             value(strict, 3)
         assert (value(fast, 2), value(compile(marked, dynamic=False), 4)) == (101, 101)
+
+
+def test_a_reset_renews_the_recompile_limit():
+    fast = compile(marked, strict=True)
+    with torch._dynamo.config.patch(recompile_limit=1):
+        for _ in range(2):
+            torch.compiler.reset()
+            assert value(fast) == 101
 
 
 def test_another_backends_recompile_limit_does_not_stop_it():

@@ -15,6 +15,7 @@ APP = """
     model = torch.nn.Sequential(torch.nn.Linear(4, 4), torch.nn.Tanh())
     fast = torch.compile(model, backend="polyfuse", options={"target": sys.argv[1]})
     fast(torch.ones(2, 4)).sum().backward()
+    assert list(fast.state_dict())[0] == "_orig_mod.0.weight"
     print("finished")
 """
 

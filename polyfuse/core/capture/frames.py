@@ -129,6 +129,9 @@ class _Converter:
         if sys._getframe(1).f_code is self.quick_caller:
             raise _NotCompiledYet
         code = frame.f_code
+        if code in self._versions:  # torch.compiler.reset() may have dropped them.
+            alive = len(eval_frame._debug_get_cache_entry_list(code))
+            self._versions[code] = min(self._versions[code], alive)
         if self._versions[code] >= config.recompile_limit:
             return self._give_up(code)
         with convert_frame.compile_lock, self._own_state(), self._listening(code):

@@ -96,6 +96,8 @@ class KernelReplay:
             # It is not timed: outside the fences, a stray write could do harm.
             place = f"\n  in {departure.origin}" if departure.origin else ""
             return Outcome(departure.message + place, measures=measures)
+        if case.met_bad_index(trial.outputs):
+            return Outcome("the kernel is right, but an index in its data is out of range", "index")
         if timed:
             measures += f"; time: {timing.seconds(case, launch, self._target) * 1e6:.1f} us"
         return Outcome(None, measures=measures)

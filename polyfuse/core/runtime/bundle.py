@@ -68,6 +68,16 @@ class Bundle:
             raise BadBundle(f"cannot write a bundle in {folder}: {error}") from None
         return folder
 
+    def keep(self, options: Options) -> str:
+        """Save it beside the cache, and give a line that says so for the failure's message."""
+        key = key_of(self.facts["target"], to_text(self.code))
+        try:
+            folder = self.save(Cache(options.cache_dir).bundle_folder(key))
+        except (BadBundle, OSError) as problem:
+            return f"No bundle was saved: {problem}"
+        what = "A bundle that holds your data" if self.has_data else "A bundle"
+        return f"{what} was saved. To run it alone: polyfuse replay {shlex.quote(str(folder))}"
+
     def _write(self, folder: Path, data: bool) -> None:
         packer = _Packer(data)
         manifest = {
@@ -123,12 +133,7 @@ def of_failed_build(
 ) -> str:
     """Save a bundle, with no data, for a compiler's vendor. Gives a line for the message."""
     facts, settings = circumstances(selected, options), settings_of(schedule)
-    kept = Bundle(kernel, (), str(error), facts, settings=settings, sources=sources)
-    try:
-        folder = Cache(options.cache_dir).bundle_folder(key_of(selected.name, to_text(kernel)))
-        return f"To repeat the build alone: polyfuse replay {shlex.quote(str(kept.save(folder)))}"
-    except (BadBundle, OSError) as problem:
-        return f"No bundle was saved: {problem}"
+    return Bundle(kernel, (), str(error), facts, settings=settings, sources=sources).keep(options)
 
 
 def remove(folder: Path) -> None:

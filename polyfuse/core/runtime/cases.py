@@ -86,6 +86,10 @@ class Case:
                 return outputs, f"it wrote to element {at} of {buffer.name}, {why}"
         return outputs, None
 
+    def met_bad_index(self, outputs: Tensors) -> bool:
+        """Whether a launch with these outputs set the flag of the fault record."""
+        return any(b.name == "fault_record" and bool(x[0] == 1) for b, x in outputs.items())
+
     def stored(self) -> list[Any]:
         """Arguments for a bundle: just the kernel's own elements, and no data for pure outputs."""
         tensors = {
