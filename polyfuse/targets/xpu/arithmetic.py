@@ -37,7 +37,7 @@ _ON_INTEGERS = {
 # fmt: on
 _ON_SIGNED = _ON_INTEGERS | {"lt": "SLessThan", "le": "SLessThanEqual"}
 _ON_UNSIGNED = _ON_INTEGERS | {"lt": "ULessThan", "le": "ULessThanEqual"}
-_LIBRARY_NAMES = {"abs": "fabs", "rem": "fmod", "round": "rint", "mulhi": "u_mul_hi"}
+_LIBRARY_NAMES = {"abs": "fabs", "round": "rint", "mulhi": "u_mul_hi"}
 
 _WIDE, _BITS = Slot(DType.F32), Slot(DType.U16)
 _TO_BF16, _FROM_BF16 = f32_to_bf16_bits(_WIDE), bf16_bits_to_f32(_BITS)
@@ -140,6 +140,8 @@ class Arithmetic:
             return self._extreme(op, dtype, *args)
         if op == "exp" and dtype is DType.F32 and self._own_exp:
             return self.evaluate(_EXP, {_WIDE: args[0]})
+        if op == "rem" and dtype.is_float:
+            return self._remainder(dtype, *args)
         if dtype.is_float or op == "mulhi":
             return self._library(OpenCL[_LIBRARY_NAMES.get(op, op)], args)
         if op == "abs":
@@ -163,6 +165,12 @@ class Arithmetic:
         function, width = self.function, max(arg.width for arg in args)
         widened = [function.splat(arg, width) for arg in args]
         return function.pure("ExtInst", widened[0].type, function.module.opencl, which, *widened)
+
+    def _remainder(self, dtype: DType, a: Id, b: Id) -> Id:
+        # The CPU runtime's vector fmod gives a subnormal back when it is divided by itself.
+        remainder = self._library(OpenCL.fmod, [a, b])
+        whole = self.apply("eq", dtype, *(self.apply("abs", dtype, x) for x in (remainder, b)))
+        return self.select(whole, self.apply("mul", dtype, a, self.like(a, 0)), remainder)
 
     def _extreme(self, op: str, dtype: DType, a: Id, b: Id) -> Id:
         b_wins = self.apply("lt", dtype, *((a, b) if op == "max" else (b, a)))

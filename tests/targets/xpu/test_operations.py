@@ -12,7 +12,22 @@ from polyfuse.sdk import OPERATIONS, DType
 
 pytestmark = harness.needs_runtime
 
-FLOATS = [0.0, 1.0, 0.5, 2.5, 3.0, 1e-40, 6e-8, 1.00390625, 1e30, 65520.0, math.inf, math.nan]
+FLOATS = [
+    0.0,
+    1.0,
+    0.5,
+    2.5,
+    3.0,
+    1e-40,
+    3.9183149698404465e-39,
+    1e-310,
+    6e-8,
+    1.00390625,
+    1e30,
+    65520.0,
+    math.inf,
+    math.nan,
+]
 EXACT = {"div", "rem", "fma", "sqrt"} | {name for name, op in OPERATIONS.items() if op.cost <= 1}
 
 
