@@ -13,7 +13,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
-from torch.fx.experimental.symbolic_shapes import statically_known_true
+from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from polyfuse.core.lowering.interpolation import RESIZE_OPERATORS
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
@@ -63,6 +63,11 @@ def _decomposes(*operators: Any) -> Callable[[Decomposition], Decomposition]:
     return register
 
 
+def _is_empty(x: Tensor) -> bool:
+    """False also if that depends on the data."""
+    return guard_or_false(x.numel() == 0)
+
+
 def _multiply_add(a: Any, b: Any, c: Tensor) -> Any:
     if isinstance(a, Tensor) and isinstance(b, Tensor):
         return torch.addcmul(c, a, b)
@@ -76,7 +81,7 @@ def _norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False) ->
 
 @_decomposes(aten._cdist_forward.default)
 def _distances(a: Tensor, b: Tensor, order: float, mode: int | None) -> Any:
-    if a.shape[-1] == 0:
+    if _is_empty(a) or _is_empty(b):
         return NotImplemented
     return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
 
@@ -85,7 +90,7 @@ def _distances(a: Tensor, b: Tensor, order: float, mode: int | None) -> Any:
 def _is_among(x: Any, choices: Any, *, assume_unique: bool = False, invert: bool = False) -> Any:
     if not isinstance(choices, Tensor):
         return x != choices if invert else x == choices
-    if choices.numel() > _FEW_CHOICES:
+    if not guard_or_false(choices.numel() <= _FEW_CHOICES):
         return NotImplemented
     found = (choices.flatten() == (x.unsqueeze(-1) if isinstance(x, Tensor) else x)).any(-1)
     return ~found if invert else found
@@ -116,7 +121,7 @@ def _multi_head_attention(
     mask_type: int | None = None,
 ) -> Any:
     """The fast path of `nn.MultiheadAttention`. Any nonzero element of the mask hides a key."""
-    if query.is_nested or query.numel() == 0:
+    if query.is_nested or _is_empty(query):
         return NotImplemented
     if query is key and key is value:
         projected = F.linear(query, in_weight, in_bias).chunk(3, -1)
@@ -141,7 +146,7 @@ def _multi_head_attention(
 @_decomposes(aten._transformer_encoder_layer_fwd.default)
 def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
     """The fast path of `nn.TransformerEncoderLayer`."""
-    if x.is_nested or x.numel() == 0:
+    if x.is_nested or _is_empty(x):
         return NotImplemented
     projections, (use_gelu, norm_first, eps) = rest[:4], rest[4:7]
     first_norm, second_norm, up, down = (rest[n : n + 2] for n in range(7, 15, 2))
@@ -165,9 +170,10 @@ def _encoder_layer(x: Tensor, width: int, heads: int, *rest: Any) -> Any:
 
 def _replace_region(operator: Any, x: Tensor, *args: Any, **kwargs: Any) -> Any:
     """Some versions of torch give the result an expanded input's strides, which eager does not."""
-    if not any(stride == 0 and n > 1 for stride, n in zip(x.stride(), x.shape, strict=True)):
+    steps = zip(x.stride(), x.shape, strict=True)
+    if _is_empty(x) or not any(guard_or_false(s == 0) and guard_or_false(n > 1) for s, n in steps):
         return NotImplemented
-    return operator(x.clone(), *args, **kwargs) if x.numel() != 0 else NotImplemented
+    return operator(x.clone(), *args, **kwargs)
 
 
 for _packet in (aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter):
@@ -200,7 +206,7 @@ def _widened(x: Tensor) -> Tensor:
 @_decomposes(aten._log_softmax.default)
 def _log_softmax(x: Tensor, dim: int, half_to_float: bool) -> Any:
     y = _widened(x)
-    if x.numel() != 0:
+    if not _is_empty(x):
         # The partitioner will not recompute a use that comes after one which it cannot fuse.
         earlier = aten.alias.default(y)
         top, total = SOFTMAX_STATISTICS(y, dim)
@@ -228,7 +234,7 @@ def _max_pool_gradient(grad: Tensor, x: Tensor, *rest: Any) -> Any:
 
 def _repeats_along(x: Tensor, dim: int) -> bool:
     """Whether `x` has just one element along `dim`, as do the stand-ins that are made here."""
-    return bool(x.stride(dim) == 0 or x.shape[dim] <= 1)
+    return guard_or_false(x.stride(dim) == 0) or guard_or_false(x.shape[dim] <= 1)
 
 
 def _likelihood(operator: Any, x: Tensor, target: Tensor, *settings: Any) -> Any:

@@ -1,6 +1,7 @@
 """Reductions, scans, softmax and norms."""
 
 import math
+from dataclasses import replace
 
 import pytest
 import support
@@ -8,6 +9,7 @@ import torch
 import torch.nn.functional as F
 
 from polyfuse.core.ir.program import leaves
+from polyfuse.core.reference.target import ReferenceTarget
 
 
 def random(dtype, *shape):
@@ -46,6 +48,22 @@ def test_statistics_and_norms(dynamic):
     support.check(program, torch.randn(12, 19) + 5, dynamic=dynamic)
 
 
+def test_a_0d_tensor_counts_as_having_one_dimension():
+    def program(x, i):
+        reduced = (
+            x.softmax(0),
+            x.log_softmax(-1),
+            x.cumsum(0),
+            x.cummax(0),
+            x.max(0),
+            x.logsumexp(0),
+        )
+        indexed = x.gather(0, i), x.index_select(0, i), x.scatter(0, i, -x), x.index_add(0, i, x)
+        return reduced, indexed, x.flip(0), x.roll(1), x.unfold(0, 1, 1) * 2
+
+    support.check(program, torch.randn(()), torch.tensor(0))
+
+
 def test_reductions_of_nothing_give_the_identity():
     def program(x):
         return x.sum(0), x.prod(0), x.mean(0), x.any(0), x.all(0), x.logsumexp(0), x.norm(dim=0)
@@ -53,7 +71,26 @@ def test_reductions_of_nothing_give_the_identity():
     support.check(lambda x: (program(x), x.cumsum(0), x.log_softmax(1)), torch.empty(0, 3))
 
 
-def test_softmax_with_masked_and_infinite_rows():
+@pytest.mark.parametrize("kept", [[True, False, True, True], [False] * 4])
+def test_reductions_over_a_number_of_rows_that_depends_on_the_data(kept):
+    def program(x, target, mask):
+        y = x[mask]
+        return y.sum(0), y.mean(0), y.softmax(1), y.cumsum(0), F.cross_entropy(y, target[mask])
+
+    inputs = torch.randn(4, 3), torch.tensor([0, 1, 2, 0]), torch.tensor(kept)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        support.check(program, *inputs, strict=False)
+
+
+@pytest.mark.parametrize("online_above", [None, 10])
+def test_softmax_with_masked_and_infinite_rows(online_above, monkeypatch):
+    usual = ReferenceTarget.capabilities
+    monkeypatch.setattr(
+        ReferenceTarget,
+        "capabilities",
+        lambda t: replace(usual(t), online_softmax_above=online_above),
+    )
+
     def program(x):
         return x.softmax(1), x.log_softmax(1), x.softmax(0), torch.ops.aten._safe_softmax(x, 1)
 
