@@ -80,10 +80,8 @@ def _owned(loop: Loop, root: Buffer, fixed: Collection[Axis]) -> bool:
         layouts = [(x.buffer.shape, x.buffer.strides, x.buffer.offset) for x in (a, b)]
         if layouts[0] != layouts[1] or a.buffer.may_overlap:
             return False
-        if all(
-            any(_pins(axis, i) for i, j in zip(a.index, b.index, strict=True) if i == j)
-            for axis in loop.axes
-        ):
+        shared = [i for i, j in zip(a.index, b.index, strict=True) if i == j]
+        if {axis for index in shared for axis in _told_by(index, loop, fixed)} == set(loop.axes):
             continue
         first, second = (dot(x.index, row_major(x.buffer.shape)) for x in (a, b))
         if not _same_iteration(first, second, loop.axes, fixed):
@@ -91,10 +89,10 @@ def _owned(loop: Loop, root: Buffer, fixed: Collection[Axis]) -> bool:
     return True
 
 
-def _pins(axis: Axis, index: Index) -> bool:
-    """Whether the value of `index` alone tells that of `axis`."""
-    factor, rest = index.split(axis)
-    return bool(factor.static) and not rest.varies
+def _told_by(index: Index, loop: Loop, fixed: Collection[Axis]) -> list[Axis]:
+    """The loop's axes whose values follow from that of `index` alone."""
+    axes = [axis for axis in loop.axes if axis in index.symbols]
+    return axes if _same_iteration(index, index, axes, fixed) else []
 
 
 def _same_iteration(a: Index, b: Index, axes: Sequence[Axis], fixed: Collection[Axis]) -> bool:

@@ -54,9 +54,15 @@ def typical_stride(address: Index, axis: Axis) -> int:
     if (stride := address.stride(axis)) is not None:
         return abs(stride.hint)
     # In the middle of each range, away from the edges where padding clamps and reflects.
-    at = {s.name: s.hint if isinstance(s, Size) else s.extent.hint // 3 for s in address.symbols}  # type: ignore[attr-defined]
+    at = {s.name: s.extent.hint // 3 for s in address.symbols if isinstance(s, Axis)}
+    at |= {s.name: s.hint for s in address.symbols if isinstance(s, Size)}
     here = address.evaluate(at)
-    return max(abs(address.evaluate({**at, axis.name: at[axis.name] + 1}) - here), 1)
+    # One step misses a division, and many steps may wrap around a modulo.
+    moves = [
+        abs(address.evaluate({**at, axis.name: at[axis.name] + steps}) - here) // steps
+        for steps in (1, max(axis.extent.hint // 2, 2))
+    ]
+    return max(moves[1] or moves[0], 1)
 
 
 def footprint(access: Access) -> int:

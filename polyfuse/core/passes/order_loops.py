@@ -77,12 +77,20 @@ def _weighted(loop: Loop, free: set[Buffer]) -> list[tuple[Index, float]]:
 
 
 def _sorted_axes(loop: Loop, free: set[Buffer]) -> list[Axis]:
-    left, order = list(loop.axes), []
-    weighted = _weighted(loop, free) if len(left) > 1 else []
+    if len(loop.axes) < 2:
+        return list(loop.axes)
+    weighted = _weighted(loop, free)
+    fixed = [access.address for access in loop.accesses if access.buffer not in free]
+    left = [axis for axis in loop.axes if any(axis in address.symbols for address in fixed)]
+    order: list[Axis] = []
     while left:
-        order.append(fastest_axis(left, weighted))
-        left.remove(order[-1])
-    return order[::-1]
+        order.insert(0, fastest_axis(left, weighted))
+        left.remove(order[0])
+    # An axis that only repeats what is read stays behind the one that it followed.
+    for before, axis in zip((None, *loop.axes), loop.axes, strict=False):
+        if axis not in order:
+            order.insert(0 if before is None else order.index(before) + 1, axis)
+    return order
 
 
 def _cuts(nest: Loop, free: set[Buffer]) -> dict[Loop, list[Piece]]:

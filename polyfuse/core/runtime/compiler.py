@@ -18,7 +18,7 @@ from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.reference import target as reference
-from polyfuse.core.runtime import builds, bundle, tuner
+from polyfuse.core.runtime import builds, bundle, checked, tuner
 from polyfuse.core.runtime.executable import Executable, KernelCall
 from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
@@ -107,6 +107,8 @@ class CompiledProgram:
         }
         self.kernels = self._build(specialise=True)
         self.run = self._reporting_faults(self._replayed(self._function(self.kernels, True)))
+        if options.checked:
+            self.run = checked.runner(self.intercepted, selected, options)
 
     def __call__(self, inputs: list[Any]) -> Sequence[Any]:
         return self.run(inputs)

@@ -65,6 +65,8 @@ class Capabilities:
     # A stage may accumulate into an element for each of its own iterations, across all rows,
     # about as fast as it can store, and with the same bits on every run.
     sums_across_rows: bool = False
+    # The library's large matrix products are faster when rows are a multiple of this many bytes.
+    matrix_alignment: int = 1
     # The library's convolutions are faster on channels-last data.
     channels_last: bool = False
 
