@@ -20,8 +20,8 @@ from pathlib import Path
 import torch
 
 sys.path.insert(0, str(Path(__file__).with_name("yardstick")))
-import race  # noqa: E402
-import workloads  # noqa: E402
+import race
+import workloads
 
 ROUNDS, ROUND_SECONDS, ERROR_LIMIT = 7, 0.05, 5e-2
 

@@ -30,7 +30,9 @@ def split_reduction(
     cut = _choose_cut(nest.stages[0], parts, granule)
     if cut is None:
         return None
-    split = _Split(nest, cut, names or Names(x.name for x in (*kernel.buffers, *kernel.sizes)))
+    split = _Split(
+        nest, cut, names or Names([x.name for x in kernel.buffers] + [x.name for x in kernel.sizes])
+    )
     return (
         replace(kernel, name=f"{kernel.name}_partial", nests=(split.partial(),)),
         replace(kernel, name=f"{kernel.name}_final", nests=(split.final(),)),

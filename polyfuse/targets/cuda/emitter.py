@@ -45,7 +45,8 @@ def emit(launch: Launch, overlaps: bool) -> Source:
     names = Names(_RESERVED)
     name, joins, out = names.fresh(kernel.name), Joins(names), SourceWriter("#")
     keys = [*kernel.buffers, *kernel.sizes, *((x.name, x.dtype) for x in kernel.arguments)]
-    wishes = (x.name for x in (*kernel.buffers, *kernel.sizes, *kernel.arguments))
+    wishes = [x.name for x in kernel.buffers] + [x.name for x in kernel.sizes]
+    wishes += [x.name for x in kernel.arguments]
     known: dict[Any, Tile] = {k: Tile(names.fresh(w)) for k, w in zip(keys, wishes, strict=True)}
     scope = Scope(out, names, DType.I32 if kernel.narrow else DType.I64, known)
 

@@ -23,7 +23,8 @@ from polyfuse.targets.cuda import internals
 
 MOST_SHAPES = 8
 _MOST_LENDERS = 2
-_MOST_RECORDINGS = 8  # for one shape, counting those that were dropped
+_MOST_KEPT = 4  # recordings for one shape
+_MOST_RECORDINGS = 10  # for one shape, counting those that were dropped
 _MOST_ADDRESSES = 2  # an input seen at more than this many is copied from then on
 _CHEAP_TO_COPY = 1 << 20
 _FEW_COPIES = 2
@@ -43,35 +44,82 @@ def _memory_of(tensor: Tensor) -> Tensor:
     return tensor if tensor.is_contiguous() else tensor.as_strided((_span(tensor),), (1,))
 
 
-def _stand_in(tensor: Tensor) -> Tensor:
-    offset = int(tensor.storage_offset())
-    return tensor.new_empty(offset + _span(tensor)).as_strided(
-        tensor.shape, tensor.stride(), offset
-    )
+def _stand_in(tensor: Tensor, keeps_offset: bool) -> Tensor:
+    offset = int(tensor.storage_offset()) if keeps_offset else 0
+    memory = tensor.new_empty(offset + _span(tensor))
+    return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _like(model: Tensor, storage: torch.UntypedStorage, shift: int = 0) -> Tensor:
-    offset = model.storage_offset() + shift // model.element_size()
-    return model.new_empty(0).set_(storage, offset, model.shape, model.stride())
+def _like(model: Tensor, storage: torch.UntypedStorage) -> Tensor:
+    return model.new_empty(0).set_(storage, model.storage_offset(), model.shape, model.stride())
 
 
 def _bytes_before(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 
 
+class Recorder:
+    """Captures a device's graphs, one at a time.
+
+    cuBLAS keeps a workspace for each stream that it has seen. So there is one stream to record
+    on for each that replays: no more, which would leak, and no fewer, which would race.
+    """
+
+    def __init__(self, device: torch.device) -> None:
+        self.device = device
+        self._streams: dict[int, torch.cuda.Stream] = {}
+        self._lock = threading.Lock()
+
+    def capture(self, run: Runner, inputs: list[Any]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
+        """Nothing runs during a capture, so one that fails has changed no tensor."""
+        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device).cuda_stream
+        stream = self._streams.setdefault(caller, torch.cuda.Stream(self.device))
+        with self._lock, torch.cuda.stream(stream), warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
+            try:
+                graph.capture_begin(capture_error_mode="thread_local")
+                try:
+                    return graph, list(run(inputs))
+                finally:
+                    graph.capture_end()
+            except RuntimeError as error:
+                reason = str(error).partition("\n")[0]
+                raise Uncapturable(f"recording it failed: {reason}") from error
+
+    def try_out(self, run: Runner, inputs: list[Any]) -> None:
+        """Capture, and keep nothing. Torch refuses each wait for the GPU before the driver does,
+        which would leave torch's allocator and generator believing that the capture goes on.
+        """
+
+        def refusing_waits(inputs: list[Any]) -> Sequence[Any]:
+            mode = torch.cuda.get_sync_debug_mode()
+            warnings.filterwarnings("ignore", "Synchronization debug mode")
+            torch.cuda.set_sync_debug_mode("error")
+            try:
+                return run(inputs)
+            finally:
+                torch.cuda.set_sync_debug_mode(mode)
+
+        self.capture(refusing_waits, inputs)
+
+
 class _Recording:
     def __init__(
-        self, run: Runner, facts: ReplayFacts, inputs: Sequence[Any], copied: Collection[int],
-        lends: bool, stream: torch.cuda.Stream,
-    ) -> None:  # fmt: skip
+        self,
+        run: Runner,
+        facts: ReplayFacts,
+        recorder: Recorder,
+        inputs: Sequence[Any],
+        copied: Collection[int],
+        lends: bool,
+    ) -> None:
         tensors = [at for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.is_cuda]
         self.pinned = [at for at in tensors if at not in copied]
         self._addresses = [inputs[at].data_ptr() for at in self.pinned]
-        self._stand_ins = {at: _stand_in(inputs[at]) for at in copied}
+        self._stand_ins = {at: _stand_in(inputs[at], at in facts.varying) for at in copied}
         self._written_back = [at for at in copied if at in facts.mutated]
         given = [self._stand_ins.get(at, x) for at, x in enumerate(inputs)]
-        self._graph = torch.cuda.CUDAGraph()
-        self._outputs = _capture(self._graph, run, list(given), stream)
+        self._graph, self._outputs = recorder.capture(run, list(given))
         self._sort_outputs(given, facts, lends)
 
     def _sort_outputs(self, given: Sequence[Any], facts: ReplayFacts, lends: bool) -> None:
@@ -96,10 +144,11 @@ class _Recording:
             self._outputs[at] = None  # Holding these would keep the caller's inputs alive.
         # A loss that outlives its step must not keep all the step's activations on loan.
         small = [
-            handle for handle, group in owned.items()
+            handle
+            for handle, group in owned.items()
             if self._outputs[group[0]].untyped_storage().nbytes() <= _CHEAP_TO_COPY
             and facts.saved_outputs.isdisjoint(group)
-        ]  # fmt: skip
+        ]
         cheap = small if facts.saved_outputs and len(small) <= _FEW_COPIES else []
         self._cloned = [owned.pop(handle) for handle in (cheap if lends else list(owned))]
         self._lent = [at for group in owned.values() for at in group]
@@ -141,26 +190,6 @@ class _Recording:
         return outputs
 
 
-def _capture(
-    graph: torch.cuda.CUDAGraph, run: Runner, inputs: list[Any], stream: torch.cuda.Stream
-) -> list[Any]:
-    """Nothing runs during a capture, so one that fails has changed no tensor."""
-    mode = torch.cuda.get_sync_debug_mode()
-    with torch.cuda.stream(stream), warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The CUDA Graph is empty|Synchronization debug mode")
-        try:
-            graph.capture_begin(capture_error_mode="thread_local")
-            try:
-                # Left to the driver, a wait for the GPU would also spoil torch's capture state.
-                torch.cuda.set_sync_debug_mode("error")
-                return list(run(inputs))
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-                graph.capture_end()
-        except RuntimeError as error:
-            raise Uncapturable(f"recording it failed: {str(error).splitlines()[0]}") from error
-
-
 @dataclass
 class _Shape:
     """What is known of the calls with one set of sizes."""
@@ -173,8 +202,8 @@ class _Shape:
 class Replayer:
     """Runs a shape's first call as usual, which also warms the libraries up; records the second."""
 
-    def __init__(self, run: Runner, facts: ReplayFacts, device: torch.device) -> None:
-        self._run, self._facts, self._device = run, facts, device
+    def __init__(self, run: Runner, facts: ReplayFacts, recorder: Recorder) -> None:
+        self._run, self._facts, self._recorder = run, facts, recorder
         self._shapes: dict[Hashable, _Shape] = {}
         self._keyed: list[int] | None = None
         self._gave_up = False
@@ -197,7 +226,7 @@ class Replayer:
         # A trial, so that what cannot be recorded is known after one call, as `explain` makes.
         outputs = list(self._run(list(inputs)))
         with self._lock, self._giving_up():
-            _Recording(self._run, self._facts, inputs, (), True, torch.cuda.Stream(self._device))
+            self._recorder.try_out(self._run, inputs)
         inputs.clear()
         return outputs
 
@@ -214,7 +243,7 @@ class Replayer:
             on_gpu = {at for at, x in enumerate(inputs) if isinstance(x, Tensor) and x.is_cuda}
             fixed = on_gpu - self._facts.varying
             self._keyed = [at for at in range(len(inputs)) if at not in fixed]
-        context = self._stream_of(self._device.index), torch.is_inference_mode_enabled()
+        context = self._stream_of(self._recorder.device.index), torch.is_inference_mode_enabled()
         return context, *[_describe(inputs[at]) for at in self._keyed]
 
     def _find(self, inputs: Sequence[Any]) -> _Recording | None:
@@ -257,9 +286,9 @@ class Replayer:
         copied = self._copied(shape, inputs)
         shape.recordings = [x for x in shape.recordings if copied.isdisjoint(x.pinned)]
         shape.made += 1
-        stream = torch.cuda.Stream(self._device)
-        shape.recordings.append(_Recording(self._run, self._facts, inputs, copied, lends, stream))
-        return shape.recordings[-1]
+        recording = _Recording(self._run, self._facts, self._recorder, inputs, copied, lends)
+        shape.recordings = [*shape.recordings[1 - _MOST_KEPT :], recording]
+        return recording
 
 
 def _describe(value: Any) -> Hashable:

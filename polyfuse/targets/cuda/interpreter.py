@@ -110,9 +110,10 @@ class _Libdevice:
     exp, log, sin, cos = map(_in_f64, (torch.exp, torch.log, torch.sin, torch.cos))
     expm1, log1p, tanh = map(_in_f64, (torch.expm1, torch.log1p, torch.tanh))
     erf, erfc, rsqrt = map(_in_f64, (torch.erf, torch.erfc, torch.rsqrt))
-    atan2, pow = map(_in_f64, (torch.atan2, torch.pow))
+    atan2, pow = _in_f64(torch.atan2), _in_f64(torch.pow)
     floor, ceil, trunc, rint = map(_elementwise, (np.floor, np.ceil, np.trunc, np.rint))
-    sqrt_rn, fmod, fma, copysign = map(_elementwise, (np.sqrt, np.fmod, _fma, np.copysign))
+    sqrt_rn, fmod, copysign = map(_elementwise, [np.sqrt, np.fmod, np.copysign])
+    fma = _elementwise(_fma)
 
 
 def _part(tiles: Sequence[Any], axis: int, run: slice) -> list[Any]:
@@ -136,7 +137,7 @@ class _Intrinsics:
 
     @staticmethod
     def reduce(state: Any, axis: int, join: Callable[..., Any], keep_dims: bool) -> Any:
-        tiles = state if isinstance(state, tuple) else [state]
+        tiles: Sequence[Any] = state if isinstance(state, tuple) else [state]
         while tiles[0].handle.data.shape[axis] > 1:
             halves = [_part(tiles, axis, slice(start, None, 2)) for start in (0, 1)]
             tiles = _joined(join, *halves)
@@ -146,7 +147,7 @@ class _Intrinsics:
 
     @staticmethod
     def scan(state: Any, axis: int, join: Callable[..., Any]) -> Any:
-        tiles = state if isinstance(state, tuple) else [state]
+        tiles: Sequence[Any] = state if isinstance(state, tuple) else [state]
         length = tiles[0].handle.data.shape[axis]
         for reach in (1 << bit for bit in range(length.bit_length() - 1)):
             earlier = [_tile(np.roll(t.handle.data, reach, axis), t.dtype) for t in tiles]

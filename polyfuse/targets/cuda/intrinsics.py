@@ -3,6 +3,8 @@
 `interpreter.py` has a NumPy twin of each function. Build workers import this: keep torch out.
 """
 
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 

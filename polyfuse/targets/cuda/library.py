@@ -3,6 +3,8 @@
 Build workers import this: keep torch out.
 """
 
+# mypy: ignore-errors
+
 import triton
 import triton.language as tl
 from triton.language.extra import libdevice

@@ -48,7 +48,7 @@ class Operations:
             tiles = [None if isinstance(arg, Const) else self.tile(arg) for arg in op.args]
             shape = common_shape(tiles)
             wide = math.prod(shape) >= WIDE_TILE * self._threads
-            text = scalars.expression(op, [tile and tile.text for tile in tiles], wide)
+            text = scalars.expression(op, [tile.text if tile else None for tile in tiles], wide)
             tile = self._scope.share(op.dtype.text if op.op == "cast" else op.op, text, shape)
         self._scope.known[op] = tile
 

@@ -86,7 +86,9 @@ def _vector(pieces: Sequence[Piece], style: Style) -> int:
 class _Planner:
     def __init__(self, kernel: Kernel, tiler: Tiler) -> None:
         self._kernel, self._tiler = kernel, tiler
-        self._names = Names(x.name for x in (*kernel.buffers, *kernel.locals, *kernel.sizes))
+        self._names = Names(
+            [x.name for x in kernel.buffers + kernel.locals] + [x.name for x in kernel.sizes]
+        )
 
     def plan(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
         """The pieces of a nest, each with its phase. A phase waits for all the earlier ones."""

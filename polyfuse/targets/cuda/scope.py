@@ -56,7 +56,7 @@ class Scope:
         self, out: SourceWriter, names: Names, index_type: DType, known: Mapping[Any, Tile]
     ) -> None:
         self.out, self.names, self.index_type = out, names, index_type
-        self.known = dict(known)
+        self.known: dict[Any, Tile] = dict(known)
 
     @contextmanager
     def block(self, opening: str) -> Iterator[None]:

@@ -29,7 +29,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import emitter, internals
 from polyfuse.targets.cuda.driver import Driver
-from polyfuse.targets.cuda.graphs import Replayer
+from polyfuse.targets.cuda.graphs import Recorder, Replayer
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 from polyfuse.targets.cuda.schedules import Schedules
 
@@ -54,6 +54,7 @@ class CudaTarget(Target):
         if self._native and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         super().__init__(device)
+        self._recorder = Recorder(device)
         self._capabilities: Sequence[int] = _EMULATED_CAPABILITIES
         self._processors = _EMULATED_PROCESSORS
         if self._native:
@@ -85,6 +86,7 @@ class CudaTarget(Target):
             max_buffers=128,
             sums_across_rows=True,
             channels_last=True,
+            matrix_alignment=VECTOR_BYTES,
         )
 
     def toolchain(self) -> str:
@@ -154,7 +156,7 @@ class CudaTarget(Target):
         return float(start.elapsed_time(end)) / 1000
 
     def replayer(self, run: Runner, facts: ReplayFacts) -> Runner | None:
-        return Replayer(run, facts, self.device) if self._native else None
+        return Replayer(run, facts, self._recorder) if self._native else None
 
 
 def _triton_version() -> str:

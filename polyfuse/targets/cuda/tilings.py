@@ -52,9 +52,12 @@ def has_locals(nest: Loop) -> bool:
     return any(x.buffer.role is Role.LOCAL for x in nest.accesses)
 
 
+def _is_short(stage: Loop) -> bool:
+    return stage.extent.interval[1] <= _LONGEST_IN_REGISTERS
+
+
 def fits_registers(nest: Loop) -> bool:
-    longest = max(stage.extent.interval[1] for stage in nest.stages)
-    return has_locals(nest) or longest <= _LONGEST_IN_REGISTERS
+    return all(map(_is_short, nest.stages))
 
 
 def _waste(extent: Index, block: int) -> float:
@@ -226,9 +229,12 @@ class Tiler:
         return Piece(nest, Tiling(rows, stages), warps)
 
     def in_registers(self, nest: Loop, fewest_warps: int = 4) -> Piece:
-        """Each stage is one block."""
+        """Each stage that is short, or that has a local array, is one block."""
         nest = rewrites.flatten(nest, stages=nest.stages)
-        stages = [[power_above(stage.extent.interval[1])] for stage in nest.stages]
+        stages = [
+            [power_above(s.extent.interval[1] if _is_short(s) or has_locals(s) else 1024)]
+            for s in nest.stages
+        ]
         (longest,) = max(stages, default=[1])
         plenty = typical(nest.extent) * longest / (self.processors * 8 * WARP)
         depth = self._depth(min(16, max(plenty, 4)))
@@ -252,6 +258,7 @@ class Tiler:
             width, budget, max(power_below(typical(nest.extent) / self.processors), 32 // itemsize)
         )
         if has_locals(nest):
+            longest = power_above(max(s.extent.hint for s in nest.stages if has_locals(s)))
             width = max(min(width, _LONGEST_IN_REGISTERS // longest), 1)
             budget = width * longest
             warps = self._warps(min(max(budget / (16 * WARP), 1), 16))

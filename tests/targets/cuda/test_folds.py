@@ -103,6 +103,21 @@ kernel k(x: f32[7, 300] strides {strides}, w: f32[300]) -> (y: f32[7, 300] strid
     assert program.kernels[0].sources[0].text.count("tl.load(x") == 1
 
 
+def test_a_local_array_beside_a_stage_of_any_length(agrees, device):
+    text = """
+kernel k(x: f32[3, 40], z: f32[3, n]) -> (y: f32[3, 40]):
+  local kept: f32[40]
+  parallel i < 3:
+    for j < 40:
+      kept[j] = exp(x[i, j])
+    for j < n:
+      top = reduce max(z[i, j])
+    for j < 40:
+      y[i, j] = kept[j] * top
+"""
+    agrees(text, device, (torch.randn(3, 40), torch.randn(3, 2500)), tolerance=1e-5)
+
+
 def test_a_row_is_written_only_after_every_warp_has_read_it(agrees, device):
     text = """
 kernel k(x: f32[40, 2048], at: i64[40]) -> (t: f32[40, 2048], y: f32[40, 2048]):
