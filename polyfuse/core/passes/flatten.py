@@ -9,7 +9,17 @@ from typing import Any
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ONE, ZERO, Axis, Index, Indirect, maximum, product
+from polyfuse.core.ir.index import (
+    ONE,
+    ZERO,
+    Atom,
+    Axis,
+    Compound,
+    Index,
+    Indirect,
+    maximum,
+    product,
+)
 from polyfuse.core.ir.kernel import (
     Check,
     Kernel,
@@ -154,20 +164,18 @@ def _narrow_if(kernel: Kernel) -> tuple[Index, ...] | None:
 
 def _magnitude(index: Index) -> Index:
     """A bound on `abs(index)` in terms of sizes."""
-    total = ZERO + abs(index.constant)
-    for monomial, coefficient in index.terms:
-        factors = []
-        for atom in monomial:
-            if isinstance(atom, Axis):
-                factors.append(atom.extent)
-            elif not atom.varies:
-                factors.append(maximum(atom.index, -atom.index))
-            elif atom.op in ("//", "%"):  # type: ignore[attr-defined]
-                factors.append(_magnitude(atom.left if atom.op == "//" else atom.right))  # type: ignore[attr-defined]
-            else:
-                factors.append(_magnitude(atom.left) + _magnitude(atom.right))  # type: ignore[attr-defined]
-        total = total + product(factors) * abs(coefficient)
-    return total
+    terms = (product(map(_atom_magnitude, atoms)) * abs(factor) for atoms, factor in index.terms)
+    return sum(terms, ZERO + abs(index.constant))
+
+
+def _atom_magnitude(atom: Atom) -> Index:
+    if isinstance(atom, Axis):
+        return atom.extent
+    if not isinstance(atom, Compound) or not atom.varies:
+        return maximum(atom.index, -atom.index)
+    if atom.op in ("//", "%"):
+        return _magnitude(atom.left if atom.op == "//" else atom.right)
+    return _magnitude(atom.left) + _magnitude(atom.right)
 
 
 def fingerprint(kernel: Kernel) -> Hashable:

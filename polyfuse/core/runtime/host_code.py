@@ -298,10 +298,8 @@ class _Writer:
             return
         names = ["_" if result is None else self._define(result) for result in step.results]
         unpack = self._object(operators.result_leaves)
-        if len(names) == 1 and step.kind is CallKind.LIBRARY and step.op.startswith("aten.conv"):
-            self.lines.append(f"{names[0]} = {call}")
-        elif len(names) == 1 and isinstance(step.results[0], Host) and step.op == "call":
-            self.lines.append(f"{names[0]} = {call}")
+        if len(names) == 1 and isinstance(step.results[0], Host) and step.op == "call":
+            self.lines.append(f"{names[0]} = {call}")  # Nothing is known of what it holds.
         else:
             self.lines.append(f"[{', '.join(names)}] = {unpack}({call}); _ = None")
         for size, position, what, dimension in step.sizes:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -72,14 +72,12 @@ def resolve(op: str) -> Callable[..., Any]:
 
 
 def result_leaves(result: Any) -> list[Any]:
-    def walk(item: Any) -> Iterator[Any]:
-        if isinstance(item, (list, tuple, dict)):
-            for part in item.values() if isinstance(item, dict) else item:
-                yield from walk(part)
-        else:
-            yield item
-
-    return list(walk(result))
+    if isinstance(result, torch.Tensor) or not isinstance(result, (list, tuple, dict)):
+        return [result]
+    found = []
+    for part in result.values() if isinstance(result, dict) else result:
+        found += [part] if part is None or type(part) is torch.Tensor else result_leaves(part)
+    return found
 
 
 def conform(
