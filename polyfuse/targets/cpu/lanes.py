@@ -27,6 +27,7 @@ from polyfuse.sdk import (
     dependencies,
 )
 
+_CACHE_LINE = 64
 _SHUFFLED_STRIDES = (-1, 0, 2, 3, 4)
 
 
@@ -38,6 +39,7 @@ class Pattern(enum.Enum):
     RUNS = 8  # a load that is contiguous or constant but for wrap-arounds and clamps
     STRIDED = 20
     SCATTERED = 22
+    DISTANT = 48  # strided, with each lane in a cache line of its own
 
 
 def fits_i32(index: Index) -> bool:
@@ -118,7 +120,10 @@ class Lanes:
             return Pattern.CONTIGUOUS
         plain = isinstance(touch, Load) or (touch.mode == "set" and stride != 0)
         shuffled = plain and stride.static in _SHUFFLED_STRIDES
-        return Pattern.SHUFFLED if shuffled else Pattern.STRIDED
+        if shuffled:
+            return Pattern.SHUFFLED
+        apart = 0 if stride.varies else abs(stride.hint) * touch.buffer.dtype.itemsize
+        return Pattern.DISTANT if apart > _CACHE_LINE else Pattern.STRIDED
 
     def cycles(self, statements: Iterable[Statement]) -> float:
         """A rough cost of one vector of these statements."""

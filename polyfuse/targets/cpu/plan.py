@@ -11,7 +11,7 @@ from polyfuse.targets.cpu.lanes import Lanes, Pattern
 
 _LOOP_CYCLES = 4  # entering and leaving a vector loop
 _ACROSS_LANES_JOINS = 10  # the shuffles and joins that end a reduction along the lanes
-_TRANSPOSE_SAVING = 0.75  # of the cost of a strided access
+_TRANSPOSED_CYCLES = 6  # an access through a tile, on the scale of `Pattern`
 _SMALLEST_TRANSPOSED = 8
 
 
@@ -92,8 +92,11 @@ class _Planner:
         if across is None or not groups[across] or lanes.axis not in groups:
             return plan
         # Transposed stores cost a little more, since their lines are fetched in short runs.
-        saved = sum(1 - 0.1 * isinstance(touch, Store) for touch in groups[across])
-        cycles = plan.row_cycles - saved * _TRANSPOSE_SAVING * Pattern.STRIDED.value / 16
+        saved = sum(
+            lanes.pattern(touch).value - _TRANSPOSED_CYCLES - isinstance(touch, Store)
+            for touch in groups[across]
+        )
+        cycles = plan.row_cycles - saved / 16
         return replace(plan, row_cycles=cycles, across=across, transposed=groups[across])
 
 
@@ -121,7 +124,7 @@ def _may_go_through_tile(touch: Load | Store, nest: Loop, lanes: Lanes) -> bool:
     if (
         touch.mask is not None
         or not lanes.varies(touch)
-        or lanes.pattern(touch) is not Pattern.STRIDED
+        or lanes.pattern(touch) not in (Pattern.STRIDED, Pattern.DISTANT)
     ):
         return False
     if any(symbol.varies and symbol not in nest.axes for symbol in touch.address.symbols):

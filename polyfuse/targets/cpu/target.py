@@ -47,7 +47,7 @@ class CpuTarget(Target):
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
-            derived_operations=frozenset({"rsqrt", "tanh", "erf"}),
+            derived_operations=frozenset({"mulhi", "rsqrt", "tanh", "erf"}),
             takes_addresses=True,
             ordered_scatter=True,
             local_bytes=tuning.LOCAL_BYTES,

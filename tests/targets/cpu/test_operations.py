@@ -33,7 +33,9 @@ def edge_values(dtype):
 def expressions(dtype):
     """The result type and the text of each operation on `a` and `b`."""
     for name, operation in OPERATIONS.items():
-        if dtype not in operation.accepts or operation.derived or name in INEXACT:
+        if dtype not in operation.accepts or name in INEXACT:
+            continue
+        if operation.derived and name != "mulhi":
             continue
         if name == "cast":
             for other in DType:

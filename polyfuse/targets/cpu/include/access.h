@@ -10,6 +10,7 @@ namespace pf {
 
 struct Full {};
 struct Part { int count; };
+struct Bits { u32 set; };  // only for AVX-512's loads
 
 template <int N> PF_INLINE Mask<N> as_mask(Full) { return ~Mask<N>{}; }
 template <int N> PF_INLINE Mask<N> as_mask(Mask<N> m) { return m; }
@@ -19,6 +20,7 @@ template <int N> PF_INLINE Mask<N> as_mask(Part part) {
 }
 template <int N> PF_INLINE u32 as_bits(Full) { return (1u << N) - 1; }
 template <int N> PF_INLINE u32 as_bits(Part part) { return (1u << part.count) - 1; }
+template <int N> PF_INLINE u32 as_bits(Bits bits) { return bits.set; }
 template <int N> PF_INLINE u32 as_bits(Mask<N> m) { return mask_bits(m); }
 template <class Where, class M> PF_INLINE M both(Where where, M m) {
   return as_mask<lanes_of<M>>(where) & m;
@@ -207,6 +209,19 @@ template <int N, int STRIDE, class T, int... K> PF_INLINE auto pick_strided(cons
   return v;
 }
 
+#if PF_AVX512
+template <int N, int STRIDE, class T, int... K>
+PF_INLINE auto pick_strided(const T* p, u32 bits, Lanes<K...>) {
+  constexpr u64 EVERY_STRIDE = STRIDE == 2 ? 0x55555555 : STRIDE == 3 ? 0x249249249249 : 0x1111111111111111;
+  const u64 wanted = __builtin_ia32_pdep_di(bits, EVERY_STRIDE);
+  const auto part = [&](int k) PF_LAMBDA { return load<N>(p + k * N, Bits{u32(wanted >> k * N) & as_bits<N>(Full{})}); };
+  Vec<T, N> v = part(0);
+  v = shuffle<PickFirst<N, STRIDE>>(v, v);
+  ((v = shuffle<Pick<N, STRIDE, K * N + N>>(v, part(K + 1))), ...);
+  return v;
+}
+#endif
+
 // A load with a small constant stride, by whole vectors and shuffles.
 template <int N, int STRIDE, class T, class Where>
 PF_INLINE Vec<T, N> load_every(const T* p, Where where) {
@@ -218,6 +233,9 @@ PF_INLINE Vec<T, N> load_every(const T* p, Where where) {
     if constexpr (same<Where, Full>) return reverse(load<N>(p - (N - 1), where));
     else return bits ? reverse(load<N>(p - (N - 1), reverse(as_mask<N>(where)))) : V{};
   } else {
+#if PF_AVX512
+    if constexpr (!same<Where, Full>) return pick_strided<N, STRIDE>(p, bits, LanesUpTo<STRIDE - 1>{});
+#endif
     if (bits == as_bits<N>(Full{})) return pick_strided<N, STRIDE>(p, LanesUpTo<STRIDE - 1>{});
     return bits ? gather(p, iota<i32, N>() * STRIDE, where) : V{};
   }

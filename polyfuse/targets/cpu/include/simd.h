@@ -333,6 +333,19 @@ template <class V> PF_INLINE V rem(V a, V b) {
   else return a % (((b == 0) | (b == filled<V>(is_signed<V> ? -1 : 0))) ? filled<V>(1) : b);
 }
 
+template <class V> PF_INLINE V mulhi(V a, V b) {
+#if PF_AVX
+  if constexpr (lanes_of<V> > 1) {
+    using Pairs = Vec<u64, lanes_of<V> / 2>;
+    Pairs even, odd;
+    asm("vpmuludq %2, %1, %0" : "=v"(even) : "v"(a), "v"(b));
+    asm("vpmuludq %2, %1, %0" : "=v"(odd) : "v"(Pairs(a) >> 32), "v"(Pairs(b) >> 32));
+    return V(even >> 32 | (odd & 0xffffffff00000000));
+  } else
+#endif
+    return cast<u32>(cast<u64>(a) * cast<u64>(b) >> 32);
+}
+
 template <class V> PF_INLINE V shl(V a, V b) {
   using U = UnsignedLike<V>;
   const U last = filled<U>(8 * sizeof(Element<V>) - 1), count = U(b);
