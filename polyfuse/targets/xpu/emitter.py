@@ -45,6 +45,7 @@ def emit(kernel: Kernel, settings: Settings) -> Source:
     facts = {
         "entry": function.name,
         "buffers": len(kernel.buffers),
+        "sizes": len(kernel.sizes),
         "scalars": [str(dtype) for dtype in scalars],
         "group_size": settings.group_size,
         "groups": formulas.encode(groups, kernel.sizes),

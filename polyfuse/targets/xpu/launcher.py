@@ -11,9 +11,9 @@ from typing import Any
 from polyfuse.sdk import Launcher, TargetError
 from polyfuse.targets.xpu import formulas, sycl
 
-# Members of dpctl's DPCTLKernelArgType, and how `struct` packs each into a slot of 8 bytes.
+# Members of dpctl's DPCTLKernelArgType.
 _POINTER = 10
-_SCALARS = {"i64": (6, "q"), "f32": (8, "f4x"), "f64": (9, "d")}
+_SCALARS = {"i64": (6, ctypes.c_int64), "f32": (8, ctypes.c_float), "f64": (9, ctypes.c_double)}
 
 
 def make_launcher(
@@ -27,22 +27,20 @@ def make_launcher(
     kinds = (ctypes.c_int * count)(*[_POINTER] * buffers, *(kind for kind, _ in scalars))
     group_size = (ctypes.c_size_t * 3)(facts["group_size"], 1, 1)
     pack_slots = struct.Struct(f"{count}Q").pack
-    pack_scalars = struct.Struct("".join(code for _, code in scalars)).pack
-    storage_type = ctypes.c_char * (8 * len(scalars))
+    sizes = slice(buffers, buffers + facts["sizes"])
 
     @functools.lru_cache(maxsize=64)
-    def grid(*numbers: int) -> bytes | None:
-        items = formulas.evaluate(facts["groups"], numbers) * facts["group_size"]
+    def grid(*values: int) -> bytes | None:
+        items = formulas.evaluate(facts["groups"], values) * facts["group_size"]
         return struct.pack("3N", items, 1, 1) if items > 0 else None
 
     def launch(*arguments: Any) -> None:
-        numbers = arguments[buffers:]
-        if (items := grid(*numbers)) is None:
+        if (items := grid(*arguments[sizes])) is None:
             return
-        if numbers:  # Pointers are passed as they are, and numbers by address.
-            storage = storage_type.from_buffer_copy(pack_scalars(*numbers))
-            start = ctypes.addressof(storage)
-            arguments = (*arguments[:buffers], *range(start, start + len(storage), 8))
+        if scalars:  # Pointers are passed as they are, and numbers by address.
+            pairs = zip(scalars, arguments[buffers:], strict=True)
+            numbers = [c_type(number) for (_, c_type), number in pairs]
+            arguments = (*arguments[:buffers], *map(ctypes.addressof, numbers))
         queue, slots = current_queue(), pack_slots(*arguments)
         event = submit(
             kernel.addressof_ref(), queue, slots, kinds, count, items, group_size, 1, None, 0

@@ -12,6 +12,7 @@ import support
 import torch
 from targets.xpu import harness, samples
 
+from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import builds
 from polyfuse.sdk import Availability, BuildError, DType, Launch, Size, TargetError
@@ -134,6 +135,18 @@ def test_a_bad_index_raises_and_the_queue_lives_on():
         fast(table, torch.tensor([3, 992], device=harness.DEVICE))
     ids = torch.tensor([3, -1], device=harness.DEVICE)
     assert torch.equal(fast(table, ids), table[ids] + 1)
+
+
+@harness.needs_runtime
+def test_host_numbers_reach_the_kernel_and_overflow_to_infinity():
+    program = parse("""
+kernel k(x: f32[n], $a, $b) -> (y: f32[n]):
+  parallel i < n:
+    y[i] = x[i] * f32($a) + f32(i64($b))
+""")
+    compiled, x = harness.build(program, harness.selected()), torch.ones(3, device=harness.DEVICE)
+    assert compiled([x, 0.5, -3])[0].tolist() == [-2.5] * 3
+    assert compiled([x, -1e300, 0])[0].isneginf().all()
 
 
 def test_without_fp64_no_f32_module_holds_an_f64():
