@@ -326,7 +326,7 @@ def batch_norm(
     running = running_mean, running_variance
     if not training:
         results = batch_norm_by_running_statistics(graph, x, weight, bias, *running, momentum, eps)
-        return *results, *running
+        return *results, conformed(graph, running_mean, 3), conformed(graph, running_variance, 4)
     rows, dtype = _channels(graph, x), x.dtype.arithmetic
     results, mean, squares = _batch_norm_by_batch_statistics(rows, x, weight, bias, eps)
     rate = graph.scalar(momentum, dtype)

@@ -129,8 +129,9 @@ def upper_positions(graph: Graph, rows: Int, columns: Int, offset: Int = 0, **_:
 def histogram(
     graph: Graph, x: Tensor, bins: Int = 100, low: Scalar = 0, high: Scalar = 0
 ) -> Tensor:
-    if not x.dtype.is_float or not all(isinstance(n, (int, float)) for n in (low, high)):
-        raise Unsupported("its bins are not those of floats between fixed bounds")
+    fixed = all(isinstance(n, (int, float)) for n in (low, high))
+    if x.dtype not in (DType.F32, DType.F64) or not fixed:
+        raise Unsupported("its bins are not those of full floats between fixed bounds")
     if low == high:
         raise Unsupported("eager must check that the data's range is finite")
     start, end = (graph.scalar(n, x.dtype.arithmetic) for n in (low, high))

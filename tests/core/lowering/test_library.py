@@ -1,11 +1,14 @@
 """What is left to the device's libraries, and what is not."""
 
+from dataclasses import replace
+
 import pytest
 import support
 import torch
 import torch.nn.functional as F
 
 from polyfuse.core.ir.program import Call, CallKind
+from polyfuse.core.reference.target import ReferenceTarget
 
 
 def library_calls(program):
@@ -20,6 +23,19 @@ def test_transposed_and_sliced_matrices_are_multiplied_without_a_copy():
     (compiled,) = support.check(program, torch.randn(6, 4), torch.randn(6, 7), torch.randn(5))
     assert len(library_calls(compiled)) == 2
     assert not support.kernels_of(compiled)
+
+
+def test_large_half_precision_products_are_padded_where_the_library_wants_it(monkeypatch):
+    usual = ReferenceTarget.capabilities
+    monkeypatch.setattr(
+        ReferenceTarget, "capabilities", lambda t: replace(usual(t), matrix_alignment=16)
+    )
+    shapes = (257, 259), (261, 259), (261,)
+    inputs = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in shapes]
+    for compiled in support.check(lambda *xs: F.linear(*xs), *inputs, grad=True):
+        calls = [step for step in compiled.program.steps if isinstance(step, Call)]
+        matrices = [x for call in calls for x in call.buffers if len(x.shape) == 2]
+        assert matrices and all(max(s.static for s in x.strides) % 8 == 0 for x in matrices)
 
 
 def test_products_that_are_bound_by_memory_are_loops():

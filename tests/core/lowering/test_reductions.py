@@ -123,6 +123,13 @@ def test_norm_layers_and_their_gradients(dynamic):
     support.check(program, *learnt, *running, dynamic=dynamic, grad=True)
 
 
+def test_half_precision_batch_norm_by_running_statistics():
+    def program(x, *rest):
+        return torch.ops.aten._native_batch_norm_legit(x, *rest, False, 0.5, 1e-5)[0]
+
+    support.check(program, torch.randn(2, 3).half(), *[torch.rand(3).half() + 1 for _ in range(4)])
+
+
 @pytest.mark.parametrize("reduction", ["none", "mean", "sum"])
 def test_cross_entropy_weighs_and_ignores_classes(reduction):
     def program(x, target, weight):
