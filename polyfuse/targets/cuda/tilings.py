@@ -165,9 +165,10 @@ class Tiler:
         return self._aligned and many and rewrites.ragged_run(nest, nest.axes) is not None
 
     def _transposing(self, nest: Loop, across: Axis) -> Piece:
-        warps, last = self._warps(8), nest.axes[-1]
+        # A small nest takes the usual number of warps, so that it can share a launch.
+        warps, last = self._warps(8 if typical(nest.extent) > 1 << 24 else 4), nest.axes[-1]
         plenty = typical(nest.extent) / (2 * self.processors * warps * WARP)
-        budget = warps * WARP * self._depth(min(16, max(plenty, 4)))
+        budget = warps * WARP * self._depth(min(16 if warps > 4 else 32, max(plenty, 4)))
         side = power_above(math.sqrt(budget) * self.style.spread)
         width = _best_block(last.extent, max(side, budget // power_above(typical(across.extent))))
         given = {last: width, across: _best_block(across.extent, budget // width)}
