@@ -29,7 +29,9 @@ test-slow: setup
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
 test-gpu: setup
-	$(PYTEST) -m gpu $(ARGS)
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
+	$(PYTEST) -m gpu tests/targets/cuda $(ARGS)
+	$(BIN)/python $(CASES) --device cuda
 
 test-xpu: setup
 	POLYFUSE_TARGET=xpu OMP_WAIT_POLICY=passive $(BIN)/python $(CASES)
@@ -55,8 +57,7 @@ bench: setup
 	$(RACE) models eager inductor polyfuse $(ARGS)
 
 bench-gpu: setup
-	$(RACE) kernels --device cuda eager inductor polyfuse $(ARGS)
-	$(RACE) models --device cuda eager inductor polyfuse $(ARGS)
+	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead $(ARGS)
 
 bench-xpu: setup
 	POLYFUSE_TARGET=xpu OMP_WAIT_POLICY=passive $(RACE) kernels eager polyfuse $(ARGS)

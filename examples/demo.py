@@ -16,7 +16,7 @@ import polyfuse
 MODEL = "distilbert/distilbert-base-uncased-finetuned-sst-2-english"
 SENTENCES = [
     "The film starts slowly, but its last hour is the best thing I have seen all year.",
-    "Two hours of my life that I will never get back.",
+    "A dull, lifeless sequel that wasted my evening.",
     "I expected to hate it, and I could not stop smiling.",
     "The plot is thin, the jokes are stale, and even the cast looks bored.",
 ]

@@ -110,7 +110,7 @@ def test_timing_counts_bytes_and_applies_a_mutation_once():
     x, bias = torch.zeros(8, 4), torch.ones(4)
     report = explain(lambda x, bias: x.add_(bias), x, bias, timed=True)
     assert (x == 1).all()
-    assert report.kernels[0].bytes == (32 + 4 + 32) * 4 or len(report.kernels) > 1
+    assert report.kernels[0].bytes == (32 + 4 + 32) * 4
     assert all(kernel.seconds is not None for kernel in report.kernels)
     assert "GB/s" in str(report)
 
