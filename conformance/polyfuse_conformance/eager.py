@@ -103,7 +103,7 @@ class Trial:
         def widened(x: Any) -> Any:
             if isinstance(x, Tensor) and x.is_floating_point():
                 return x.detach().double().requires_grad_(x.requires_grad)
-            return x
+            return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
         try:
             return self.observe(self.function, tree_map(widened, inputs))
