@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+TRITON ?= triton==3.7.1
 VENV ?= .venv
 BIN := $(VENV)/bin
 # Naming torch in every install keeps pip from changing its version.
@@ -70,5 +71,5 @@ $(VENV)/.demo: pyproject.toml plugins/cpu/pyproject.toml | $(BIN)/python
 	touch $@
 
 $(VENV)/.setup: pyproject.toml $(PACKAGES:=/pyproject.toml) | $(BIN)/python
-	$(INSTALL) -e ".[dev]" $(addprefix -e ./,$(PACKAGES)) $(EMULATION)
+	$(INSTALL) -e ".[dev]" $(addprefix -e ./,$(PACKAGES)) "$(TRITON)" $(EMULATION)
 	touch $@ $(VENV)/.demo

@@ -63,7 +63,8 @@ def traced(
     context = _context(backend, tracing)
     if not hasattr(context, "callback"):  # TORCHDYNAMO_DISABLE is set
         return functools.wraps(function)(lambda *args, **kwargs: function(*args, **kwargs))
-    converter = context.callback = _Converter(context.callback, tracing)
+    converter: Any = _Converter(context.callback, tracing)
+    context.callback = converter
     thorough: Function = context(function)
     if config.compiled_autograd:
         return thorough
@@ -72,7 +73,6 @@ def traced(
     set_code_exec_strategy(entry.__code__, _strategy(FrameAction.DEFAULT))
     is_compiling, is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing
 
-    @functools.wraps(thorough)
     def call(*args: Any, **kwargs: Any) -> Any:
         prior = set_eval_frame(None)
         try:
@@ -89,6 +89,7 @@ def traced(
         finally:
             set_eval_frame(prior)
 
+    functools.update_wrapper(call, thorough)
     converter.quick_caller = call.__code__
     eval_frame.skip_code(call.__code__)
     call._torchdynamo_wrapper_id = id(call)  # type: ignore[attr-defined]
