@@ -19,7 +19,8 @@ from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.translate import Translator
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.compiler import CompiledProgram, Use, compile_program
+from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
+from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Runner
 
 Observer = Callable[[CompiledProgram, str], None]

@@ -190,24 +190,26 @@ class Caller:
 
     def _inline(self, node: Node) -> list[Any]:
         values = self._translator.values
-        module, _, *operands = map_arg(node.args, values.__getitem__)
+        module, _, *operands = self._translator.resolved(node.args)
         values.update(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
-        return list(map_arg(self._translator.walk(module), values.__getitem__))
+        return list(self._translator.resolved(self._translator.walk(module)))
 
     def _control(self, node: Node) -> Any:
         """`cond(test, yes, no, operands, ...)` or `while_loop(test, body, carried, fixed, ...)`.
 
         The two last arguments are the constants of the two programs.
         """
-        args, constants = [], []
-        for argument in map_arg(node.args, self._translator.values.__getitem__):
+        args: list[Any] = []
+        constants: list[tuple[Any, ...]] = []
+        for argument in self._translator.resolved(node.args):
             if isinstance(argument, GraphModule):
                 inner = self._translator.nested(argument)
                 args.append(inner.program())
                 constants.append(tuple([self._translator.constant(x) for x in inner.constants]))
             else:
                 args.append(self._graph.operand(argument))
-        return self._add(node, node.target.name(), CallKind.CONTROL, (*args, *constants))  # type: ignore[union-attr]
+        assert isinstance(node.target, torch._ops.HigherOrderOperator)
+        return self._add(node, node.target.name(), CallKind.CONTROL, (*args, *constants))
 
 
 def _is_among(item: Any, sources: list[Node]) -> bool:

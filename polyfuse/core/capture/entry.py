@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 
-from polyfuse.core.runtime.compiler import CompiledProgram, KernelStep
+from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.runtime.kernels import KernelStep
 from polyfuse.core.target.interface import Launcher, Runner
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, int, torch.SymInt)

@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from polyfuse.core.capture.translate import Translator
 
 # Each with the position of its `size` argument, which `stride` and `storage_offset` follow.
-_STRIDED = {
+_STRIDED: dict[Any, int] = {
     aten.as_strided.default: 1,
     aten.as_strided_copy.default: 1,
     aten.as_strided_scatter.default: 2,
@@ -150,7 +150,7 @@ class AliasKeeper:
         distance = self._translator.sizes.find(past)
         if distance is None:
             raise Unsupported("its storage offset is not known")
-        return (memory.offset * base.itemsize + distance) // view.itemsize
+        return (memory.offset * int(base.itemsize) + distance) // int(view.itemsize)
 
     def lower(self, node: Node) -> Tensor | None:
         """Lower the node if it is one that sees memory."""
@@ -185,7 +185,7 @@ class AliasKeeper:
         self._translator.require_native(node)
         values, first = self._translator.values, _STRIDED[node.target]
         given = (node.args[first : first + 2], _explicit_offset(node))
-        (shape, strides), offset = torch.fx.node.map_arg(given, values.__getitem__)
+        (shape, strides), offset = self._translator.resolved(given)
         base = self.expose(node.args[0])
         start = base.offset if offset is None else ZERO + offset
         window = base.view(self._graph.name(), as_indices(shape), as_indices(strides), start)

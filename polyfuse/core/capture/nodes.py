@@ -25,7 +25,7 @@ _PARTIAL_UPDATES = {aten.slice_scatter, aten.select_scatter, aten.diagonal_scatt
 _INDEXED_UPDATES = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add}
 
 
-def example(node: Node) -> Any:
+def example(node: Any) -> Any:
     """What eager PyTorch gives for the node, as fake tensors and symbolic numbers."""
     return node.meta.get("val", node.meta.get("example_value"))
 

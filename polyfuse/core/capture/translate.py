@@ -47,7 +47,7 @@ class Translator:
         self.module, self.device = module, device
         self.graph = Graph(caps, options)
         self.sizes = SizeTable(self.graph.name)
-        self.values: dict[Node, Any] = {}
+        self.values: dict[Any, Any] = {}
         self.constants: list[Any] = []
         self._constant_inputs: list[Buffer | Host] = []
         self.aliases = AliasKeeper(self)
@@ -76,6 +76,10 @@ class Translator:
             elif node.op == "call_function":
                 self.values[node] = self._call(node)
         return nodes.returned(module)
+
+    def resolved(self, arguments: Any) -> Any:
+        """The arguments, with each node replaced by its value."""
+        return map_arg(arguments, self.values.__getitem__)
 
     def nested(self, module: GraphModule) -> Translator:
         return Translator(module, self.device, self.graph.capabilities, self.graph.options)
@@ -215,7 +219,7 @@ class Translator:
         if not nodes.is_pure(node):
             return self._apply(lowering, node)
         # Equal nodes share a result. Where they must not share memory, the aliases see to that.
-        given = _frozen(map_arg((node.args, node.kwargs), self.values.__getitem__))
+        given = _frozen(self.resolved((node.args, node.kwargs)))
         key = node.target, given, self.graph.operator.results, self.graph.operator.wanted
         if key not in self._lowered:
             self._lowered[key] = self._apply(lowering, node)

@@ -15,7 +15,8 @@ from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Refusal
 from polyfuse.core.runtime.cases import Case
-from polyfuse.core.runtime.compiler import CompiledProgram, KernelStep
+from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.runtime.kernels import KernelStep
 from polyfuse.core.target.interface import Availability, Launcher
 
 

@@ -23,7 +23,8 @@ from polyfuse.core.reference.memory import WildAccess
 from polyfuse.core.runtime import bundle
 from polyfuse.core.runtime.bundle import Bundle
 from polyfuse.core.runtime.cases import Case, bits
-from polyfuse.core.runtime.compiler import CompiledProgram, KernelStep
+from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.runtime.kernels import KernelStep
 from polyfuse.core.target.interface import Launcher, Runner
 
 

@@ -20,7 +20,8 @@ from polyfuse.core.reference.memory import WildAccess
 from polyfuse.core.runtime import builds, registry
 from polyfuse.core.runtime.bundle import BadBundle, Bundle, circumstances, settings_of
 from polyfuse.core.runtime.cases import Case, Tensors
-from polyfuse.core.runtime.compiler import compile_program, schedule_launcher
+from polyfuse.core.runtime.compiler import compile_program
+from polyfuse.core.runtime.kernels import schedule_launcher
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Capabilities, Launcher, Schedule, Source
 

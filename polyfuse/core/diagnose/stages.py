@@ -19,7 +19,8 @@ from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.passes import pipeline
 from polyfuse.core.reference.memory import WildAccess
 from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.compiler import CompiledProgram, Use
+from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.runtime.executable import Use
 
 _NUDGES = 3
 _NOISE_MARGIN = 8

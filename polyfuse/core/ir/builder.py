@@ -45,7 +45,7 @@ def make_axes(prefix: str, extents: Iterable[Index | int]) -> tuple[list[Axis], 
 class _Scope:
     axes: Sequence[Axis]
     body: list[Statement] = field(default_factory=list)
-    known: dict[Hashable, Any] = field(default_factory=dict)
+    known: dict[Any, Any] = field(default_factory=dict)
     memory: dict[Buffer, dict[Hashable, Value]] = field(default_factory=dict)
     placed: dict[Any, Any] = field(default_factory=dict)
 
@@ -232,7 +232,7 @@ class NestBuilder:
                     return stage
         return self._row
 
-    def _share(self, key: Hashable, statement: Any, needs: Iterable[object]) -> Any:
+    def _share(self, key: Any, statement: Any, needs: Iterable[object]) -> Any:
         home = self._home(needs)
         first = home.known.setdefault(key, statement)
         if first is statement:

@@ -191,7 +191,7 @@ def fingerprint(kernel: Kernel) -> Hashable:
 
     parts: list[Hashable] = [kernel.narrow, kernel.alignment]
     for s in kernel.statements():
-        entry: list[Hashable] = [type(s), number(s), *map(number, operands(s))]
+        entry: list[Hashable] = [type(s).__name__, number(s), *map(number, operands(s))]
         entry += [str(index) for index in indices(s)]
         if isinstance(s, (Load, Store)):
             local = s.buffer.role is Role.LOCAL

@@ -66,14 +66,15 @@ def _merge_with_best(
         assert isinstance(first.step, Kernel) and isinstance(second.step, Kernel)
         if (first, second) in refusals:
             continue
-        result: Kernel | str = "another step must run between them"
+        reason = "another step must run between them"
         if second.position - first.position > REACH:
-            result = "they are too far apart"
+            reason = "they are too far apart"
         elif (between := graph.between(first, second)) is not None:
             result = _fused(first.step, second.step, capabilities)
             if isinstance(result, Kernel):
                 return graph.merge(first, second, result, between)
-        refusals[first, second] = result
+            reason = result
+        refusals[first, second] = reason
     return None
 
 

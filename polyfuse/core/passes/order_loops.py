@@ -102,7 +102,7 @@ def _cuts(nest: Loop, free: set[Buffer]) -> dict[Loop, list[Piece]]:
         if not divisions or not loop.axes or loop.kind == "scan":
             continue
         fastest = fastest_axis(loop.axes, _weighted(loop, free))
-        pieces = []
+        pieces: list[Piece] = []
         for piece in whole(loop.axes):
             for division in divisions:
                 stride = division.left.stride(piece.axis)

@@ -42,7 +42,7 @@ class StepGraph:
         self._order: list[Node | None] = []
         self._writer: dict[Hashable, Node] = {}
         self._readers: dict[Hashable, list[Node]] = defaultdict(list)
-        self._hidden: dict[Hashable, set[Hashable]] = {}
+        self._hidden: dict[Hashable, set[Buffer]] = {}
         self._checks: list[Node] = []
         self._last_effect: Node | None = None
 

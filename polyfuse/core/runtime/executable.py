@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,6 +10,17 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.program import Call, Host
 from polyfuse.core.ir.scalar import Argument
+
+
+@dataclass(frozen=True)
+class Use:
+    """How a program will be called. `constants` are its last inputs; see also `ReplayFacts`."""
+
+    constants: tuple[Any, ...] = ()
+    stable: frozenset[int] = frozenset()
+    saved_outputs: frozenset[int] = frozenset()
+    is_backward: bool = False
+    eager: Callable[..., Sequence[Any]] | None = None  # the graph that was lowered, to compare with
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import keyword
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,7 +17,7 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Atom, Compound, Index, Size, nonnegative
-from polyfuse.core.ir.program import Call, CallKind, Host, Program, leaves
+from polyfuse.core.ir.program import Call, Host, Program, leaves
 from polyfuse.core.runtime import operators
 from polyfuse.core.runtime.executable import Executable, KernelCall
 from polyfuse.core.runtime.faults import FaultRecord
@@ -31,6 +31,7 @@ class Bindings:
 
     target: Target
     launchers: Sequence[Launcher]
+    replacements: Mapping[Call, Launcher]
     constants: Sequence[Any]  # the last inputs
     subprogram: Callable[[Program], Runner]
     general: Runner  # for inputs that break the executable's assumptions
@@ -185,9 +186,9 @@ class _Writer:
             self.lines.append(f"faults = {self._object(self.bindings.fault_record)}()")
             self.lines.append(f"{self._define(executable.fault_record)} = faults.tensor")
         if executable.arena.offsets:
-            size = self._index(executable.arena.size)
+            length = self._index(executable.arena.size)
             self.lines.append(
-                f"arena = {self._allocate}(({size},), (1,), {self._object(torch.uint8)})"
+                f"arena = {self._allocate}(({length},), (1,), {self._object(torch.uint8)})"
             )
             self.lines.append("start = arena.data_ptr()")
 
@@ -285,8 +286,7 @@ class _Writer:
             self.lines.append("faults.poll()")
 
     def _call(self, step: Call) -> None:
-        replacement = step.kind is CallKind.LIBRARY and self.bindings.target.library(step.op)
-        function = self._object(replacement or operators.resolve(step.op))
+        function = self._object(self.bindings.replacements.get(step) or operators.resolve(step.op))
         parts = [self._argument(argument) for argument in step.args]
         for name, value in step.kwargs:
             text = self._argument(value)

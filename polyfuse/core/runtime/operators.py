@@ -74,7 +74,7 @@ def resolve(op: str) -> Callable[..., Any]:
 def result_leaves(result: Any) -> list[Any]:
     if isinstance(result, torch.Tensor) or not isinstance(result, (list, tuple, dict)):
         return [result]
-    found = []
+    found: list[Any] = []
     for part in result.values() if isinstance(result, dict) else result:
         found += [part] if part is None or type(part) is torch.Tensor else result_leaves(part)
     return found

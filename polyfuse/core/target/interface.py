@@ -12,6 +12,7 @@ from typing import Any, ClassVar, Protocol
 
 import torch
 
+from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 
@@ -174,8 +175,11 @@ class Target(abc.ABC):
             shape, strides, dtype=dtype, device=device
         )
 
-    def library(self, op: str) -> Callable[..., Any] | None:
-        """A replacement, with the same signature, for a library call such as "aten.mm.out"."""
+    def library(self, op: str, buffers: Sequence[Buffer]) -> Launcher | Source | None:
+        """A replacement for a library call, such as "aten.mm.out", on these operands and results.
+
+        It is a function with the operator's signature, or a source that `load` makes one of.
+        """
         return None
 
     def fault_record(self, length: int) -> torch.Tensor:

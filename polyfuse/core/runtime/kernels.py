@@ -1,0 +1,178 @@
+"""Building a program's kernels, and binding what was built to the program's buffers."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from polyfuse.core.errors import BuildError, PolyfuseWarning
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.program import Call, CallKind, Program
+from polyfuse.core.options import Options
+from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
+from polyfuse.core.reference import target as reference
+from polyfuse.core.runtime import builds, bundle, tuner
+from polyfuse.core.runtime.executable import KernelCall
+from polyfuse.core.runtime.host_code import input_sizes
+from polyfuse.core.runtime.registry import Selected
+from polyfuse.core.target.interface import Launch, Launcher, Schedule, Source, Target
+
+
+@dataclass(eq=False)
+class BuiltKernel:
+    """A flat kernel and its launches. Equal kernels of one program share one of these.
+
+    If the build failed, `failure` says why, and the reference interpreter runs the kernel.
+    """
+
+    kernel: Kernel
+    takes_addresses: bool
+    schedule: Schedule = ()
+    sources: list[Source] = field(default_factory=list)
+    launchers: list[Launcher] = field(default_factory=list)
+    failure: str | None = None
+
+
+@dataclass(frozen=True)
+class KernelStep:
+    """One kernel step of the optimised program, and what was built for it."""
+
+    flat: FlatKernel
+    built: BuiltKernel
+
+    @property
+    def kernel(self) -> Kernel:
+        return self.flat.kernel
+
+    @property
+    def sources(self) -> list[Source]:
+        return self.built.sources
+
+    def views(self) -> tuple[Buffer, ...]:
+        """The kernel's parameters, as views of the program's buffers."""
+        roots = self.flat.roots
+        return tuple(
+            [roots[b].view(b.name, b.shape, [1], dtype=b.dtype) for b in self.kernel.buffers]
+        )
+
+    def launches(self) -> Iterator[tuple[Launcher, KernelCall]]:
+        """The step's launches, on this step's own buffers and with scratch of their own."""
+        built = self.built
+        views = dict(zip(built.kernel.buffers, self.views(), strict=True))
+        for launch, launcher in zip(built.schedule, built.launchers, strict=True):
+            kernel = launch.kernel
+            for scratch in (buffer for buffer in kernel.buffers if buffer not in views):
+                views[scratch] = replace(scratch, role=Role.TEMPORARY)
+            buffers = tuple([views[buffer] for buffer in kernel.buffers])
+            call = KernelCall(0, buffers, kernel.sizes, kernel.arguments, built.takes_addresses)
+            yield launcher, call
+
+
+@dataclass(frozen=True)
+class Build:
+    """A program's kernel steps in order, and the target's replacements for its library calls."""
+
+    kernels: list[KernelStep]
+    replacements: Mapping[Call, Launcher]
+    notes: list[str]
+
+
+def build_program(
+    program: Program, selected: Selected, options: Options, specialise: bool
+) -> Build:
+    """Build a program that has no checks left. For `specialise`, see `flatten`."""
+    target = selected.target
+    steps = list(_flattened(program, target, specialise))
+    kernels = [k for k in dict.fromkeys(step.built for step in steps) if k.kernel.nests]
+    offers = {
+        step: target.library(step.op, step.buffers)
+        for step in program.steps
+        if isinstance(step, Call) and step.kind is CallKind.LIBRARY
+    }
+    routines = {offer.name: offer for offer in offers.values() if isinstance(offer, Source)}
+
+    def load(schedules: Mapping[BuiltKernel, Schedule], extra: Sequence[Source]) -> list[Any]:
+        """Build each kernel by its schedule, and give the outcomes for the `extra` sources."""
+        for kernel, schedule in schedules.items():
+            kernel.schedule = schedule
+            kernel.sources = [target.emit(launch) for launch in schedule]
+        sources = [source for kernel in schedules for source in kernel.sources]
+        results = iter(builds.build_all(selected, [*sources, *extra], options))
+        for kernel in schedules:
+            own = [next(results) for _ in kernel.sources]
+            kernel.launchers = [result for result in own if not isinstance(result, BuildError)]
+            kernel.failure = next((str(r) for r in own if isinstance(r, BuildError)), None)
+        return list(results)
+
+    chosen = tuner.choose([kernel.kernel for kernel in kernels], selected, options)
+    outcomes = load(dict(zip(kernels, chosen, strict=True)), list(routines.values()))
+    # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
+    failed = [kernel for kernel in kernels if kernel.failure is not None]
+    load({kernel: target.schedules(kernel.kernel)[-1] for kernel in failed}, ())
+    notes = [_after_failure(kernel, selected, options) for kernel in failed]
+    built = dict(zip(routines, outcomes, strict=True))
+    notes += [
+        f"{name} failed to build, so PyTorch's library runs: {outcome}"
+        for name, outcome in built.items()
+        if isinstance(outcome, BuildError)
+    ]
+    functions = {c: built[x.name] if isinstance(x, Source) else x for c, x in offers.items()}
+    return Build(steps, {call: f for call, f in functions.items() if callable(f)}, notes)
+
+
+def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[KernelStep]:
+    capabilities, known = target.capabilities(), input_sizes(program.inputs).keys()
+    unique: dict[Hashable, BuiltKernel] = {}
+    for kernel in (step for step in program.steps if isinstance(step, Kernel)):
+        flat = flatten(kernel, capabilities, specialise)
+        if not all(index.symbols <= known for index in flat.assumptions):
+            flat = FlatKernel(replace(flat.kernel, narrow=False), flat.roots, ())
+        fresh = BuiltKernel(flat.kernel, capabilities.takes_addresses)
+        yield KernelStep(flat, unique.setdefault(fingerprint(flat.kernel), fresh))
+
+
+def _after_failure(kernel: BuiltKernel, selected: Selected, options: Options) -> str:
+    """Have the reference run a kernel that failed again, and give a note on what happened."""
+    name = kernel.kernel.name
+    if kernel.failure is None:
+        return f"{name} was built in its plainest form"
+    error = BuildError(kernel.failure)
+    advice = bundle.of_failed_build(
+        kernel.kernel, kernel.schedule, kernel.sources, error, selected, options
+    )
+    if options.strict:
+        raise BuildError(f"{error}\n{advice}")
+    kernel.schedule, kernel.takes_addresses = [Launch(kernel.kernel)], False
+    kernel.launchers = [reference.launcher(kernel.kernel)]
+    note = f"{name} failed to build, and is interpreted"
+    warnings.warn(f"{note}, which is slow:\n{error}\n{advice}", PolyfuseWarning, stacklevel=2)
+    return note
+
+
+def schedule_launcher(
+    kernel: Kernel,
+    schedule: Schedule,
+    launchers: Sequence[Launcher],
+    target: Target,
+    addresses: bool,
+) -> Launcher:
+    """A launcher for a whole schedule, which takes tensors and allocates its own scratch."""
+
+    def launch(*given: Any) -> None:
+        keys = [*kernel.buffers, *(size.name for size in kernel.sizes)]
+        keys += [(argument.name, argument.dtype) for argument in kernel.arguments]
+        values: dict[Any, Any] = dict(zip(keys, given, strict=True))
+        for part, launcher in zip((item.kernel for item in schedule), launchers, strict=True):
+            for scratch in (buffer for buffer in part.buffers if buffer not in values):
+                length = scratch.span.evaluate(values)
+                values[scratch] = target.allocator()((length,), (1,), scratch.dtype.torch)
+            launcher(
+                *(values[b].data_ptr() if addresses else values[b] for b in part.buffers),
+                *(values[size.name] for size in part.sizes),
+                *(values[argument.name, argument.dtype] for argument in part.arguments),
+            )
+
+    return launch
