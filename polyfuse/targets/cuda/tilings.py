@@ -13,6 +13,7 @@ from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
 _LONGEST_IN_REGISTERS = 16384
 _MOST_WARPS = 32
+_SHORT_BODY = 16
 
 
 @dataclass(frozen=True)
@@ -246,7 +247,9 @@ class Tiler:
 
     def _columns(self, nest: Loop) -> Piece:
         """Lanes lie along the rows, and a few steps of the stage are taken at once."""
-        itemsize, heavy = _itemsize(nest), _has_large_state(nest)
+        itemsize = _itemsize(nest)
+        # A long body has many values alive for each element, so a thread takes fewer elements.
+        heavy = _has_large_state(nest) or any(len(s.body) > _SHORT_BODY for s in nest.stages)
         crowded = typical(nest.extent) * itemsize >= 256 * self.processors
         warps = self._warps(2 if crowded and not heavy else 4)
         budget = warps * WARP * self._depth(8 if heavy else 4 * VECTOR_BYTES // itemsize)
