@@ -31,7 +31,7 @@ test-slow: setup
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	$(PYTEST) -m gpu tests/targets/cuda $(ARGS)
+	$(PYTEST) -m gpu $(ARGS)
 	$(BIN)/python $(CASES) --device cuda
 
 test-xpu: setup

@@ -14,6 +14,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from polyfuse.core.capture import entry, nodes
+from polyfuse.core.capture.attention import densify_masks
 from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
 from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.translate import Translator
@@ -21,7 +22,7 @@ from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
 from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
 from polyfuse.core.runtime.executable import Use
-from polyfuse.core.target.interface import Runner
+from polyfuse.core.target.interface import Capabilities, Runner
 
 Observer = Callable[[CompiledProgram, str], None]
 
@@ -56,6 +57,7 @@ class Backend:
             _NAME_NOISE.sub("", node.name)[-_NAME_LENGTH:].strip("_")
             for node in module.graph.find_nodes(op="placeholder")
         ]
+        densify_masks(module, lambda device: self._capabilities(device).dense_attention_masks)
         inference: list[tuple[Runner, CompiledProgram]] = []
 
         def compile_as(kind: str) -> Callable[[GraphModule, Sequence[Any]], Runner]:
@@ -85,15 +87,17 @@ class Backend:
         shortcut = entry.direct(*inference[0], metadata, example_inputs) if inference else None
         return shortcut or wrapped
 
+    def _capabilities(self, device: torch.device) -> Capabilities:
+        with unset_fake_temporarily():
+            return registry.select(self.options.target, device).target.capabilities()
+
     def _compile(self, module: GraphModule, kind: str, names: Sequence[str]) -> CompiledProgram:
         device = _main_device(module, self.device)
-        with unset_fake_temporarily():
-            selected = registry.select(self.options.target, device)
-            capabilities = selected.target.capabilities()
-        translator = Translator(module, device, capabilities, self.options)
+        translator = Translator(module, device, self._capabilities(device), self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
         with unset_fake_temporarily():
+            selected = registry.select(self.options.target, device)
             compiled = compile_program(program, selected, self.options, use)
         if self.observer is not None:
             self.observer(compiled, kind)

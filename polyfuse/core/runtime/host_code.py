@@ -79,6 +79,7 @@ class _Writer:
         self._object_names: dict[int, str] = {}
         self._variables: dict[Any, str] = {}
         self._addresses: set[Buffer] = set()
+        self._arena_views: dict[str, str] = {}
         self._typed_arenas: set[DType] = set()
         self._allocate = self._object(bindings.target.allocator())
         self._addressed = {
@@ -241,7 +242,12 @@ class _Writer:
                 self._typed_arenas.add(dtype)
                 self.lines.append(f"arena_{dtype} = arena.view({self._object(dtype.torch)})")
             offset = self._index(start // dtype.itemsize + buffer.offset)
-            return f"arena_{dtype}.as_strided({layout}, {offset})"
+            # Layers take turns in the same slots, so most views have been made before.
+            view = f"arena_{dtype}.as_strided({layout}, {offset})"
+            if view not in self._arena_views:
+                self._arena_views[view] = f"view{len(self._arena_views)}"
+                self.lines.append(f"{self._arena_views[view]} = {view}")
+            return self._arena_views[view]
         name = memory = self._variables[root]
         if buffer is root:
             return name

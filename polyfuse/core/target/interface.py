@@ -68,6 +68,8 @@ class Capabilities:
     sums_across_rows: bool = False
     # The library's large matrix products are faster when rows are a multiple of this many bytes.
     matrix_alignment: int = 1
+    # The library's fused attention refuses a mask whose last stride is not 1.
+    dense_attention_masks: bool = False
     # The library's convolutions are faster on channels-last data.
     channels_last: bool = False
 

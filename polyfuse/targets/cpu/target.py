@@ -9,6 +9,7 @@ import torch
 
 from polyfuse.sdk import (
     Availability,
+    Buffer,
     Capabilities,
     Launch,
     Launcher,
@@ -18,7 +19,7 @@ from polyfuse.sdk import (
     TargetError,
     Workshop,
 )
-from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu import products, tuning
 from polyfuse.targets.cpu.native import RUNTIME, Allocator
 from polyfuse.targets.cpu.source import kernel_source
 from polyfuse.targets.cpu.toolchain import Isa, Toolchain, find_compiler, native_isa
@@ -69,7 +70,11 @@ class CpuTarget(Target):
         return [self._toolchain.build(list(texts.values()), workshop)] * len(sources)
 
     def load(self, source: Source, artifact: Path) -> Launcher:
-        return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
+        launch = RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
+        return products.product(launch) if source == products.SOURCE else launch
+
+    def library(self, op: str, buffers: Sequence[Buffer]) -> Source | None:
+        return products.offer(op, buffers, self.isa)
 
     def allocator(self) -> Allocator:
         return RUNTIME.allocator()

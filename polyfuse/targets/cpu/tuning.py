@@ -35,6 +35,10 @@ SMALLEST_POOLED_BYTES = 64 * KB
 POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...
 POOL_SHARE_OF_MEMORY = 1 / 8  # ...and the most of the machine's
 
+# The target's own product for linear layers. With more rows, the library's packing pays for itself.
+PRODUCT_ROWS = (12, 256)
+PRODUCT_SHORTEST_SIDE = 96  # the length of the sums, and one thread's columns
+
 # Building.
 KERNELS_PER_BUILD = 8
 MOST_NESTS = 64

@@ -85,6 +85,7 @@ class CudaTarget(Target):
             max_nests=32,
             max_buffers=128,
             sums_across_rows=True,
+            dense_attention_masks=True,
             channels_last=True,
             matrix_alignment=VECTOR_BYTES,
         )

@@ -39,7 +39,7 @@ def make_launcher(
             return
         if scalars:  # Pointers are passed as they are, and numbers by address.
             pairs = zip(scalars, arguments[buffers:], strict=True)
-            numbers = [c_type(number) for (_, c_type), number in pairs]
+            numbers: list[Any] = [c_type(number) for (_, c_type), number in pairs]
             arguments = (*arguments[:buffers], *map(ctypes.addressof, numbers))
         queue, slots = current_queue(), pack_slots(*arguments)
         event = submit(

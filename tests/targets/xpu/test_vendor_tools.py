@@ -137,7 +137,7 @@ def sources_for(builder, limits):
             sources.append(source)
             return lambda *arguments: None
 
-        def library(self, op):
+        def library(self, op, buffers):
             return (lambda *arguments, out: out) if op.endswith(".out") else None
 
     def untouched(x):
