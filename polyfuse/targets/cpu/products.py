@@ -1,4 +1,4 @@
-"""The target's own f32 product for linear layers, at the shapes where it beats PyTorch's library."""
+"""The target's own f32 product for linear layers, where it beats PyTorch's library."""
 
 from __future__ import annotations
 
