@@ -30,7 +30,8 @@ from polyfuse.targets.xpu.launcher import make_launcher
 from polyfuse.targets.xpu.layout import Settings
 from polyfuse.targets.xpu.schedules import Limits
 
-_INSTALL = 'pip install "polyfuse-xpu[emulation]"'
+# The `emulation` extra by its contents, which pip finds wherever the plugin itself came from.
+_INSTALL = "pip install intel-opencl-rt intel-sycl-rt"
 _SCHEDULE_VARIABLE = "POLYFUSE_XPU_SCHEDULE"
 _VALIDATE_VARIABLE = "POLYFUSE_XPU_VALIDATE"
 

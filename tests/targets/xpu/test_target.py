@@ -4,7 +4,9 @@ import json
 import os
 import subprocess
 import sys
+import tomllib
 from dataclasses import replace
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +21,7 @@ from polyfuse.sdk import Availability, BuildError, DType, Launch, Size, TargetEr
 from polyfuse.targets.xpu import formulas, sycl
 from polyfuse.targets.xpu.target import XpuTarget
 
+ROOT = Path(__file__).parents[3]
 ARC = harness.GPUS["dg2"]
 DOUBLE = "kernel k(x: f32[n]) -> (y: f32[n]):\n  parallel i < n:\n    y[i] = x[i] * 2"
 emulated = pytest.mark.skipif(
@@ -65,7 +68,9 @@ def test_status_says_how_to_install_the_missing_runtime(monkeypatch):
     monkeypatch.setattr(sycl, "cpu_runtime", lambda: None)
     status = XpuTarget.status()
     assert status.availability is Availability.UNAVAILABLE
-    assert "pip install" in status.detail
+    project = tomllib.loads((ROOT / "plugins/xpu/pyproject.toml").read_text())["project"]
+    extra = project["optional-dependencies"]["emulation"]
+    assert status.detail.endswith(" ".join(["pip install", *extra]))
 
 
 @harness.needs_runtime
