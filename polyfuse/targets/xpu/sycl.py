@@ -11,7 +11,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-_ICD_VARIABLE = "OCL_ICD_FILENAMES"
+ICD_VARIABLE = "OCL_ICD_FILENAMES"
 # Without these, Intel's compilers approximate f32 division and square roots, and may address a
 # GPU's buffers with 32 bits.
 BUILD_OPTIONS = {
@@ -40,12 +40,12 @@ def cpu_runtime() -> Path | None:
 @functools.cache
 def queue(device: str) -> Any:
     """An in-order queue for a SYCL filter string, such as "opencl:cpu"."""
-    listed = os.environ.get(_ICD_VARIABLE)
+    listed = os.environ.get(ICD_VARIABLE)
     if device.startswith("opencl:cpu") and (library := cpu_runtime()) is not None:
         # The wheel's own .icd file holds a placeholder. The loader adds this list to the drivers
         # that the system has registered, so none is hidden.
         if library.name not in (listed or ""):
-            os.environ[_ICD_VARIABLE] = os.pathsep.join(filter(None, (listed, str(library))))
+            os.environ[ICD_VARIABLE] = os.pathsep.join(filter(None, (listed, str(library))))
         _stop_idle_threads_spinning(library.with_name("libtbb.so.12"))
     import dpctl
 

@@ -66,10 +66,19 @@ class XpuTarget(Target):
                 return sycl.queue("opencl:cpu")
             return sycl.borrow_queue(self._current_stream())
         except Exception as error:
-            advice = _INSTALL if self.is_emulated else "dpctl must match torch's intel-sycl-rt"
             raise TargetError(
-                f"SYCL could not start on {self.device} ({error}); {advice}"
+                f"SYCL could not start on {self.device} ({error}); {self._advice()}"
             ) from error
+
+    def _advice(self) -> str:
+        if not self.is_emulated:
+            return "dpctl must match torch's intel-sycl-rt"
+        if (library := sycl.cpu_runtime()) is None:
+            return _INSTALL
+        return (
+            "SYCL looks for drivers only once, so if dpctl or torch's XPU build started it before "
+            f"Polyfuse did, run the program with {sycl.ICD_VARIABLE}={library}"
+        )
 
     def _current_stream(self) -> int:
         return int(torch.xpu.current_stream(self.device).sycl_queue)

@@ -40,9 +40,11 @@ def arc():
     return target
 
 
-def python(script):
+def python(script, **variables):
     clean = {k: v for k, v in os.environ.items() if not k.startswith(("OCL_", "POLYFUSE_TARGET"))}
-    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True, env=clean)
+    done = subprocess.run(
+        [sys.executable, "-c", script], capture_output=True, text=True, env=clean | variables
+    )
     assert done.returncode == 0, done.stderr
     return done
 
@@ -61,6 +63,23 @@ for function in (torch.relu, torch.neg):
 assert "dpctl" in sys.modules
 """)
     assert done.stderr.count("is emulated on the CPU") == 1
+
+
+@emulated
+@pytest.mark.slow
+def test_if_sycl_started_without_the_runtime_the_error_gives_a_cure_that_works():
+    script = """
+import dpctl, torch, polyfuse
+dpctl.get_devices()
+try:
+    print(polyfuse.compile(lambda x: -x, device="xpu", strict=True)(torch.ones(())).item())
+except polyfuse.TargetError as error:
+    print(str(error).split("run the program with ")[1])
+"""
+    printed = python(script).stdout.strip()
+    if printed != "-1.0":  # The system may have registered a CPU runtime of its own.
+        name, value = printed.split("=", 1)
+        assert python(script, **{name: value}).stdout.strip() == "-1.0"
 
 
 def test_status_says_how_to_install_the_missing_runtime(monkeypatch):
