@@ -36,7 +36,11 @@ def test_the_tutorials_first_target_passes_its_first_case(tmp_path):
     (tmp_path / "abacus.py").write_text(re.search(r"(?s)```python\n(.*?)```", tutorial)[1])
     with registry.supplied("abacus", runpy.run_path(str(tmp_path / "abacus.py"))["Abacus"]):
         case = quick_ir_cases()["ir/access/copy_with_tail"]
-        assert catalogue.run(case, Bench(Settings("abacus"))).status is Status.PASSED
+        bench = Bench(Settings("abacus"))
+        assert catalogue.run(case, bench).status is Status.PASSED
+        cases = catalogue.cases(Settings("", cases=("ir/*",)))
+        next_case = next(case for case in cases if case.name == "ir/scalar/add/i8")
+        assert "NotImplementedError: buffers of i8" in catalogue.run(next_case, bench).detail
 
 
 @pytest.mark.parametrize("target", ["example", "reference"])
