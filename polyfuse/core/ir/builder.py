@@ -133,7 +133,8 @@ class NestBuilder:
             raise InvalidIR(f"{combiner.name} joins {combiner.dtypes}, not these values")
         if self._stage is None:
             # Through the identity, as any longer loop would go: a sum of -0.0 is +0.0.
-            joined = combiner(combiner.identity, placed) if kind is Reduce else placed
+            adds = kind is Reduce or combiner.op == "add"
+            joined = combiner(combiner.identity, placed) if adds else placed
             return tuple([self.place(value) for value in joined])
         fold = kind(combiner, placed, tuple(Slot(value.dtype) for value in placed), self.origin)
         first: Reduce | Scan = self._stage.known.setdefault((kind, combiner, placed), fold)
@@ -322,7 +323,7 @@ class Copier:
             self.check(old, self.value(old.value), self._mask(old.mask))
         elif isinstance(old, (Reduce, Scan)):
             fold = self.builder.reduce if isinstance(old, Reduce) else self.builder.scan
-            results = fold(old.combiner, [self.value(value) for value in old.values])
+            results = fold(self.combiner(old.combiner), [self.value(value) for value in old.values])
             self.values.update(zip(old.results, results, strict=True))
 
     def _mask(self, old: Value | None) -> Value | None:
@@ -330,6 +331,9 @@ class Copier:
 
     def op(self, old: Op, args: list[Value]) -> Value:
         return reapply(old, args)
+
+    def combiner(self, old: Combiner) -> Combiner:
+        return old
 
     def load(self, old: Load, index: tuple[Index, ...], mask: Value | None) -> Value:
         return load(old.buffer, index, mask)

@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cache
 from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
+from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import (
     ONE,
@@ -129,14 +131,10 @@ class _Flattener(Copier):
             super()._copy(old)
 
     def op(self, old: Op, args: list[Value]) -> Value:
-        if OPERATIONS[old.op].derived and old.op not in self.native:
-            return self._expanded(expand(old.op, args), dict(zip(args, args, strict=True)))
-        return reapply(old, args)
+        return _applied(old, args, self.native)
 
-    def _expanded(self, value: Value, done: dict[Value, Value]) -> Value:
-        if isinstance(value, Op) and value not in done:
-            done[value] = self.op(value, [self._expanded(arg, done) for arg in value.args])
-        return done.get(value, value)
+    def combiner(self, old: Combiner) -> Combiner:
+        return _expanded_combiner(old, self.native)
 
     def stage(self, old: Loop) -> None:
         if old.extent == 0:
@@ -146,6 +144,30 @@ class _Flattener(Copier):
         with self.builder.stage(extents) as at:
             self.symbols.update(places(at))
             self.copy(old.body)
+
+
+def _is_lacking(op: Op, native: frozenset[str]) -> bool:
+    return OPERATIONS[op.op].derived and op.op not in native
+
+
+def _applied(old: Op, args: list[Value], native: frozenset[str]) -> Value:
+    if _is_lacking(old, native):
+        return _expanded(expand(old.op, args), dict(zip(args, args, strict=True)), native)
+    return reapply(old, args)
+
+
+def _expanded(value: Value, done: dict[Value, Value], native: frozenset[str]) -> Value:
+    if isinstance(value, Op) and value not in done:
+        done[value] = _applied(value, [_expanded(arg, done, native) for arg in value.args], native)
+    return done.get(value, value)
+
+
+@cache  # Combiners are compared by identity.
+def _expanded_combiner(old: Combiner, native: frozenset[str]) -> Combiner:
+    if not any(_is_lacking(op, native) for op in old.body):
+        return old
+    done: dict[Value, Value] = {}
+    return replace(old, results=tuple(_expanded(value, done, native) for value in old.results))
 
 
 def _narrow_if(kernel: Kernel) -> tuple[Index, ...] | None:
