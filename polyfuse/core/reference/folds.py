@@ -50,6 +50,8 @@ def reduce(combiner: Combiner, state: State, wide: bool) -> State:
 
 def scan(combiner: Combiner, state: State, wide: bool) -> State:
     """The join of each prefix, by doubling how far back each element reaches."""
+    if combiner.op == "add" and combiner.dtypes[0].is_float:
+        state = [state[0] + 0.0]  # A sum starts from +0.0.
     reach = 1
     while reach < state[0].shape[-1]:
         left, right = [x[..., :-reach] for x in state], [x[..., reach:] for x in state]

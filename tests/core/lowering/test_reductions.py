@@ -153,3 +153,11 @@ def test_cross_entropy_saves_nothing_as_large_as_its_input(dtype):
     inputs = set(forward.program.inputs)
     made = [out for out in leaves(forward.program.outputs) if out.root not in inputs]
     assert max(out.numel.static for out in made) <= 8
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_a_running_sum_of_negative_zeros_is_positive(target):
+    def program(x):
+        return x[:, :1].cumsum(1), x.cumsum(0), x.cumsum(1)
+
+    support.check(program, -torch.zeros(19, 37), target=target, exact=True)
