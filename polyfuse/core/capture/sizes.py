@@ -82,4 +82,7 @@ def _combine(function: str, parts: list[Index]) -> Index | None:
         return product([parts[0]] * parts[1].constant)
     if function in _DIVISIONS and nonnegative(parts[1]):
         return _DIVISIONS[function](*parts)
+    if function in _DIVISIONS and nonnegative(-parts[1]):
+        mirrored = _DIVISIONS[function](-parts[0], -parts[1])
+        return -mirrored if function.endswith("Mod") else mirrored
     return None
