@@ -15,6 +15,7 @@ from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
+from polyfuse.core.capture import eager_rules
 from polyfuse.core.lowering.interpolation import RESIZE_OPERATORS
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
 from polyfuse.core.options import Options
@@ -50,7 +51,7 @@ def decomposition_table(options: Options) -> Table:
 @cache
 def _table() -> Table:
     stock = [getattr(aten, name) for name in _STOCK.split() if hasattr(aten, name)]
-    return {**get_decompositions(stock), **_OWN}
+    return {**get_decompositions(stock), **eager_rules.ROUNDINGS, **_OWN}
 
 
 def _decomposes(*operators: Any) -> Callable[[Decomposition], Decomposition]:
@@ -262,10 +263,10 @@ for _operator in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.defau
 
 @contextmanager
 def keeping_operators_whole() -> Iterator[None]:
-    """Trace resizing as the operators that eager runs.
+    """Trace resizing as the operators that eager runs, and others by `eager_rules`.
 
-    PyTorch's tracing dispatcher expands them before any table is consulted, into dozens of nodes
-    that get some sizes wrong. That dispatcher is off outside tracing, so eager sees no change.
+    PyTorch's tracing dispatcher expands resizes before any table is consulted, into dozens of
+    nodes that get some sizes wrong. It is off outside tracing, so eager sees no change.
     """
     with ExitStack() as stack:
         for name in RESIZE_OPERATORS:
@@ -274,6 +275,8 @@ def keeping_operators_whole() -> Iterator[None]:
             stack.enter_context(_traced_as(packet.default, dict.fromkeys(_EXPANDING)))
             stack.enter_context(_traced_as(packet.vec, dict.fromkeys(_EXPANDING, sized)))
             stack.enter_context(_traced_as(backward, {DispatchKey.Meta: _resize_gradient_like}))
+        for operator, kernels in eager_rules.tracing_kernels():
+            stack.enter_context(_traced_as(operator, kernels))
         yield
 
 

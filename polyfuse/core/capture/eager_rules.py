@@ -1,0 +1,142 @@
+"""Where tracing disagrees with eager's kernels on strides, aliases, errors or rounding."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._C import DispatchKey
+from torch._prims_common import suggest_memory_format
+
+from polyfuse.core.ir.dtypes import DType
+
+aten = torch.ops.aten
+Rule = Callable[..., Any]
+
+_HALVES = {torch.float16: DType.F16, torch.bfloat16: DType.BF16}
+
+
+def _in_format_of_input(usual: Rule, x: Tensor, *args: Any, **kwargs: Any) -> Any:
+    result, layout = usual(x, *args, **kwargs), suggest_memory_format(x)
+    if isinstance(result, Tensor):
+        return result.contiguous(memory_format=layout)
+    return result[0].contiguous(memory_format=layout), *result[1:]
+
+
+def _roll(usual: Rule, x: Tensor, shifts: Any, dims: Any = ()) -> Any:
+    return _in_format_of_input(usual, x, shifts, dims) if dims else usual(x, shifts, dims)
+
+
+def _of_contiguous(usual: Rule, *args: Any) -> Any:
+    return usual(*[x.contiguous() if isinstance(x, Tensor) else x for x in args])
+
+
+def _in_order_of_operands(usual: Rule, a: Any, b: Any) -> Any:
+    """Tracing lets the second operand choose the layout, where eager asks the first one first."""
+    result = usual(a, b)
+    if not all(isinstance(x, Tensor) and x.dim() > 0 for x in (a, b)) or result.dim() < 2:
+        return result
+    return torch.empty_like(a == b, dtype=result.dtype).copy_(result)
+
+
+def _dropout(usual: Rule, x: Tensor, p: float, train: bool) -> Any:
+    """A dropout that is off gives its input, so a later write to either changes both."""
+    return usual(x, p, train) if train and p != 0 else x
+
+
+def _one_hot(usual: Rule, x: Tensor, num_classes: int = -1) -> Any:
+    """Looking each class up makes a bad one an IndexError, like any other bad index."""
+    if num_classes <= 0 or x.dtype is not torch.int64:
+        return usual(x, num_classes)
+    classes = torch.arange(num_classes, device=x.device)
+    return (torch.embedding(classes[:, None], x) == classes).long()
+
+
+# For operators that tracing expands into others.
+_EXPANSIONS: dict[Any, Rule] = {aten.dropout.default: _dropout, aten.one_hot.default: _one_hot}
+
+# For operators whose kernels on the host lay their results out in a way of their own.
+_HOST_LAYOUTS: dict[Rule, list[Any]] = {
+    _roll: [aten.roll.default],
+    _in_format_of_input: [
+        aten.channel_shuffle.default,
+        aten.max_unpool2d.default,
+        aten.reflection_pad3d.default,
+        aten.replication_pad3d.default,
+        aten._native_batch_norm_legit.default,
+        aten._native_batch_norm_legit.no_stats,
+        aten._native_batch_norm_legit_no_training.default,
+    ],
+    _of_contiguous: [aten.log_sigmoid_forward.default, aten.pow.Scalar],
+    _in_order_of_operands: [aten.floor_divide.default, aten.copysign.Tensor, aten.xlogy.Tensor],
+}
+
+
+def tracing_kernels() -> Iterator[tuple[Any, dict[DispatchKey, Rule]]]:
+    """Kernels for the tracing dispatcher.
+
+    Decompositions would not do: AOTAutograd works out which outputs are views without them.
+    """
+    for operator, rule in _EXPANSIONS.items():
+        kernel = partial(rule, _usual(operator, DispatchKey.CompositeImplicitAutograd))
+        yield (
+            operator,
+            {DispatchKey.Autograd: kernel, DispatchKey.CompositeImplicitAutograd: kernel},
+        )
+    for rule, operators in _HOST_LAYOUTS.items():
+        for operator in operators:
+            kernel = partial(rule, _usual(operator, DispatchKey.Autograd))
+            yield operator, {DispatchKey.AutogradCPU: kernel}
+
+
+def _usual(operator: Any, key: DispatchKey) -> Rule:
+    kernel: Rule = operator.py_kernels.get(key, partial(operator._op_dk, key))
+    return kernel
+
+
+def _sum_of_halves(operator: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
+    """The host rounds a number or a 0-d tensor to half precision before it adds it."""
+    operands = [x for x in (a, b) if isinstance(x, Tensor)]
+    if not all(x.is_cpu for x in operands) or not any(x.dtype in _HALVES for x in operands):
+        return NotImplemented
+    if (dtype := torch.result_type(a, b)) not in _HALVES:
+        return NotImplemented
+    left, right = _rounded(a, dtype), _rounded(b, dtype)
+    return NotImplemented if left is a and right is b else operator(left, right, *args, **kwargs)
+
+
+def _rounded(x: Any, dtype: torch.dtype) -> Any:
+    """`x` itself, if rounding would change nothing or is done anyway."""
+    if isinstance(x, Tensor):
+        return x.to(dtype) if x.dim() == 0 and x.dtype is not dtype else x
+    if not isinstance(x, (int, float)):
+        return torch.scalar_tensor(x, dtype=dtype, device="cpu")
+    nearest = _HALVES[dtype].convert(x)
+    return x if nearest == x or x != x else nearest
+
+
+def _truncated_quotient(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
+    """The quotient of two tensors is rounded to half precision before it is truncated."""
+    if rounding_mode != "trunc" or not isinstance(b, Tensor) or b.dim() == 0:
+        return NotImplemented
+    return (a / b).trunc() if torch.result_type(a, b) in _HALVES else NotImplemented
+
+
+def _cube(x: Tensor, exponent: Any) -> Any:
+    """In bf16, the square is rounded on the way."""
+    is_cube = isinstance(exponent, (int, float)) and exponent == 3
+    return x * x * x if is_cube and x.dtype is torch.bfloat16 else NotImplemented
+
+
+ROUNDINGS: dict[Any, Rule] = {
+    **{
+        operator: partial(_sum_of_halves, packet)
+        for packet in (aten.add, aten.sub, aten.rsub)
+        for operator in (packet.Tensor, packet.Scalar)
+    },
+    aten.div.Tensor_mode: _truncated_quotient,
+    aten.pow.Tensor_Scalar: _cube,
+}
