@@ -19,8 +19,8 @@ Rule = Callable[..., Any]
 _HALVES = {torch.float16: DType.F16, torch.bfloat16: DType.BF16}
 
 
-def _in_format_of_input(usual: Rule, x: Tensor, *args: Any, **kwargs: Any) -> Any:
-    result, layout = usual(x, *args, **kwargs), suggest_memory_format(x)
+def _in_format_of_input(usual: Rule, x: Tensor, *args: Any) -> Any:
+    result, layout = usual(x, *args), suggest_memory_format(x)
     if isinstance(result, Tensor):
         return result.contiguous(memory_format=layout)
     return result[0].contiguous(memory_format=layout), *result[1:]
