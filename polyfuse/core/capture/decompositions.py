@@ -302,11 +302,20 @@ def _resize_to_size(operator: Any, x: Tensor, size: Any, *settings: Any) -> Any:
     *flags, scales = settings
     if size is None:
         size = [_scaled_extent(n, scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
+    if scales and x.is_cpu and operator.name().rstrip("123d").endswith("linear"):
+        # The host's linear kernels copy along a dimension that keeps its size.
+        kept = [guard_or_false(m == n) for m, n in zip(size, x.shape[2:], strict=True)]
+        scales = [None if same else scale for same, scale in zip(kept, scales, strict=True)]
     return operator(x, size, *flags, *(scales or ()))
 
 
 def _scaled_extent(extent: Any, scale: float) -> Any:
-    return extent * int(scale) if int(scale) == scale else torch.sym_int(extent * scale)
+    whole = extent * int(scale)
+    if int(scale) == scale:
+        return whole
+    scaled = torch.sym_int(extent * scale)
+    # Eager has shortcuts for a size that stays or doubles, so the lowering must see those.
+    return whole if int(scale) in (1, 2) and guard_or_false(scaled == whole) else scaled
 
 
 def _resize_gradient_like(grad: Tensor, size: Any, shape: Sequence[int], *_: Any) -> Any:
