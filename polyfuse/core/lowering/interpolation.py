@@ -3,13 +3,23 @@
 from __future__ import annotations
 
 import itertools
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Index, as_indices, exact_quotient, maximum, minimum
+from polyfuse.core.ir.index import (
+    ZERO,
+    Index,
+    as_index,
+    as_indices,
+    ceil_divide,
+    exact_quotient,
+    maximum,
+    minimum,
+)
 from polyfuse.core.ir.scalar import (
     TRUE,
     Value,
@@ -20,16 +30,26 @@ from polyfuse.core.ir.scalar import (
     select,
 )
 from polyfuse.core.lowering.arithmetic import clamp
-from polyfuse.core.lowering.common import aten, like, position_type, result
+from polyfuse.core.lowering.common import (
+    aten,
+    conformed,
+    filled,
+    like,
+    position_type,
+    replaced,
+    result,
+)
+from polyfuse.core.lowering.folding import Reduction, fold, simple
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.pooling import fold_windows
 from polyfuse.core.lowering.registry import Unsupported, lowers
-from polyfuse.core.lowering.scatters import summed_into
+from polyfuse.core.lowering.scatters import scattered, summed_into
 from polyfuse.core.lowering.tensor import Point, Tensor
 
 # The inputs that an output is made of, each with its weight.
 Taps = list[tuple[Index, Value]]
 _CUBIC_SHARPNESS = -0.75
+_SMOOTH_CUBIC_SHARPNESS = -0.5
 
 
 @dataclass(frozen=True)
@@ -104,18 +124,19 @@ def _linear(resize: _Resize, output: Index) -> Taps:
     return [(resize.input(whole), 1 - share), (resize.input(whole, 1), share)]
 
 
+def _near(x: Value, a: float = _CUBIC_SHARPNESS) -> Value:
+    return ((a + 2) * x - (a + 3)) * x * x + 1
+
+
+def _far(x: Value, a: float = _CUBIC_SHARPNESS) -> Value:
+    return ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
+
+
 def _cubic(resize: _Resize, output: Index) -> Taps:
     centre = resize.centre(output)
-    whole, a = apply("floor", centre), _CUBIC_SHARPNESS
+    whole = apply("floor", centre)
     share = centre - whole
-
-    def near(x: Value) -> Value:
-        return ((a + 2) * x - (a + 3)) * x * x + 1
-
-    def far(x: Value) -> Value:
-        return ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
-
-    weights = far(share + 1), near(share), near(1 - share), far(2 - share)
+    weights = _far(share + 1), _near(share), _near(1 - share), _far(2 - share)
     return [(resize.input(whole, step), weight) for step, weight in enumerate(weights, -1)]
 
 
@@ -207,6 +228,81 @@ def _pick(taps: Taps, k: Index, resize: _Resize) -> tuple[Index, Value]:
     return as_position(position, resize.inputs), weight
 
 
+class _Filter:
+    """Antialiasing in one dimension: a filter of `radius` 1 or 2, stretched when shrinking."""
+
+    def __init__(self, graph: Graph, resize: _Resize, radius: int) -> None:
+        self._resize, self._radius = resize, radius
+        self._stretch = apply("max", resize.ratio, like(resize.ratio, 1))
+        if resize.scale and not resize.align_corners:
+            reach = as_index(math.ceil(radius / resize.scale))
+        else:
+            gaps = maximum(resize.outputs - int(resize.align_corners), 1)
+            reach = ceil_divide(resize.inputs * radius, gaps)
+        self.taps = maximum(reach, radius) * 2 + 1
+        raw = graph.pointwise((resize.outputs, self.taps), lambda at: self._weight(*at))
+        total = Reduction(graph, raw.shape, [1]).of("add", raw.dtype, raw.load)
+        self.weights = graph.pointwise(
+            raw.shape, lambda at: select(total[at].eq(0), 0, raw[at] / total[at])
+        )
+
+    def _locate(self, output: Index, tap: Index) -> tuple[Value, Value]:
+        """The output's centre, and the input that the tap reads, which may be past the end."""
+        dtype = self._resize.dtype
+        centre = self._resize.ratio * (index_value(output, dtype) + 0.5)
+        first = apply("floor", centre - self._stretch * self._radius + 0.5)
+        return centre, clamp(first, like(first, 0)) + index_value(tap, dtype)
+
+    def source(self, output: Index, tap: Index) -> tuple[Index, Value]:
+        """The input that a tap reads, and whether the tap is inside the output's window."""
+        centre, place = self._locate(output, tap)
+        end = apply("floor", centre + self._stretch * self._radius + 0.5)
+        inside = (place < end) & (place < index_value(self._resize.inputs, place.dtype))
+        return self._resize.input(place), inside
+
+    def _weight(self, output: Index, tap: Index) -> Value:
+        centre, place = self._locate(output, tap)
+        x, a = abs((place - centre + 0.5) / self._stretch), _SMOOTH_CUBIC_SHARPNESS
+        curve = 1 - x if self._radius == 1 else select(x < 1, _near(x, a), _far(x, a))
+        return select(self.source(output, tap)[1] & (x < self._radius), curve, 0)
+
+
+def _filtered(graph: Graph, x: Tensor, dim: int, resize: _Resize, radius: int) -> Tensor:
+    window = _Filter(graph, resize, radius)
+
+    def terms(at: Point, k: Point) -> list[Value]:
+        source, inside = window.source(at[dim], *k)
+        return [select(inside, x[replaced(at, dim, source)] * window.weights[at[dim], *k], 0)]
+
+    shape = replaced(x.shape, dim, resize.outputs)
+    return fold(graph, shape, [window.taps], simple("add", resize.dtype), terms)[0]
+
+
+def _spread(graph: Graph, grad: Tensor, dim: int, resize: _Resize, radius: int) -> Tensor:
+    window = _Filter(graph, resize, radius)
+
+    def place(at: Point) -> tuple[Point, Value]:
+        source, inside = window.source(at[dim], at[-1])
+        return replaced(at[:-1], dim, source), inside
+
+    def share(at: Point) -> Value:
+        return grad[at[:-1]] * window.weights[at[dim], at[-1]]
+
+    zeros = filled(graph, replaced(grad.shape, dim, resize.inputs), const(0, resize.dtype))
+    return scattered(graph, zeros, (*grad.shape, window.taps), place, share, "add")
+
+
+def _antialiased(radius: int, backward: bool, graph: Graph, x: Tensor, *rest: Any) -> Tensor:
+    if not x.dtype.is_float:
+        raise Unsupported("eager resizes integers in fixed point")
+    shapes = (graph.result.shape, x.shape) if backward else (x.shape, graph.result.shape)
+    resizes = _resizes(_cubic, *shapes, x.dtype, rest[1 + backward :])
+    for dim in (3, 2):
+        if resizes[dim - 2].inputs != resizes[dim - 2].outputs:
+            x = (_spread if backward else _filtered)(graph, x, dim, resizes[dim - 2], radius)
+    return conformed(graph, x)
+
+
 _METHODS: dict[str, Method] = {
     **{f"upsample_nearest{rank}d": _Nearest(0.0) for rank in (1, 2, 3)},
     **{f"_upsample_nearest_exact{rank}d": _Nearest(0.5) for rank in (1, 2, 3)},
@@ -215,8 +311,12 @@ _METHODS: dict[str, Method] = {
     "upsample_trilinear3d": _linear,
     "upsample_bicubic2d": _cubic,
 }
-RESIZE_OPERATORS = tuple(_METHODS)
+_RADII = {"_upsample_bilinear2d_aa": 1, "_upsample_bicubic2d_aa": 2}
+RESIZE_OPERATORS = (*_METHODS, *_RADII)
 
 for _name, _method in _METHODS.items():
     lowers(getattr(aten, _name).default)(partial(_resize, _method))
     lowers(getattr(aten, f"{_name}_backward").default)(partial(_resize_gradient, _method))
+for _name, _radius in _RADII.items():
+    lowers(getattr(aten, _name).default)(partial(_antialiased, _radius, False))
+    lowers(getattr(aten, f"{_name}_backward").default)(partial(_antialiased, _radius, True))

@@ -79,3 +79,25 @@ def test_tracing_leaves_the_resize_operators_as_they_were():
     before = dict(operator.py_kernels)
     support.check(lambda x: F.interpolate(x, 4, mode="bilinear"), torch.randn(1, 1, 3, 3))
     assert operator.py_kernels == before
+
+
+@either_sizes
+def test_a_linear_resize_copies_a_dimension_whose_size_stays(dynamic):
+    def program(x):
+        return F.interpolate(x, scale_factor=(1.1, 1.6), mode="bilinear")
+
+    x = torch.randn(2, 3, 5, 7, requires_grad=True)
+    support.check(program, x, dynamic=dynamic, grad=True)
+
+
+@either_sizes
+@pytest.mark.parametrize("mode", ["bilinear", "bicubic"])
+def test_antialiased_resizing_weighs_what_eager_does(mode, dynamic):
+    def program(x):
+        settings = {"mode": mode, "antialias": True}
+        resized = [F.interpolate(x, size, **settings) for size in [(1, 4), (20, 3), (9, 11)]]
+        resized.append(F.interpolate(x, scale_factor=(0.45, 1.7), **settings))
+        return *resized, F.interpolate(x, (4, 13), align_corners=True, **settings)
+
+    x = torch.randn(2, 3, 9, 11, dtype=torch.float64, requires_grad=True)
+    support.check(program, x, dynamic=dynamic, grad=True)
