@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
@@ -18,6 +19,7 @@ from polyfuse.core.capture.attention import densify_masks
 from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
 from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.translate import Translator
+from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
 from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
@@ -99,6 +101,10 @@ class Backend:
         with unset_fake_temporarily():
             selected = registry.select(self.options.target, device)
             compiled = compile_program(program, selected, self.options, use)
+        for dtype in translator.lacking:
+            message = f"the {selected.name!r} target has no {dtype} on this device, so operators on"
+            advice = "it run in eager PyTorch; convert those tensors, as with .float()"
+            warnings.warn(f"{message} {advice}", PolyfuseWarning, stacklevel=1)
         if self.observer is not None:
             self.observer(compiled, kind)
         return compiled

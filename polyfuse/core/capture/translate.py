@@ -49,6 +49,7 @@ class Translator:
         self.sizes = SizeTable(self.graph.name)
         self.values: dict[Any, Any] = {}
         self.constants: list[Any] = []
+        self.lacking: set[torch.dtype] = set()  # dtypes that the graph uses and the target lacks
         self._constant_inputs: list[Buffer | Host] = []
         self.aliases = AliasKeeper(self)
         self._caller = Caller(self)
@@ -190,6 +191,7 @@ class Translator:
             if value.device != self.device:
                 raise Unsupported(f"a tensor is on {value.device}, not on {self.device}")
             if DType.of(value.dtype) not in self.graph.capabilities.dtypes:
+                self.lacking.add(value.dtype)
                 raise Unsupported(f"the device has no {value.dtype}: convert the tensor")
 
     def is_host_scalar(self, value: Any) -> bool:

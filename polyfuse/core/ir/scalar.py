@@ -27,7 +27,8 @@ class Origin:
     line: str = ""
 
     def __str__(self) -> str:
-        place = " ".join(filter(None, (self.module, self.line and f"({self.line})")))
+        both = self.module and self.line
+        place = f"{self.module} ({self.line})" if both else self.module or self.line
         return f"{self.operator}, from {place}" if place else self.operator
 
 

@@ -1,11 +1,16 @@
 """Fallbacks, host arithmetic, data-dependent sizes and control flow."""
 
+import dataclasses
+
 import pytest
 import torch
 from support import check, compiled
 
-from polyfuse.core.errors import FallbackError, PolyfuseError
+from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.program import Call, CallKind
+from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.core.runtime import registry
 
 
 @torch.library.custom_op("polyfuse_tests::twice", mutates_args=())
@@ -46,6 +51,18 @@ def test_strict_names_the_fallback():
 def test_a_result_smaller_than_promised_is_an_error_and_no_wild_read():
     with pytest.raises(PolyfuseError, match=r"returned torch.float32\[1\]"):
         compiled(lambda x: short(x) + 1, strict=False)[0](torch.randn(9))
+
+
+def test_a_dtype_that_the_device_lacks_falls_back_with_a_warning():
+    class Single(ReferenceTarget):
+        def capabilities(self):
+            return dataclasses.replace(
+                super().capabilities(), dtypes=frozenset(DType) - {DType.F64}
+            )
+
+    x = torch.randn(4, dtype=torch.float64)
+    with registry.supplied("single", Single), pytest.warns(PolyfuseWarning, match="float64"):
+        assert fallbacks(check(torch.sin, x, target="single", strict=False)) == ["aten.sin.default"]
 
 
 def test_a_mutating_custom_operator():
