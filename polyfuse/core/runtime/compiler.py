@@ -76,10 +76,9 @@ class CompiledProgram:
         return self._reporting_faults(self._function(self._build, True, interceptor))
 
     @functools.cached_property
-    def _general(self) -> Runner:
+    def _general_build(self) -> Build:
         """The variant for misaligned inputs and huge sizes, built when first needed."""
-        build = build_program(self._unchecked, self.selected, self.options, specialise=False)
-        return self._function(build, False)
+        return build_program(self._unchecked, self.selected, self.options, specialise=False)
 
     def _function(
         self, build: Build, specialised: bool, interceptor: Interceptor | None = None
@@ -106,13 +105,14 @@ class CompiledProgram:
             _strongest([index for kernel in build.kernels for index in kernel.flat.assumptions]),
             self._record,
         )
+        general = functools.cache(lambda: self._function(self._general_build, False, interceptor))
         bindings = Bindings(
             self._target,
             launchers,
             build.replacements,
             self.use.constants,
             lambda subprogram: self.subprograms[subprogram].run,
-            lambda inputs: self._general(inputs),
+            lambda inputs: general()(inputs),
             self._fault_record,
             polls_faults=not self._capabilities.asynchronous,
         )

@@ -6,6 +6,7 @@ import contextlib
 import multiprocessing
 import os
 import pickle
+import re
 import signal
 import sys
 import tempfile
@@ -18,6 +19,11 @@ from polyfuse.core.errors import BuildError
 from polyfuse.core.runtime.children import Child
 
 _LONGEST_OUTPUT = 8000
+# A driver such as g++ outlives the compiler proper, and reports its death with an ordinary status.
+_DEATH = re.compile(
+    "internal compiler error|signal terminated program|frontend command failed"
+    "|out of memory|memory exhausted|MemoryError|bad_alloc"
+)
 
 
 class CompilerDied(BuildError):
@@ -78,7 +84,7 @@ class Workshop:
         printed = worker.child.take_output()
         _idle_workers.append(worker)
         if not succeeded:
-            raise BuildError(_with_output(f"{function} failed", printed + result))
+            raise _reported(f"{function} failed", printed + result)
         return result
 
     def abort(self) -> None:
@@ -168,7 +174,11 @@ def _failure(what: str, child: Child) -> BuildError:
     if status < 0:
         cause = signal.strsignal(-status) or f"signal {-status}"
         return CompilerDied(_with_output(f"{what} crashed ({cause})", printed))
-    return BuildError(_with_output(f"{what} failed with exit status {status}", printed))
+    return _reported(f"{what} failed with exit status {status}", printed)
+
+
+def _reported(summary: str, printed: str) -> BuildError:
+    return (CompilerDied if _DEATH.search(printed) else BuildError)(_with_output(summary, printed))
 
 
 def _with_output(summary: str, printed: str) -> str:
