@@ -16,6 +16,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
 from polyfuse.core.target.interface import Availability, Source
+from polyfuse_conformance.postponed import Attempt, PostponedBuilds
 from polyfuse_conformance.records import Outcome, Settings
 
 REQUIRED_DTYPES = frozenset({DType.F32, DType.I32, DType.I64, DType.BOOL})
@@ -41,12 +42,17 @@ def one_line(error: Exception) -> str:
 
 @dataclass(frozen=True)
 class Case:
-    """`run` raises if the case fails. `sources` are what it will build, if that is known."""
+    """`run` raises if the case fails.
+
+    So that many cases can be built together, one may give the `sources` that it will build, or
+    `attempts` that compile its programs with the bench's postponed builds.
+    """
 
     name: str
     run: Callable[[Bench], Outcome | None]
     quick: bool = False
     sources: Callable[[Bench], list[Source]] | None = None
+    attempts: Callable[[Bench], list[Attempt]] | None = None
 
 
 class Bench:
@@ -67,6 +73,7 @@ class Bench:
             build_jobs=given.build_jobs,
             build_timeout=given.build_timeout,
         )
+        self.postponed = PostponedBuilds(self.selected, self.options)
 
     def require(self, dtypes: Iterable[DType | None]) -> None:
         missing = {dtype for dtype in dtypes if dtype} - self.capabilities.dtypes

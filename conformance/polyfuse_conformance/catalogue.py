@@ -37,18 +37,24 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 def build_ahead(batch: Sequence[Case], bench: Bench) -> None:
     """Build many cases' kernels together. What goes wrong here goes wrong again in its case."""
-    sources = []
+    sources, attempts = [], []
+    if any(case.attempts for case in batch):
+        torch.compiler.reset()
     for case in batch:
         with contextlib.suppress(Exception):
             sources += case.sources(bench) if case.sources else []
+            attempts += case.attempts(bench) if case.attempts else []
     with contextlib.suppress(Exception):
         build_all(bench.selected, sources, bench.options)
+    with bench.postponed.supplied():
+        bench.postponed.rehearse(attempts)
 
 
 def run(case: Case, bench: Bench) -> Outcome:
     torch.manual_seed(0)
     try:
-        return case.run(bench) or Outcome(Status.PASSED)
+        with bench.postponed.supplied():
+            return case.run(bench) or Outcome(Status.PASSED)
     except Unsupported as reason:
         return Outcome(Status.UNSUPPORTED, str(reason))
     except Untestable as reason:

@@ -17,7 +17,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.runtime.compiler import CompiledProgram
 from polyfuse.core.runtime.faults import synchronize
 from polyfuse_conformance.bench import Bench, Untestable, Wrong
-from polyfuse_conformance.torch_private import tree_leaves, tree_map
+from polyfuse_conformance.torch_private import lean_tracing, tree_leaves, tree_map
 
 Function = Callable[..., Any]
 Observed = dict[str, list[Any]]
@@ -26,6 +26,14 @@ _RELATIVE_ERROR = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3
 _RELATIVE_ERROR |= {torch.bfloat16: 1.6e-2, torch.complex64: 2e-5, torch.complex128: 1e-9}
 # A result that is not close to eager's may be this many times further from the truth than it.
 _TIMES_EAGERS_ERROR = 3
+
+
+def defined(source: str, **names: Any) -> Function:
+    """The function `program` of this source. To Dynamo it is a new one each time."""
+    namespace = {"torch": torch, **names}
+    exec(source, namespace)
+    function: Function = namespace["program"]
+    return function
 
 
 @dataclass
@@ -40,12 +48,17 @@ class Trial:
     signed_zeros: bool = False
     # False for results that are random or uninitialised: only their layout is compared.
     values: bool = True
+    # For a function with a code object of its own, whose traces can live beside other trials'.
+    postponed: bool = False
     options: dict[str, Any] = field(default_factory=dict)
     programs: list[CompiledProgram] = field(default_factory=list)
 
     def __post_init__(self) -> None:
-        torch.compiler.reset()
         options = replace(self.bench.options, **self.options)
+        if self.postponed:
+            options = replace(options, target=self.bench.postponed.name)
+        else:
+            torch.compiler.reset()
         backend = Backend(options, self.bench.device, lambda made, _: self.programs.append(made))
         self.compiled = self._compiled_by(backend)
 
@@ -67,6 +80,9 @@ class Trial:
         if not self.programs:
             raise Wrong("no graph was captured")
 
+    def attempt(self, *inputs: Any) -> None:
+        self.observe(self.compiled, inputs)
+
     def traces(self, *inputs: Any) -> bool:
         """Whether torch itself can capture the function."""
         try:
@@ -77,7 +93,8 @@ class Trial:
 
     def observe(self, function: Function, inputs: Sequence[Any]) -> Observed:
         arguments = _copied(inputs)
-        outputs = tree_leaves(function(*arguments))
+        with lean_tracing():
+            outputs = tree_leaves(function(*arguments))
         given = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
         observed: Observed = {"output": outputs, "input": given, "gradient": []}
         roots = [x for x in outputs if isinstance(x, Tensor) and x.requires_grad]

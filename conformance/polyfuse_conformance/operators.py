@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import itertools
 import random
 import zlib
 from collections.abc import Iterator
-from functools import partial
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -15,7 +16,8 @@ from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind
 from polyfuse.core.runtime.compiler import CompiledProgram
 from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong, one_line
-from polyfuse_conformance.eager import Trial
+from polyfuse_conformance.eager import Trial, defined
+from polyfuse_conformance.postponed import Attempt
 from polyfuse_conformance.records import Outcome, Status
 from polyfuse_conformance.torch_private import (
     CompilationError,
@@ -24,6 +26,8 @@ from polyfuse_conformance.torch_private import (
 )
 
 SAMPLES = 3
+_SAMPLES_BUILT_TOGETHER = 64
+_CALL = "def program(first, args, kwargs): return operator(first, *args, **kwargs)"
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool)
 _BEST_FIRST = (Status.VIEW_ONLY, Status.GENERATED, Status.LIBRARY_CALL, Status.FALLBACK)
 _QUICK = {"add/float16", "argmax/int64", "cumsum/float32", "floor_divide/int8", "gather/float32"}
@@ -39,59 +43,94 @@ def cases() -> Iterator[Case]:
             kinds["gradient"] = torch.float32, True
         for kind, (dtype, grad) in kinds.items():
             name = f"{stem}/{kind}"
-            yield Case(f"operators/{name}", partial(_run, name, entry, dtype, grad), name in _QUICK)
+            test = _OperatorTest(name, entry, dtype, grad)
+            yield Case(f"operators/{name}", test.run, name in _QUICK, attempts=test.attempts)
 
 
-def _run(name: str, entry: Any, dtype: torch.dtype, grad: bool, bench: Bench) -> Outcome:
-    bench.require([DType.of(dtype)])
-    if dtype not in entry.supported_dtypes(bench.device.type):
-        raise Untestable(f"torch has no such operator on {bench.device.type}")
-    seed = zlib.crc32(name.encode())
-    torch.manual_seed(seed)
-    samples = list(enumerate(entry.sample_inputs(str(bench.device), dtype, requires_grad=grad)))
-    random.Random(seed).shuffle(samples)
-    outcomes: list[Outcome] = []
-    excuse = "the entry has no samples"
-    for number, sample in samples:
-        if len(outcomes) == SAMPLES and not bench.settings.all_samples:
-            break
+@dataclass(frozen=True)
+class _Sample:
+    """A sample that eager can run."""
+
+    description: str
+    trial: Trial
+    inputs: tuple[Any, ...]
+
+    def attempt(self) -> None:
+        with unseeded_operators():
+            self.trial.attempt(*self.inputs)
+
+    def outcome(self) -> Outcome:
         try:
-            with unseeded_operators():
-                outcomes.append(_run_sample(entry, sample, grad, bench))
-        except Untestable as reason:
-            excuse = str(reason)
+            self.trial.check(*self.inputs)
         except Wrong as wrong:
-            raise Wrong(f"{wrong}\n\nsample {number}: {sample.summary()}") from None
-    if not outcomes:
-        raise Untestable(excuse)
-    return max(outcomes, key=lambda outcome: (_BEST_FIRST.index(outcome.status), outcome.detail))
-
-
-def _run_sample(entry: Any, sample: Any, grad: bool, bench: Bench) -> Outcome:
-    operator = entry.get_op()
-
-    def function(first: Any, args: Any, kwargs: Any) -> Any:
-        return operator(first, *args, **kwargs)
-
-    inputs = sample.input, tuple(sample.args), dict(sample.kwargs)
-    trial = Trial(bench, function, grad, options={"strict": False})
-    before = _generator_state(bench.device)
-    try:
-        trial.observe(function, inputs)
-    except Exception as error:
-        raise Untestable(f"eager raises {one_line(error)}") from None
-    trial.values = before == _generator_state(bench.device) and "empty" not in entry.name
-    try:
-        trial.check(*inputs)
-    except Wrong:
-        if trial.programs:
+            if self.trial.programs:
+                raise Wrong(f"{wrong}\n\n{self.description}") from None
+            return Outcome(Status.FALLBACK, "no graph was captured")
+        except Exception as error:
+            untraced = isinstance(error, (CompilationError, RuntimeError))
+            if untraced and not self.trial.traces(*self.inputs):
+                return Outcome(Status.FALLBACK, f"torch cannot capture it: {one_line(error)}")
+            error.add_note(self.description)
             raise
-        return Outcome(Status.FALLBACK, "no graph was captured")
-    except (CompilationError, RuntimeError) as error:
-        if trial.traces(*inputs):
-            raise
-        return Outcome(Status.FALLBACK, f"torch cannot capture it: {one_line(error)}")
-    return _classified(trial)
+        return _classified(self.trial)
+
+
+class _OperatorTest:
+    """One entry in one type. Its first samples may be traced ahead, with other cases'."""
+
+    def __init__(self, name: str, entry: Any, dtype: torch.dtype, grad: bool) -> None:
+        self._name, self._entry, self._dtype, self._grad = name, entry, dtype, grad
+        self._begun: tuple[Bench, list[_Sample], Iterator[_Sample]] | None = None
+        self._excuse = "the entry has no samples"
+
+    def attempts(self, bench: Bench) -> list[Attempt]:
+        rest = self._samples(bench)
+        first = list(itertools.islice(rest, SAMPLES))
+        self._begun = bench, first, rest
+        return [sample.attempt for sample in first]
+
+    def run(self, bench: Bench) -> Outcome:
+        begun, self._begun = self._begun, None
+        _, ready, rest = begun if begun and begun[0] is bench else (None, [], self._samples(bench))
+        outcomes: list[Outcome] = []
+        while ready := ready or self._rehearsed(bench, rest, len(outcomes)):
+            try:
+                with unseeded_operators():
+                    outcomes.append(ready.pop(0).outcome())
+            except Untestable as reason:
+                self._excuse = str(reason)
+        if not outcomes:
+            raise Untestable(self._excuse)
+        return max(outcomes, key=lambda x: (_BEST_FIRST.index(x.status), x.detail))
+
+    def _rehearsed(self, bench: Bench, rest: Iterator[_Sample], done: int) -> list[_Sample]:
+        count = _SAMPLES_BUILT_TOGETHER if bench.settings.all_samples else SAMPLES - done
+        samples = list(itertools.islice(rest, count))
+        bench.postponed.rehearse(sample.attempt for sample in samples)
+        return samples
+
+    def _samples(self, bench: Bench) -> Iterator[_Sample]:
+        entry, dtype, seed = self._entry, self._dtype, zlib.crc32(self._name.encode())
+        bench.require([DType.of(dtype)])
+        if dtype not in entry.supported_dtypes(bench.device.type):
+            raise Untestable(f"torch has no such operator on {bench.device.type}")
+        torch.manual_seed(seed)
+        given = entry.sample_inputs(str(bench.device), dtype, requires_grad=self._grad)
+        samples = list(enumerate(given))
+        random.Random(seed).shuffle(samples)
+        for number, sample in samples:
+            function = defined(_CALL, operator=entry.get_op())
+            inputs = sample.input, tuple(sample.args), dict(sample.kwargs)
+            trial = Trial(bench, function, self._grad, postponed=True, options={"strict": False})
+            before = _generator_state(bench.device)
+            try:
+                with unseeded_operators():
+                    trial.observe(function, inputs)
+            except Exception as error:
+                self._excuse = f"eager raises {one_line(error)}"
+                continue
+            trial.values = before == _generator_state(bench.device) and "empty" not in entry.name
+            yield _Sample(f"sample {number}: {sample.summary()}", trial, inputs)
 
 
 def _generator_state(device: torch.device) -> bytes:
@@ -107,9 +146,6 @@ def _with_subprograms(compiled: CompiledProgram) -> Iterator[CompiledProgram]:
 
 def _classified(trial: Trial) -> Outcome:
     programs = [inner for outer in trial.programs for inner in _with_subprograms(outer)]
-    for failure in (kernel.built.failure for program in programs for kernel in program.kernels):
-        if failure is not None:
-            raise Wrong(f"a kernel failed to build: {failure}")
     steps = [step for compiled in programs for step in compiled.program.steps]
     calls = [step for step in steps if isinstance(step, Call)]
     if fallbacks := {f"{c.op}: {c.reason}" for c in calls if c.kind is CallKind.FALLBACK}:

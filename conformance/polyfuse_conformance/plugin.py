@@ -15,8 +15,9 @@ import pytest
 from polyfuse_conformance import waivers
 from polyfuse_conformance.records import PASSES, Outcome, Settings, Status, must_pass
 from polyfuse_conformance.report import Result
-from polyfuse_conformance.worker import BATCH, Worker
+from polyfuse_conformance.worker import Worker
 
+BATCH = 32
 PLAN_FILE = "cases"
 RESULT_PROPERTY = "conformance"
 # A worker that has already been started, if the items run in the process that made the plan.
@@ -27,6 +28,13 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
     return Plan.from_parent(parent, path=file_path) if file_path.name == PLAN_FILE else None
 
 
+def _batches(names: list[str]) -> Iterator[list[str]]:
+    """Cases to build together. A fixed program resets Dynamo, so it is kept from random ones."""
+    for _, alike in itertools.groupby(names, lambda x: (x.split("/")[0], "/random/" in x)):
+        while batch := list(itertools.islice(alike, BATCH)):
+            yield batch
+
+
 class Plan(pytest.File):
     def collect(self) -> Iterator[pytest.Item]:
         plan = json.loads(self.path.read_text())
@@ -34,15 +42,19 @@ class Plan(pytest.File):
         self.waivers, self.required = waivers.load(self.settings.waivers), must_pass()
         self.worker = self.config.stash.get(STARTED_WORKER, None) or Worker(self.settings)
         self.config.add_cleanup(self.worker.close)
-        self._positions: dict[str, int] = {}
-        for name in plan["names"]:
-            yield CaseItem.from_parent(self, name=name)
+        self._selected: set[str] = set()
+        for number, batch in enumerate(_batches(plan["names"])):
+            for position, name in enumerate(batch):
+                item = CaseItem.from_parent(self, name=name)
+                item.upcoming = batch[position + 1 :]
+                # A batch is built by one process, which must then be the one to run it.
+                item.add_marker(pytest.mark.xdist_group(str(number)))
+                yield item
 
-    def result(self, name: str) -> Result:
-        items, start = self.session.items, time.monotonic()
-        self._positions = self._positions or {item.name: n for n, item in enumerate(items)}
-        following = self._positions[name] + 1
-        upcoming = [item.name for item in itertools.islice(items, following, following + BATCH - 1)]
+    def result(self, name: str, following: list[str]) -> Result:
+        start = time.monotonic()
+        self._selected = self._selected or {item.name for item in self.session.items}
+        upcoming = [other for other in following if other in self._selected]
         outcome = self.worker.run(name, upcoming)
         if name in self.required and outcome.status is Status.FALLBACK:
             outcome = Outcome(Status.FAILED, f"a must-pass case fell back: {outcome.detail}")
@@ -52,9 +64,11 @@ class Plan(pytest.File):
 
 
 class CaseItem(pytest.Item):
+    upcoming: list[str]
+
     def runtest(self) -> None:
         assert isinstance(self.parent, Plan)
-        result = self.parent.result(self.name)
+        result = self.parent.result(self.name, self.upcoming)
         fields = json.dumps([self.name, asdict(result)])
         self.user_properties.append((RESULT_PROPERTY, fields))
         if result.status is Status.FAILED:

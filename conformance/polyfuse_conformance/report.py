@@ -7,6 +7,7 @@ import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
+from fnmatch import fnmatchcase
 from importlib import resources
 from pathlib import Path
 from typing import Any
@@ -69,6 +70,12 @@ class Report:
         waived = any(result.status is Status.WAIVED for result in self.results.values())
         return "conforms, with waivers" if waived else "conforms"
 
+    @property
+    def coverage(self) -> str:
+        names = [name for name in self.results if fnmatchcase(name, "operators/*/float32")]
+        compiled = sum(self.results[name].status in PASSES for name in names)
+        return f"{compiled} of {len(names)} float32 operators ran with no fallback" * bool(names)
+
     def counts(self) -> dict[str, dict[str, int]]:
         """For each level that ran, how many cases have each status."""
         found = Counter((name.split("/")[0], x.status) for name, x in self.results.items())
@@ -78,6 +85,8 @@ class Report:
     def summary(self) -> Iterator[str]:
         for level, row in self.counts().items():
             yield f"{level}: {', '.join(f'{count} {status}' for status, count in row.items())}"
+        if coverage := self.coverage:
+            yield coverage
         facts = self.environment
         yield f"{facts.get('target')} ({facts.get('runs')}): {self.verdict}"
 

@@ -7,10 +7,32 @@ from collections.abc import Callable, Iterator
 from typing import Any
 from unittest import mock
 
+from torch._dynamo import config, guards, symbolic_convert
 from torch._dynamo.exc import TorchDynamoException as CompilationError
 from torch.utils._pytree import tree_leaves, tree_map
 
-__all__ = ["CompilationError", "operator_database", "tree_leaves", "tree_map", "unseeded_operators"]
+__all__ = [
+    "CompilationError",
+    "lean_tracing",
+    "operator_database",
+    "tree_leaves",
+    "tree_map",
+    "unseeded_operators",
+]
+
+
+@contextlib.contextmanager
+def lean_tracing() -> Iterator[None]:
+    """Spare Dynamo work that changes no result, and for one operator takes longer than the trace.
+
+    It would collect garbage, flush the caches to time its guards, and read whole files for names.
+    """
+    with (
+        config.patch(run_gc_after_compile=False),
+        mock.patch.object(guards, "profile_guard_manager", lambda *_: 0.0, create=True),
+        mock.patch.object(symbolic_convert, "get_funcname", lambda *_: None, create=True),
+    ):
+        yield
 
 
 def operator_database() -> list[Any]:

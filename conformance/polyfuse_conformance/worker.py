@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import faulthandler
+import gc
 import multiprocessing
 import os
 import signal
@@ -17,11 +18,11 @@ from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.runtime.children import Child
 from polyfuse_conformance.records import Outcome, Settings, Status
 
-BATCH = 64
 # Dynamo and loaded kernels keep memory that only a new process gives back.
 _CASES_FOR_ONE_PROCESS = 2000
 _STARTING_SECONDS = 600.0
 _OUTPUT_KEPT = 3000
+_OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
 class _Died(PolyfuseError):
@@ -45,9 +46,9 @@ class Worker:
 
     def run(self, name: str, upcoming: Sequence[str] = ()) -> Outcome:
         self._served += 1
-        if self._served % _CASES_FOR_ONE_PROCESS == 0:
-            self.close()
         if name not in self._built and name not in self._built_alone:
+            if self._served > _CASES_FOR_ONE_PROCESS:
+                self.close()
             batch = [name, *upcoming]
             try:
                 self._ask(self._settings.timeout * 4, "build", batch)
@@ -66,6 +67,7 @@ class Worker:
                 part.close()
         self._running = None
         self._built.clear()
+        self._served = 0
 
     def _start(self) -> tuple[Child, Connection]:
         ours, theirs = multiprocessing.Pipe()
@@ -115,6 +117,8 @@ def _serve(connection: Connection) -> None:
     (settings,) = connection.recv()
     with bench.opened(settings) as tested:
         cases = {case.name: case for case in catalogue.cases(settings)}
+        gc.freeze()  # Or each collection walks all of torch and its operator database.
+        gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         connection.send("")
         while True:
             answer: Any = None

@@ -58,7 +58,7 @@ def run(arguments: argparse.Namespace) -> int:
     given = {name: getattr(arguments, name) for name in same.split()}
     for_pytest = ["-x"] * arguments.x + ["-vv"] * arguments.v
     for_pytest += [f"-k={arguments.k}"] if arguments.k else []
-    for_pytest += [f"-n={arguments.n}"] if arguments.n else []
+    for_pytest += [f"-n={arguments.n}", "--dist=loadgroup"] if arguments.n else []
     return session.conform(records.Settings(cases=tuple(arguments.case or ()), **given), for_pytest)
 
 

@@ -7,14 +7,15 @@ from __future__ import annotations
 
 import random
 from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong, one_line
-from polyfuse_conformance.eager import Function, Trial
+from polyfuse_conformance.eager import Trial, defined
+from polyfuse_conformance.postponed import Attempt
 from polyfuse_conformance.records import Settings
 from polyfuse_conformance.shrinking import shrink
 
@@ -57,47 +58,67 @@ _MUTATIONS = (
 
 def cases(settings: Settings) -> Iterator[Case]:
     for seed in settings.seeds("programs/random/", settings.graphs):
-        yield Case(f"programs/random/{seed}", partial(_run, seed), seed < _QUICK_SEEDS)
+        test = _GraphTest(seed)
+        yield Case(f"programs/random/{seed}", test.run, seed < _QUICK_SEEDS, attempts=test.attempts)
 
 
-def _function(source: str) -> Function:
-    namespace: dict[str, Any] = {"torch": torch}
-    exec(source, namespace)
-    function: Function = namespace["program"]
-    return function
+@dataclass(frozen=True)
+class _Graph:
+    source: str
+    inputs: list[Tensor]
+    trial: Trial
 
-
-def _run(seed: int, bench: Bench) -> None:
-    chooser = random.Random(seed)
-    inputs = _inputs(chooser)
-    source, dynamic = _Writer(chooser, inputs).source(), chooser.random() < 0.2
-    inputs = [x.to(bench.device) for x in inputs]
-
-    def failure(text: str) -> str | None:
-        trial = Trial(bench, _function(text), dynamic=dynamic, exact=True)
+    def failure(self) -> str | None:
         try:
-            trial.check(*inputs)
+            self.trial.check(*self.inputs)
         except Wrong as wrong:
-            return str(wrong) if trial.programs else None
+            return str(wrong) if self.trial.programs else None
         except Untestable:
             raise
         except Exception as error:
-            if not trial.traces(*inputs):
+            if not self.trial.traces(*self.inputs):
                 raise Untestable(f"torch cannot capture it: {one_line(error)}") from None
             return one_line(error)
         return None
 
-    def still_fails(text: str) -> bool:
+    def rewritten(self, source: str) -> _Graph:
+        trial = replace(self.trial, function=defined(source), programs=[])
+        return _Graph(source, self.inputs, trial)
+
+    def fails_as(self, source: str) -> bool:
         try:
-            _function(text)(*(x.cpu().clone() for x in inputs))
-            return failure(text) is not None
+            defined(source)(*(x.cpu().clone() for x in self.inputs))
+            return self.rewritten(source).failure() is not None
         except Exception:
             return False
 
-    if (first := failure(source)) is not None:
-        small = shrink(source, still_fails, bench.settings.timeout / 10)
-        given = [f"{x.dtype}{list(x.shape)} strides {list(x.stride())}" for x in inputs]
-        raise Wrong(f"{failure(small) or first}\n\n{small}\n\ninputs: {given}, dynamic: {dynamic}")
+
+class _GraphTest:
+    def __init__(self, seed: int) -> None:
+        self._seed = seed
+        self._begun: _Graph | None = None
+
+    def attempts(self, bench: Bench) -> list[Attempt]:
+        graph = self._begun = self._graph(bench)
+        return [partial(graph.trial.attempt, *graph.inputs)]
+
+    def run(self, bench: Bench) -> None:
+        if self._begun is None or self._begun.trial.bench is not bench:
+            bench.postponed.rehearse(self.attempts(bench))
+        graph, self._begun = self._begun, None
+        assert graph is not None
+        if (first := graph.failure()) is not None:
+            small = shrink(graph.source, graph.fails_as, bench.settings.timeout / 10)
+            given = [f"{x.dtype}{list(x.shape)} strides {list(x.stride())}" for x in graph.inputs]
+            facts = f"inputs: {given}, dynamic: {graph.trial.dynamic}"
+            raise Wrong(f"{graph.rewritten(small).failure() or first}\n\n{small}\n\n{facts}")
+
+    def _graph(self, bench: Bench) -> _Graph:
+        chooser = random.Random(self._seed)
+        inputs = _inputs(chooser)
+        source, dynamic = _Writer(chooser, inputs).source(), chooser.random() < 0.2
+        trial = Trial(bench, defined(source), dynamic=dynamic, exact=True, postponed=True)
+        return _Graph(source, [x.to(bench.device) for x in inputs], trial)
 
 
 def _inputs(chooser: random.Random) -> list[Tensor]:
