@@ -1,0 +1,67 @@
+"""Joining an executable to the live objects that it runs with."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from polyfuse.core.ir.program import Call, Program
+from polyfuse.core.options import Options
+from polyfuse.core.passes.record_faults import FaultSite
+from polyfuse.core.runtime.executable import Executable
+from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
+from polyfuse.core.runtime.host_code import Bindings, host_function
+from polyfuse.core.target.interface import Launcher, Runner, Target
+
+
+class Linker:
+    """What all the functions that are made of one program share, its fault record above all."""
+
+    def __init__(
+        self, target: Target, options: Options, sites: Sequence[FaultSite], constants: Sequence[Any]
+    ) -> None:
+        self.sites = sites
+        self._target, self._checked, self._constants = target, options.checked, constants
+        self._asynchronous = target.capabilities().asynchronous
+        self._fault_record: Callable[[], FaultRecord] | None = None
+        if sites and self._asynchronous:
+            shared = FaultRecord(sites, target)
+            self._fault_record = lambda: shared
+        elif sites:
+            own = RecordForEachThread(sites, target)
+            self._fault_record = lambda: own.record
+
+    def function(
+        self,
+        executable: Executable,
+        launchers: Sequence[Launcher],
+        replacements: Mapping[Call, Launcher],
+        subprogram: Callable[[Program], Runner],
+        general: Runner,
+    ) -> Runner:
+        bindings = Bindings(
+            self._target,
+            launchers,
+            replacements,
+            self._constants,
+            subprogram,
+            general,
+            self._fault_record,
+            polls_faults=not self._asynchronous,
+        )
+        return host_function(executable, bindings)
+
+    def reporting_faults(self, run: Runner) -> Runner:
+        """On an asynchronous device, raise what is known by the end of a call."""
+        if self._fault_record is None or not self._asynchronous:
+            return run
+        record = self._fault_record()
+        report = record.settle if self._checked else record.poll
+
+        def reporting(inputs: list[Any]) -> Sequence[Any]:
+            record.poll()
+            outputs = run(inputs)
+            report()
+            return outputs
+
+        return reporting
