@@ -16,7 +16,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CASES := tests/cases/replay.py tests/cases/open_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
-.PHONY: demo setup test test-slow test-gpu test-xpu test-intel-gpu lint bench bench-gpu bench-xpu
+.PHONY: demo setup test test-slow test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -52,6 +52,9 @@ lint: setup
 	$(BIN)/ruff check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+models: setup
+	$(BIN)/python benchmarks/real_programs.py $(ARGS)
 
 bench: setup
 	$(RACE) kernels eager inductor polyfuse $(ARGS)

@@ -59,6 +59,8 @@ def compile(
 
 def compile_with(model: Function, settings: Settings, watcher: Watcher | None = None) -> Function:
     model, _ = uncompiled(model)
+    if isinstance(model, torch.export.ExportedProgram):
+        model = model.module()
     if not isinstance(model, nn.Module):
         if isinstance(model, type) or not callable(model):
             raise TypeError(f"Polyfuse compiles a module or a function, not {model!r}")

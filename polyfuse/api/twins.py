@@ -56,6 +56,9 @@ def _derive(base: type[nn.Module]) -> type[nn.Module]:
         "__deepcopy__": _deepcopy,
         "forward": _Forward(base),
     }
+    if hasattr(base, "get_compiled_call"):
+        # On a GPU, transformers' `generate` would hand the model to another compiler with this.
+        members["get_compiled_call"] = lambda self, *_, **__: self.__call__
     return types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(members))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
@@ -10,7 +11,6 @@ from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
@@ -18,6 +18,7 @@ from polyfuse.core.capture import entry, nodes
 from polyfuse.core.capture.attention import densify_masks
 from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
 from polyfuse.core.capture.overlap import guard_overlap
+from polyfuse.core.capture.partition import partition
 from polyfuse.core.capture.translate import Translator
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
@@ -76,7 +77,7 @@ class Backend:
             inference_compiler=compile_as("inference"),
             fw_compiler=compile_as("forward"),
             bw_compiler=compile_as("backward"),
-            partition_fn=min_cut_rematerialization_partition,
+            partition_fn=functools.partial(partition, self.options),
             decompositions=decomposition_table(self.options),
             keep_inference_input_mutations=True,
         )

@@ -47,8 +47,7 @@ class Caller:
 
     def declined(self, node: Node, reason: str) -> Any:
         """A node with no lowering: a library call if it is on that list, else a fallback."""
-        with_effects = node.target is torch.ops.higher_order.with_effects
-        target = node.args[1] if with_effects else node.target
+        target = nodes.wrapped_operator(node) or node.target
         listed = getattr(target, "overloadpacket", None) in LIBRARY_OPERATORS
         asked_for = self._graph.options.eager_random and nodes.is_random(target)
         if listed or asked_for or _is_collective(node):
@@ -235,4 +234,4 @@ def _is_collective(node: Node) -> bool:
 def _has_effects(node: Node) -> bool:
     if node.target in _ASSERTIONS or _is_collective(node) or nodes.written_arguments(node):
         return True
-    return nodes.is_random(node.target) or node.target is torch.ops.higher_order.with_effects
+    return nodes.is_random(node.target) or nodes.wrapped_operator(node) is not None

@@ -24,12 +24,14 @@ from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
 from torch._dynamo import config, convert_frame, eval_frame, pgo, utils
 from torch._dynamo.exc import BackendCompilerFailed
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
+from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils import _pytree
 
 from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
 
 Function = Callable[..., Any]
+_ARGUMENT_DEPTH = 3  # a frame's variables, `**kwargs`, and a batch that is a dict
 _NO_LIMIT = 1 << 30
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 
@@ -76,6 +78,9 @@ def traced(
     def call(*args: Any, **kwargs: Any) -> Any:
         prior = set_eval_frame(None)
         try:
+            if forward_ad._current_level >= 0:
+                _report_tangents(tracing)
+                return function(*args, **kwargs)
             stance = eval_frame._stance
             if stance.stance == "default" and stance.backend is None:
                 if not (is_compiling() or is_jit_tracing() or is_fx_symbolic_tracing()):
@@ -96,17 +101,30 @@ def traced(
     return call
 
 
-def named_tensors(name: str, value: Any) -> Iterator[tuple[str, torch.Tensor]]:
+def named_tensors(name: str, value: Any, depth: int = 16) -> Iterator[tuple[str, torch.Tensor]]:
     """The tensors in a nest of containers, each with the expression that reaches it."""
     if isinstance(value, torch.Tensor):
         yield name, value
+    elif depth == 0:  # A container may hold itself.
+        return
     elif isinstance(value, dict):
         for key, item in value.items():
-            yield from named_tensors(f"{name}[{key!r}]", item)
+            yield from named_tensors(f"{name}[{key!r}]", item, depth - 1)
     elif not _pytree.tree_is_leaf(value):
         parts = value if isinstance(value, (list, tuple)) else _pytree.tree_leaves(value)
         for position, item in enumerate(parts):
-            yield from named_tensors(f"{name}[{position}]", item)
+            yield from named_tensors(f"{name}[{position}]", item, depth - 1)
+
+
+def _report_tangents(tracing: Tracing) -> None:
+    """Dynamo does not notice dual tensors, and compiled code would drop their tangents."""
+    message = (
+        "under forward-mode differentiation, a compiled function {} in eager PyTorch; "
+        "compile a function that calls torch.func.jvp instead"
+    )
+    if tracing.strict or tracing.fullgraph:
+        raise FallbackError(message.format("would run"))
+    warnings.warn(message.format("runs"), PolyfuseWarning, stacklevel=3)
 
 
 class _NotCompiledYet(BaseException):
@@ -136,6 +154,7 @@ class _Converter:
         if self._versions[code] >= config.recompile_limit:
             return self._give_up(code)
         with convert_frame.compile_lock, self._own_state(), self._listening(code):
+            self._expect_more_shapes(frame)
             try:
                 result: ConvertFrameReturn = self._convert(frame, *state)
             except BackendCompilerFailed as error:
@@ -144,6 +163,21 @@ class _Converter:
                 raise
         self._versions[code] += result.guarded_code is not None
         return result
+
+    def _expect_more_shapes(self, frame: Any) -> None:
+        """A matrix of tokens, or its mask, that changes in one dimension will in the other too.
+
+        Dynamo would wait to see that happen, and compile once more.
+        """
+        code = frame.f_code
+        for known, state in self._sizes_seen.items():
+            if (known.name, known.firstlineno) != (code.co_name, code.co_firstlineno):
+                continue
+            for name, tensor in named_tensors("L", dict(frame.f_locals), _ARGUMENT_DEPTH):
+                seen = state.automatic_dynamic.get(name)
+                if seen and not tensor.is_floating_point() and isinstance(seen.size, tuple):
+                    if len(seen.size) == tensor.dim() == 2 and seen.size != tensor.shape:
+                        seen.size = (pgo.auto_dynamic,) * 2
 
     def _give_up(self, code: types.CodeType) -> ConvertFrameReturn:
         message = (
@@ -164,6 +198,8 @@ class _Converter:
         changes: dict[str, Any] = {
             "recompile_limit": _NO_LIMIT,
             "accumulated_recompile_limit": _NO_LIMIT,
+            # Dynamo would ignore a hook that is added to a submodule after the first call.
+            "skip_nnmodule_hook_guards": False,
         }
         if (dynamic := self._tracing.dynamic) is not None:
             changes |= {

@@ -21,6 +21,12 @@ _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
 _MODULE_ROOT = re.compile(r"^[LG]\[['\"][^'\"]*['\"]\](\[0\])?\.?|^self\.")
 _MODULE_ITEM = re.compile(r"(?:\._modules)?\[['\"]?([^'\"\]]*)['\"]?\]|\._modules(?=\.)")
+_WRAPPERS = {
+    "with_effects": 1,
+    "run_and_save_rng_state": 0,
+    "run_with_rng_state": 1,
+    "graphsafe_run_with_rng_state": 0,
+}
 _PARTIAL_UPDATES = {aten.slice_scatter, aten.select_scatter, aten.diagonal_scatter}
 _INDEXED_UPDATES = {aten.index_put, aten.index_copy, aten.index_add, aten.scatter, aten.scatter_add}
 
@@ -121,6 +127,14 @@ def is_pure(node: Node) -> bool:
 
 def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def wrapped_operator(node: Node) -> Any:
+    """The operator inside a node that only threads an effect or a generator's state through it."""
+    if not isinstance(node.target, torch._ops.HigherOrderOperator):
+        return None
+    position = _WRAPPERS.get(node.target.name())
+    return None if position is None else node.args[position]
 
 
 def input_updates(graph: torch.fx.Graph) -> set[Node]:

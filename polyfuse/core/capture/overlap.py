@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import install_guard
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 # With more tensors than this, a module's own are taken to stay apart, to keep each call cheap.
 _FEW_TENSORS = 32
@@ -27,7 +27,7 @@ def guard_overlap(module: GraphModule, inputs: Sequence[Any], mutated: Collectio
         for position, (node, value) in enumerate(zip(placeholders, inputs, strict=False))
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
         if (source := getattr(node, "_dynamo_source", None)) is not None
-        if _name(source).startswith(("L[", "G["))
+        if _name(source).startswith(("L[", "G[")) and not _is_number(node)
     ]
     if len(watched) > _FEW_TENSORS:
         watched = [(position, source) for position, source in watched if not _is_state(source)]
@@ -49,6 +49,11 @@ def _add_guard(builder: Any, guard: Any, code: str, holds: Any) -> None:
 
 def _name(source: Any) -> str:
     return str(source.name() if callable(source.name) else source.name)
+
+
+def _is_number(placeholder: Node) -> bool:
+    """A Python float that changes between calls is a tensor to the graph, but not to a guard."""
+    return bool(getattr(placeholder.meta.get("grapharg"), "pass_arg_as_tensor", False))
 
 
 def _is_state(source: Any) -> bool:

@@ -13,6 +13,7 @@ from torch.fx.node import map_arg
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.calls import Caller
+from polyfuse.core.capture.masks import settle_count
 from polyfuse.core.capture.memory import AliasKeeper
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.capture.sizes import SizeTable
@@ -26,6 +27,7 @@ from polyfuse.core.lowering.tensor import Spec, Tensor
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
 
+_CONTAINERS = (list, tuple, dict)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _WITHOUT_EFFECT = {
     aten.sym_constrain_range.default,
@@ -136,7 +138,7 @@ class Translator:
         return self.constant(value)
 
     def _call(self, node: Node) -> Any:
-        if node.target is operator.getitem and isinstance(self.values[node.args[0]], (list, dict)):
+        if node.target is operator.getitem and isinstance(self.values[node.args[0]], _CONTAINERS):
             return self.values[node.args[0]][node.args[1]]
         if node.target in _WITHOUT_EFFECT:
             return None
@@ -147,6 +149,8 @@ class Translator:
             return self._caller.number(node)
         if (special := self._caller.special(node)) is not None:
             return special(node)
+        if settle_count(self, node):
+            self.graph.operator = self._describe(node)
         mark = len(self.graph.steps)
         try:
             return self.aliases.lower(node) or self._lower(node)
@@ -161,7 +165,7 @@ class Translator:
     def _describe(self, node: Node) -> Operator:
         results = nodes.example_leaves(node)
         wanted = [True] * len(results)
-        if isinstance(example(node), (list, tuple)):
+        if isinstance(example(node), (list, tuple)) and len(example(node)) == len(results):
             if all(user.target is operator.getitem for user in node.users):
                 taken = {user.args[1] for user in node.users if user.users}
                 wanted = [position in taken for position in range(len(results))]

@@ -54,6 +54,15 @@ class Call:
     origin: Origin | None = None
 
     @property
+    def is_collective(self) -> bool:
+        return self.op.startswith(("_c10d_functional", "_dtensor"))
+
+    @property
+    def is_wait(self) -> bool:
+        """Whether it waits for a collective, whose results are not ready before that."""
+        return self.op == "_c10d_functional.wait_tensor.default"
+
+    @property
     def may_keep_operands(self) -> bool:
         """Whether a result may be a view of an argument, or the operator may use one later."""
         if self.kind is CallKind.LIBRARY:

@@ -11,6 +11,7 @@ from polyfuse.core.lowering import (  # noqa: F401
     interpolation,
     library,
     losses,
+    masks,
     norms,
     padding,
     pooling,

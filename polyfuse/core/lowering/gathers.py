@@ -20,6 +20,7 @@ from polyfuse.core.lowering.common import (
     result,
 )
 from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.masks import mask_as_indices
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -126,12 +127,12 @@ class Selection:
     def __init__(self, graph: Graph, x: Tensor, indices: IndexList, check: bool = True) -> None:
         given = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
         if any(is_mask(tensor) for tensor in given.values()):
-            raise Unsupported("how many elements a mask selects depends on the data")
+            raise Unsupported("a mask is used together with other indices")
         self._positions = {
             dim: Positions(tensor, x.shape[dim], wraps=True) for dim, tensor in given.items()
         }
         self._rank = x.rank
-        joint = _broadcast([tensor.shape for tensor in given.values()])
+        joint = broadcast_shape([tensor.shape for tensor in given.values()])
         # The indices' own dimensions take their place if they are adjacent, and else come first.
         first = min(given) if max(given) - min(given) + 1 == len(given) else 0
         self._joint = slice(first, first + len(joint))
@@ -156,15 +157,24 @@ class Selection:
         return source, valid
 
 
-def _broadcast(shapes: Sequence[Point]) -> Point:
+def broadcast_shape(shapes: Sequence[Point]) -> Point:
     rank = max(map(len, shapes))
     columns = zip(*[(ONE,) * (rank - len(shape)) + shape for shape in shapes], strict=True)
     return tuple([next((n for n in column if n != 1), ONE) for column in columns])
 
 
 def _index(check: bool, graph: Graph, x: Tensor, indices: IndexList) -> Tensor:
+    (first, mask), *others = [(dim, t) for dim, t in enumerate(indices) if t is not None]
+    if is_mask(mask) and not others:
+        indices, check = mask_as_indices(graph, mask, first, graph.result.shape[first]), False
     selection = Selection(graph, x, indices, check)
     return result(graph, lambda at: gathered(x, *selection.at(at)))
+
+
+@lowers(aten.masked_select.default)
+def masked_select(graph: Graph, x: Tensor, mask: Tensor) -> Tensor:
+    shape = broadcast_shape([x.shape, mask.shape]) or (ONE,)
+    return _index(False, graph, x.broadcast_to(shape), [mask.broadcast_to(shape)])
 
 
 lowers(aten.index.Tensor)(partial(_index, True))

@@ -8,6 +8,8 @@ from functools import partial
 from itertools import count
 from typing import Any
 
+import torch
+
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import as_index, dot, row_major
@@ -18,9 +20,10 @@ from polyfuse.core.lowering.common import Int, aten, position_type, result
 from polyfuse.core.lowering.elementwise import Operand, read
 from polyfuse.core.lowering.functions import cos, exp, log, log1p, sqrt, tan
 from polyfuse.core.lowering.graph import Graph, Scalar
-from polyfuse.core.lowering.registry import Unsupported, lowers
+from polyfuse.core.lowering.registry import Unsupported, lowering_of, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
+SEED_RANGE = -(2**63), 2**63 - 1
 _MULTIPLIER, _KEY_STEP, _ROUNDS = 0xD256D193, 0x9E3779B9, 10
 # Draws lie this far apart in the counter's upper word, which leaves each 2**44 elements.
 _DRAW_SPACING = 1 << 12
@@ -47,8 +50,7 @@ class _Draw:
             raise Unsupported("it draws from a generator of its own")
         if "seed" not in graph.shared:
             seed = graph.empty([1], DType.I64)
-            bounds = DType.I64.lowest, DType.I64.highest
-            graph.library("aten.randint.low_out", [*bounds, [1]], out=seed, ordered=True)
+            graph.library("aten.randint.low_out", [*SEED_RANGE, [1]], out=seed, ordered=True)
             graph.shared["seed"] = Tensor.of(seed), count(0, _DRAW_SPACING)
         self._seed, offsets = graph.shared["seed"]
         self._offset, spec = next(offsets), graph.result
@@ -85,6 +87,29 @@ class _Draw:
         first, second = self.words(at)
         radius = sqrt(-2 * log(_fraction(first, 31, dtype) + 2.0**-32))
         return radius * cos(_fraction(second, 31, dtype) * (2 * math.pi))
+
+
+def with_seed(seed: torch.Tensor, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    """A random operator that draws by `seed` alone. This body runs only where it is not lowered."""
+    device, on_host = seed.device, seed.device.type == "cpu"
+    with torch.random.fork_rng([] if on_host else [device], device_type=device.type):
+        state = torch.Generator(device).manual_seed(int(seed)).get_state()
+        if on_host:
+            torch.set_rng_state(state)
+        else:
+            torch.get_device_module(device).set_rng_state(state, device)
+        return operator(*args, **kwargs)
+
+
+@lowers(with_seed)
+def _with_seed(graph: Graph, seed: Tensor, operator: Any, *args: Any, **kwargs: Any) -> Any:
+    lowering, usual = lowering_of(operator), graph.shared
+    assert lowering is not None
+    graph.shared = {"seed": (seed, count(0, _DRAW_SPACING))}
+    try:
+        return lowering(graph, *args, **kwargs)
+    finally:
+        graph.shared = usual
 
 
 def _fraction(word: Value, digits: int, dtype: DType) -> Value:

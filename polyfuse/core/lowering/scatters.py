@@ -36,6 +36,7 @@ from polyfuse.core.lowering.gathers import (
     occupied,
 )
 from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.masks import mask_as_indices
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.scans import running_total
 from polyfuse.core.lowering.tensor import Point, Tensor
@@ -202,7 +203,8 @@ def _put_where(
     end = first + mask.rank
     after = x.rank - end
     if values.rank > after and values.shape[-after - 1] != 1:
-        raise Unsupported("how many elements a mask selects depends on the data")
+        indices = mask_as_indices(graph, mask, first, values.shape[-after - 1])
+        return _index_put(False, graph, x, indices, values, accumulate)
 
     def element(at: Point) -> Value:
         source = (*[ONE] * values.rank, *at[:first], ONE, *at[end:])

@@ -13,6 +13,7 @@ from polyfuse.core.passes.fuse import fuse
 from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
+from polyfuse.core.passes.overlap_collectives import overlap_collectives
 from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
 from polyfuse.core.passes.remove_copies import remove_copies
 from polyfuse.core.passes.remove_dead import remove_dead
@@ -37,6 +38,7 @@ PIPELINE: tuple[Pass, ...] = (
     remove_copies,
     unroll_pieces,
     batch_kernels,
+    overlap_collectives,
     reuse_in_place,
     prove_bounds,
 )

@@ -317,8 +317,10 @@ class _Writer:
             if isinstance(result, Size) and result.low is not None:
                 name, fail = self._atom(result), self._object(_too_small)
                 self.lines.append(f"if {name} < {result.low}: {fail}({name}, {result.low})")
+        # A copy of a collective's result would be taken too early. That of its wait is checked.
+        pending = step.is_collective and not step.is_wait
         for result in step.results:
-            if isinstance(result, Buffer):
+            if isinstance(result, Buffer) and (not pending or result in self._addressed):
                 self._conform(result, step)
 
     def _conform(self, result: Buffer, step: Call) -> None:

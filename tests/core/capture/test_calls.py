@@ -127,7 +127,7 @@ def test_sizes_that_depend_on_the_data():
         count = (x > 1).sum().item()
         return kept.exp().sum(), kept * 2, torch.ones(count) * x.max().item()
 
-    fast, programs = compiled(program, strict=False)
+    fast, programs = compiled(program)
     for x in (torch.randn(20), -torch.ones(20), torch.arange(20.0) / 9):
         torch.testing.assert_close(fast(x), program(x))
     assert len(programs) == 1

@@ -6,6 +6,7 @@ import pytest
 import support
 import torch
 import torch.nn.functional as F
+from torch.utils.checkpoint import checkpoint
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
@@ -13,7 +14,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Program
 from polyfuse.core.ir.scalar import load
-from polyfuse.core.lowering.random import philox
+from polyfuse.core.lowering.random import philox, with_seed
 
 COUNT = 20_000
 
@@ -101,3 +102,39 @@ def test_eager_random_gives_eagers_very_numbers():
         torch.manual_seed(1)
         draws.append(run(torch.zeros(5)))
     assert torch.equal(*draws)
+
+
+def checkpointed_noise(x):
+    def block(x):
+        return F.dropout(x, 0.5) * torch.rand_like(x) * F.dropout(x.detach(), 0.5)
+
+    return checkpoint(block, x, use_reentrant=False)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_a_checkpoint_saves_only_seeds_and_draws_the_same_again(dynamic):
+    fast, programs = support.compiled(checkpointed_noise, dynamic=dynamic)
+    x = torch.ones(COUNT, requires_grad=True)
+    first, y = fast(x), fast(x)
+    y.sum().backward()
+    assert torch.equal(x.grad, y) and not torch.equal(first, y)
+    assert (y != 0).float().mean() == pytest.approx(0.25, abs=0.015)
+    saved = [b for b in programs[0].program.outputs[1:] if getattr(b, "role", 0) is Role.TEMPORARY]
+    assert [buffer.numel for buffer in saved] == [1] * 3
+
+
+def test_eager_random_holds_inside_a_checkpoint():
+    outcomes = []
+    for run in (support.compiled(checkpointed_noise, eager_random=True)[0], checkpointed_noise):
+        torch.manual_seed(1)
+        x = torch.ones(99, requires_grad=True)
+        (y := run(x)).sum().backward()
+        outcomes.append((y, x.grad, torch.rand(3)))
+    torch.testing.assert_close(*outcomes, rtol=0, atol=0)
+
+
+def test_a_seeded_draw_in_eager_depends_on_its_seed_alone():
+    state = torch.get_rng_state()
+    a, b, c = (with_seed(torch.tensor([n]), torch.rand, 9) for n in (-5, -5, 6))
+    assert torch.equal(a, b) and not torch.equal(a, c)
+    assert torch.equal(torch.get_rng_state(), state)
