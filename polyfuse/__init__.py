@@ -22,6 +22,8 @@ __all__ = [
     "compile",
     "device",
     "explain",
+    "export",
+    "load",
     "synchronize",
     "verify",
 ]
@@ -31,6 +33,8 @@ _HOMES = {
     "compile": "polyfuse.api.compiling",
     "device": "polyfuse.api.devices",
     "explain": "polyfuse.api.diagnosing",
+    "export": "polyfuse.api.exporting",
+    "load": "polyfuse.core.export.loading",
     "synchronize": "polyfuse.core.runtime.faults",
     "verify": "polyfuse.api.diagnosing",
 }
@@ -39,6 +43,8 @@ if TYPE_CHECKING:
     from polyfuse.api.compiling import compile
     from polyfuse.api.devices import device
     from polyfuse.api.diagnosing import explain, verify
+    from polyfuse.api.exporting import export
+    from polyfuse.core.export.loading import load
     from polyfuse.core.runtime.faults import synchronize
 else:
 

@@ -95,7 +95,7 @@ class Backend:
             return registry.select(self.options.target, device).target.capabilities()
 
     def _compile(self, module: GraphModule, kind: str, names: Sequence[str]) -> CompiledProgram:
-        device = _main_device(module, self.device)
+        device = main_device(module, self.device)
         translator = Translator(module, device, self._capabilities(device), self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
@@ -118,7 +118,7 @@ def _mutated(metadata: Any, inputs: Sequence[Any]) -> Collection[int]:
     return range(len(inputs)) if written and merged else written
 
 
-def _main_device(module: GraphModule, preferred: torch.device | None) -> torch.device:
+def main_device(module: GraphModule, preferred: torch.device | None) -> torch.device:
     """The device of the graph's tensors; an accelerator, if some are on one."""
     found: dict[torch.device, None] = {}
     for node in module.graph.nodes:

@@ -10,6 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
+from typing import TypeVar
 
 from polyfuse.core.errors import BuildError, TargetError
 from polyfuse.core.options import Options
@@ -21,6 +22,7 @@ from polyfuse.core.target.interface import SDK_VERSION, Launcher, Source, Target
 _MOST_JOBS = 16
 _QUIET_SECONDS = 3.0
 
+_T = TypeVar("_T")
 Batch = Mapping[str, Source]  # by cache key
 Outcomes = dict[str, bytes | BuildError]
 
@@ -39,15 +41,44 @@ def build_all(
     failures: dict[str, BuildError] = {}
     if wanted:
         cache = Cache(options.cache_dir)
-        outcomes = _recall(cache, wanted, options.build_timeout)
-        missing = {key: source for key, source in wanted.items() if key not in outcomes}
-        outcomes |= _Builder(selected.target, cache, options).build(missing)
+        outcomes = _obtain(selected.target, wanted, cache, options)
         for key, result in _load(selected.target, wanted, outcomes, cache).items():
             if isinstance(result, BuildError):
                 failures[key] = result
             else:
                 known[options.cache_dir, key] = result
     return [failures.get(key) or known[options.cache_dir, key] for key in keys]
+
+
+def artifacts(selected: Selected, sources: Sequence[Source], options: Options) -> list[bytes]:
+    """What each source is built to."""
+    keys = _keys(selected, sources)
+    wanted = dict(zip(keys, sources, strict=True))
+    outcomes = _obtain(selected.target, wanted, Cache(options.cache_dir), options)
+    return _raising([outcomes[key] for key in keys])
+
+
+def load_all(
+    target: Target, sources: Sequence[Source], built: Sequence[bytes], options: Options
+) -> list[Launcher]:
+    """A launcher for each source, from an artifact that was built elsewhere."""
+    keys = list(map(str, range(len(sources))))
+    outcomes: Outcomes = dict(zip(keys, built, strict=True))
+    wanted = dict(zip(keys, sources, strict=True))
+    return _raising(list(_load(target, wanted, outcomes, Cache(options.cache_dir)).values()))
+
+
+def _raising(results: list[_T | BuildError]) -> list[_T]:
+    for result in results:
+        if isinstance(result, BuildError):
+            raise result
+    return [result for result in results if not isinstance(result, BuildError)]
+
+
+def _obtain(target: Target, sources: Batch, cache: Cache, options: Options) -> Outcomes:
+    outcomes = _recall(cache, sources, options.build_timeout)
+    missing = {key: source for key, source in sources.items() if key not in outcomes}
+    return outcomes | _Builder(target, cache, options).build(missing)
 
 
 def balanced_batches(sources: Batch, jobs: int, batch_size: int) -> list[Batch]:

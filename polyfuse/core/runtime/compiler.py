@@ -15,9 +15,9 @@ from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.runtime import checked
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
-from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
-from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
+from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.runtime.kernels import Build, KernelStep, build_program, schedule_launcher
+from polyfuse.core.runtime.linking import Linker
 from polyfuse.core.runtime.memory import plan_arena
 from polyfuse.core.runtime.recording import replayed
 from polyfuse.core.runtime.registry import Selected
@@ -45,13 +45,7 @@ class CompiledProgram:
         self.selected, self.options, self.use = selected, options, use
         self._target, self._capabilities = selected.target, selected.target.capabilities()
         self._unchecked, self._record, sites = record_faults(program)
-        self._fault_record: Callable[[], FaultRecord] | None = None
-        if self._record is not None and self._capabilities.asynchronous:
-            shared = FaultRecord(sites, self._target)
-            self._fault_record = lambda: shared
-        elif self._record is not None:
-            own = RecordForEachThread(sites, self._target)
-            self._fault_record = lambda: own.record
+        self.linker = Linker(self._target, options, sites, use.constants)
         self.subprograms = {
             operand: compile_program(operand, selected, replace(options, mode="default"))
             for step in program.steps
@@ -61,10 +55,10 @@ class CompiledProgram:
         }
         self._build = build_program(self._unchecked, selected, options, specialise=True)
         self.kernels, self.notes = self._build.kernels, self._build.notes
-        run = self._function(self._build, True)
+        self.executable, run = self._link(self._build, True)
         if options.replays:
             run = replayed(run, program, use, self._target, self.notes)
-        self.run = self._reporting_faults(run)
+        self.run = self.linker.reporting_faults(run)
         if options.checked:
             self.run = checked.runner(self.intercepted, selected, options)
 
@@ -73,16 +67,16 @@ class CompiledProgram:
 
     def intercepted(self, interceptor: Interceptor) -> Runner:
         """A function like `run` that hands each kernel step to `interceptor` to launch."""
-        return self._reporting_faults(self._function(self._build, True, interceptor))
+        return self.linker.reporting_faults(self._link(self._build, True, interceptor)[1])
 
     @functools.cached_property
     def _general_build(self) -> Build:
         """The variant for misaligned inputs and huge sizes, built when first needed."""
         return build_program(self._unchecked, self.selected, self.options, specialise=False)
 
-    def _function(
+    def _link(
         self, build: Build, specialised: bool, interceptor: Interceptor | None = None
-    ) -> Runner:
+    ) -> tuple[Executable, Runner]:
         launchers: list[Launcher] = []
         steps: list[KernelCall | Call] = []
         remaining = iter(build.kernels)
@@ -105,18 +99,14 @@ class CompiledProgram:
             _strongest([index for kernel in build.kernels for index in kernel.flat.assumptions]),
             self._record,
         )
-        general = functools.cache(lambda: self._function(self._general_build, False, interceptor))
-        bindings = Bindings(
-            self._target,
+        general = functools.cache(lambda: self._link(self._general_build, False, interceptor)[1])
+        return executable, self.linker.function(
+            executable,
             launchers,
             build.replacements,
-            self.use.constants,
             lambda subprogram: self.subprograms[subprogram].run,
             lambda inputs: general()(inputs),
-            self._fault_record,
-            polls_faults=not self._capabilities.asynchronous,
         )
-        return host_function(executable, bindings)
 
     def _handed_over(
         self, step: KernelStep, interceptor: Interceptor
@@ -127,21 +117,6 @@ class CompiledProgram:
         )
         call = KernelCall(0, step.views(), step.kernel.sizes, step.kernel.arguments, False)
         return (lambda *arguments: interceptor(step, launch, arguments)), call
-
-    def _reporting_faults(self, run: Runner) -> Runner:
-        """On an asynchronous device, raise what is known by the end of a call."""
-        if self._fault_record is None or not self._capabilities.asynchronous:
-            return run
-        record = self._fault_record()
-        report = record.settle if self.options.checked else record.poll
-
-        def reporting(inputs: list[Any]) -> Sequence[Any]:
-            record.poll()
-            outputs = run(inputs)
-            report()
-            return outputs
-
-        return reporting
 
 
 def _strongest(assumptions: list[Index]) -> tuple[Index, ...]:

@@ -78,6 +78,14 @@ class Registry:
                 self._selected[plugin, device] = self._instantiate(plugin, device)
             return self._selected[plugin, device]
 
+    def select_to_load(self, name: str | None, device: torch.device) -> Selected:
+        """Like `select`, for kernels that are built already: the target may lack its compiler."""
+        plugin = self.plugin(name) if name else self._default(device.type)
+        if plugin and (cls := plugin.target_class) and cls.device_type == device.type:
+            if (status := plugin.status()).availability is Availability.UNAVAILABLE:
+                return Selected(plugin.name, cls(device), status)
+        return self.select(name, device)
+
     def place(self, device: torch.device, name: str | None) -> tuple[torch.device, str | None]:
         """Where the tensors go, and which target runs, when the user asks for `device`."""
         if _is_present(device):
@@ -181,4 +189,5 @@ names = _REGISTRY.names
 plugin = _REGISTRY.plugin
 supplied = _REGISTRY.supplied
 select = _REGISTRY.select
+select_to_load = _REGISTRY.select_to_load
 place = _REGISTRY.place

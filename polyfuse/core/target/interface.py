@@ -163,6 +163,13 @@ class Target(abc.ABC):
         It must do nothing for a nest with no rows. The file may be gone once this returns.
         """
 
+    def hardware(self) -> str:
+        """All that a built artifact needs in order to run. This must work with no compiler.
+
+        An exported program's kernels are loaded as they are where this is the same.
+        """
+        return self.toolchain()
+
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
         """Ways to run a kernel. The first is the default, and `max-autotune` tries them all.
 

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import platform
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -61,6 +63,9 @@ class CpuTarget(Target):
 
     def toolchain(self) -> str:
         return self._toolchain.description
+
+    def hardware(self) -> str:
+        return f"{sys.platform} {platform.machine()} {self.isa.name}"
 
     def emit(self, launch: Launch) -> Source:
         return kernel_source(launch.kernel, self.isa.register_bytes)

@@ -93,6 +93,9 @@ class CudaTarget(Target):
     def toolchain(self) -> str:
         return self._toolchain
 
+    def hardware(self) -> str:
+        return f"capabilities {list(self._capabilities)}, {self._processors} SMs"
+
     @cached_property
     def _toolchain(self) -> str:
         """Reads Triton's version from its files, since importing it is slow."""

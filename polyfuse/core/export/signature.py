@@ -1,0 +1,114 @@
+"""What an exported program takes, and the check that a call's arguments fit it."""
+
+from __future__ import annotations
+
+import functools
+import math
+import re
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+from polyfuse.core.errors import TargetError
+from polyfuse.core.export import structure
+
+# In a condition, dimension `d` of tensor argument `t` is spelt `shapes[t][d]`.
+_EXTENT = re.compile(r"shapes\[(\d+)\]\[(\d+)\]")
+_SHAPES_REMEMBERED = 256
+
+
+def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
+    """The tensor, or a copy, dense in memory with its dimensions in `order` from the slowest."""
+    permuted = tensor.permute(tuple(order))
+    if permuted.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
+        return tensor
+    copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    return copy.copy_(tensor)
+
+
+class Signature:
+    """`facts` are made by `saving.save`."""
+
+    def __init__(self, facts: Mapping[str, Any], device: torch.device) -> None:
+        self._positional: list[str] = facts["positional"]
+        self._arguments: dict[str, structure.Node] = facts["arguments"]
+        self._tensors: list[dict[str, Any]] = facts["tensors"]
+        self._conditions: list[str] = facts["conditions"]
+        self._dtypes = [getattr(torch, tensor["dtype"]) for tensor in self._tensors]
+        self._devices = [torch.device(tensor["device"] or device) for tensor in self._tensors]
+        self.written = [number for number, tensor in enumerate(self._tensors) if tensor["written"]]
+        self._check_shapes = functools.lru_cache(_SHAPES_REMEMBERED)(
+            functools.partial(_check_shapes, self._tensors, self._conditions)
+        )
+
+    def __str__(self) -> str:
+        return ", ".join(f"{t['name']}: {t['dtype']}{_shape(t['shape'])}" for t in self._tensors)
+
+    def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
+        """The tensors among the arguments, if the arguments fit."""
+        given = dict(zip(self._positional, args, strict=False), **kwargs)
+        if len(given) != len(args) + len(kwargs) or given.keys() != self._arguments.keys():
+            got = [*(self._positional + ["another"] * len(args))[: len(args)], *kwargs]
+            raise TypeError(
+                f"the exported program takes ({', '.join(self._arguments)}), "
+                f"but was given ({', '.join(got)})"
+            )
+        found: list[Any] = [None] * len(self._tensors)
+        for name, node in self._arguments.items():
+            structure.match(name, node, given[name], found)
+        for number, tensor in enumerate(found):
+            self._check_kind(number, tensor)
+        self._check_shapes(tuple([tensor.shape for tensor in found]))
+        for number in self.written:
+            self._check_apart(number, found)
+        return found
+
+    def laid_out(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+        pairs = zip(tensors, self._tensors, strict=True)
+        return [laid_out(tensor, facts["order"]) for tensor, facts in pairs]
+
+    def _check_kind(self, number: int, tensor: torch.Tensor) -> None:
+        name, dtype = self._tensors[number]["name"], self._dtypes[number]
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise TypeError(f"the argument {name} must be a plain tensor, not {type(tensor)}")
+        if tensor.layout is not torch.strided or tensor.is_nested:
+            raise TypeError(f"the argument {name} must be a dense tensor")
+        if tensor.dtype is not dtype:
+            raise TypeError(f"the argument {name} must be {dtype}, not {tensor.dtype}")
+        if tensor.device != (device := self._devices[number]):
+            raise TargetError(
+                f"the argument {name} is on {tensor.device}, but must be on {device}; "
+                f"move it with .to({str(device)!r})"
+            )
+
+    def _check_apart(self, written: int, tensors: Sequence[torch.Tensor]) -> None:
+        memory = tensors[written].untyped_storage().data_ptr()
+        for number, tensor in enumerate(tensors):
+            if number != written and memory and tensor.untyped_storage().data_ptr() == memory:
+                first, second = (self._tensors[n]["name"] for n in (written, number))
+                raise ValueError(
+                    f"the argument {first} is written to, so it must share no memory with {second}"
+                )
+
+
+def _check_shapes(
+    tensors: Sequence[Mapping[str, Any]], conditions: Sequence[str], shapes: Sequence[torch.Size]
+) -> None:
+    for facts, shape in zip(tensors, shapes, strict=True):
+        pairs = zip(facts["shape"], shape, strict=False)
+        if len(shape) != len(facts["shape"]) or any(want not in (None, got) for want, got in pairs):
+            raise ValueError(
+                f"the argument {facts['name']} must have the shape {_shape(facts['shape'])}, "
+                f"not {list(shape)}"
+            )
+    for condition in conditions:
+        if not eval(condition, {"shapes": shapes, "math": math, "torch": torch}):
+            named = dict.fromkeys(int(number) for number, _ in _EXTENT.findall(condition))
+            given = [f"{tensors[n]['name']} has the shape {list(shapes[n])}" for n in named]
+            need = _EXTENT.sub(lambda m: f"{tensors[int(m[1])]['name']}.shape[{m[2]}]", condition)
+            raise ValueError(f"the argument {' and '.join(given)}, but the export needs {need}")
+
+
+def _shape(extents: Sequence[int | None]) -> str:
+    return f"[{', '.join('any' if extent is None else str(extent) for extent in extents)}]"

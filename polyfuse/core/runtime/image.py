@@ -1,0 +1,227 @@
+"""A compiled program as JSON data, which is made to run again with no lowering and no pass.
+
+The executable is kept as IR text, with a call of "launch" for each launch. An image means something
+only to the code that made it, which `maker` names.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import hashlib
+import inspect
+import os
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import astuple, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import torch
+
+import polyfuse
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.ir.printer import to_text
+from polyfuse.core.ir.program import Call, CallKind, Program, map_leaves
+from polyfuse.core.ir.scalar import Argument, Origin
+from polyfuse.core.options import Options
+from polyfuse.core.passes.record_faults import FaultSite
+from polyfuse.core.runtime.executable import Executable, KernelCall, Use
+from polyfuse.core.runtime.host_code import input_sizes
+from polyfuse.core.runtime.linking import Linker
+from polyfuse.core.runtime.memory import plan_arena
+from polyfuse.core.runtime.recording import replayed
+from polyfuse.core.runtime.registry import Selected
+from polyfuse.core.target.interface import Launcher, Runner, Source, Target
+
+if TYPE_CHECKING:
+    from polyfuse.core.runtime.compiler import CompiledProgram
+
+Image = dict[str, Any]
+_LAUNCH = "launch"
+
+
+def maker(target: Target) -> str:
+    """A digest of the core's files and the target's, since versions miss changes between them."""
+    core = Path(polyfuse.__file__).with_name("core")
+    homes = [_home(cls) for cls in type(target).__mro__ if issubclass(cls, Target)]
+    return "-".join(
+        map(_digest, dict.fromkeys([core, *(h for h in homes if core not in h.parents)]))
+    )
+
+
+def _home(cls: type) -> Path:
+    """The package that defines a class, or its module if that is in none."""
+    file = Path(inspect.getfile(cls))
+    return file.parent if file.with_name("__init__.py").exists() else file
+
+
+@functools.cache
+def _digest(home: Path) -> str:
+    digest = hashlib.sha256(home.read_bytes() if home.is_file() else b"")
+    for folder, folders, files in os.walk(home):
+        folders[:] = sorted(set(folders) - {"__pycache__"})
+        for name in sorted(files):
+            digest.update(name.encode() + Path(folder, name).read_bytes())
+    return digest.hexdigest()[:24]
+
+
+def is_savable(compiled: CompiledProgram) -> bool:
+    """Whether every kernel was built as planned, and every operator has a name."""
+    calls = [step for step in compiled.executable.steps if isinstance(step, Call)]
+    return (
+        all(step.built.failure is None for step in compiled.kernels)
+        and all(call.op != "call" for call in calls)
+        and all(map(is_savable, compiled.subprograms.values()))
+    )
+
+
+def image_of(compiled: CompiledProgram) -> Image:
+    executable, target = compiled.executable, compiled.selected.target
+    launched = [source for step in compiled.kernels for source in step.sources]
+    offers = [offer for _, offer in _offers(executable.steps, target) if isinstance(offer, Source)]
+    sources = {(source.name, source.text): source for source in (*launched, *offers)}
+    numbers = {key: number for number, key in enumerate(sources)}
+    written = {root for step in compiled.program.steps for root in step.writes}
+    subprograms: list[Image] = []
+
+    def stand_in(operand: Any) -> Any:
+        if not isinstance(operand, Program):
+            return operand
+        subprograms.append(image_of(compiled.subprograms[operand]))
+        return Program((), (), ())
+
+    def as_call(step: KernelCall | Call) -> Call:
+        if isinstance(step, Call):
+            return replace(step, args=map_leaves(step.args, stand_in))
+        source = launched[step.kernel]
+        args = (
+            numbers[source.name, source.text],
+            step.buffers,
+            tuple(size.index for size in step.sizes),
+            tuple((argument.name, argument.dtype.torch) for argument in step.arguments),
+            step.takes_addresses,
+        )
+        mutates = tuple(buffer for buffer in step.buffers if buffer.root in written)
+        return Call(_LAUNCH, CallKind.LIBRARY, args, mutates=mutates)
+
+    listing = Program(
+        (*executable.inputs, executable.fault_record),
+        tuple(map(as_call, executable.steps)),
+        (executable.outputs, executable.assumptions),
+    )
+    assumes = executable.alignment > 1 or executable.assumptions
+    return {
+        "executable": to_text(listing, origins=compiled.options.replays),
+        "alignment": executable.alignment,
+        "sources": [
+            [s.name, s.text, base64.b64encode(s.binary).decode(), dict(s.facts)]
+            for s in sources.values()
+        ],
+        "sites": [[s.subject, s.origin and astuple(s.origin)] for s in compiled.linker.sites],
+        "subprograms": subprograms,
+        "optimised": to_text(compiled.program) if assumes else None,
+    }
+
+
+def sources_of(image: Image) -> list[Source]:
+    """What must be built for an image: its own sources, then those of each subprogram."""
+    own = [Source(n, t, base64.b64decode(b), facts) for n, t, b, facts in image["sources"]]
+    return own + [source for inner in image["subprograms"] for source in sources_of(inner)]
+
+
+class RestoredProgram:
+    """`run` is as in `CompiledProgram`. `launchers` are for `sources_of(image)`, in that order."""
+
+    def __init__(
+        self,
+        image: Image,
+        launchers: Iterator[Launcher],
+        selected: Selected,
+        options: Options,
+        use: Use,
+    ) -> None:
+        self.selected, self._options, self._use = selected, options, use
+        self._optimised, target = image["optimised"], selected.target
+        sources = sources_of(image)[: len(image["sources"])]
+        self._names = [source.name for source in sources]
+        self._launchers = [next(launchers) for _ in sources]
+        listing = parse(image["executable"])
+        *inputs, record = listing.inputs
+        assert record is None or isinstance(record, Buffer)
+        calls = [step for step in listing.steps if isinstance(step, Call)]
+        program = Program(tuple(inputs), listing.steps, listing.outputs[0])
+        steps = [_as_launch(call) if call.op == _LAUNCH else call for call in calls]
+        self._executable = Executable(
+            program.inputs,
+            tuple(steps),
+            program.outputs,
+            plan_arena(steps, program.returned, input_sizes(inputs).keys()),
+            image["alignment"],
+            listing.outputs[1],
+            record,
+        )
+        inner = [x for call in calls for x in call.operands if isinstance(x, Program)]
+        plain = replace(options, mode="default")
+        self._subprograms = {
+            stand_in: RestoredProgram(part, launchers, selected, plain, Use()).run
+            for stand_in, part in zip(inner, image["subprograms"], strict=True)
+        }
+        self._replacements = {
+            call: self._launchers[sources.index(offer)] if isinstance(offer, Source) else offer
+            for call, offer in _offers(steps, target)
+            if not isinstance(offer, Source) or offer in sources
+        }
+        sites = [FaultSite(subject, at and Origin(*at)) for subject, at in image["sites"]]
+        self._linker = Linker(target, options, sites, use.constants)
+        run = self._function(self._launchers)
+        if options.replays:
+            run = replayed(run, program, use, target, [])
+        self.run = self._linker.reporting_faults(run)
+
+    def profiled(self) -> Runner:
+        """A function like `run` that tells `torch.profiler` the name of each kernel."""
+        named = list(map(_named, self._names, self._launchers))
+        return self._linker.reporting_faults(self._function(named))
+
+    def _function(self, launchers: Sequence[Launcher]) -> Runner:
+        return self._linker.function(
+            self._executable,
+            launchers,
+            self._replacements,
+            self._subprograms.__getitem__,
+            lambda inputs: self._general(inputs),
+        )
+
+    @functools.cached_property
+    def _general(self) -> Runner:
+        """Inputs that break the executable's assumptions are rare enough to compile for."""
+        from polyfuse.core.runtime.compiler import CompiledProgram  # It is slow to import.
+
+        program, options = parse(self._optimised), replace(self._options, mode="default")
+        return CompiledProgram(program, program, self.selected, options, self._use).run
+
+
+def _as_launch(call: Call) -> KernelCall:
+    kernel, buffers, sizes, arguments, takes_addresses = call.args
+    dtypes = {dtype.torch: dtype for dtype in DType} if arguments else {}
+    numbers = tuple(Argument(name, dtypes[dtype]) for name, dtype in arguments)
+    return KernelCall(kernel, buffers, tuple(size.atom for size in sizes), numbers, takes_addresses)
+
+
+def _offers(
+    steps: Sequence[KernelCall | Call], target: Target
+) -> Iterator[tuple[Call, Launcher | Source]]:
+    for step in steps:
+        if isinstance(step, Call) and step.kind is CallKind.LIBRARY:
+            if (offer := target.library(step.op, step.buffers)) is not None:
+                yield step, offer
+
+
+def _named(name: str, launch: Launcher) -> Callable[..., object]:
+    def named(*arguments: Any, **keywords: Any) -> object:
+        with torch.profiler.record_function(f"polyfuse::{name}"):
+            return launch(*arguments, **keywords)
+
+    return named

@@ -1,0 +1,222 @@
+import collections
+import dataclasses
+from pathlib import Path
+
+import pytest
+import safetensors.torch
+import torch
+import torch.nn.functional as F
+from processes import python, script
+from torch import nn
+
+import polyfuse
+from polyfuse.core.export import archive
+
+pytestmark = pytest.mark.filterwarnings("ignore:.*is emulated")
+SAMPLE = Path(__file__).with_name("export_format_1.pf")
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclasses.dataclass
+class Answer:
+    logits: torch.Tensor
+    bounds: Pair
+    note: str = "done"
+
+
+class Tiny(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table, self.norm = nn.Embedding(11, 8), nn.LayerNorm(8)
+        self.head = nn.Linear(8, 11)
+        self.head.weight = self.table.weight
+        self.register_buffer("places", torch.arange(16.0).expand(8, 16).t(), persistent=False)
+
+    def forward(self, ids, keep, scale=1.0):
+        x = self.norm(self.table(ids) + self.places[: ids.shape[1]].sin())
+        heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
+        mixed = F.scaled_dot_product_attention(heads, heads, heads, keep[:, None, None])
+        logits = self.head(mixed.transpose(1, 2).flatten(2)) * scale + torch.tensor([1.0] * 11)
+        return Answer(logits, Pair(logits.amin(), logits.amax()))
+
+
+def batch(rows, length):
+    keep = torch.rand(rows, length) > 0.3
+    keep[:, 0] = True
+    return torch.randint(11, (rows, length)), keep
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    torch.manual_seed(0)
+    model, path = Tiny().eval(), tmp_path_factory.mktemp("export") / "tiny.pf"
+    polyfuse.export(model, (*batch(3, 5), 0.5), path, dynamic=True, strict=True)
+    return model, path
+
+
+def round_trip(function, inputs, folder, **keywords):
+    polyfuse.export(function, inputs, folder / "f.pf", **{"target": "reference", **keywords})
+    return polyfuse.load(folder / "f.pf")
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "reference"}, {"checked": True}])
+def test_gives_eagers_results_at_other_sizes_as_built_or_rebuilt(tiny, options):
+    model, path = tiny
+    loaded = polyfuse.load(path, **options)
+    assert loaded.rebuilt == bool(options)
+    for sizes in [(3, 5), (1, 16), (7, 2), (2, 2)]:
+        ids, keep = batch(*sizes)
+        got, want = loaded(ids, scale=0.5, keep=keep), model(ids, keep, 0.5)
+        torch.testing.assert_close(got.logits, want.logits)
+        torch.testing.assert_close(got["bounds"].high, want.bounds.high)
+        assert got[2] == "done" and not got.logits.requires_grad
+
+
+def test_a_new_process_needs_no_source_no_compiler_and_no_tracer(tiny, tmp_path):
+    model, path = tiny
+    ids, keep = batch(2, 9)
+    want = model(ids, keep, 0.5).logits.detach()
+    safetensors.torch.save_file({"ids": ids, "keep": keep, "want": want}, tmp_path / "data")
+    text = """
+        import sys, polyfuse, safetensors.torch, torch
+        data, loaded = safetensors.torch.load_file("data"), polyfuse.load(sys.argv[1])
+        torch.testing.assert_close(loaded(data["ids"], data["keep"], 0.5).logits, data["want"])
+        print(loaded.rebuilt, "torch._dynamo" in sys.modules)
+    """
+    bare = {"PATH": "", "CXX": "", "POLYFUSE_CACHE_DIR": str(tmp_path / "cache")}
+    done = python(script(tmp_path, text), path, env=bare, cwd=tmp_path)
+    assert done.stdout.split() == ["False", "False"]
+
+
+def test_other_hardware_rebuilds_from_ir_that_names_no_device(tiny, monkeypatch):
+    model, path = tiny
+    monkeypatch.setattr("polyfuse.targets.cpu.target.CpuTarget.hardware", lambda self: "another")
+    loaded, inputs = polyfuse.load(path), (*batch(2, 4), 0.5)
+    assert loaded.rebuilt
+    torch.testing.assert_close(loaded(*inputs).logits, model(*inputs).logits)
+    text = archive.read(path).manifest["ir"]
+    assert '"aten.scaled_dot_product_attention.default"(' in text and 'device("cpu")' not in text
+
+
+def test_weights_are_safetensors_aligned_and_stored_once(tiny):
+    model, path = tiny
+    stored = safetensors.torch.load_file(path)
+    assert torch.equal(stored["norm.weight"], model.norm.weight)
+    assert len({"table.weight", "head.weight"} & stored.keys()) == 1
+    assert archive.read(path).weights["places"].data_ptr() % 64 == 0
+
+
+@pytest.mark.parametrize(
+    ("change", "error", "message"),
+    [
+        (lambda i, k: (i.int(), k, 0.5), TypeError, "ids must be torch.int64, not torch.int32"),
+        (lambda i, k: (i, k[0], 0.5), ValueError, r"keep must have the shape \[any, any\], not"),
+        (lambda i, k: (i, k[:2], 0.5), ValueError, r"keep has the shape \[2, 5\].*ids.shape\[0\]"),
+        (lambda i, k: (*batch(2, 17), 0.5), ValueError, r"ids has .*ids.shape\[1\].*16"),
+        (lambda i, k: (i, k, 2.0), ValueError, "scale was fixed at 0.5"),
+        (lambda i, k: (i, None, 0.5), TypeError, "keep must be a tensor"),
+        (
+            lambda i, k: (i, k),
+            TypeError,
+            r"takes \(ids, keep, scale\), but was given \(ids, keep\)",
+        ),
+        (lambda i, k: (i.to("meta"), k, 0.5), polyfuse.TargetError, "ids is on meta"),
+        (lambda i, k: (i + 11, k, 0.5), IndexError, r"out of range(.|\n)*test_export.py"),
+    ],
+)
+def test_an_input_that_does_not_fit_is_named(tiny, change, error, message):
+    with pytest.raises(error, match=message):
+        polyfuse.load(tiny[1])(*change(*batch(3, 5)))
+
+
+def test_takes_any_strides_and_writes_to_inputs_and_buffers(tmp_path):
+    class Counting(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("calls", torch.zeros(()))
+
+        def forward(self, state, steps):
+            self.calls += 1
+            state += steps["by"][0] * self.calls
+            return [state.t(), self.calls.clone()]
+
+    inputs = {"state": torch.zeros(3, 4), "steps": {"by": (torch.ones(4),)}}
+    loaded = round_trip(Counting(), inputs, tmp_path)
+    state = torch.zeros(4, 6).t()[::2]
+    for _ in range(2):
+        turned, calls = loaded(state, {"by": [torch.arange(8.0)[::2]]})
+    assert calls == 2 and torch.equal(state, torch.arange(8.0)[::2].expand(3, 4) * 3)
+    assert torch.equal(turned, state.t())
+    with pytest.raises(ValueError, match=r"state is written to.*steps\['by'\]\[0\]"):
+        loaded(state, {"by": [state[0]]})
+
+
+def test_keeps_control_flow_sizes_from_data_and_randomness(tmp_path):
+    def function(x):
+        y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, (x,))
+        return y[y > 0].sum(), x.shape[0] * 2, torch.rand_like(x)
+
+    loaded = round_trip(function, torch.randn(4), tmp_path, dynamic={"x": 0})
+    rebuilt = polyfuse.load(tmp_path / "f.pf", checked=True)
+    for x in (torch.rand(6), torch.tensor([-3.0, 1.0, 0.5])):
+        for run in (loaded, rebuilt):
+            torch.testing.assert_close(run(x)[:2], function(x)[:2])
+            assert not torch.equal(run(x)[2], run(x)[2])
+
+
+def test_ignores_autocast_and_keeps_channels_last(tmp_path):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval()
+    model.to(memory_format=torch.channels_last)
+    x = torch.randn(2, 3, 6, 6).contiguous(memory_format=torch.channels_last)
+    loaded = round_trip(polyfuse.compile(model), x, tmp_path)
+    with torch.autocast("cpu"):
+        got = loaded(x.contiguous())
+    torch.testing.assert_close(got, model(x), check_stride=True)
+
+
+def test_misaligned_inputs_run_on_a_target_that_assumes_alignment(tmp_path):
+    loaded = round_trip(lambda x: x * 2 + 1, torch.randn(16), tmp_path, target="cuda")
+    x = torch.randn(17)
+    assert not loaded.rebuilt
+    for part in (x[:16], x[1:]):
+        torch.testing.assert_close(loaded(part), part * 2 + 1)
+
+
+@pytest.mark.parametrize(
+    ("function", "keywords", "message"),
+    [
+        (lambda x: x + 1, {"dynamic": {"y": 0}}, "no tensor argument 'y'"),
+        (lambda x: x + 1, {"dynamic": {"x": 2}}, "has no dimension 2"),
+        (lambda x: x + 1, {"dynamic": {"x": 1}}, "at least 2"),
+        (lambda x: x.view(3) + 1, {"dynamic": {"x": 0}}, "dimension 0 of x"),
+        (lambda x: x + 1 if x.sum() > 0 else x, {}, "torch.cond"),
+        (lambda x: {x + 1}, {}, "the result is a set"),
+        (lambda x, y: x, {}, "missing a required argument: 'y'"),
+    ],
+)
+def test_a_failed_export_says_why_and_keeps_the_old_file(tmp_path, function, keywords, message):
+    (tmp_path / "f.pf").write_text("old")
+    with pytest.raises((TypeError, ValueError, polyfuse.PolyfuseError), match=message):
+        round_trip(function, torch.ones(3, 1), tmp_path, **keywords)
+    assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_damaged_or_newer_file_is_refused(tiny, tmp_path):
+    whole, path = tiny[1].read_bytes(), tmp_path / "bad.pf"
+    for content, message in [
+        (whole[:-9], "damaged"),
+        (b"", "damaged"),
+        (whole.replace(b"\x7fELF", b"\x7fELG"), "checksum"),
+        (whole.replace(b'"polyfuse": "1"', b'"polyfuse": "2"'), "format 2"),
+        (safetensors.torch.save({"w": torch.ones(1)}), "no exported program"),
+    ]:
+        path.write_bytes(content)
+        with pytest.raises(polyfuse.PolyfuseError, match=message):
+            polyfuse.load(path)
+
+
+def test_a_file_of_format_1_still_loads():
+    weights = safetensors.torch.load_file(SAMPLE)
+    x = torch.randn(5, 3)
+    want = F.linear(x, weights["0.weight"], weights["0.bias"]).softmax(-1)
+    torch.testing.assert_close(polyfuse.load(SAMPLE)(x), want)
