@@ -6,12 +6,13 @@ The exit status suits `git bisect run`: 0 if it is right, 1 if it fails, 125 if 
 from __future__ import annotations
 
 import argparse
-import signal
 import sys
+import tempfile
+import traceback
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from polyfuse.cli._child import is_crash, run_apart
+from polyfuse.cli._child import add_timeout, run_apart
 from polyfuse.core.errors import PolyfuseError
 
 if TYPE_CHECKING:
@@ -25,26 +26,37 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("bundle", help="the bundle's folder")
     add("--target", help="run it on this target instead of its own")
     add("--show", metavar="NAME", action="append", help="print a value or a buffer of code.ir")
+    add_timeout(parser)
     changes = parser.add_mutually_exclusive_group().add_argument
     changes("--shrink", action="store_true", help="save a smaller failing kernel in BUNDLE/shrunk")
     changes("--source", metavar="FILE", action="append", help="build this, not what is generated")
 
 
 def run(arguments: argparse.Namespace) -> int:
-    status = run_apart(__name__, arguments)
-    if is_crash(status):
-        print(f"FAILS: the process died ({signal.strsignal(-status)})")
-        return 1
-    return status if status >= 0 else 128 - status
+    with tempfile.TemporaryDirectory(prefix="polyfuse-replay-") as folder:
+        deaths = 0
+        # Shrinking starts over after each death, and takes that kernel's failure as known.
+        while (ending := run_apart(__name__, arguments, Path(folder))).cause and ending.note:
+            if not deaths:
+                print(f"FAILS: the process died ({ending.cause})", flush=True)
+            if not arguments.shrink:
+                return 1
+            deaths += 1
+            Path(folder, f"deadly-{deaths}.ir").write_text(ending.note, encoding="utf-8")
+    if ending.cause:
+        print(f"polyfuse: cannot replay: the process died ({ending.cause})", file=sys.stderr)
+        return _CANNOT_RUN
+    return ending.status
 
 
 def work(arguments: argparse.Namespace) -> int:
     try:
-        outcome = _replay(arguments)
+        return int(_replay(arguments).failure is not None)
     except (PolyfuseError, OSError, UnicodeError) as error:
         print(f"polyfuse: cannot replay: {error}", file=sys.stderr)
-        return _CANNOT_RUN
-    return int(outcome.failure is not None)
+    except Exception:  # Python's own status, 1, would blame the commit under test.
+        traceback.print_exc()
+    return _CANNOT_RUN
 
 
 def _replay(arguments: argparse.Namespace) -> Outcome:
@@ -53,23 +65,27 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
     from polyfuse.core.diagnose import replay
     from polyfuse.core.ir.kernel import Kernel
     from polyfuse.core.runtime.bundle import load
+    from polyfuse.core.runtime.flight import Flight
 
-    bundle = load(Path(arguments.bundle))
+    bundle, flight = load(Path(arguments.bundle)), Flight(Path(arguments.note))
+    deadly = {path.read_text(encoding="utf-8") for path in flight.note.parent.glob("deadly-*")}
     torch.set_num_threads(min(bundle.facts["threads"], 1024))
     selected = replay.choose_target(bundle, arguments.target)
-    print(f"was: {bundle.message}\nnow, on {selected.name} ({selected.status.detail}):", flush=True)
+    if not deadly:
+        print(f"was: {bundle.message}")
+        print(f"now, on {selected.name} ({selected.status.detail}):", flush=True)
     if not isinstance(bundle.code, Kernel):
         if arguments.show or arguments.shrink or arguments.source:
             raise PolyfuseError("--show, --shrink and --source need the bundle of a kernel")
-        return _printed(replay.run_program(bundle, selected))
+        return _printed(replay.run_program(bundle, selected, flight))
     if arguments.source and arguments.show:
         raise PolyfuseError("--show changes the kernel, so it cannot be used with --source")
-    texts = [Path(name).read_text(encoding="utf-8-sig") for name in arguments.source or ()]
-    kernel = replay.KernelReplay(bundle, selected, texts)
-    if not bundle.has_data:
+    files = [Path(name).read_bytes() for name in arguments.source or ()]
+    kernel = replay.KernelReplay(bundle, selected, files, flight, deadly)
+    if not (bundle.has_data or deadly):
         print("the bundle has no data: floats are random, and integers are 0", flush=True)
-    outcome = _printed(kernel.run(kernel.case, timed=True))
-    if outcome.kind not in ("build", "IR"):
+    outcome = kernel.run(kernel.case, timed=not deadly)
+    if not deadly and _printed(outcome).kind not in ("build", "IR"):
         for name in arguments.show or ():
             _show(kernel, name)
     if arguments.shrink and outcome.failure is not None:

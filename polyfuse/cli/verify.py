@@ -7,15 +7,19 @@ is then 1. Otherwise it is the script's own, or 2 if the script compiled nothing
 from __future__ import annotations
 
 import argparse
-import json
 import os
-import signal
+import shlex
 import sys
 import tempfile
+import threading
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from polyfuse.cli._child import is_crash, run_apart
+from polyfuse.cli._child import Ending, add_timeout, run_apart
 from polyfuse.core.errors import PolyfuseError
+
+if TYPE_CHECKING:
+    from polyfuse.core.diagnose.verification import Verification
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,6 +27,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", default="polyfuse-bundle", help="the folder for the bundle")
     add("--calls", type=int, default=1, help="how many calls of each graph to check (default: 1)")
     add("--no-data", action="store_true", help="leave the real tensors out of the bundle")
+    add_timeout(parser)
     add("script")
     add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
 
@@ -36,53 +41,71 @@ def run(arguments: argparse.Namespace) -> int:
             raise PolyfuseError(f"{output} exists, and is not a bundle; choose another with -o")
     if not os.access(output.parent, os.W_OK):
         raise PolyfuseError(f"cannot write a bundle in {output.parent}; choose a place with -o")
-    with tempfile.TemporaryDirectory(prefix=f"{output.name}-", dir=output.parent) as in_flight:
-        arguments.output, arguments.in_flight = str(output), in_flight
-        status = run_apart(__name__, arguments)
-        if is_crash(status):
-            _report_crash(Path(in_flight), output, signal.strsignal(-status))
-            return 1
-    return status if status >= 0 else 128 - status
+    with tempfile.TemporaryDirectory(prefix=f"{output.name}-", dir=output.parent) as folder:
+        arguments.output = str(output)
+        ending = run_apart(__name__, arguments, Path(folder))
+        if ending.cause is None:
+            return ending.status
+        _report_death(ending, Path(folder), arguments)
+        return 1
 
 
 def work(arguments: argparse.Namespace) -> int:
     from polyfuse.api.scripts import run_script
     from polyfuse.core.diagnose.inspector import Found, Inspector
+    from polyfuse.core.runtime.flight import Flight
 
-    inspector = Inspector(arguments.calls, Path(arguments.in_flight))
-    try:
-        try:
-            status = run_script(arguments.script, arguments.args, inspector)
-        except Found:
-            status = 1
-        result = inspector.result()
+    def report(result: Verification) -> None:
+        """At once, because the script may swallow the exception, or never end."""
         _say(str(result))
-        if result.ok:
-            return status or (0 if inspector.graphs else 2)
-        result.save(arguments.output, data=not arguments.no_data)
+        try:
+            result.save(arguments.output, data=not arguments.no_data)
+            _say_saved(arguments)
+        except PolyfuseError as error:
+            _say(str(error))
+        if threading.current_thread() is not threading.main_thread():
+            sys.stdout.flush()
+            os._exit(1)
+
+    flight = Flight(Path(arguments.note))
+    inspector = Inspector(arguments.calls, flight, not arguments.no_data, report)
+    try:
+        status = run_script(arguments.script, arguments.args, inspector)
+    except Found:
+        return 1
     except PolyfuseError as error:
         _say(str(error))
         return 2
-    privacy = "" if arguments.no_data else ", which holds your data (--no-data leaves it out)"
-    _say(f"saved a bundle{privacy}. To run it alone:\n  polyfuse replay {arguments.output}")
-    return 1
+    if not (result := inspector.result()).ok:
+        return 1
+    _say(str(result))
+    return status or (0 if inspector.graphs else 2)
 
 
-def _report_crash(in_flight: Path, output: Path, cause: str | None) -> None:
-    from polyfuse.core.runtime import bundle
+def _report_death(ending: Ending, folder: Path, arguments: argparse.Namespace) -> None:
+    if not ending.note:
+        _say(f"the process died ({ending.cause}), but not in a kernel")
+        return
+    _say(f"the process died in {ending.note}\n  {ending.cause}")
 
-    try:
-        message = json.loads((in_flight / bundle.MANIFEST).read_text())["message"]
-    except (OSError, ValueError):
-        _say(f"the process died ({cause}), but not in a kernel that was being checked")
+    from polyfuse.core.runtime import bundle, flight
+
+    held, output = folder / flight.HELD, Path(arguments.output)
+    if not (held / bundle.MANIFEST).exists():
+        _say(f"that was after call {arguments.calls} of its graph; for a bundle, raise --calls")
         return
     bundle.remove(output)
     output.mkdir(mode=0o700, exist_ok=True)
-    for path in in_flight.iterdir():
+    for path in held.iterdir():
         path.replace(output / path.name)
-    _say(f"{message}\n  {cause}")
-    _say(f"saved a bundle, without data. To run it alone:\n  polyfuse replay {output}")
+    _say_saved(arguments)
+
+
+def _say_saved(arguments: argparse.Namespace) -> None:
+    privacy = "" if arguments.no_data else ", which holds your data (--no-data leaves it out)"
+    command = f"polyfuse replay {shlex.quote(arguments.output)}"
+    _say(f"saved a bundle{privacy}. To run it alone:\n  {command}")
 
 
 def _say(text: str) -> None:
-    print(f"polyfuse: {text}", file=sys.stderr)
+    print(f"polyfuse: {text}", file=sys.stderr, flush=True)

@@ -99,6 +99,7 @@ class Backend:
         translator = Translator(module, device, self._capabilities(device), self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
+        use = replace(use, values=translator.values) if self.observer else use
         with unset_fake_temporarily():
             selected = registry.select(self.options.target, device)
             compiled = compile_program(program, selected, self.options, use)

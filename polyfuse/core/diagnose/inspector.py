@@ -5,26 +5,24 @@ from __future__ import annotations
 import contextlib
 import functools
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
-from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 
-from polyfuse.core.diagnose import probes, stages
+from polyfuse.core.diagnose import nans, stages
 from polyfuse.core.diagnose.trial import Departure, Trial
 from polyfuse.core.diagnose.verification import Culprit, Verification
-from polyfuse.core.errors import TargetError
-from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.printer import to_text
-from polyfuse.core.ir.scalar import Load
+from polyfuse.core.ir.program import Call, CallKind
 from polyfuse.core.reference.memory import WildAccess
-from polyfuse.core.runtime import bundle
-from polyfuse.core.runtime.bundle import Bundle
-from polyfuse.core.runtime.cases import Case, bits
-from polyfuse.core.runtime.compiler import CompiledProgram
-from polyfuse.core.runtime.kernels import KernelStep
+from polyfuse.core.runtime import faults
+from polyfuse.core.runtime.bundle import Bundle, circumstances
+from polyfuse.core.runtime.cases import Case
+from polyfuse.core.runtime.compiler import CompiledProgram, Interceptor
+from polyfuse.core.runtime.flight import Flight
+from polyfuse.core.runtime.kernels import BuiltKernel, KernelStep
 from polyfuse.core.target.interface import Launcher, Runner
 
 
@@ -33,25 +31,41 @@ class Found(BaseException):
 
 
 class Inspector:
-    """Checks the first `calls` calls of each graph.
+    """Checks the first `calls` calls of each graph. `on_found` hears of the culprit at once.
 
-    While a kernel is on trial, `in_flight` holds a bundle of it without data, in case it kills
-    the process.
+    Given a `flight`, the process may die: each launch is noted there, and a kernel on trial has
+    its bundle there, with real tensors if `data` is set.
     """
 
-    def __init__(self, calls: int = 1, in_flight: Path | None = None) -> None:
+    def __init__(
+        self,
+        calls: int = 1,
+        flight: Flight | None = None,
+        data: bool = True,
+        on_found: Callable[[Verification], None] = lambda result: None,
+    ) -> None:
         self._result = Verification()
-        self._calls, self._in_flight = calls, in_flight
-        self._unlaunched: set[Kernel] = set()
+        self._calls, self._flight, self._data, self._on_found = calls, flight, data, on_found
+        self._unlaunched: set[tuple[CompiledProgram, str]] = set()
+        self._survived: set[BuiltKernel] = set()
         self.graphs = 0
 
     def graph(self, compiled: CompiledProgram, kind: str) -> None:
         self.graphs += 1
-        plain, calls = compiled.run, itertools.count()
-        checked = functools.partial(self._call, compiled, kind, self._intercepted(compiled, kind))
-        compiled.run = lambda inputs: (
-            checked if next(calls) < self._calls and self._result.ok else plain
-        )(inputs)
+        self._note_unchecked(compiled)
+        unchecked, numbers = self._runner(compiled, None), itertools.count(1)
+        checked = self._runner(compiled, kind)
+
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            if next(numbers) > self._calls or not self._result.ok:
+                return unchecked(inputs)
+            try:
+                return self._call(compiled, kind, checked, unchecked, inputs)
+            except Found:
+                self._on_found(self.result())
+                raise
+
+        compiled.run = run
 
     def source_line(self, path: str, number: int) -> None:
         pass
@@ -67,63 +81,85 @@ class Inspector:
         if not self.graphs:
             notes.append("nothing was compiled, so nothing was checked")
         if self._unlaunched and self._result.ok:
-            notes.append(
-                f"{len(self._unlaunched)} kernels were not checked: their branch was not taken, "
-                "or misaligned or huge inputs made other kernels run in their place"
-            )
+            notes.append(f"{len(self._unlaunched)} kernels were not checked, as they never ran")
         return replace(self._result, notes=notes)
 
-    def _intercepted(self, compiled: CompiledProgram, kind: str) -> Runner:
+    def _note_unchecked(self, compiled: CompiledProgram) -> None:
         for subprogram in compiled.subprograms.values():
-            subprogram.run = self._intercepted(subprogram, kind)
-        self._unlaunched.update(step.kernel for step in compiled.kernels if step.kernel.nests)
-        return compiled.intercepted(functools.partial(self._launch, compiled, kind))
+            self._note_unchecked(subprogram)
+        self._unlaunched |= {(compiled, s.kernel.name) for s in compiled.kernels if s.kernel.nests}
+        for step in compiled.program.steps:
+            if isinstance(step, Call) and step.kind is CallKind.FALLBACK:
+                self._result.notes.append(f"{step.op} runs in eager PyTorch: {step.reason}")
+
+    def _runner(self, compiled: CompiledProgram, kind: str | None) -> Runner:
+        """The function that checks each kernel of a graph of this kind, or with None, none."""
+        subprograms = {part: self._runner(part, kind) for part in compiled.subprograms.values()}
+        interceptor: Interceptor = functools.partial(self._launch_noted, compiled)
+        if kind is not None:
+            interceptor = functools.partial(self._launch_checked, compiled, kind)
+        watches = kind is not None or self._flight is not None
+        own = compiled.intercepted(interceptor) if watches else compiled.run
+
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            for part, runner in subprograms.items():
+                part.run = runner
+            return own(inputs)
+
+        return run
 
     def _call(
-        self, compiled: CompiledProgram, kind: str, run: Runner, inputs: list[Any]
+        self, compiled: CompiledProgram, kind: str, run: Runner, rerun: Runner, inputs: list[Any]
     ) -> Sequence[Any]:
-        comparison = self._comparison(compiled, kind, inputs)
-        if comparison is None:
+        notes, unjudged = self._result.notes, f"only the kernels of the {kind} graph were checked"
+        if call := stages.unrepeatable_call(compiled.lowered):
+            notes.append(f"{unjudged}: {call.origin or call.op} may have effects")
             return run(inputs)
+        comparison = stages.Comparison(compiled, inputs)
+        if comparison.is_random:
+            notes.append(f"the {kind} graph draws random numbers, so its lowering was not checked")
+        message: str | None = None
         try:
             found = stages.results(compiled.lowered, run, inputs)
+            faults.synchronize()
         except Found:
             culprit = self._result.culprit
-            if (
-                culprit
-                and culprit.stage == "lowering"
-                and (wrong := comparison.first_wrong_stage())
-            ):
-                self._result.culprit = replace(culprit, stage=wrong[0])
+            if culprit and culprit.stage == "lowering" and not comparison.obstacle():
+                if wrong := comparison.first_wrong():
+                    self._result.culprit = replace(culprit, stage=wrong.stage)
             raise
-        except IndexError as error:  # Eager found none, so the compiler made the bad index.
-            message: str | None = str(error)
+        except IndexError as error:
+            if comparison.has_bad_index():
+                raise
+            message = str(error).removesuffix(faults.ADVICE)
         else:
-            message = comparison.judge(found)
+            if obstacle := comparison.obstacle():
+                notes.append(f"{unjudged}: {obstacle}")
+            else:
+                judged = comparison.seeded(rerun) if comparison.is_random else found
+                message = comparison.judge(judged)
         if message is None:
+            self._result.first_nan = self._result.first_nan or nans.in_results(compiled, found)
             return found[: len(compiled.lowered.outputs)]
-        stage, message = comparison.first_wrong_stage() or ("runtime", message)
-        culprit = Culprit(stage=stage, graph=kind, message=message, ir=to_text(compiled.lowered))
+        wrong = comparison.first_wrong() or stages.Wrong("runtime", message)
+        culprit = Culprit(
+            stage=wrong.stage,
+            graph=kind,
+            message=wrong.message,
+            origin=wrong.origin,
+            ir=to_text(compiled.lowered),
+        )
         given = [*comparison.inputs, *compiled.use.constants]
-        facts = bundle.circumstances(compiled.selected, compiled.options)
-        kept = Bundle(compiled.lowered, given, str(culprit), facts, comparison.expectations())
-        self._result.culprit, self._result.bundle = culprit, kept
-        raise Found
+        facts = circumstances(compiled.selected, compiled.options)
+        expected = comparison.expectations()
+        self._stop(culprit, Bundle(compiled.lowered, given, str(culprit), facts, expected))
 
-    def _comparison(
-        self, compiled: CompiledProgram, kind: str, inputs: list[Any]
-    ) -> stages.Comparison | None:
-        if stages.has_effects(compiled.lowered):
-            reason = "it draws random numbers or has other effects"
-        else:
-            try:
-                return stages.Comparison(compiled, inputs)
-            except Exception as error:
-                reason = f"it does not run in eager ({str(error).partition(chr(10))[0]})"
-        self._result.notes.append(f"only the kernels of the {kind} graph were checked: {reason}")
-        return None
+    def _launch_noted(
+        self, compiled: CompiledProgram, step: KernelStep, launch: Launcher, given: Sequence[Any]
+    ) -> None:
+        self._noting(compiled, step, launch)(*given)
 
-    def _launch(
+    def _launch_checked(
         self,
         compiled: CompiledProgram,
         kind: str,
@@ -131,25 +167,34 @@ class Inspector:
         launch: Launcher,
         given: Sequence[Any],
     ) -> None:
-        self._unlaunched.discard(step.kernel)
+        self._unlaunched.discard((compiled, step.kernel.name))
         case = Case.of(step.kernel, given, compiled.selected.target.device)
-        with torch.no_grad():
+        bundled = functools.partial(
+            step.bundle, case, selected=compiled.selected, options=compiled.options
+        )
+        launch, kept = self._noting(compiled, step, launch), None
+        with contextlib.ExitStack() as stack, torch.no_grad():
+            if self._flight is not None:
+                kept = bundled(message=f"the process died in {step}", data=self._data)
+                stack.enter_context(self._flight.holding(kept))
             stage, departure = self._try(compiled, step, case, launch)
-        if departure is None:
-            self._result.kernels += 1
-            launch(*given)
-            return
-        culprit = self._result.culprit = Culprit(
+            if departure is None:
+                launch(*given)
+                self._result.kernels += 1
+                return
+        origins = step.kernel.origins
+        culprit = Culprit(
             stage=stage,
             graph=kind,
             message=departure.message,
             kernel=step.kernel.name,
-            origin=departure.origin or next(reversed(step.kernel.origins), None),
+            origin=departure.origin or next(reversed(origins), None),
+            operators=tuple(dict.fromkeys(origin.operator for origin in origins)),
             ir=to_text(step.kernel),
             source="\n".join(source.text for source in step.sources),
         )
-        self._result.bundle = _bundle(compiled, step, case.stored(), str(culprit))
-        raise Found
+        message = str(culprit)
+        self._stop(culprit, replace(kept, message=message) if kept else bundled(message=message))
 
     def _try(
         self, compiled: CompiledProgram, step: KernelStep, case: Case, launch: Launcher
@@ -160,44 +205,16 @@ class Inspector:
             trial = Trial(case, compiled.selected.target)
         except WildAccess as error:
             return "lowering", Departure(str(error))
-        self._note_nan(trial)
-        try:
-            with self._announced(compiled, step, case):
-                return "target", trial.judge(launch)
-        except (TargetError, WildAccess) as error:
-            return "target", Departure(f"its launch failed: {error}")
+        self._result.first_nan = self._result.first_nan or nans.in_kernel(compiled, step, trial)
+        may_die = self._flight is not None and step.built not in self._survived
+        self._survived.add(step.built)
+        return "target", trial.judge(launch, may_die)
 
-    def _note_nan(self, trial: Trial) -> None:
-        if self._result.first_nan is not None:
-            return
-        case = trial.case
-        if any(
-            (nans := x.isnan()).any() and (nans & (bits(x) != bits(case.initial(buffer)))).any()
-            for buffer, x in trial.expected.items()
-        ):
-            source = probes.source_of_nan(case)
-            place = getattr(source, "origin", None) or f"kernel {case.kernel.name}"
-            if isinstance(source, Load):
-                self._result.first_nan = f"is already in {source.buffer.name}, as read by {place}"
-            else:
-                self._result.first_nan = f"is made by {place}"
+    def _noting(self, compiled: CompiledProgram, step: KernelStep, launch: Launcher) -> Launcher:
+        if self._flight is None:
+            return launch
+        return self._flight.noting(launch, compiled.selected.target, str(step))
 
-    @contextlib.contextmanager
-    def _announced(self, compiled: CompiledProgram, step: KernelStep, case: Case) -> Iterator[None]:
-        if self._in_flight is None:
-            yield
-            return
-        origin = next(reversed(step.kernel.origins), "an unknown operator")
-        message = f"the process died in kernel {step.kernel.name}\n  in {origin}"
-        layouts = {b: torch.empty_like(case.initial(b), device="meta") for b in case.kernel.buffers}
-        _bundle(compiled, step, case.arguments(layouts), message).save(self._in_flight, data=False)
-        try:
-            yield
-        finally:
-            bundle.remove(self._in_flight)
-
-
-def _bundle(compiled: CompiledProgram, step: KernelStep, inputs: list[Any], message: str) -> Bundle:
-    facts = bundle.circumstances(compiled.selected, compiled.options)
-    settings = bundle.settings_of(step.built.schedule)
-    return Bundle(step.kernel, inputs, message, facts, settings=settings, sources=step.sources)
+    def _stop(self, culprit: Culprit, bundle: Bundle) -> NoReturn:
+        self._result.culprit, self._result.bundle = culprit, bundle
+        raise Found

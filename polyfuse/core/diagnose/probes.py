@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import replace
@@ -9,14 +10,17 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
+from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import dot, product, row_major
+from polyfuse.core.ir.index import ZERO, dot, product, row_major
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Statement, Store, operands
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
-from polyfuse.core.ir.scalar import Load, Value, const
+from polyfuse.core.ir.scalar import Argument, Load, Op, Value, const
 from polyfuse.core.runtime.cases import Case, Tensors
+
+_MOST_SHOWN = 1 << 28
 
 
 def values(case: Case, value: Value, run: Callable[[Case], Tensors]) -> Tensor:
@@ -26,11 +30,10 @@ def values(case: Case, value: Value, run: Callable[[Case], Tensors]) -> Tensor:
     extents = [axis.extent for axis in axes]
     probe = Buffer.dense("polyfuse_probe", value.dtype, [product(extents)])
     address = dot([axis.index for axis in axes], row_major(extents))
-    longer = Loop(loop.axes, (*loop.body, Store(probe, (address,), value, None, "set", address)))
-    changed = longer if loop is nest else edited(nest, lambda s: [longer if s is loop else s])
     shape = [extent.evaluate(case.numbers) for extent in extents]
-    narrow = case.kernel.narrow and probe.span.evaluate(case.numbers) < 1 << 30
-    kernel = replace(case.kernel, nests=(changed,), narrow=narrow)
+    if case.length(probe) > _MOST_SHOWN:
+        raise PolyfuseError(f"the value has the shape {shape}, too large to keep; --shrink first")
+    kernel = _extended(case.kernel, value, [Store(probe, (address,), value, None, "set", address)])
     return run(replace(case, kernel=kernel))[probe].reshape(shape)
 
 
@@ -74,7 +77,7 @@ def source_of_nan(case: Case) -> Statement | None:
             statement = local_stores[statement.buffer]
         for value in operands(statement):
             if value in defined and value.dtype.is_float:
-                if values(case, value, Case.interpreted).isnan().any():
+                if _ever(case, value, lambda x: x.ne(x)):
                     return _definition(case.kernel, value)[2]
         return None
 
@@ -84,6 +87,44 @@ def source_of_nan(case: Case) -> Statement | None:
                 found = earlier
             return found
     return None
+
+
+def casts_out_of_range(case: Case) -> bool:
+    """Whether a float that no integer of the type can hold is cast to one, which may give any."""
+
+    def outside(dtype: DType, x: Value) -> Value:
+        return ~((x > float(dtype.lowest - 1)) & (x < float(dtype.highest + 1)))
+
+    return any(
+        _ever(case, op.args[0], functools.partial(outside, op.dtype))
+        for op in case.kernel.statements()
+        if isinstance(op, Op) and op.op == "cast" and op.dtype.is_integer
+        if op.args[0].dtype.is_float and not isinstance(op.args[0], Argument)
+    )
+
+
+def _ever(case: Case, value: Value, test: Callable[[Value], Value]) -> bool:
+    """Whether the test of a float holds in any iteration, according to the reference."""
+    flag = Buffer.dense("polyfuse_flag", DType.I32, [1])
+    holds = test(value.to(value.dtype.arithmetic))
+    store = Store(flag, (ZERO,), const(1, DType.I32), holds, "any", ZERO)
+    kernel = _extended(case.kernel, value, [*_operations(holds, value), store])
+    return bool(replace(case, kernel=kernel).interpreted()[flag] == 1)
+
+
+def _operations(result: Value, start: Value) -> list[Statement]:
+    """The operations that lead from `start` to `result`, each after its operands."""
+    if result is start or not isinstance(result, Op):
+        return []
+    return [*(op for arg in result.args for op in _operations(arg, start)), result]
+
+
+def _extended(kernel: Kernel, value: Value, statements: list[Statement]) -> Kernel:
+    """The nest that defines a value, with statements added where the value is known."""
+    nest, loop, _ = _definition(kernel, value)
+    longer = Loop(loop.axes, (*loop.body, *statements))
+    changed = longer if loop is nest else edited(nest, lambda s: [longer if s is loop else s])
+    return replace(kernel, nests=(changed,))
 
 
 def edited(loop: Loop, change: Callable[[Statement], list[Statement]]) -> Loop:

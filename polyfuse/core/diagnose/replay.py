@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import os
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,16 +12,19 @@ import torch
 from polyfuse.core.diagnose import probes, stages, timing
 from polyfuse.core.diagnose.shrinking import shrink
 from polyfuse.core.diagnose.trial import Trial
-from polyfuse.core.errors import BuildError, TargetError
+from polyfuse.core.errors import BuildError, InvalidIR, TargetError
 from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import flatten
 from polyfuse.core.reference.memory import WildAccess
-from polyfuse.core.runtime import builds, registry
+from polyfuse.core.runtime import builds, faults, registry
 from polyfuse.core.runtime.bundle import BadBundle, Bundle, circumstances, settings_of
 from polyfuse.core.runtime.cases import Case, Tensors
 from polyfuse.core.runtime.compiler import compile_program
+from polyfuse.core.runtime.fences import Fenced
+from polyfuse.core.runtime.flight import Flight
 from polyfuse.core.runtime.kernels import schedule_launcher
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Capabilities, Launcher, Schedule, Source
@@ -49,37 +53,61 @@ def choose_target(bundle: Bundle, name: str | None) -> Selected:
     return registry.select(name, torch.empty(0, device=device).device)
 
 
-def run_program(bundle: Bundle, selected: Selected) -> Outcome:
-    program = bundle.code
+def run_program(bundle: Bundle, selected: Selected, flight: Flight | None = None) -> Outcome:
+    program, target = bundle.code, selected.target
     assert isinstance(program, Program)
     if any(pair and pair[0].is_meta for pair in bundle.expected):
         raise BadBundle("a program's bundle cannot be replayed without its data")
     if len(bundle.inputs) != len(program.inputs):
         raise BadBundle(f"the program takes {len(program.inputs)} inputs, not {len(bundle.inputs)}")
-    inputs = [_on_device(x, selected.target.device) for x in bundle.inputs]
+    inputs = [_on_device(x, target.device) for x in bundle.inputs]
     options = Options.resolve({"checked": bool(bundle.facts["options"].get("checked"))})
     try:
-        found = stages.results(program, compile_program(program, selected, options).run, inputs)
-    except (WildAccess, IndexError) as error:
-        return Outcome(str(error))
-    for number, (got, pair) in enumerate(zip(found, bundle.expected, strict=False)):
-        if pair and (message := stages.departure(number, got.cpu(), *pair)):
-            return Outcome(message)
-    return Outcome(None)
+        run: Any = compile_program(program, selected, options).run
+        run = flight.noting(run, target, "the program") if flight else run
+        with stages.fixed_seed(target.device):
+            found = stages.results(program, run, inputs)
+            faults.synchronize()
+    except (InvalidIR, WildAccess, IndexError) as error:
+        return Outcome(str(error).removesuffix(faults.ADVICE))
+    pairs = [
+        (n, x.cpu(), y) for n, (x, y) in enumerate(zip(found, bundle.expected, strict=False)) if y
+    ]
+    messages = (stages.departure(number, got, *pair) for number, got, pair in pairs)
+    if message := next(filter(None, messages), None):
+        return Outcome(message)
+    errors = [stages.error_of(got, pair[0]).max().item() for _, got, pair in pairs]
+    seconds = timing.best_seconds(lambda: run(list(inputs)), target)
+    return Outcome(None, measures=_measures(max(errors, default=0.0), seconds))
 
 
 class KernelReplay:
-    """The kernel is emitted afresh, so that a mended target passes, unless `texts` stand in."""
+    """The kernel is emitted afresh, so that a mended target passes, unless `files` stand in.
 
-    def __init__(self, bundle: Bundle, selected: Selected, texts: Sequence[str] = ()) -> None:
+    Given a `flight`, the process may die in a launch, and the note there is the kernel's text.
+    `deadly` are such notes of earlier processes: those kernels are not launched again.
+    """
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        selected: Selected,
+        files: Sequence[bytes] = (),
+        flight: Flight | None = None,
+        deadly: Collection[str] = (),
+    ) -> None:
         assert isinstance(bundle.code, Kernel)
-        self._bundle, self._selected, self._texts = bundle, selected, texts
+        self._bundle, self._selected, self._files = bundle, selected, files
+        self._flight, self._deadly = flight, deadly
         self._target, self._options = selected.target, Options.resolve()
+        self._is_own_target = selected.name == bundle.facts["target"]
         self.case = _case(bundle.code, bundle.inputs, self._target.device)
-        if selected.name != bundle.facts["target"]:
+        if not self._is_own_target:
             self.case = _fitted(self.case, self._target.capabilities())
 
     def run(self, case: Case, timed: bool = False) -> Outcome:
+        if to_text(case.kernel) in self._deadly:
+            return Outcome("it ends the process, or hangs", "death")
         try:
             launch = self._launcher(case.kernel)
         except BuildError as error:
@@ -88,19 +116,15 @@ class KernelReplay:
             trial = Trial(case, self._target)
         except WildAccess as error:
             return Outcome(str(error), "IR")
-        try:
-            departure = trial.judge(launch)
-        except (TargetError, WildAccess) as error:
-            return Outcome(f"its launch failed: {error}", "launch")
-        measures = f"largest error of a float: {trial.largest_error():.3g}"
+        departure = trial.judge(self._noting(case, launch), may_die=self._flight is not None)
+        if departure is not None and departure.kind != "result":
+            return Outcome(departure.message, departure.kind)
+        measures = _measures(trial.largest_error(), self._seconds(case, launch)) if timed else ""
         if departure is not None:
-            # It is not timed: outside the fences, a stray write could do harm.
             place = f"\n  in {departure.origin}" if departure.origin else ""
             return Outcome(departure.message + place, measures=measures)
         if case.met_bad_index(trial.outputs):
             return Outcome("the kernel is right, but an index in its data is out of range", "index")
-        if timed:
-            measures += f"; time: {timing.seconds(case, launch, self._target) * 1e6:.1f} us"
         return Outcome(None, measures=measures)
 
     def shown(self, name: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
@@ -135,8 +159,23 @@ class KernelReplay:
             sources=self._sources(schedule),
         )
 
+    def _noting(self, case: Case, launch: Launcher) -> Launcher:
+        if self._flight is None:
+            return launch
+        return self._flight.noting(launch, self._target, to_text(case.kernel))
+
+    def _seconds(self, case: Case, launch: Launcher) -> float:
+        """Between fences, because a kernel that is wrong may also reach outside its buffers."""
+        seconds: list[float] = []
+
+        def timed(*given: Any) -> None:
+            seconds.append(timing.best_seconds(lambda: launch(*given), self._target))
+
+        Fenced(case, self._target).launch(self._noting(case, timed))
+        return seconds[0]
+
     def _launched(self, case: Case) -> Tensors:
-        return case.launched(self._launcher(case.kernel), self._target)[0]
+        return Fenced(case, self._target).launch(self._noting(case, self._launcher(case.kernel)))
 
     def _schedule(self, kernel: Kernel) -> Schedule:
         offered = self._target.schedules(kernel)
@@ -144,13 +183,17 @@ class KernelReplay:
 
     def _sources(self, schedule: Schedule) -> list[Source]:
         sources = [self._target.emit(launch) for launch in schedule]
-        if not self._texts:
+        if not self._files:
             return sources
-        if any(source.binary for source in sources):
-            raise BadBundle(f"{self._selected.name} builds from a binary, not from a source's text")
-        if len(self._texts) != len(sources):
+        if len(self._files) != len(sources):
             raise BadBundle(f"give one source for each of the kernel's {len(sources)} launches")
-        return [replace(s, text=text) for s, text in zip(sources, self._texts, strict=True)]
+        # Equal kernels share the source of the first, so a fresh one may have another name.
+        kept = self._bundle.sources if self._is_own_target else ()
+        named = kept if len(kept) == len(sources) else sources
+        return [
+            replace(old, binary=file) if new.binary else replace(old, text=_decoded(file))
+            for old, new, file in zip(named, sources, self._files, strict=True)
+        ]
 
     def _launcher(self, kernel: Kernel) -> Launcher:
         capabilities = self._target.capabilities()
@@ -161,6 +204,14 @@ class KernelReplay:
             launchers.append(result)
         addresses = capabilities.takes_addresses
         return schedule_launcher(kernel, schedule, launchers, self._target, addresses)
+
+
+def _measures(error: float, seconds: float) -> str:
+    return f"largest error: {error:.3g}; time: {seconds * 1e6:.1f} us"
+
+
+def _decoded(file: bytes) -> str:
+    return file.decode("utf-8-sig").replace("\r\n", "\n")
 
 
 def _case(kernel: Kernel, inputs: Sequence[Any], device: torch.device) -> Case:
@@ -174,6 +225,9 @@ def _case(kernel: Kernel, inputs: Sequence[Any], device: torch.device) -> Case:
     sizes = dict(zip([size.name for size in kernel.sizes], inputs[count:], strict=False))
     if not all(isinstance(x, (int, float)) for x in inputs[count:]):
         raise BadBundle(f"the bundle's inputs after the first {count} must be numbers")
+    needed = sum(b.span.evaluate(sizes) * b.dtype.itemsize for b in kernel.buffers)
+    if needed > os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        raise BadBundle(f"the kernel's buffers take {needed >> 30} GiB, more than this machine has")
     tensors = []
     for buffer, tensor in zip(kernel.buffers, inputs, strict=False):
         length, dtype = buffer.span.evaluate(sizes), buffer.dtype.torch
@@ -202,9 +256,10 @@ def _on_device(item: Any, device: torch.device) -> Any:
     if not isinstance(item, torch.Tensor) or item.device == device:
         return item
     if item.is_meta:
-        made_up = torch.randn(item.shape, generator=torch.Generator().manual_seed(0))
+        length = item.storage_offset() + item.numel()
+        made_up = torch.randn(length, generator=torch.Generator().manual_seed(0))
         if not item.is_floating_point():
             made_up = (made_up > 0) & (item.dtype is torch.bool)
-        return made_up.to(device, item.dtype)
+        return made_up.to(device, item.dtype)[item.storage_offset() :].view(item.shape)
     whole = torch.empty(0, dtype=item.dtype).set_(item.untyped_storage()).to(device)
     return whole.as_strided(item.shape, item.stride(), item.storage_offset())

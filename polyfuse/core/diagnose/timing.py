@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -20,7 +21,10 @@ _COPY_BYTES = 256 << 20  # several times the largest caches
 
 def seconds(case: Case, launch: Launcher, target: Target) -> float:
     """The best of a few launches, which write to copies."""
-    work = functools.partial(launch, *case.arguments(case.fresh()))
+    return best_seconds(functools.partial(launch, *case.arguments(case.fresh())), target)
+
+
+def best_seconds(work: Callable[[], object], target: Target) -> float:
     times = [target.seconds(work)]
     while len(times) < _MOST_RUNS and sum(times[1:]) < _ENOUGH_SECONDS:
         times.append(target.seconds(work))

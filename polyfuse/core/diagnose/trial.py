@@ -1,13 +1,15 @@
-"""Judging one kernel on one set of inputs, against the reference in float64.
+"""Judging one kernel on one set of inputs, against the reference.
 
-An element is wrong if rounding cannot explain it: it is neither within a few units in the last
-place of the reference, nor among the results that inputs a few such units away would give. The
-second test allows for cancellation, and for comparisons that rounding can tip either way.
+An output that the IR defines to the bit must match to the bit. Any other is compared in float64,
+and an element is wrong if rounding cannot explain it: it is neither within a few units in the last
+place, nor among the results that inputs a few such units away would give. The second test allows
+for cancellation, and for comparisons that rounding can tip either way.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import math
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -15,47 +17,61 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.diagnose import probes
+from polyfuse.core.diagnose.leeway import leeway, may_pick_either_zero
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import ACCUMULATIONS, Store
 from polyfuse.core.ir.scalar import Op, Origin
-from polyfuse.core.runtime.cases import Case, Tensors, bits
+from polyfuse.core.runtime.cases import Case, Tensors, bits, poison_bits
+from polyfuse.core.runtime.fences import Fenced, launch_at_the_brink
 from polyfuse.core.target.interface import Launcher, Target
 
 _LAUNCHES = 3
 _NUDGES = 8
 _UNITS, _HALF_UNITS = 64, 2  # of error, for a result of single or double precision and of half
 _MOST_AMPLIFIED = 1e-3
+_CHUNK = 1 << 16  # elements, few enough that temporaries stay in the cache
 
 
 @dataclass(frozen=True)
 class Departure:
-    """What a kernel did wrong, and the operator that the wrong store came from."""
+    """What a kernel did wrong, and the operator that the wrong store came from.
+
+    `kind` is "result", "stray" for a write outside its outputs, or "launch" for an exception.
+    """
 
     message: str
     origin: Origin | None = None
+    kind: str = "result"
 
 
 class Trial:
     def __init__(self, case: Case, target: Target) -> None:
         """Raises `WildAccess` if the IR itself reaches outside a buffer."""
-        self.case, self._target = case, target
-        self.expected = case.interpreted(wide=True)
+        self.case, self._target, self._leeway = case, target, leeway(case.kernel)
+        self.expected = case.interpreted(wide=True) if any(self._leeway.values()) else self._plain
         self.outputs: Tensors = {}
+        self._nudged: list[Tensors] = []
 
-    def judge(self, launch: Launcher) -> Departure | None:
-        for _ in range(_LAUNCHES):
-            outputs, stray = self.case.launched(launch, self._target)
-            earlier, self.outputs = self.outputs, outputs
-            if stray is not None:
-                return Departure(stray)
-            for buffer, got in outputs.items():
+    def judge(self, launch: Launcher, may_die: bool = False) -> Departure | None:
+        """With `may_die`, a read past the end of a buffer on the host kills the process."""
+        fenced = Fenced(self.case, self._target)
+        for number in range(_LAUNCHES):
+            try:
+                earlier, self.outputs = self.outputs, fenced.launch(launch)
+            except Exception as error:
+                return Departure(f"its launch failed: {error}", kind="launch")
+            if number != 1 and (stray := fenced.stray_write()) is not None:
+                return Departure(stray, kind="stray")
+            for buffer, got in self.outputs.items():
                 if earlier and torch.equal(bits(got), bits(earlier[buffer])):
                     continue
-                if (found := self._wrong(buffer, got)) is not None:
-                    return found
                 if earlier and (found := self._varying(buffer, got, earlier[buffer])):
                     return found
+                if (found := self._wrong(buffer, got)) is not None:
+                    return found
+        if may_die and self.case.device.type == "cpu":
+            launch_at_the_brink(self.case, launch, self._target)
         return None
 
     def largest_error(self) -> float:
@@ -68,26 +84,73 @@ class Trial:
         return max(errors, default=0.0)
 
     def _wrong(self, buffer: Buffer, got: Tensor) -> Departure | None:
+        allowed = self._leeway[buffer]
+        if allowed:
+            at = self._unexplained(buffer, got)
+            if len(at) or allowed == math.inf:
+                return self._described(buffer, got, self.expected[buffer], at)
+        at = self._unexcused(buffer, got, self._beyond_leeway(buffer, got))
+        return self._described(buffer, got, self._plain[buffer], at)
+
+    def _unexplained(self, buffer: Buffer, got: Tensor) -> Tensor:
+        """The elements that are further from float64's results than rounding can take them."""
         expected = self.expected[buffer]
-        at = (bits(got) != bits(expected)).nonzero().flatten()
-        if len(at) and buffer.dtype.is_float:
-            at = at[self._outside(buffer, got, at, [self.expected], self._rounding(buffer))]
+        if not buffer.dtype.is_float:
+            at = (bits(got) != bits(expected)).nonzero().flatten()
+        else:
+            at = _apart(got, expected, self._rounding(buffer), self._typical(buffer))
+        at = self._unexcused(buffer, got, at)
+        if len(at):
+            tolerance = self._amplified_rounding(buffer)
+            for nearby in self._nearby():
+                if not len(at := at[self._outside(buffer, got, at, nearby, tolerance)]):
+                    break
+        return at
+
+    def _beyond_leeway(self, buffer: Buffer, got: Tensor) -> Tensor:
+        plain, allowed = self._plain[buffer], self._leeway[buffer]
+        if torch.equal(bits(got), bits(plain)):
+            return got.new_empty(0, dtype=torch.int64)
+        if allowed:
+            # Near underflow and overflow, no relative bound holds.
+            at, least = _apart(got, plain, allowed, 0.0), torch.finfo(got.dtype).tiny ** 0.5
+            return at[(plain[at].abs() > least) & (plain[at].abs() < 1 / least)]
+        differs = bits(got) != bits(plain)
+        if buffer.dtype.is_float:
+            differs &= ~(got.isnan() & plain.isnan())
+            if may_pick_either_zero(self.case.kernel):
+                differs &= got != plain
+        return differs.nonzero().flatten()
+
+    def _unexcused(self, buffer: Buffer, got: Tensor, at: Tensor) -> Tensor:
+        """Those of the elements whose value the IR does not leave open."""
         if len(at) and self._any_store_may_win(buffer):
-            at = at[~probes.collisions(self.case, buffer)[at]]
-        if len(at) and self._computes_floats:
-            nearby = [self.expected, self._plain, *self._nudged]
-            at = at[self._outside(buffer, got, at, nearby, self._amplified_rounding(buffer))]
+            at = at[~probes.collisions(self.case, buffer)[at] | self._is_poison(got)[at]]
+        return at[:0] if len(at) and probes.casts_out_of_range(self.case) else at
+
+    def _described(
+        self, buffer: Buffer, got: Tensor, expected: Tensor, at: Tensor
+    ) -> Departure | None:
         if not len(at):
             return None
         errors = (_numbers(got, at).double() - _numbers(expected, at).double()).abs()
         worst = int(at[errors.nan_to_num(torch.inf).argmax()])
-        unwritten = bits(got)[worst] == bits(self.case.initial(buffer))[worst]
-        found = "was not written" if unwritten else f"is {_shown(got[worst])}"
+        found = f"is {_shown(got[worst])}"
+        if self._is_poison(got)[worst]:
+            # Arithmetic hands on a NaN's bits, so they may have been read from a fence.
+            found = "was not written" + ", or came from outside a buffer" * buffer.dtype.is_float
+        wanted = _shown(expected[worst])
+        if self._is_poison(expected)[worst] and buffer not in self.case.tensors:
+            wanted = "left alone"
         return self._departure(
             buffer,
-            f"{buffer.name}[{worst}] {found}, and should be {_shown(expected[worst])}; "
+            f"{buffer.name}[{worst}] {found}, and should be {wanted}; "
             f"{len(at)} of {len(got)} elements are wrong, the first at {int(at[0])}",
         )
+
+    @staticmethod
+    def _is_poison(tensor: Tensor) -> Tensor:
+        return bits(tensor) == poison_bits(tensor.dtype)
 
     def _varying(self, buffer: Buffer, got: Tensor, earlier: Tensor) -> Departure | None:
         if any(store.mode in ACCUMULATIONS for store in self._stores(buffer)):
@@ -153,13 +216,14 @@ class Trial:
     def _plain(self) -> Tensors:
         return self.case.interpreted()
 
-    @cached_property
-    def _nudged(self) -> list[Tensors]:
-        generator, results = torch.Generator().manual_seed(0), []
-        for _ in range(_NUDGES):
-            tensors = {b: nudged(x, generator) for b, x in self.case.tensors.items()}
-            results.append(replace(self.case, tensors=tensors).interpreted())
-        return results
+    def _nearby(self) -> Iterator[list[Tensors]]:
+        """Ever more results that rounding could give. Each costs a run of the reference."""
+        for count in range(_NUDGES + 1):
+            if count > len(self._nudged):
+                generator = torch.Generator().manual_seed(count)
+                tensors = {b: nudged(x, generator) for b, x in self.case.tensors.items()}
+                self._nudged.append(replace(self.case, tensors=tensors).interpreted())
+            yield [self.expected, self._plain, *self._nudged[:count]]
 
     def _stores(self, buffer: Buffer) -> list[Store]:
         return [s for s in self.case.kernel.accesses if isinstance(s, Store) and s.buffer is buffer]
@@ -183,9 +247,24 @@ def nudged(tensor: Tensor, generator: torch.Generator, step: float = 0.0) -> Ten
     return torch.where(moved.isfinite(), moved, tensor)
 
 
+def _apart(got: Tensor, expected: Tensor, tolerance: float, floor: float) -> Tensor:
+    """The floats that differ by more than `tolerance` of their size plus `floor`."""
+    found, dtype = [], torch.promote_types(got.dtype, torch.float32)
+    step = _CHUNK if got.is_cpu else len(got) + 1
+    for start in range(0, len(got), step):
+        mine, theirs = got[start : start + step].to(dtype), expected[start : start + step].to(dtype)
+        excess = (mine - theirs).abs_().sub_(theirs.abs(), alpha=tolerance)
+        if excess.max() <= tolerance * floor:
+            continue
+        same = (excess <= tolerance * floor) | (mine == theirs) | (mine.isnan() & theirs.isnan())
+        found.append((~same).nonzero().flatten() + start)
+    return torch.cat([got.new_empty(0, dtype=torch.int64), *found])
+
+
 def _numbers(tensor: Tensor, at: Tensor) -> Tensor:
     return tensor[at].double() if tensor.is_floating_point() else bits(tensor)[at].long()
 
 
 def _shown(element: Tensor) -> str:
-    return f"{element.item():.9g}" if element.is_floating_point() else str(element.item())
+    digits = 17 if element.itemsize == 8 else 9
+    return f"{element.item():.{digits}g}" if element.is_floating_point() else str(element.item())

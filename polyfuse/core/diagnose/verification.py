@@ -17,7 +17,7 @@ class Culprit:
 
     `stage` is "target" for a kernel that runs wrongly, "build" for one that cannot be built,
     "lowering", the name of a pass, or "runtime" for what lies between the kernels. `graph` is
-    "inference", "forward" or "backward".
+    "inference", "forward" or "backward". `operators` are all those that the kernel holds.
     """
 
     stage: str
@@ -25,13 +25,16 @@ class Culprit:
     message: str
     kernel: str | None = None
     origin: Origin | None = None
+    operators: tuple[str, ...] = ()
     ir: str = field(default="", repr=False)
     source: str = field(default="", repr=False)
 
     def __str__(self) -> str:
         subject = f"kernel {self.kernel} of the" if self.kernel else "the"
         lines = [f"{subject} {self.graph} graph is wrong (stage: {self.stage})", self.message]
-        return "\n  ".join([*lines, *([f"in {self.origin}"] if self.origin else [])])
+        lines += [f"in {self.origin}"] if self.origin else []
+        lines += [f"the kernel fuses {', '.join(self.operators)}"] * (len(self.operators) > 1)
+        return "\n  ".join(lines)
 
 
 @dataclass

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import json
 import os
@@ -17,7 +18,7 @@ import torch
 from safetensors import SafetensorError
 from safetensors.torch import load_file, save_file
 
-from polyfuse.core.errors import BuildError, InvalidIR, PolyfuseError
+from polyfuse.core.errors import InvalidIR, PolyfuseError
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
@@ -43,7 +44,8 @@ class Bundle:
 
     A tensor that was left out is a meta tensor, and `inputs` may be empty if none was known.
     `expected` has, for each result of a program, None or `(tensor, the error allowed)`.
-    `settings` are those of each launch in the kernel's schedule.
+    `settings` are those of each launch in the kernel's schedule. Of its `sources`, a loaded bundle
+    has only the names and facts.
     """
 
     code: Kernel | Program
@@ -86,6 +88,7 @@ class Bundle:
             "message": self.message,
             **self.facts,
             "settings": list(self.settings),
+            "sources": [{"name": source.name, "facts": source.facts} for source in self.sources],
             "inputs": [packer.pack(item) for item in self.inputs],
             "expected": [pair and [packer.pack(pair[0]), pair[1]] for pair in self.expected],
         }
@@ -105,7 +108,6 @@ class Bundle:
 
 def circumstances(selected: Selected, options: Options) -> dict[str, Any]:
     """The `facts` of a bundle that is made here and now."""
-    versions = {"polyfuse": metadata.version("polyfuse"), "torch": str(torch.__version__)}
     return {
         "target": selected.name,
         "device": selected.target.device.type,
@@ -113,27 +115,20 @@ def circumstances(selected: Selected, options: Options) -> dict[str, Any]:
         "toolchain": selected.target.toolchain(),
         "threads": torch.get_num_threads(),
         "options": {**asdict(options), "cache_dir": None},
-        "versions": {**versions, "python": platform.python_version()},
+        "versions": _versions(),
     }
+
+
+@functools.cache
+def _versions() -> dict[str, str]:
+    own = metadata.version("polyfuse")
+    return {"polyfuse": own, "torch": str(torch.__version__), "python": platform.python_version()}
 
 
 def settings_of(schedule: Schedule) -> list[Any]:
     """What tells a schedule from the others for its kernel, as JSON gives it back."""
     settings: list[Any] = json.loads(json.dumps([x.settings for x in schedule], default=dict))
     return settings
-
-
-def of_failed_build(
-    kernel: Kernel,
-    schedule: Schedule,
-    sources: Sequence[Source],
-    error: BuildError,
-    selected: Selected,
-    options: Options,
-) -> str:
-    """Save a bundle, with no data, for a compiler's vendor. Gives a line for the message."""
-    facts, settings = circumstances(selected, options), settings_of(schedule)
-    return Bundle(kernel, (), str(error), facts, settings=settings, sources=sources).keep(options)
 
 
 def remove(folder: Path) -> None:
@@ -164,9 +159,15 @@ def load(folder: Path) -> Bundle:
             },
             [x and (_unpack(x[0], storages), float(x[1])) for x in manifest["expected"]],
             list(manifest["settings"]),
+            [
+                Source(str(x["name"]), "", facts=dict(x["facts"]))
+                for x in manifest.get("sources", ())
+            ],
         )
     except BadBundle:
         raise
+    except RecursionError:
+        raise BadBundle(f"{path} is damaged: it is nested too deeply") from None
     except KeyError as error:
         raise BadBundle(f"{path} is damaged: {error} is missing") from None
     except (ValueError, TypeError, LookupError, RuntimeError, OverflowError) as error:
@@ -210,7 +211,8 @@ def _unpack(item: Any, storages: dict[str, torch.Tensor]) -> Any:
     if not isinstance(dtype, torch.dtype):
         raise ValueError(f"there is no dtype {item['dtype']!r}")
     if item["storage"] is None:
-        return torch.empty_strided(item["shape"], item["strides"], dtype=dtype, device="meta")
+        nothing = torch.empty(0, dtype=dtype, device="meta")
+        return nothing.as_strided(item["shape"], item["strides"], item["offset"])
     stored = storages[item["storage"]]
     elements = stored[: len(stored) - len(stored) % dtype.itemsize].view(dtype)
     return elements.as_strided(item["shape"], item["strides"], item["offset"])

@@ -1,9 +1,9 @@
-"""A flat kernel together with the arguments of one launch, and a safe way to launch it."""
+"""A flat kernel together with the arguments of one launch."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,11 +12,10 @@ from torch import Tensor
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.reference.interpreter import run_kernel
-from polyfuse.core.target.interface import Launcher, Target
 
 Tensors = dict[Buffer, Tensor]
 
-_FENCE_BYTES = 4096
+_ALLOCATOR_ALIGNMENT = 64
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
@@ -25,24 +24,34 @@ class Case:
     """`tensors` has each buffer that the kernel reads, and is never written to.
 
     A buffer that is only written starts each launch as poison, so that a missed store shows.
+    `skews` say how many elements past an aligned address a buffer starts: a fault may need that.
     """
 
     kernel: Kernel
     tensors: Mapping[Buffer, Tensor]
     numbers: Mapping[str, Any]
     device: torch.device
+    skews: Mapping[str, int] = field(default_factory=dict)
 
     @staticmethod
     def of(kernel: Kernel, given: Sequence[Any], device: torch.device) -> Case:
         """From the arguments of a launcher that takes tensors."""
         count = len(kernel.buffers)
-        pairs = zip(kernel.buffers, given[:count], strict=True)
-        tensors = {b: x.detach().to(device) for b, x in pairs if b.root in kernel.reads}
-        return Case(kernel, tensors, dict(zip(_names(kernel), given[count:], strict=True)), device)
+        pairs = list(zip(kernel.buffers, given[:count], strict=True))
+        return Case(
+            kernel,
+            {b: x.detach().to(device) for b, x in pairs if b.root in kernel.reads},
+            dict(zip(_names(kernel), given[count:], strict=True)),
+            device,
+            {b.name: x.data_ptr() % _ALLOCATOR_ALIGNMENT // x.itemsize for b, x in pairs},
+        )
 
     @property
     def outputs(self) -> list[Buffer]:
         return [buffer for buffer in self.kernel.buffers if buffer.root in self.kernel.writes]
+
+    def length(self, buffer: Buffer) -> int:
+        return buffer.span.evaluate(self.numbers)
 
     def arguments(self, tensors: Mapping[Buffer, Tensor]) -> list[Any]:
         numbers = [self.numbers[name] for name in _names(self.kernel)]
@@ -52,7 +61,8 @@ class Case:
         """What a buffer holds before the launch."""
         if buffer in self.tensors:
             return self.tensors[buffer]
-        return poison(buffer, buffer.span.evaluate(self.numbers), self.device)
+        length, dtype = self.length(buffer), buffer.dtype.torch
+        return poison(torch.empty(length, dtype=dtype, device=self.device))
 
     def fresh(self) -> Tensors:
         """Tensors for one launch, which may write to its outputs."""
@@ -68,42 +78,22 @@ class Case:
         run_kernel(self.kernel, tensors, self.numbers, wide=wide)
         return {buffer: tensors[buffer] for buffer in self.outputs}
 
-    def launched(self, launch: Launcher, target: Target) -> tuple[Tensors, str | None]:
-        """The outputs of a launch on copies fenced by poison, and any write that strayed."""
-        before = {buffer: self._fenced(buffer) for buffer in self.kernel.buffers}
-        after = {buffer: copy_of(whole) for buffer, whole in before.items()}
-        inside = {b: whole[_fence(b) : len(whole) - _fence(b)] for b, whole in after.items()}
-        launch(*self.arguments(inside))
-        target.synchronize()
-        outputs = {buffer: inside[buffer] for buffer in self.outputs}
-        for buffer, whole in after.items():
-            length, old, new = len(inside[buffer]), bits(before[buffer]), bits(whole)
-            if buffer in outputs:
-                old[_fence(buffer) : _fence(buffer) + length] = bits(inside[buffer])
-            if not torch.equal(old, new):
-                at = int((old != new).nonzero()[0]) - _fence(buffer)
-                why = "which it should only read" if 0 <= at < length else f"of {length} elements"
-                return outputs, f"it wrote to element {at} of {buffer.name}, {why}"
-        return outputs, None
-
     def met_bad_index(self, outputs: Tensors) -> bool:
         """Whether a launch with these outputs set the flag of the fault record."""
         return any(b.name == "fault_record" and bool(x[0] == 1) for b, x in outputs.items())
 
-    def stored(self) -> list[Any]:
+    def stored(self, data: bool = True) -> list[Any]:
         """Arguments for a bundle: just the kernel's own elements, and no data for pure outputs."""
-        tensors = {
-            b: copy_of(self.tensors[b]) if b in self.tensors else self.initial(b).to("meta")
-            for b in self.kernel.buffers
-        }
+        tensors = {}
+        for buffer in self.kernel.buffers:
+            skew, kept = self.skews.get(buffer.name, 0), data and buffer in self.tensors
+            length, device = skew + self.length(buffer), "cpu" if kept else "meta"
+            whole = torch.empty(length, dtype=buffer.dtype.torch, device=device)
+            tensors[buffer] = whole[skew:]
+            if kept:
+                bits(whole)[:skew] = 0
+                bits(whole)[skew:] = bits(self.tensors[buffer])[: length - skew]
         return self.arguments(tensors)
-
-    def _fenced(self, buffer: Buffer) -> Tensor:
-        length, fence = buffer.span.evaluate(self.numbers), _fence(buffer)
-        whole = poison(buffer, length + 2 * fence, self.device)
-        if buffer in self.tensors:
-            bits(whole)[fence : fence + length] = bits(self.tensors[buffer])[:length]
-        return whole
 
 
 def bits(tensor: Tensor) -> Tensor:
@@ -115,15 +105,14 @@ def copy_of(tensor: Tensor) -> Tensor:
     return bits(tensor).clone().view(tensor.dtype)
 
 
-def poison(buffer: Buffer, length: int, device: torch.device) -> Tensor:
+def poison_bits(dtype: torch.dtype) -> int:
     """NaN for floats, and for the other types a value that is seldom right."""
-    byte, dtype = 0xFF if buffer.dtype.is_float else 0x5B, buffer.dtype
-    filled = torch.full((max(length, 1) * dtype.itemsize,), byte, dtype=torch.uint8, device=device)
-    return filled.view(dtype.torch)[:length]
+    return -1 if dtype.is_floating_point else int.from_bytes(b"\x5b" * dtype.itemsize)
 
 
-def _fence(buffer: Buffer) -> int:
-    return _FENCE_BYTES // buffer.dtype.itemsize
+def poison(tensor: Tensor) -> Tensor:
+    bits(tensor).fill_(poison_bits(tensor.dtype))
+    return tensor
 
 
 def _names(kernel: Kernel) -> list[str]:

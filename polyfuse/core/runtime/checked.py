@@ -2,50 +2,80 @@
 
 from __future__ import annotations
 
+import contextlib
+import shlex
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
 
 from polyfuse.core.errors import TargetError
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import bundle
-from polyfuse.core.runtime.cases import Case
+from polyfuse.core.runtime import faults, flight
+from polyfuse.core.runtime.cases import Case, poison
+from polyfuse.core.runtime.fences import Fenced
+from polyfuse.core.runtime.kernels import KernelStep
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Runner
 
 
 def runner(intercepted: Callable[[Any], Runner], selected: Selected, options: Options) -> Runner:
     """Given a compiled program's `intercepted`, the function that runs it in checked mode."""
-    target, faulted = selected.target, threading.local()
-
-    def saved(step: Any, case: Case, message: str) -> str:
-        facts = bundle.circumstances(selected, options)
-        settings = bundle.settings_of(step.built.schedule)
-        kept = bundle.Bundle(step.kernel, case.stored(), message, facts, (), settings, step.sources)
-        return kept.keep(options)
-
-    def launch_checked(step: Any, launch: Launcher, given: Sequence[Any]) -> None:
-        case, name = Case.of(step.kernel, given, target.device), step.kernel.name
-        outputs, stray = case.launched(launch, target)
-        if stray is not None:
-            origin = next(reversed(step.kernel.origins), "an unknown operator")
-            message = f"kernel {name} is wrong: {stray}\n  in {origin}"
-            raise TargetError(f"{message}\n  {saved(step, case, message)}")
-        if case.met_bad_index(outputs) and faulted.advice is None:
-            advice = saved(step, case, f"kernel {name} met an index that is out of range")
-            faulted.advice = f"\n  in kernel {name}\n  {advice}"
-        launch(*given)
-        target.synchronize()
-
-    run = intercepted(launch_checked)
+    checker = _Checker(selected, options)
+    run = intercepted(checker.launch)
 
     def run_checked(inputs: list[Any]) -> Sequence[Any]:
-        faulted.advice = None
+        checker.faulted.advice = None
         try:
             return run(inputs)
         except IndexError as error:
-            if faulted.advice is None:
+            if (advice := checker.faulted.advice) is None:
                 raise
-            raise IndexError(f"{error}{faulted.advice}") from None
+            raise IndexError(str(error).removesuffix(faults.ADVICE) + advice) from None
 
     return run_checked
+
+
+class _Checker:
+    def __init__(self, selected: Selected, options: Options) -> None:
+        self._selected, self._target, self._options = selected, selected.target, options
+        self._survived: set[object] = set()
+        self.faulted = threading.local()
+
+    def launch(self, step: KernelStep, launch: Launcher, given: Sequence[Any]) -> None:
+        case, own = Case.of(step.kernel, given, self._target.device), flight.witnessed()
+        death = f"the process died in {step}"
+        advice = "For a bundle of it, run the program under `polyfuse verify --calls N`."
+        with contextlib.ExitStack() as stack:
+            if step.built not in self._survived:  # A bundle for every launch would be too slow.
+                stack.enter_context(own.holding(step.bundle(case, death, *self._circumstances)))
+                command = f"polyfuse replay {shlex.quote(str(own.held))}"
+                advice = f"A bundle that holds your data was saved. To run it alone: {command}"
+            launch = own.noting(launch, self._target, f"polyfuse: {death}\n  {advice}\n")
+            self._try(step, case, launch)
+            for buffer, tensor in zip(step.kernel.buffers, given, strict=False):
+                if step.flat.roots[buffer] in step.fresh:
+                    poison(tensor)
+            launch(*given)
+        self._survived.add(step.built)
+
+    @property
+    def _circumstances(self) -> tuple[Selected, Options]:
+        return self._selected, self._options
+
+    def _try(self, step: KernelStep, case: Case, launch: Launcher) -> None:
+        fenced = Fenced(case, self._target)
+        try:
+            outputs = fenced.launch(launch)
+        except Exception as error:
+            problem: str | None = f"its launch failed: {error}"
+        else:
+            problem = fenced.stray_write()
+        if problem is not None:
+            message = f"{problem}\n  in {step}"
+            raise TargetError(f"{message}\n  {self._saved(step, case, message)}")
+        if case.met_bad_index(outputs) and self.faulted.advice is None:
+            advice = self._saved(step, case, f"an index is out of range in {step}")
+            self.faulted.advice = f"\n  in kernel {step.kernel.name}\n  {advice}"
+
+    def _saved(self, step: KernelStep, case: Case, message: str) -> str:
+        return step.bundle(case, message, *self._circumstances).keep(self._options)

@@ -21,6 +21,7 @@ class Use:
     saved_outputs: frozenset[int] = frozenset()
     is_backward: bool = False
     eager: Callable[..., Sequence[Any]] | None = None  # the graph that was lowered, to compare with
+    values: Mapping[Any, Any] | None = None  # what each of that graph's nodes was lowered to
 
 
 @dataclass(frozen=True, eq=False)

@@ -14,6 +14,7 @@ import torch
 from polyfuse.core.passes.record_faults import FaultSite, record_length, site_slots
 from polyfuse.core.target.interface import Target
 
+ADVICE = "\n  Run again with POLYFUSE_CHECKED=1 to save a bundle that replays this kernel alone."
 # The records that an asynchronous device may still be writing to.
 _WATCHED: weakref.WeakSet[FaultRecord] = weakref.WeakSet()
 
@@ -43,7 +44,7 @@ class FaultRecord:
                 place = f"\n  in {site.origin}" if site.origin else ""
                 raise IndexError(
                     f"index {value} is out of range for {site.subject} "
-                    f"of size {limit_plus_one - 1}{place}"
+                    f"of size {limit_plus_one - 1}{place}{ADVICE}"
                 )
 
     def settle(self) -> None:

@@ -14,7 +14,9 @@ from polyfuse.core.ir.program import Call, CallKind, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
 from polyfuse.core.reference import target as reference
-from polyfuse.core.runtime import builds, bundle, tuner
+from polyfuse.core.runtime import builds, tuner
+from polyfuse.core.runtime.bundle import Bundle, circumstances, settings_of
+from polyfuse.core.runtime.cases import Case
 from polyfuse.core.runtime.executable import KernelCall
 from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.runtime.registry import Selected
@@ -38,10 +40,18 @@ class BuiltKernel:
 
 @dataclass(frozen=True)
 class KernelStep:
-    """One kernel step of the optimised program, and what was built for it."""
+    """One kernel step of the optimised program, and what was built for it.
+
+    `fresh` are the temporaries that no earlier step has written to.
+    """
 
     flat: FlatKernel
     built: BuiltKernel
+    fresh: frozenset[Buffer] = frozenset()
+
+    def __str__(self) -> str:
+        origin = next(reversed(self.kernel.origins), "an unknown operator")
+        return f"kernel {self.kernel.name}: {origin}"
 
     @property
     def kernel(self) -> Kernel:
@@ -50,6 +60,17 @@ class KernelStep:
     @property
     def sources(self) -> list[Source]:
         return self.built.sources
+
+    def bundle(
+        self, case: Case, message: str, selected: Selected, options: Options, data: bool = True
+    ) -> Bundle:
+        """A bundle of one launch of this step."""
+        try:
+            inputs = case.stored(data)
+        except RuntimeError:  # A GPU gives nothing back after an illegal access.
+            inputs = case.stored(data=False)
+        facts, settings = circumstances(selected, options), settings_of(self.built.schedule)
+        return Bundle(self.kernel, inputs, message, facts, (), settings, self.sources)
 
     def views(self) -> tuple[Buffer, ...]:
         """The kernel's parameters, as views of the program's buffers."""
@@ -126,12 +147,17 @@ def build_program(
 def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[KernelStep]:
     capabilities, known = target.capabilities(), input_sizes(program.inputs).keys()
     unique: dict[Hashable, BuiltKernel] = {}
-    for kernel in (step for step in program.steps if isinstance(step, Kernel)):
-        flat = flatten(kernel, capabilities, specialise)
+    written: set[Buffer] = set()
+    for step in program.steps:
+        fresh = frozenset(x for x in step.writes if x.role is Role.TEMPORARY and x not in written)
+        written |= fresh
+        if isinstance(step, Call):
+            continue
+        flat = flatten(step, capabilities, specialise)
         if not all(index.symbols <= known for index in flat.assumptions):
             flat = FlatKernel(replace(flat.kernel, narrow=False), flat.roots, ())
-        fresh = BuiltKernel(flat.kernel, capabilities.takes_addresses)
-        yield KernelStep(flat, unique.setdefault(fingerprint(flat.kernel), fresh))
+        built = BuiltKernel(flat.kernel, capabilities.takes_addresses)
+        yield KernelStep(flat, unique.setdefault(fingerprint(flat.kernel), built), fresh)
 
 
 def _after_failure(kernel: BuiltKernel, selected: Selected, options: Options) -> str:
@@ -140,8 +166,9 @@ def _after_failure(kernel: BuiltKernel, selected: Selected, options: Options) ->
     if kernel.failure is None:
         return f"{name} was built in its plainest form"
     error = BuildError(kernel.failure)
-    advice = bundle.of_failed_build(
-        kernel.kernel, kernel.schedule, kernel.sources, error, selected, options
+    facts, settings = circumstances(selected, options), settings_of(kernel.schedule)
+    advice = Bundle(kernel.kernel, (), str(error), facts, (), settings, kernel.sources).keep(
+        options
     )
     if options.strict:
         raise BuildError(f"{error}\n{advice}")

@@ -130,9 +130,9 @@ def test_endless_nesting_is_refused(folder):
 
 
 def test_an_edited_source_runs_in_place_of_the_generated_one(folder, reference):
-    source = (folder / "source-0.txt").read_text()
+    source = (folder / "source-0.txt").read_bytes()
     assert outcome(bundle.load(folder), reference, source).failure is None
-    assert outcome(bundle.load(folder), reference, source.replace("= tanh(", "= sin(")).failure
+    assert outcome(bundle.load(folder), reference, source.replace(b"= tanh(", b"= sin(")).failure
 
 
 def test_any_named_value_can_be_shown(reference):
