@@ -1,0 +1,79 @@
+"""The peak of the tensor memory that one forward and backward pass allocates, in MiB."""
+
+import argparse
+import itertools
+
+import torch
+import transformers
+
+import polyfuse
+from polyfuse.targets.cpu import tuning
+
+COMPILERS = {"eager": lambda model: model, "inductor": torch.compile, "polyfuse": polyfuse.compile}
+
+
+def distilbert():
+    config = transformers.DistilBertConfig(
+        n_layers=2, dim=256, hidden_dim=1024, n_heads=4, vocab_size=2000
+    )
+    inputs = {"input_ids": torch.randint(2000, (16, 128)), "labels": torch.randint(2, (16,))}
+    return transformers.DistilBertForSequenceClassification(config), inputs
+
+
+def gpt2():
+    config = transformers.GPT2Config(n_layer=2, n_embd=256, n_head=4, vocab_size=8000)
+    ids = torch.randint(8000, (8, 128))
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    return transformers.GPT2LMHeadModel(config), inputs
+
+
+def resnet():
+    config = transformers.ResNetConfig(hidden_sizes=[256, 512], depths=[1, 1])
+    inputs = {"pixel_values": torch.randn(8, 3, 96, 96), "labels": torch.randint(2, (8,))}
+    return transformers.ResNetForImageClassification(config), inputs
+
+
+MODELS = {make.__name__: make for make in (distilbert, gpt2, resnet)}
+
+
+def peak_bytes(work, device):
+    if device.type != "cpu":
+        torch.accelerator.reset_peak_memory_stats()
+        before = torch.accelerator.memory_allocated()
+        work()
+        return torch.accelerator.max_memory_allocated() - before
+    with torch.profiler.profile(profile_memory=True) as profile:
+        work()
+    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
+    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
+
+
+def training_peak(make, compile, device):
+    torch.compiler.reset()
+    model, inputs = make()
+    inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
+    run = compile(model.to(device).train())
+
+    def step():
+        run(**inputs).loss.backward()
+        model.zero_grad()
+
+    step()
+    return peak_bytes(step, device)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--compilers", nargs="+", choices=COMPILERS, default=list(COMPILERS))
+    given = parser.parse_args()
+    # The profiler does not see the CPU target's pool, so let torch make every allocation.
+    tuning.SMALLEST_POOLED_BYTES = 1 << 62
+    print(f"{'':<12}", *(f"{name:>9}" for name in given.compilers))
+    for name, make in MODELS.items():
+        peaks = [training_peak(make, COMPILERS[c], given.device) for c in given.compilers]
+        print(f"{name:<12}", *(f"{peak / 2**20:9.1f}" for peak in peaks), flush=True)
+
+
+if __name__ == "__main__":
+    main()
