@@ -32,7 +32,7 @@ _STOCK = """
     _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
     _prelu_kernel_backward _weight_norm_interface native_dropout_backward renorm
-    _chunk_cat _euclidean_dist affine_grid_generator block_diag dist grid_sampler_2d linalg_cross
+    _chunk_cat _euclidean_dist affine_grid_generator block_diag dist linalg_cross
     mvlgamma rot90 rrelu_with_noise_backward trace
 """
 _EXPANDING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
@@ -43,9 +43,13 @@ _OWN: Table = {}
 
 
 def decomposition_table(options: Options) -> Table:
+    table = dict(_table())
+    if not options.eager_random:
+        table[aten.multinomial.default] = _draw_categories
     # Dynamo defines this operator when it first rewrites `addcmul_` or its kin.
-    fma = getattr(torch.ops.prims, "fma", None)
-    return _table() if fma is None else {**_table(), fma.default: _multiply_add}
+    if (fma := getattr(torch.ops.prims, "fma", None)) is not None:
+        table[fma.default] = _multiply_add
+    return table
 
 
 @cache
@@ -95,6 +99,21 @@ def _is_among(x: Any, choices: Any, *, assume_unique: bool = False, invert: bool
         return NotImplemented
     found = (choices.flatten() == (x.unsqueeze(-1) if isinstance(x, Tensor) else x)).any(-1)
     return ~found if invert else found
+
+
+def _draw_categories(
+    weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None
+) -> Any:
+    """Each category waits an exponential time at its own rate, and the first to arrive win."""
+    if generator is not None or _is_empty(weights) or (replacement and count != 1):
+        return NotImplemented
+    rates = _widened(weights)
+    valid = ((rates >= 0) & (rates < torch.inf)).all() & (rates > 0).any(-1).all()
+    aten._assert_async.msg(valid, "multinomial needs finite weights >= 0, and one > 0 in each row")
+    # Neither 0 nor infinity, so that a weight of 0 loses to every other.
+    waits = -torch.log1p(-torch.rand_like(rates)).clamp(max=-1e-10)
+    speeds = rates / rates.amax(-1, keepdim=True) / waits
+    return speeds.argmax(-1, keepdim=True) if count == 1 else speeds.topk(count).indices
 
 
 @_decomposes(aten._weight_norm_interface_backward.default)

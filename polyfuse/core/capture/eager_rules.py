@@ -55,6 +55,34 @@ def _one_hot(usual: Rule, x: Tensor, num_classes: int = -1) -> Any:
     return (torch.embedding(classes[:, None], x) == classes).long()
 
 
+def _unique_slices(usual: Rule, x: Tensor, dim: int, *flags: bool) -> Any:
+    """The host puts the dimension outermost. Tracing gets the shape wrong if it is -1."""
+    if not x.is_cpu:
+        return usual(x, dim % max(x.dim(), 1), *flags)
+    slices, *rest = usual(x.movedim(dim, 0), 0, *flags)
+    return slices.movedim(0, dim), *rest
+
+
+def _unique_runs(
+    usual: Rule, x: Tensor, inverse: bool = False, counts: bool = False, dim: int | None = None
+) -> Any:
+    if dim is None:
+        return usual(x, inverse, counts)
+    return _unique_slices(lambda y, along: usual(y, inverse, counts, along), x, dim)
+
+
+def _loss_like_input(usual: Rule, x: Tensor, *args: Any) -> Any:
+    loss = usual(x, *args)
+    return torch.empty_like(x).copy_(loss) if loss.dim() > 1 else loss
+
+
+# For operators whose results tracing gets wrong on any device.
+_SHAPES: dict[Any, Rule] = {
+    aten.binary_cross_entropy.default: _loss_like_input,
+    aten.unique_dim.default: _unique_slices,
+    aten.unique_consecutive.default: _unique_runs,
+}
+
 # For operators that tracing expands into others.
 _EXPANSIONS: dict[Any, Rule] = {aten.dropout.default: _dropout, aten.one_hot.default: _one_hot}
 
@@ -85,6 +113,11 @@ def tracing_kernels() -> Iterator[tuple[Any, dict[DispatchKey, Rule]]]:
         yield (
             operator,
             {DispatchKey.Autograd: kernel, DispatchKey.CompositeImplicitAutograd: kernel},
+        )
+    for operator, rule in _SHAPES.items():
+        yield (
+            operator,
+            {DispatchKey.Autograd: partial(rule, _usual(operator, DispatchKey.Autograd))},
         )
     for rule, operators in _HOST_LAYOUTS.items():
         for operator in operators:

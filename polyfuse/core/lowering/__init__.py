@@ -17,6 +17,7 @@ from polyfuse.core.lowering import (  # noqa: F401
     pooling,
     random,
     reductions,
+    sampling,
     scans,
     scatters,
     searches,

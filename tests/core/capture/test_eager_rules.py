@@ -73,3 +73,29 @@ def test_the_first_operand_chooses_between_two_layouts():
     a, b = torch.rand(5, 3).t() + 1, torch.rand(3, 5) + 1
     support.check(program, a.requires_grad_(), b.requires_grad_(), grad=True)
     support.check(lambda a, b: (a // b, b // a, a // 2), a.detach(), b.detach(), dynamic=True)
+
+
+@pytest.mark.parametrize("dim", [-1, 1])
+def test_unique_slices_have_eagers_shape_and_strides(dim):
+    def program(x):
+        return x.unique(dim=dim), x.unique_consecutive(return_counts=True, dim=dim)
+
+    support.check(program, torch.randn(2, 3, 4).repeat(1, 2, 2), strict=False)
+
+
+def test_the_rules_hold_in_inference_mode():
+    def program(x, y):
+        F.dropout(y, 0.0).neg_()
+        return x.roll(1, 2), F.logsigmoid(x), F.interpolate(x, scale_factor=1.7, mode="bilinear")
+
+    with torch.inference_mode():
+        support.check(program, channels_last(2, 4, 4, 6), torch.randn(3))
+
+
+@pytest.mark.parametrize("loss", [F.binary_cross_entropy, F.binary_cross_entropy_with_logits])
+def test_an_unreduced_loss_has_eagers_strides(loss):
+    def program(a, b):
+        pairs = (a, b), (b, a), (a, a), (a[:, None], b[:, None])
+        return [loss(x, y, w, reduction="none") for x, y in pairs for w in (None, y)]
+
+    support.check(program, torch.rand(5, 3).t(), torch.rand(3, 5))
