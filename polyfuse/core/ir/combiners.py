@@ -77,6 +77,12 @@ def simple(op: str, dtype: DType) -> Combiner:
     return Combiner.of(op, [identity], lambda a, b: [apply(op, a[0], b[0])])
 
 
+@cache
+def dot(dtype: DType) -> Combiner:
+    """A sum that marks its stage as a matrix product's; see `Loop.factors`."""
+    return Combiner.of("dot", [const(0, dtype)], lambda a, b: [a[0] + b[0]])
+
+
 def extreme(op: str, dtype: DType, position: DType, last: bool = False) -> Combiner:
     """`(value, position)` of the "max" or "min": NaN beats all, and the first or last tie wins."""
     return _extreme(op, dtype, position, last)  # `cache` would tell keywords from positions.

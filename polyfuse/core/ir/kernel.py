@@ -96,6 +96,20 @@ class Loop:
         return tuple(statement for statement in self.body if isinstance(statement, Loop))
 
     @cached_property
+    def factors(self) -> tuple[Load, Load] | None:
+        """The two loads, if this stage does nothing but take the `dot` of their product."""
+        effects = [s for s in self.body if isinstance(s, (Store, Check, Reduce, Scan, Loop))]
+        match effects:
+            case [Reduce(Combiner(name="dot"), (Op(op="mul", args=(Load() as a, Load() as b)),))]:
+                return a, b
+        return None
+
+    @cached_property
+    def is_product(self) -> bool:
+        """Whether this nest is a matrix product, whose loops and operands passes leave alone."""
+        return any(stage.factors for stage in self.stages)
+
+    @cached_property
     def accesses(self) -> tuple[Load | Store, ...]:
         return tuple(s for s in self.statements() if isinstance(s, (Load, Store)))
 

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
 import torch
 
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.index import ONE, Index, ceil_divide, nonnegative, row_major
+from polyfuse.core.ir.index import ONE, Index, ceil_divide, nonnegative, product, row_major
 from polyfuse.core.ir.scalar import Value, at_least
+from polyfuse.core.lowering import products
 from polyfuse.core.lowering.arithmetic import add, multiply
 from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, result_spec, widened
 from polyfuse.core.lowering.folding import Reduction
@@ -75,15 +76,10 @@ def _matrix(graph: Graph, x: Tensor) -> Buffer:
     return graph.as_buffer(x, row_major(x.shape))
 
 
-def _product_in_loops(
-    graph: Graph,
-    a: Tensor,
-    b: Tensor,
-    bias: Tensor | None = None,
-    beta: Scalar = 1,
-    alpha: Scalar = 1,
-) -> Tensor:
-    """`beta * bias + alpha * sum(a * b)`, where the sum is over the last dimension of both."""
+def _scaled(
+    graph: Graph, bias: Tensor | None = None, beta: Scalar = 1, alpha: Scalar = 1
+) -> Callable[[Point, Value], Value]:
+    """`beta * bias + alpha * total`."""
 
     def finish(at: Point, total: Value) -> Value:
         total = multiply(total, graph.scalar(alpha, total.dtype))
@@ -91,21 +87,34 @@ def _product_in_loops(
             return total
         return add(total, multiply(bias[at].to(total.dtype), graph.scalar(beta, total.dtype)))
 
+    return finish
+
+
+def _product_in_loops(
+    graph: Graph, a: Tensor, b: Tensor, *bias: Tensor, **scales: Scalar
+) -> Tensor:
+    """The sum of `a * b` over the last dimension of both, scaled and with its bias."""
+
     def term(at: Point, k: Point) -> Value:
         dtype = graph.result.dtype
         return multiply(*[widened(x.load((*at, *k)).to(dtype)) for x in (a, b)])
 
-    return fold_windows(graph, "add", a.shape[-1:], term, finish)
+    return fold_windows(graph, "add", a.shape[-1:], term, _scaled(graph, *bias, **scales))
 
 
 def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
     *bias, a, b = operands
     shape = graph.result.shape
-    if nonnegative(1 - a.shape[-1]) or any(extent == 0 for extent in shape):
+    # A vector times a matrix is bound by memory, so loops are as fast as a library, and they fuse.
+    own_vector = 1 in shape[-2:] and graph.result.dtype in graph.capabilities.products
+    if own_vector or nonnegative(1 - a.shape[-1]) or any(extent == 0 for extent in shape):
         whole = (*shape, a.shape[-1])
         left = a.reindex(whole, lambda at: (*at[:-2], at[-1]))
         right = b.reindex(whole, lambda at: (*at[:-3], at[-1], at[-2]))
-        return _product_in_loops(graph, left, right, bias[0] if bias else None, **scales)
+        return _product_in_loops(graph, left, right, *bias, **scales)
+    if products.is_generated(graph, operands, *shape[-2:], a.shape[-1]):
+        finish = _scaled(graph, *bias, **scales)
+        return products.matrix_product(graph, _matrix(graph, a), _matrix(graph, b), finish)
     if a.rank == 2 and all(x.shape == shape[1:] for x in bias):
         m, k, n = _aligned_extents(graph, a, b)
         a, b = _padded(graph, a, (m, k)), _padded(graph, b, (k, n))
@@ -185,15 +194,15 @@ class _Convolution:
 
     def __init__(self, graph: Graph, x: Tensor) -> None:
         self._graph = graph
-        self._channels_last = graph.capabilities.channels_last and x.rank == 4 and x.numel != 0
-        if self._channels_last:
+        self.channels_last = graph.capabilities.channels_last and x.rank == 4 and x.numel != 0
+        if self.channels_last:
             graph.shared["channels_last"] = True
 
     def operand(self, x: Tensor) -> Tensor | Buffer:
-        return self._graph.as_buffer(x, _channels_last(x.shape)) if self._channels_last else x
+        return self._graph.as_buffer(x, _channels_last(x.shape)) if self.channels_last else x
 
     def result(self, spec: Spec) -> Buffer:
-        strides = _channels_last(spec.shape) if self._channels_last else spec.strides
+        strides = _channels_last(spec.shape) if self.channels_last else spec.strides
         return self._graph.empty(spec.shape, spec.dtype, strides, Role.RESULT)
 
 
@@ -202,9 +211,19 @@ def convolution(
     graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> Tensor:
     layouts = _Convolution(graph, x)
-    out = layouts.result(graph.result)
-    args = [layouts.operand(x), layouts.operand(weight), None, *settings]
-    graph.library("aten.convolution.default", args, results=[out])
+    *geometry, transposed, _, groups = settings
+    shape = graph.result.shape
+    sides = product([shape[0], *shape[2:]]), shape[1], weight.shape[1]
+    plain = x.rank == 4 and not transposed and groups == 1 and layouts.channels_last
+    if plain and products.is_generated(graph, [x, weight], *sides):
+        out = graph.empty(shape, x.dtype, _channels_last(shape))
+        image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
+        ends = [[setting[end] for setting in geometry] for end in (0, -1)]  # One may serve both.
+        products.convolution(graph, image, filters, out, ends)
+    else:
+        out = layouts.result(graph.result)
+        args = [layouts.operand(x), layouts.operand(weight), None, *settings]
+        graph.library("aten.convolution.default", args, results=[out])
     y = Tensor.of(out)
     if bias is None:
         return y

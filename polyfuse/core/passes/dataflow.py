@@ -46,7 +46,8 @@ class Usage:
     """The positions of the steps that touch each root, and that write it, in order.
 
     `held` are the roots whose memory something outside the program's control may see: inputs, and
-    whatever meets a call that may keep it.
+    whatever meets a call that may keep it. `called` are those that a call or a matrix product
+    needs in memory, laid out as they are.
     """
 
     def __init__(self, program: Program) -> None:
@@ -66,6 +67,9 @@ class Usage:
                 self.called.update(roots)
                 if step.may_keep_operands:
                     self.held.update(roots)
+            else:
+                for stage in (stage for nest in step.nests for stage in nest.stages):
+                    self.called.update(factor.buffer.root for factor in stage.factors or ())
         changes = sorted({p for b, at in self.writes.items() if b.role is Role.INPUT for p in at})
         for root in self.held:
             if root.role is Role.RESULT:  # It may be a view of an input, and change with it.

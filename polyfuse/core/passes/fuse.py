@@ -16,6 +16,7 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Refusal, Step
 from polyfuse.core.ir.races import nest_race
+from polyfuse.core.ir.scalar import Load
 from polyfuse.core.passes.join_nests import Alignment, align, join
 from polyfuse.core.passes.loops import (
     SHORT_RUN,
@@ -24,6 +25,7 @@ from polyfuse.core.passes.loops import (
     fastest_axis,
     footprint,
     in_order,
+    typical_stride,
 )
 from polyfuse.core.passes.merge_stages import merge_stages
 from polyfuse.core.passes.step_graph import REACH, Node, StepGraph, writes_input
@@ -35,6 +37,7 @@ _READERS_TRIED, _PARTNERS_TRIED, _LINKS_TRIED = 4, 6, 3
 _SHARED_PART = 0.2
 # Neighbouring rows that a reduction down columns takes at once, to read whole cache lines.
 _COLUMNS_AT_ONCE = 64
+_SHORTEST_EPILOGUE_RUN = 16
 
 
 def fuse(program: Program, capabilities: Capabilities, held_back: Collection[Step] = ()) -> Program:
@@ -135,6 +138,8 @@ def _fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel 
             if store.mode == "last" or any(b.root is store.buffer.root for b in other.buffers):
                 return f"a scatter into {store.buffer.root.name} must run on its own"
     nests = first.nests[0], second.nests[0]
+    if nests[0].is_product or nests[1].is_product:
+        return _with_epilogue(first, second)
     reason = "their loops do not line up"
     for ours, theirs in links(first, second):
         if (alignment := align(*nests, (ours.address, theirs.address))) is None:
@@ -152,6 +157,31 @@ def _fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel 
         if len(nest.stages) > 1 and _is_starved(nest, capabilities):
             return "with so few rows, separate kernels use more of the device"
         return Kernel(second.name if _says_more(second, first) else first.name, (nest,))
+    return reason
+
+
+def _with_epilogue(first: Kernel, second: Kernel) -> Kernel | str:
+    """A matrix product takes on pointwise work that goes along the rows of its result."""
+    product, after = first.nests[0], second.nests[0]
+    reason = "a matrix product is joined only by pointwise work that follows its rows"
+    if after.stages or any(isinstance(a, Store) and a.mode != "set" for a in after.accesses):
+        return reason
+    factors = {access.buffer.root for stage in product.stages for access in stage.accesses}
+    if not factors.isdisjoint(second.writes):
+        return reason
+    for ours, theirs in links(first, second):
+        alignment = align(product, after, (ours.address, theirs.address))
+        if not isinstance(ours, Store) or alignment is None or any(alignment.staged):
+            continue
+        nest = join(product, after, alignment)
+        along = nest.axes[-1]
+        stores = [access for access in nest.accesses if isinstance(access, Store)]
+        if (
+            along.extent.hint >= min(_SHORTEST_EPILOGUE_RUN, product.axes[-1].extent.hint)
+            and all(store.address.stride(along) == 1 for store in stores)
+            and all(typical_stride(a.address, along) <= 1 for a in nest.body if isinstance(a, Load))
+        ):
+            return nest_race(nest) or Kernel(first.name, (nest,))
     return reason
 
 

@@ -164,6 +164,7 @@ class _Inliner(Copier):
         return value if mask is None else select(mask, value, const(0, old.dtype))
 
     def stage(self, old: Loop) -> None:
-        self.expanded = {}
+        inlined = self.inlined
+        self.inlined, self.expanded = {} if old.factors else inlined, {}
         super().stage(old)
-        self.expanded = {}
+        self.inlined, self.expanded = inlined, {}

@@ -23,6 +23,7 @@ from polyfuse.core.reference.arithmetic import carrier, constant, evaluate
 from polyfuse.core.reference.boxes import Box, pieces
 
 POINTS_IN_A_BOX = 1 << 18
+ROWS_IN_A_PRODUCT = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -54,9 +55,15 @@ def run_kernel(
     with torch.autocast(device.type, enabled=False):
         for nest in kernel.nests:
             longest = max([math.prod(run.extents(stage)) for stage in nest.stages] + [1])
-            for rows in pieces(run.extents(nest), max(POINTS_IN_A_BOX // longest, 1)):
+            most = ROWS_IN_A_PRODUCT if _is_outer(nest) else max(POINTS_IN_A_BOX // longest, 1)
+            for rows in pieces(run.extents(nest), most):
                 _Frame(run, dict(zip(nest.axes, rows, strict=True))).execute(nest)
     return list(run.faults.values())
+
+
+def _is_outer(nest: Loop) -> bool:
+    """Whether the nest's only stage is a product, whose factors are far smaller than its box."""
+    return len(nest.stages) == 1 and nest.is_product
 
 
 @dataclass
@@ -171,10 +178,24 @@ class _Frame:
         self.totals = {r: [self._value(x) for x in r.combiner.identity] for r in reductions}
         for spans in pieces(self.run.extents(stage), POINTS_IN_A_BOX):
             ranges = self.box.ranges | dict(zip(stage.axes, spans, strict=True))
-            _Frame(self.run, ranges, self).execute(stage)
+            frame = _Frame(self.run, ranges, self)
+            frame._multiply(stage) if stage.factors else frame.execute(stage)
         for reduction in reductions:
             for result, total in zip(reduction.results, self.totals[reduction], strict=True):
                 self.values[result] = total.squeeze(-1)
+
+    def _multiply(self, stage: Loop) -> None:
+        """Run a product's stage without holding all of its terms at once."""
+        (fold,) = (statement for statement in stage.body if isinstance(statement, Reduce))
+        for statement in stage.body:
+            if statement is not fold and statement is not fold.values[0]:
+                self._execute(statement)
+        shape, rows = self.box.shape, self.rows.box.shape
+        every = list(range(len(shape)))
+        a, b = (self._widened(self._value(factor)) for factor in stage.factors or ())
+        a = a.expand(*a.shape[: len(rows)], *shape[len(rows) :])
+        total = torch.einsum(a, every, b, every, every[: len(rows)]).expand(rows)
+        self.rows.totals[fold] = [self.rows.totals[fold][0] + total[..., None]]
 
     def _fold(self, fold: Reduce | Scan, args: list[Tensor]) -> None:
         combiner, totals, wide = fold.combiner, self.rows.totals, self.run.wide

@@ -66,6 +66,9 @@ class Capabilities:
     # A stage may accumulate into an element for each of its own iterations, across all rows,
     # about as fast as it can store, and with the same bits on every run.
     sums_across_rows: bool = False
+    # Matrix products and convolutions of these types come as kernels, with the pointwise work
+    # that follows them, and not as library calls. See `Loop.factors`.
+    products: frozenset[DType] = frozenset()
     # The library's large matrix products are faster when rows are a multiple of this many bytes.
     matrix_alignment: int = 1
     # The library's fused attention refuses a mask whose last stride is not 1.

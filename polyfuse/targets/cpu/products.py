@@ -1,79 +1,182 @@
-"""The target's own f32 product for linear layers, where it beats PyTorch's library."""
+"""Matrix products and convolutions: a routine multiplies, and generated code does the rest."""
 
 from __future__ import annotations
 
-import contextlib
+import itertools
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any
+from dataclasses import dataclass
 
-import torch
+from polyfuse.sdk import (
+    Axis,
+    DType,
+    Index,
+    IndexTest,
+    Indirect,
+    Load,
+    Loop,
+    Reduce,
+    SourceWriter,
+    Store,
+    as_index,
+    product,
+)
+from polyfuse.targets.cpu.collisions import ordered_stores
+from polyfuse.targets.cpu.expressions import grouped, parameter_name, scalar_index
+from polyfuse.targets.cpu.lanes import Lanes
+from polyfuse.targets.cpu.statements import Place, StatementWriter, conjuncts
 
-from polyfuse.sdk import Buffer, DType, Launcher, Source
-from polyfuse.targets.cpu import tuning
-from polyfuse.targets.cpu.toolchain import AVX512, Isa
 
-_SYMBOL = "polyfuse_gemm"
-_TEXT = f"""#include "gemm.h"
+@dataclass(frozen=True)
+class Product:
+    """A nest's axes by their part in a product. `inside` are at least 0 where `left` is loaded."""
 
-extern "C" PF_VISIBLE const pf::Entry {_SYMBOL}{{pf::gemm::run, pf::gemm::threads}};
-"""
-SOURCE = Source("linear", _TEXT, facts={"symbol": _SYMBOL, "kinds": "i" * 11})
+    nest: Loop
+    left: Load
+    right: Load
+    batches: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    inside: tuple[Index, ...]
+    steps: tuple[Index, ...]  # as the routine's `Product` lists them
+
+    @property
+    def stage(self) -> Loop:
+        return self.nest.stages[0]
+
+    @property
+    def multiplications(self) -> Index:
+        return self.nest.extent * self.stage.extent
 
 
-def offer(op: str, buffers: Sequence[Buffer], isa: Isa) -> Source | None:
-    """The product's source, if this call is likely to be one that it takes."""
-    if op not in ("aten.mm.out", "aten.addmm.out") or isa is not AVX512:
+def as_product(nest: Loop) -> Product | None:
+    """The nest as a product that the routine can take, if it is one."""
+    if len(nest.stages) != 1 or not nest.axes or (factors := nest.stages[0].factors) is None:
         return None
-    # A lower precision lets the library use bf16 units.
-    exact = torch.get_float32_matmul_precision() == "highest"
-    if not exact or any(buffer.dtype is not DType.F32 for buffer in buffers):
+    stage = nest.stages[0]
+    left, right = sorted(factors, key=lambda load: nest.axes[-1] in load.address.symbols)
+    tests = [] if left.mask is None else conjuncts(left.mask)
+    inside = tuple(test.index for test in tests if isinstance(test, IndexTest))
+    of_left = left.address.symbols.union(*(index.symbols for index in inside))
+    of_right = right.address.symbols
+    columns = tuple(axis for axis in nest.axes if axis not in of_left)
+    rows = tuple(axis for axis in nest.axes if axis in of_left and axis not in of_right)
+    batches = tuple(axis for axis in nest.axes if axis in of_left and axis in of_right)
+    *taps, run = stage.axes
+    written = {access.buffer for access in nest.accesses if isinstance(access, Store)}
+    if (
+        left.dtype is not DType.F32
+        or not columns
+        or right.mask is not None
+        or len(inside) < len(tests)
+        or any(run in index.symbols for index in inside)
+        or any(isinstance(symbol, Indirect) for symbol in of_left | of_right)
+        or not written.isdisjoint([left.buffer, right.buffer])
+        or ordered_stores(nest.accesses)
+    ):
         return None
-    weights, out = buffers[-2:]
-    if len(weights.shape) != 2 or weights.strides[0] != 1:
+    row_step = None if taps or inside else _even_step(left.address, rows)
+    steps = (
+        left.address.stride(run),
+        as_index(0) if row_step is None else row_step,
+        _even_step(right.address, stage.axes),
+        _even_step(right.address, columns),
+    )
+    known = tuple(step for step in steps if step is not None)
+    if len(known) < len(steps):
         return None
-    return SOURCE if _pays(*(n.hint for n in (*out.shape, weights.shape[0]))) else None
+    return Product(nest, left, right, batches, rows, columns, inside, known)
 
 
-def _pays(rows: int, columns: int, length: int) -> bool:
-    fewest, most = tuning.PRODUCT_ROWS
-    # Each thread packs all the rows for itself, so it needs columns enough to make up for that.
-    share = columns // torch.get_num_threads()
-    return fewest <= rows <= most and min(share, length) >= tuning.PRODUCT_SHORTEST_SIDE
+def _even_step(address: Index, axes: Sequence[Axis]) -> Index | None:
+    """How far the address moves for each step of the axes' row-major position, if that is fixed."""
+    for slow, fast in itertools.pairwise(axes):
+        step = address.stride(fast)
+        if step is None or address.stride(slow) != step * fast.extent:
+            return None
+    return address.stride(axes[-1]) if axes else None
 
 
-def _core_cache_bytes() -> int:
-    with contextlib.suppress(OSError, ValueError):
-        size = Path("/sys/devices/system/cpu/cpu0/cache/index2/size").read_text()
-        return int(size.strip().removesuffix("K")) * tuning.KB
-    return tuning.MB
+class ProductWriter:
+    """Writes the functions that the routine calls. `unpacking` defines the kernel's parameters."""
 
+    def __init__(self, out: SourceWriter, product: Product, unpacking: str) -> None:
+        self.out, self.product, self.unpacking = out, product, unpacking
 
-def product(launch: Launcher) -> Launcher:
-    """A function like both `torch.mm` and `torch.addmm`, to which it leaves other operands."""
-    packed_floats = _core_cache_bytes() // 2 // DType.F32.itemsize
-
-    def multiply(*operands: Any, out: torch.Tensor, **scales: Any) -> None:
-        *bias, x, w = operands
-        (rows, length), columns = x.shape, out.shape[1]
-        (x_stride, x_step), (w_step, w_stride), (y_stride, y_step) = (
-            x.stride(),
-            w.stride(),
-            out.stride(),
-        )
-        plain = not bias or (bias[0].shape == (columns,) and bias[0].stride() == (1,))
-        if (
-            plain
-            and not scales
-            and x_step == w_step == y_step == 1
-            and _pays(rows, columns, length)
+    def write(self, register_bytes: int, narrow: bool) -> None:
+        """Write those functions, and `run`."""
+        out, p = self.out, self.product
+        *taps, run = p.stage.axes
+        with out.block(
+            "static const f32* left(const Word* arguments, i64 batch, i64 row, i64 tap) {", "}\n"
         ):
-            matrices = x.data_ptr(), x_stride, w.data_ptr(), w_stride, out.data_ptr(), y_stride
-            launch(
-                *matrices, bias[0].data_ptr() if bias else 0, rows, columns, length, packed_floats
+            self._begin()
+            define_axes(out, p.rows, "row")
+            define_axes(out, taps, "tap")
+            if p.inside:
+                outside = " || ".join(f"{scalar_index(index)} < 0" for index in p.inside)
+                out.line(f"if ({outside}) return nullptr;")
+            out.line(f"return {start_of(p.left, [run])};")
+        with out.block("static const f32* right(const Word* arguments, i64 batch) {", "}\n"):
+            self._begin()
+            out.line(f"return {start_of(p.right, [*p.stage.axes, *p.columns])};")
+        parameters = "i64 batch, Range rows, Range columns, const f32* sums, i64 stride"
+        with out.block(f"static void finish(const Word* arguments, {parameters}) {{", "}\n"):
+            self._begin()
+            self._write_finish(Lanes(p.nest.body, p.columns[-1], register_bytes, narrow))
+        extents = [
+            product(axis.extent for axis in axes)
+            for axes in (p.batches, p.rows, p.columns, taps, [run])
+        ]
+        with out.block(
+            "static void run(const Word* arguments, int rank, int size, Meeting* meeting) {", "}\n"
+        ):
+            out.line(self.unpacking)
+            numbers = ", ".join(map(scalar_index, [*extents, *p.steps]))
+            out.line(
+                f"multiply({{arguments, {numbers}, left, right, finish}}, {{rank, size, meeting}});"
             )
-        else:
-            library: Launcher = torch.addmm if bias else torch.mm
-            library(*operands, out=out, **scales)
 
-    return multiply
+    def _begin(self) -> None:
+        self.out.line(self.unpacking)
+        define_axes(self.out, self.product.batches, "batch")
+
+    def _write_finish(self, lanes: Lanes) -> None:
+        out, p = self.out, self.product
+        *outer, inner = p.columns
+        statements = StatementWriter(out, lambda a: Place(parameter_name(a.buffer), a.address))
+        (fold,) = (statement for statement in p.stage.body if isinstance(statement, Reduce))
+        with out.block(
+            "for (i64 row = rows.first; row < rows.last(); ++row, sums += stride) {", "}"
+        ):
+            define_axes(out, p.rows, "row")
+            with out.block("for (i64 column = columns.first; column < columns.last();) {", "}"):
+                length = grouped(inner.extent)
+                define_axes(out, outer, f"u64(column) / {length}")
+                out.line(f"const i64 first = {f'u64(column) % {length}' if outer else 'column'};")
+                out.line(
+                    f"const i64 count = smaller<i64>({length} - first, columns.last() - column);"
+                )
+                out.line("const f32* const sum = sums + (column - columns.first) - first;")
+                body = f"[&](i64 {inner}, auto where) PF_LAMBDA {{"
+                with out.block(f"sweep<{lanes.count}, true>(first, first + count, {body}", "});"):
+                    name = statements.name(fold.results[0])
+                    out.line(f"const auto {name} = load<{lanes.count}>(sum + {inner}, where);")
+                    for statement in p.nest.body:
+                        if statement is not p.stage:
+                            statements.write(statement, lanes)
+                out.line("column += count;")
+
+
+def define_axes(out: SourceWriter, axes: Sequence[Axis], position: str) -> None:
+    """Define each axis from the row-major position among them."""
+    for number, axis in enumerate(axes):
+        below = product(later.extent for later in axes[number + 1 :])
+        text = position if below == 1 else f"u64({position}) / {grouped(below)}"
+        text = f"u64({text}) % {grouped(axis.extent)}" if number else text
+        out.line(f"const i64 {axis} = {text};")
+
+
+def start_of(load: Load, axes: Sequence[Axis]) -> str:
+    """A pointer to what is loaded where these axes are 0."""
+    address = load.address.substitute(dict.fromkeys(axes, as_index(0)))
+    return Place(parameter_name(load.buffer), address).pointer()

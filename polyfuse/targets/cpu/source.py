@@ -12,6 +12,7 @@ from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar
 from polyfuse.targets.cpu.folds import FoldTypes
 from polyfuse.targets.cpu.nests import NestWriter, row_cycles
 from polyfuse.targets.cpu.plan import Plan, plan_nest
+from polyfuse.targets.cpu.products import Product, ProductWriter, as_product
 from polyfuse.targets.cpu.rewrites import with_narrow_positions, with_short_axis_merged
 
 Parameter = Buffer | Size | Argument
@@ -19,6 +20,10 @@ _INDENT = "  "
 
 
 def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
+    if len(kernel.nests) == 1:
+        nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
+        if (product := as_product(nest)) is not None:
+            return _product_source(kernel, product, register_bytes)
     folds = FoldTypes()
     functions = SourceWriter(indent=_INDENT)
     plans = [_best_plan(nest, register_bytes, kernel.narrow) for nest in kernel.nests]
@@ -39,8 +44,17 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
     folds.write(out)
     out.line(functions.text().rstrip() + "\n")
     _write_run(out, kernel, plans, calls)
-    _write_threads(out, kernel, plans)
+    _write_threads(out, kernel, [_cycles(plan) for plan in plans])
     return _as_source(kernel, out.text())
+
+
+def _product_source(kernel: Kernel, product: Product, register_bytes: int) -> Source:
+    out, unpacking = SourceWriter(indent=_INDENT), SourceWriter()
+    _unpack(unpacking, kernel, _parameters(kernel))
+    ProductWriter(out, product, unpacking.text().rstrip()).write(register_bytes, kernel.narrow)
+    work = f"f64({scalar_index(product.multiplications)})"
+    _write_threads(out, kernel, [f"{work} / {tuning.MULTIPLICATIONS_PER_CYCLE}"])
+    return _as_source(kernel, out.text(), multiplies=True)
 
 
 def _best_plan(nest: Loop, register_bytes: int, narrow: bool) -> Plan:
@@ -120,16 +134,16 @@ def _write_run(
             smalls += plan.cycles < tuning.CYCLES_PER_THREAD
 
 
-def _write_threads(out: SourceWriter, kernel: Kernel, plans: list[Plan]) -> None:
+def _write_threads(out: SourceWriter, kernel: Kernel, costs: Sequence[str]) -> None:
     with out.block("static i64 threads(const Word* arguments) {", "}"):
         _unpack(out, kernel, kernel.sizes)
         out.line("f64 cycles = 0;")
-        for plan in plans:
-            out.line(f"cycles += {_cycles(plan)};")
+        for cost in costs:
+            out.line(f"cycles += {cost};")
         out.line(f"return i64(cycles / {tuning.CYCLES_PER_THREAD});")
 
 
-def _as_source(kernel: Kernel, code: str) -> Source:
+def _as_source(kernel: Kernel, code: str, multiplies: bool = False) -> Source:
     # Kernels of different programs share a library, and may share a name.
     symbol = f"polyfuse_{kernel.name}_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
     out = SourceWriter()
@@ -138,4 +152,5 @@ def _as_source(kernel: Kernel, code: str) -> Source:
     out.line(f"namespace pf::in_{symbol} {{\n\n{code}")
     out.line(f'extern "C" PF_VISIBLE const Entry {symbol}{{run, threads}};\n\n}}')
     kinds = "".join("f" if _is_float(parameter) else "i" for parameter in _parameters(kernel))
-    return Source(kernel.name, out.text(), facts={"symbol": symbol, "kinds": kinds})
+    facts = {"symbol": symbol, "kinds": kinds, "multiplies": multiplies}
+    return Source(kernel.name, out.text(), facts=facts)

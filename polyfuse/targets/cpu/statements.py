@@ -128,7 +128,7 @@ class StatementWriter:
         """The parts of a mask that all lanes share, and the lanes that the rest allow."""
         if mask is None:
             return [], "where"
-        parts = _conjuncts(mask)
+        parts = conjuncts(mask)
         shared = [self.name(part) for part in parts if not lanes.varies(part)]
         own = " & ".join(self.name(part) for part in parts if lanes.varies(part))
         return shared, f"both(where, {own})" if own else "where"
@@ -194,7 +194,7 @@ def _guarded(conditions: Sequence[str], text: str, store: Store) -> str:
     return f"if ({f'PF_UNLIKELY({condition})' if store.mode == 'any' else condition}) {text}"
 
 
-def _conjuncts(mask: Value) -> list[Value]:
+def conjuncts(mask: Value) -> list[Value]:
     parts: dict[Value, None] = {}
     waiting, seen = [mask], set()
     while waiting:

@@ -11,8 +11,8 @@ import torch
 
 from polyfuse.sdk import (
     Availability,
-    Buffer,
     Capabilities,
+    DType,
     Launch,
     Launcher,
     Source,
@@ -21,10 +21,10 @@ from polyfuse.sdk import (
     TargetError,
     Workshop,
 )
-from polyfuse.targets.cpu import products, tuning
+from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.native import RUNTIME, Allocator
 from polyfuse.targets.cpu.source import kernel_source
-from polyfuse.targets.cpu.toolchain import Isa, Toolchain, find_compiler, native_isa
+from polyfuse.targets.cpu.toolchain import PORTABLE, Isa, Toolchain, find_compiler, native_isa
 
 
 class CpuTarget(Target):
@@ -49,7 +49,10 @@ class CpuTarget(Target):
         return Status(Availability.NATIVE, f"{native_isa().name}, with {Path(compiler[0]).name}")
 
     def capabilities(self) -> Capabilities:
+        # A lower precision lets the library use bf16 units.
+        multiplies = self.isa is not PORTABLE and _wants_full_precision()
         return Capabilities(
+            products=frozenset({DType.F32} if multiplies else ()),
             derived_operations=frozenset({"mulhi", "rsqrt", "tanh", "erf"}),
             takes_addresses=True,
             ordered_scatter=True,
@@ -72,14 +75,15 @@ class CpuTarget(Target):
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         texts = {source.facts["symbol"]: source.text for source in sources}
-        return [self._toolchain.build(list(texts.values()), workshop)] * len(sources)
+        multiplies = any(source.facts.get("multiplies") for source in sources)
+        return [self._toolchain.build(list(texts.values()), multiplies, workshop)] * len(sources)
 
     def load(self, source: Source, artifact: Path) -> Launcher:
-        launch = RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
-        return products.product(launch) if source == products.SOURCE else launch
-
-    def library(self, op: str, buffers: Sequence[Buffer]) -> Source | None:
-        return products.offer(op, buffers, self.isa)
+        return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
 
     def allocator(self) -> Allocator:
         return RUNTIME.allocator()
+
+
+def _wants_full_precision() -> bool:
+    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]

@@ -20,7 +20,8 @@ import torch
 from polyfuse.sdk import TargetError, Workshop
 
 INCLUDE = Path(__file__).parent / "include"
-_RUNTIME = Path(__file__).parent / "runtime"
+PRODUCT = Path(__file__).parent / "routines" / "product.cpp"
+_RUNTIME = Path(__file__).parent / "runtime" / "runtime.cpp"
 _COMPILERS = ("g++", "clang++", "c++")
 _ADVICE = (
     "install GCC or Clang (`apt install g++`, `dnf install gcc-c++` or `xcode-select --install`), "
@@ -87,8 +88,8 @@ class Toolchain:
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self._runtime_object: bytes | None = None
-        self._lock = threading.Lock()
+        self._objects: dict[Path, bytes] = {}
+        self._locks = {_RUNTIME: threading.Lock(), PRODUCT: threading.Lock()}
 
     @cached_property
     def compiler(self) -> list[str]:
@@ -101,7 +102,7 @@ class Toolchain:
             version = subprocess.run(command, capture_output=True, check=True, timeout=60).stdout
         except (OSError, subprocess.SubprocessError) as error:
             raise TargetError(f"the C++ compiler does not run ({error}): {_ADVICE}") from error
-        files = sorted([*INCLUDE.glob("*.h"), *_RUNTIME.glob("*.h"), *_RUNTIME.glob("*.cpp")])
+        files = sorted([*INCLUDE.parent.glob("*/*.h"), *INCLUDE.parent.glob("*/*.cpp")])
         support = hashlib.sha256(b"".join(path.read_bytes() for path in files)).hexdigest()
         parts = (
             version.decode(errors="replace").partition("\n")[0],
@@ -111,19 +112,23 @@ class Toolchain:
         )
         return "\n".join(parts)
 
-    def build(self, texts: Sequence[str], workshop: Workshop) -> bytes:
-        """A shared library of these kernels and the runtime."""
-        folder = workshop.folder
-        (folder / "runtime.o").write_bytes(self._runtime(workshop))
-        (folder / "kernels.cpp").write_text("\n".join(texts))
-        flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}", *_LINK_FLAGS]
-        workshop.run([*self.compiler, *flags, "kernels.cpp", "runtime.o", "-o", "kernels.so"])
-        return (folder / "kernels.so").read_bytes()
+    def build(self, texts: Sequence[str], multiplies: bool, workshop: Workshop) -> bytes:
+        """A shared library of these kernels, the runtime and, if they need it, the product."""
+        flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}"]
+        (workshop.folder / "kernels.cpp").write_text("\n".join(texts))
+        workshop.run([*self.compiler, *flags, "-c", "kernels.cpp"])
+        objects = ["kernels.o", self._object(_RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
+        if multiplies:
+            objects.append(self._object(PRODUCT, flags, workshop))
+        workshop.run([*self.compiler, *_LINK_FLAGS, *objects, "-o", "kernels.so"])
+        return (workshop.folder / "kernels.so").read_bytes()
 
-    def _runtime(self, workshop: Workshop) -> bytes:
-        with self._lock:
-            if self._runtime_object is None:
-                flags = [*_COMMON_FLAGS, "-O1", f"-I{INCLUDE}", "-c", "-o", "runtime.o"]
-                workshop.run([*self.compiler, *flags, os.fspath(_RUNTIME / "runtime.cpp")])
-                self._runtime_object = (workshop.folder / "runtime.o").read_bytes()
-            return self._runtime_object
+    def _object(self, source: Path, flags: Sequence[str], workshop: Workshop) -> str:
+        """Put the object file of fixed support code in the workshop. It is compiled only once."""
+        path = workshop.folder / f"{source.stem}.o"
+        with self._locks[source]:
+            if source not in self._objects:
+                workshop.run([*self.compiler, *flags, f"-I{INCLUDE}", "-c", os.fspath(source)])
+                self._objects[source] = path.read_bytes()
+        path.write_bytes(self._objects[source])
+        return path.name

@@ -35,9 +35,7 @@ SMALLEST_POOLED_BYTES = 64 * KB
 POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...
 POOL_SHARE_OF_MEMORY = 1 / 8  # ...and the most of the machine's
 
-# The target's own product for linear layers. With more rows, the library's packing pays for itself.
-PRODUCT_ROWS = (12, 256)
-PRODUCT_SHORTEST_SIDE = 96  # the length of the sums, and one thread's columns
+MULTIPLICATIONS_PER_CYCLE = 16  # in a matrix product
 
 # Building.
 KERNELS_PER_BUILD = 8

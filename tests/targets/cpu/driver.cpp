@@ -13,7 +13,8 @@ static const pf::Entry* entry;
 static pf::Word arguments[256];
 static const void* shown[16];
 static pthread_barrier_t barrier;
-static pf::Meeting meeting{[](pf::Meeting*, int) { pthread_barrier_wait(&barrier); }, shown};
+static pf::Meeting meeting{[](pf::Meeting*, int) { pthread_barrier_wait(&barrier); }, shown,
+                           [](long long bytes) { return malloc(bytes); }};
 static long long threads;
 
 static long long next_word() {

@@ -1,27 +1,14 @@
-"""The target's own product for linear layers."""
+"""The target's own matrix products and convolutions."""
 
 import pytest
 import torch
 import torch.nn.functional as F
-from support import compiled
+from support import check, compiled, kernels_of, run_ir
 
-from polyfuse.targets.cpu.toolchain import AVX512, native_isa
+from polyfuse.core.ir.program import Call
+from polyfuse.targets.cpu.toolchain import PORTABLE, native_isa
 
-pytestmark = pytest.mark.skipif(native_isa() is not AVX512, reason="it is used only with AVX-512")
-
-
-@pytest.fixture(autouse=True)
-def two_threads():
-    before = torch.get_num_threads()
-    torch.set_num_threads(2)
-    yield
-    torch.set_num_threads(before)
-
-
-def library_products(function, *inputs):
-    with torch.profiler.profile() as profile:
-        function(*inputs)
-    return sum(event.name in ("aten::mm", "aten::addmm") for event in profile.events())
+own = pytest.mark.skipif(native_isa() is PORTABLE, reason="the library multiplies here")
 
 
 def whole_numbers(*shape):
@@ -29,40 +16,88 @@ def whole_numbers(*shape):
     return torch.randint(-8, 9, shape).float()
 
 
-def test_ragged_edges_of_every_block():
-    def layers(x, w, bias):
-        return F.linear(x[:, 1:], w, bias), F.linear(x[:, :-1], w)
-
-    fast, programs = compiled(layers, "cpu", dynamic=True)
-    for rows, columns, length in [
-        (17, 263, 131),
-        (64, 257, 1025),
-        (255, 271, 2051),
-        (49, 320, 128),
-    ]:
-        inputs = (
-            whole_numbers(rows, length + 1),
-            whole_numbers(columns, length),
-            whole_numbers(columns),
-        )
-        assert all(map(torch.equal, fast(*inputs), layers(*inputs)))
-        assert library_products(fast, *inputs) == 0
-    assert len(programs) == 1
+def multiplies_itself(program):
+    sources = [source for step in program.kernels for source in step.sources]
+    calls = [step for step in program.program.steps if isinstance(step, Call)]
+    return not calls and sum(source.facts["multiplies"] for source in sources)
 
 
-def test_other_shapes_and_scales_go_to_the_library():
-    def scaled(x, w, bias):
-        return F.linear(x, w), torch.addmm(bias, x, w.t(), alpha=2)
+@own
+def test_ragged_edges_of_every_block_in_every_layout(threads):
+    def products(x, w, bias, by_columns, plain):
+        linear = F.linear(x[:, 1:], w, bias)
+        return linear, x[:, :-1] @ plain, by_columns.t() @ plain, by_columns.t() @ w.t()
 
-    fast, _ = compiled(scaled, "cpu", dynamic=True)
-    for rows, calls in [(40, 1), (3, 2), (999, 2)]:
-        inputs = whole_numbers(rows, 130), whole_numbers(260, 130), whole_numbers(260)
-        assert all(map(torch.equal, fast(*inputs), scaled(*inputs)))
-        assert library_products(fast, *inputs) == calls
+    fast, programs = compiled(products, "cpu", dynamic=True)
+    sizes = [(67, 263, 131), (64, 257, 1025), (255, 1100, 1601), (601, 70, 300), (590, 2100, 260)]
+    for count, (rows, columns, depth) in enumerate([*sizes, (2, 3, 5), (3, 131, 2), (311, 2, 17)]):
+        threads(count % 3 + 1)
+        shapes = (rows, depth + 1), (columns, depth), (columns,), (depth, rows), (depth, columns)
+        inputs = [whole_numbers(*shape) for shape in shapes]
+        assert all(map(torch.equal, fast(*inputs), products(*inputs)))
+    assert {multiplies_itself(program) for program in programs} == {4}
 
 
+@own
+def test_the_bits_do_not_depend_on_the_threads(threads):
+    x, w = torch.randn(600, 700), torch.randn(90, 700)
+    fast, _ = compiled(F.linear, "cpu")
+    results = [threads(count) or fast(x, w) for count in (1, 2, 5)]
+    assert all(torch.equal(result, results[0]) for result in results)
+
+
+@own
+def test_pointwise_work_joins_the_product_that_it_follows():
+    def block(x, w, bias, gate, keys):
+        hidden = F.gelu(torch.addmm(bias, x, w, alpha=0.1, beta=2)) * (x @ gate) / 8
+        heads = (hidden @ keys / 8).view(2, 45, 3, 32).transpose(1, 2).contiguous()
+        return (heads @ heads.mT / 8).masked_fill(torch.arange(45) > 40, 0).half()
+
+    shapes = (90, 70), (70, 77), (77,), (70, 77), (77, 96)
+    (program,) = check(block, *(torch.randn(shape) / 2 for shape in shapes), target="cpu")
+    assert multiplies_itself(program) == len(kernels_of(program)) == 4
+
+
+@own
+def test_a_result_may_replace_an_operand():
+    def square(x, w):
+        x.copy_(x @ w)
+        return w.add_(w @ w)
+
+    check(square, whole_numbers(400, 100), whole_numbers(100, 100), target="cpu", exact=True)
+
+
+@own
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
+def test_convolutions(dynamic):
+    def convolve(x, wide, point, bias):
+        padded = F.conv2d(x, wide, bias, padding=(1, 2)).relu()
+        sparse = F.conv2d(x, wide, stride=(2, 1), dilation=2)
+        return padded, sparse, F.conv2d(x, point), F.conv2d(x, point, stride=2, padding=1)
+
+    shapes = (3, 21, 27, 30), (37, 21, 3, 5), (37, 21, 1, 1), (37,)
+    inputs = [whole_numbers(*shape) for shape in shapes]
+    (program,) = check(convolve, *inputs, target="cpu", dynamic=dynamic)
+    assert multiplies_itself(program) == 4
+
+
+@own
 def test_an_infinity_stays_in_its_row_and_column():
-    x, w = torch.randn(20, 200), torch.randn(259, 200)
+    x, w = torch.randn(20, 300), torch.randn(259, 300)
     x[19, 199] = w[258, 0] = torch.inf
     got = compiled(F.linear, "cpu")[0](x, w)
     torch.testing.assert_close(got, F.linear(x, w), equal_nan=True, rtol=1e-4, atol=1e-4)
+
+
+@own
+def test_the_reference_gives_the_same_meaning_to_a_product():
+    def program(x, w, m):
+        return F.conv2d(x, w, padding=1, stride=2).flatten(2) @ m
+
+    inputs = (
+        whole_numbers(2, 16, 31, 33),
+        whole_numbers(40, 16, 3, 3),
+        whole_numbers(272, 20).sign(),
+    )
+    (built,) = check(program, *inputs, target="cpu")
+    assert torch.equal(run_ir(built.program, "reference", *inputs)[0], program(*inputs))

@@ -273,9 +273,30 @@ template <int STRIDE, class T, class V, class Where> PF_INLINE void store_every(
 
 // Transposition
 
-template <int N, int HALF> struct Interleave {
-  static constexpr int from(int i) { return HALF * N / 2 + i / 2 + i % 2 * N; }
+// Within each group of GROUP lanes, one half of each of two vectors, alternating by UNIT lanes.
+template <int N, int GROUP, int UNIT, int HALF> struct Interleave {
+  static constexpr int from(int i) {
+    const int unit = i % GROUP / UNIT;
+    return i / GROUP * GROUP + HALF * GROUP / 2 + unit / 2 * UNIT + i % UNIT + unit % 2 * N;
+  }
 };
+
+// Transposes the squares of units that GROUP / UNIT vectors, each UNIT after the last, hold.
+template <int GROUP, int UNIT, class V, int N> PF_INLINE void transpose_units(V (&v)[N]) {
+  constexpr int SIDE = GROUP / UNIT;
+#pragma GCC unroll 4
+  for (int step = 1; step < SIDE; step *= 2) {
+    V next[N];
+#pragma GCC unroll 16
+    for (int i = 0; i < N; ++i) {
+      const int place = i % GROUP / UNIT, low = i - place * UNIT + place / 2 * UNIT;
+      const V a = v[low], b = v[low + GROUP / 2];
+      next[i] = place % 2 ? shuffle<Interleave<N, GROUP, UNIT, 1>>(a, b) : shuffle<Interleave<N, GROUP, UNIT, 0>>(a, b);
+    }
+#pragma GCC unroll 16
+    for (int i = 0; i < N; ++i) v[i] = next[i];
+  }
+}
 
 // `to[c * to_stride + r] = from[r * from_stride + c]`, by squares that fit in registers.
 template <class T>
@@ -284,7 +305,7 @@ PF_OUTLINED void transpose_bits(T* to, i64 to_stride, const T* from, i64 from_st
   const i64 whole_rows = rows / N * N, whole_columns = columns / N * N;
   for (i64 r = 0; r < whole_rows; r += N) {
     for (i64 c = 0; c < whole_columns; c += N) {
-      Vec<T, N> v[N], next[N];
+      Vec<T, N> v[N];
       const T* line = from + r * from_stride + c;
 #pragma GCC unroll 16
       for (int i = 0; i < N; ++i, line += from_stride) {
@@ -292,16 +313,10 @@ PF_OUTLINED void transpose_bits(T* to, i64 to_stride, const T* from, i64 from_st
         prefetch(line + N * from_stride);
         v[i] = load<N>(line, Full{});
       }
-#pragma GCC unroll 4
-      for (int step = 1; step < N; step *= 2) {
-#pragma GCC unroll 8
-        for (int i = 0; i < N / 2; ++i) {
-          next[2 * i] = shuffle<Interleave<N, 0>>(v[i], v[i + N / 2]);
-          next[2 * i + 1] = shuffle<Interleave<N, 1>>(v[i], v[i + N / 2]);
-        }
-#pragma GCC unroll 16
-        for (int i = 0; i < N; ++i) v[i] = next[i];
-      }
+      // Shuffles that stay within 16 bytes are the cheap ones.
+      constexpr int NEAR = 16 / sizeof(T) < N ? 16 / sizeof(T) : N;
+      transpose_units<NEAR, 1>(v);
+      transpose_units<N, NEAR>(v);
       T* target = to + c * to_stride + r;
 #pragma GCC unroll 16
       for (int i = 0; i < N; ++i, target += to_stride) store(target, v[i], Full{});

@@ -16,6 +16,7 @@ union Word {
 struct Meeting {
   void (*wait)(Meeting*, int size);
   const void** shown;  // by each thread to the others
+  void* (*scratch)(long long bytes);  // the calling thread's own, until it asks again
 };
 
 using Body = void (*)(const Word* arguments, int rank, int size, Meeting*);

@@ -2,4 +2,5 @@
 #pragma once
 #include "folds.h"
 #include "functions.h"
+#include "product.h"
 #include "team.h"

@@ -5,6 +5,7 @@
 
 #include "launch.h"
 #include "python.h"
+#include "scratch.h"
 
 namespace pf {
 
@@ -54,10 +55,13 @@ static void take_part(void* data) {
 static void run(const Entry& entry, const Word* arguments) {
   const long long useful = entry.threads(arguments);
   const int wanted = useful > 1 && threads.parallel ? threads.wanted() : 1;
-  if (wanted <= 1) return entry.body(arguments, 0, 1, nullptr);
+  if (wanted <= 1) {
+    Meeting alone{nullptr, nullptr, scratch};
+    return entry.body(arguments, 0, 1, &alone);
+  }
   const int size = useful < wanted ? useful : wanted;
   const void* shown[size];
-  Region region{{wait_for_all, shown}, entry.body, arguments, size};
+  Region region{{wait_for_all, shown, scratch}, entry.body, arguments, size};
   // Always the whole team: OpenMP ends the threads that a smaller region leaves out.
   threads.parallel(take_part, &region, 0, 0);
 }

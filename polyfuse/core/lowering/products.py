@@ -1,0 +1,78 @@
+"""Matrix products and convolutions as kernels, for targets that do their own multiplying."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from polyfuse.core.ir import combiners
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.index import Index, product, row_major
+from polyfuse.core.ir.scalar import Value, in_range, load
+from polyfuse.core.lowering.common import all_of
+from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.tensor import Point, Tensor
+
+# Below these, tiles are mostly empty, or the library's call is quicker than a kernel's build.
+_SHORTEST_SIDE = 8
+_FEWEST_MULTIPLICATIONS = 1 << 18
+
+
+def is_generated(graph: Graph, operands: Sequence[Tensor], *sides: Index) -> bool:
+    """Whether a product with these rows, columns and depth (of one run) is to be a kernel."""
+    dtype = graph.result.dtype
+    work = product(graph.result.shape).hint * sides[-1].hint
+    return (
+        dtype in graph.capabilities.products
+        and all(operand.dtype is dtype for operand in operands)
+        and not graph.options.checked  # A check on each access would make it many times slower.
+        and min(side.hint for side in sides) >= _SHORTEST_SIDE
+        and work >= _FEWEST_MULTIPLICATIONS
+    )
+
+
+def matrix_product(
+    graph: Graph, a: Buffer, b: Buffer, finish: Callable[[Point, Value], Value]
+) -> Tensor:
+    *batches, rows, columns = shape = graph.result.shape
+    depth = a.shape[-1]
+    a, b = _sized(graph, a, (*batches, rows, depth)), _sized(graph, b, (*batches, depth, columns))
+    out = graph.empty(shape, a.dtype, row_major(shape))
+    with graph.nest(shape) as builder:
+        *batch, row, column = builder.at
+        with builder.stage([depth]) as (k,):
+            term = load(a, [*batch, row, k]) * load(b, [*batch, k, column])
+            (total,) = builder.reduce(combiners.dot(a.dtype), [term])
+        builder.store(out, builder.at, finish(builder.at, total))
+    return Tensor.of(out)
+
+
+def _sized(graph: Graph, x: Buffer, shape: Point) -> Buffer:
+    """`x` with the product's own names for its sizes, so that its accesses are proved."""
+    return x if x.shape == shape else x.view(graph.name(x.name), shape, x.strides, x.offset)
+
+
+def convolution(
+    graph: Graph,
+    x: Buffer,
+    weight: Buffer,
+    out: Buffer,
+    geometry: Sequence[Sequence[Index | int]],
+) -> None:
+    """All three are channels-last. `geometry` has each dimension's stride, padding and dilation."""
+    images, filters, *places = out.shape
+    channels = x.shape[1]
+    weight = _sized(graph, weight, (filters, channels, *weight.shape[2:]))
+    with graph.nest([images, *places, filters]) as builder:
+        image, *place, filter_ = builder.at
+        with builder.stage([*weight.shape[2:], channels]) as (*tap, channel):
+            source = [
+                at * stride - padding + offset * dilation
+                for at, offset, (stride, padding, dilation) in zip(
+                    place, tap, geometry, strict=True
+                )
+            ]
+            inside = all_of(in_range(at, 0, n) for at, n in zip(source, x.shape[2:], strict=True))
+            pixel = load(x, [image, channel, *source], inside)
+            term = pixel * load(weight, [filter_, channel, *tap])
+            (total,) = builder.reduce(combiners.dot(x.dtype), [term])
+        builder.store(out, [image, filter_, *place], total)

@@ -1,0 +1,28 @@
+// What a generated matrix product tells the routine that does its multiplying.
+#pragma once
+#include "team.h"
+
+namespace pf {
+
+struct Range {
+  i64 first, count;
+  PF_INLINE i64 last() const { return first + count; }
+};
+
+// For each batch, `left` (rows by depth) times `right` (depth by columns). The depth is `taps` runs
+// of `run` elements: a convolution finds each run of a row somewhere else, or in its padding.
+struct Product {
+  const Word* arguments;
+  i64 batches, rows, columns, taps, run;
+  i64 left_step, left_row_step;  // The second is 0 if rows are unevenly spaced.
+  i64 right_step, right_column_step;
+  const f32* (*left)(const Word*, i64 batch, i64 row, i64 tap);  // null for a run of zeros
+  const f32* (*right)(const Word*, i64 batch);
+  // Runs the rest of the kernel on a block of finished sums.
+  void (*finish)(const Word*, i64 batch, Range rows, Range columns, const f32* sums, i64 stride);
+};
+
+// Every thread of the team calls this. The order of each sum depends on the depth alone.
+void multiply(const Product&, Team);
+
+}  // namespace pf

@@ -1,0 +1,193 @@
+// Matrix products, cut into blocks that fit the caches.
+//
+// The left operand is packed a block at a time, and the right one streams past it from memory,
+// fetched ahead by the tiles. Finished sums go to the kernel's own code while they are in cache.
+#include "tiles.h"
+
+namespace pf {
+namespace {
+
+constexpr i64 CHUNK = 256;             // products in one running sum
+constexpr i64 SPAN = 6 * CHUNK;        // the most depth that is packed at once
+constexpr i64 HEIGHT = 288;            // and the most rows
+constexpr i64 UNFINISHED = 1024;       // columns whose sums wait for the next span
+constexpr i64 KEPT_FLOATS = 1 << 19;   // a right operand up to this size is packed only once...
+constexpr i64 KEPT_HEIGHT = 96;        // ...so that blocks can be low
+constexpr i64 KEPT_GROUP = 256;        // and wide
+constexpr i64 GROUP = 64;              // columns that are finished together
+constexpr i64 TURNED_GROUP = 96;
+constexpr i64 PACKING_COST = 8;        // of an element, in multiplications
+
+// One thread's part of one batch.
+class Share {
+ public:
+  Share(const Product& product, i64 batch, Range rows, Range columns, Meeting* meeting)
+      : p(product), batch(batch), rows(rows), columns(columns), depth(p.taps * p.run) {
+    right = p.right(p.arguments, batch);
+    chunk = even_block(depth, CHUNK, LINE);
+    span = even_block(depth, SPAN, chunk);
+    keeps = rows.count > HEIGHT && span >= depth && depth * columns.count <= KEPT_FLOATS;
+    // A linear layer's weights need no packing if the vectors run down the rows instead.
+    const bool fills_vectors = (rounded_up(rows.count, LANES) - rows.count) <= PACKING_COST;
+    turned = !keeps && p.right_step == 1 && p.left_row_step && fills_vectors && depth >= CHUNK;
+    height = even_block(rows.count, keeps ? KEPT_HEIGHT : HEIGHT, turned ? LANES : TILE_ROWS);
+    group = turned ? TURNED_GROUP : even_block(columns.count, keeps ? KEPT_GROUP : GROUP, PANEL);
+    width = span < depth ? even_block(columns.count, UNFINISHED, group) : columns.count;
+    tall = rounded_up(height, turned ? PANEL : 1);
+    const i64 left_floats = tall * span, group_floats = tall * group;
+    const i64 sums_floats = span < depth ? tall * width : group_floats;
+    const i64 panel_floats = keeps ? span * rounded_up(columns.count, PANEL) : chunk * PANEL;
+    const i64 floats = left_floats + sums_floats + larger(panel_floats, group_floats);
+    left = static_cast<f32*>(meeting->scratch(floats * sizeof(f32)));
+    sums = left + left_floats, spare = sums + sums_floats;
+  }
+
+  void run() {
+    for (i64 row = rows.first; row < rows.last(); row += height)
+      for (i64 column = columns.first; column < columns.last(); column += width)
+        for (i64 k = 0; k < depth; k += span)
+          run_block(within(rows, row, height), within(columns, column, width), within({0, depth}, k, span));
+  }
+
+ private:
+  static Range within(Range whole, i64 first, i64 most) { return {first, smaller(most, whole.last() - first)}; }
+  const f32* right_at(i64 k, i64 column) const { return right + k * p.right_step + column * p.right_column_step; }
+
+  void run_block(Range block, Range wide, Range ks) {
+    for (i64 k = ks.first; k < ks.last(); k += chunk)
+      pack_left(left + (k - ks.first) * tall, block, within(ks, k, chunk));
+    ahead = keeps && block.first > rows.first ? left_after(block) : Ahead{};
+    for (i64 column = wide.first; column < wide.last(); column += group) {
+      const Range few = within(wide, column, group);
+      f32* own = sums + (span < depth ? (column - wide.first) * tall : 0);
+      for (i64 k = ks.first; k < ks.last(); k += chunk) {
+        const Range part = within(ks, k, chunk);
+        const bool more = part.last() < ks.last();
+        const Range next_ks = within(ks, more ? part.last() : ks.first, chunk);
+        const Range next = more ? few : within(columns, few.last(), group);
+        f32* packed = left + (k - ks.first) * tall;
+        if (turned) multiply_turned({own, tall}, packed, block, few, part, next, next_ks);
+        else multiply_upright({own, group}, {packed, chunk}, block, few, part, next, next_ks);
+      }
+      if (ks.last() < depth) continue;
+      if (turned) transpose(spare, group, own, tall, few.count, rounded_up(block.count, LANES));
+      p.finish(p.arguments, batch, block, few, turned ? spare : own, group);
+    }
+  }
+
+  void pack_left(f32* to, Range block, Range ks) const {
+    if (p.left_row_step) {
+      const f32* from = p.left(p.arguments, batch, block.first, 0) + ks.first * p.left_step;
+      if (!turned) return pack({to, chunk}, from, p.left_row_step, p.left_step, block.count, ks.count);
+      for (i64 row = 0; row < block.count; row += PANEL)
+        pack({to + row * chunk, PANEL}, from + row * p.left_row_step, p.left_step, p.left_row_step,
+             ks.count, smaller(block.count - row, i64(PANEL)));
+      return;
+    }
+    const i64 first_tap = ks.first / p.run, skipped = ks.first % p.run;
+    for (i64 row = block.first; row < block.last(); ++row, to += chunk)
+      for (i64 done = 0, tap = first_tap, skip = skipped; done < ks.count; ++tap, skip = 0) {
+        const i64 count = smaller(p.run - skip, ks.count - done);
+        const f32* from = p.left(p.arguments, batch, row, tap);
+        if (from && p.left_step != 1)
+          for (i64 k = 0; k < count; ++k) to[done + k] = from[(skip + k) * p.left_step];
+        else
+          sweep<LANES, true>(0, count, [&](i64 k, auto where) PF_LAMBDA {
+            store(to + done + k, from ? load<LANES>(from + skip + k, where) : V{}, where);
+          });
+        done += count;
+      }
+  }
+
+  Ahead left_after(Range block) const {
+    const Range next = within(rows, block.last(), height);
+    if (next.count <= 0 || !p.left_row_step || p.left_step != 1) return {};
+    return Ahead::of(p.left(p.arguments, batch, next.first, 0), next.count, depth, p.left_row_step);
+  }
+
+  Ahead right_ahead(Range some, i64 most, Range ks) const {
+    const f32* start = right_at(ks.first, some.first);
+    const i64 count = smaller(some.count, most);
+    if (p.right_column_step == 1) return Ahead::of(start, ks.count, count, p.right_step);
+    return Ahead::of(start, count, ks.count, p.right_column_step);
+  }
+
+  // Vectors run along the columns, which are packed a panel at a time.
+  void multiply_upright(Matrix out, Matrix packed, Range block, Range few, Range ks, Range next, Range next_ks) {
+    for (i64 column = few.first; column < few.last(); column += PANEL) {
+      const i64 count = smaller(few.last() - column, i64(PANEL));
+      f32* panel = spare + (keeps ? (column - columns.first) * span + ks.first * PANEL : 0);
+      if (!keeps || block.first == rows.first) {
+        pack({panel, PANEL}, right_at(ks.first, column), p.right_step, p.right_column_step, ks.count, count);
+        const Range rest = within(few, column + PANEL, PANEL);
+        ahead = rest.count > 0 ? right_ahead(rest, PANEL, ks) : right_ahead(next, PANEL, next_ks);
+      }
+      for (i64 row = 0; row < block.count; row += TILE_ROWS)
+        tile_for(block.count - row, count)(out.from(row, column - few.first), ks.first > 0,
+                                           packed.from(row, 0), panel, ks.count, ahead);
+    }
+  }
+
+  // Vectors run down the rows, and `out` is transposed.
+  void multiply_turned(Matrix out, const f32* packed, Range block, Range few, Range ks, Range next, Range next_ks) {
+    for (i64 column = few.first; column < few.last(); column += TILE_ROWS) {
+      const Matrix weights{const_cast<f32*>(right_at(ks.first, column)), p.right_column_step};
+      const Range rest = within(few, column + TILE_ROWS, TILE_ROWS);
+      ahead = rest.count > 0 ? right_ahead(rest, TILE_ROWS, ks) : right_ahead(next, TILE_ROWS, next_ks);
+      for (i64 row = 0; row < block.count; row += PANEL)
+        tile_for(few.last() - column, block.count - row)(out.from(column - few.first, row), ks.first > 0,
+                                                         weights, packed + row * chunk, ks.count, ahead);
+    }
+  }
+
+  const Product& p;
+  const i64 batch;
+  const Range rows, columns;
+  const i64 depth;
+  const f32* right;
+  i64 chunk, span, height, tall, group, width;
+  bool keeps, turned;
+  f32 *left, *sums, *spare;
+  Ahead ahead;
+};
+
+// How many threads stand side by side along the columns; the others are below them.
+int threads_across(const Product& p, int size) {
+  int best = 1;
+  f64 least = __builtin_inf();
+  for (int across = 1; across <= size; ++across) {
+    if (size % across) continue;
+    const f64 rows = blocks(p.batches * blocks(p.rows, LANES), size / across) * LANES;
+    const f64 columns = blocks(blocks(p.columns, LINE), across) * LINE;
+    // Reading the right operand from memory costs more than packing the left one from a cache.
+    const f64 passes = blocks(i64(rows), smaller(p.rows, HEIGHT));
+    const f64 cost = rows * columns + PACKING_COST * (rows + 2 * passes * columns);
+    if (cost < least) least = cost, best = across;
+  }
+  return best;
+}
+
+}  // namespace
+
+void multiply(const Product& p, Team team) {
+  if (!p.batches || !p.rows || !p.columns) return;
+  const int across = threads_across(p, team.size);
+  const Team beside{team.rank % across, across}, below{team.rank / across, team.size / across};
+  const auto edge = [&](int of) { return smaller(beside.start(blocks(p.columns, LINE), of) * LINE, p.columns); };
+  const Range columns{edge(beside.rank), edge(beside.rank + 1) - edge(beside.rank)};
+  const i64 strips = blocks(p.rows, LANES), last = below.start(p.batches * strips, below.rank + 1);
+  for (i64 strip = below.start(p.batches * strips, below.rank); columns.count && strip < last;) {
+    const i64 batch = strip / strips, first = strip % strips, count = smaller(strips - first, last - strip);
+    const Range rows{first * LANES, smaller(count * LANES, p.rows - first * LANES)};
+    if (p.taps && p.run) {
+      Share(p, batch, rows, columns, team.meeting).run();
+    } else {
+      void* zeros = team.meeting->scratch(columns.count * sizeof(f32));
+      __builtin_memset(zeros, 0, columns.count * sizeof(f32));
+      p.finish(p.arguments, batch, rows, columns, static_cast<const f32*>(zeros), 0);
+    }
+    strip += count;
+  }
+}
+
+}  // namespace pf
