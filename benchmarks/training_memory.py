@@ -58,7 +58,8 @@ def training_peak(make, compile, device):
         run(**inputs).loss.backward()
         model.zero_grad()
 
-    step()
+    for _ in range(2):  # The first call changes some models' configuration, so they compile again.
+        step()
     return peak_bytes(step, device)
 
 

@@ -77,7 +77,7 @@ class Backend:
             inference_compiler=compile_as("inference"),
             fw_compiler=compile_as("forward"),
             bw_compiler=compile_as("backward"),
-            partition_fn=functools.partial(partition, self.options),
+            partition_fn=functools.partial(partition, self.options, self._capabilities),
             decompositions=decomposition_table(self.options),
             keep_inference_input_mutations=True,
         )

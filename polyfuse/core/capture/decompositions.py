@@ -219,6 +219,14 @@ def _transpose(x: Tensor, first: int, second: int) -> Any:
     return aten.permute.default(x, order)
 
 
+@_decomposes(aten.threshold_backward.default)
+def _relu_gradient(grad: Tensor, x: Tensor, threshold: Any) -> Any:
+    """A mask can then be saved in place of `x`."""
+    if not statically_known_true(threshold == 0) or grad.dtype != x.dtype:
+        return NotImplemented
+    return torch.where(x <= 0, grad.new_zeros(()), grad)
+
+
 def _widened(x: Tensor) -> Tensor:
     return x.contiguous().to(torch.promote_types(x.dtype, torch.float32))
 

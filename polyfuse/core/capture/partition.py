@@ -1,8 +1,9 @@
-"""Split a training graph in two, so that a recomputed random operator draws the same again."""
+"""Split a training graph in two. A random operator that is recomputed draws the same again."""
 
 from __future__ import annotations
 
 import operator
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -15,12 +16,20 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
+from polyfuse.core.capture.saved_layouts import save_channels_last
 from polyfuse.core.lowering.random import SEED_RANGE, with_seed
 from polyfuse.core.lowering.registry import lowering_of
 from polyfuse.core.options import Options
+from polyfuse.core.target.interface import Capabilities
 
 
-def partition(options: Options, joint: GraphModule, *args: Any, **kwargs: Any) -> Any:
+def partition(
+    options: Options,
+    capabilities: Callable[[torch.device], Capabilities],
+    joint: GraphModule,
+    *args: Any,
+    **kwargs: Any,
+) -> Any:
     if not options.eager_random:
         for node in list(joint.graph.nodes):
             if must_recompute(node) and nodes.is_random(node.target) and lowering_of(node.target):
@@ -30,6 +39,7 @@ def partition(options: Options, joint: GraphModule, *args: Any, **kwargs: Any) -
         for node in half.graph.nodes:
             if nodes.wrapped_operator(node) is not None and "val" not in node.meta:
                 node.meta["val"] = _value_with_generator_state(node)
+    save_channels_last(halves[0], halves[1], kwargs["num_fwd_outputs"], capabilities)
     return halves
 
 

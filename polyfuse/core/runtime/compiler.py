@@ -94,7 +94,9 @@ class CompiledProgram:
             program.inputs,
             tuple(steps),
             program.outputs,
-            plan_arena(steps, program.returned, input_sizes(program.inputs).keys()),
+            plan_arena(
+                steps, program.returned, input_sizes(program.inputs).keys(), self.use.trains
+            ),
             self._capabilities.alignment if specialised else 1,
             _strongest([index for kernel in build.kernels for index in kernel.flat.assumptions]),
             self._record,

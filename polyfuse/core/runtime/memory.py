@@ -13,6 +13,7 @@ from polyfuse.core.runtime.executable import Arena, KernelCall
 # What GPU libraries want of their operands, and a multiple of every cache line.
 _ALIGNMENT = 256
 _SLOTS_TRIED = 64
+_LARGE_BYTES = 1 << 17
 
 
 @dataclass
@@ -27,12 +28,17 @@ def last_uses(steps: Sequence[KernelCall | Call]) -> dict[Buffer, int]:
 
 
 def plan_arena(
-    steps: Sequence[KernelCall | Call], returned: Collection[Buffer], known: Collection[Size]
+    steps: Sequence[KernelCall | Call],
+    returned: Collection[Buffer],
+    known: Collection[Size],
+    trains: bool = False,
 ) -> Arena:
     """Give each temporary a slot that no other needs while it lives.
 
     Left out, to be allocated alone: what is returned, what a call might keep hold of, and what has
-    a size that is not `known` when the program starts.
+    a size that is not `known` when the program starts. So is all that is large if the program
+    `trains`: there the saved activations come or go step by step, and an arena would add its whole
+    size to their peak.
     """
     held = {b.root for s in steps if isinstance(s, Call) and s.may_keep_operands for b in s.buffers}
     ends = last_uses(steps)
@@ -47,6 +53,8 @@ def plan_arena(
             if root in returned or not root.span.symbols <= set(known):
                 continue
             need = root.span * root.dtype.itemsize
+            if trains and need.hint >= _LARGE_BYTES:
+                continue
             slot = _take(free, need)
             if slot is None:
                 slots.append(slot := _Slot(need))

@@ -106,3 +106,13 @@ def test_a_kernel_that_fails_to_build_is_interpreted_unless_strict():
             assert torch.equal(compiled(lambda x: x * 3, "broken", strict=False)[0](x), x * 3)
         with pytest.raises(Exception, match="internal compiler error"):
             compiled(lambda x: x * 4, "broken")[0](x)
+
+
+def test_training_keeps_large_temporaries_out_of_the_arena():
+    def layers(x, w):
+        return ((x @ w).flip(1) @ w).sum()
+
+    allocations, x, w = [], torch.randn(2048, 32), torch.randn(32, 32, requires_grad=True)
+    with spying(allocations):
+        compiled(layers, "spy")[0](x, w).backward()
+    assert max(tensor.nbytes for tensor in allocations) == x.nbytes
