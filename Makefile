@@ -16,7 +16,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CASES := tests/cases/replay.py tests/cases/open_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
-.PHONY: demo setup test test-slow test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
+.PHONY: demo setup test test-slow test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,12 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
+
+test-five-failures: setup
+	$(PYTEST) tests/diagnosis/check_five_failures.py $(ARGS)
+
+test-no-false-alarm: setup
+	$(PYTEST) tests/diagnosis/check_no_false_alarm.py --durations=0 $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"

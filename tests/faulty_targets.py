@@ -3,16 +3,19 @@
 import itertools
 import os
 import signal
+from dataclasses import replace
 
 import torch
 
 from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.sdk import Capabilities, Launch
 
-ENTRY_POINTS = """
-[polyfuse.targets]
-wrong = faulty_targets:Wrong
-crashing = faulty_targets:Crashing
-"""
+INSTALLED = {
+    "wrong": "faulty_targets:Wrong",
+    "crashing": "faulty_targets:Crashing",
+    "later": "faulty_targets:CrashingLater",
+    "candidate": "faulty_targets:CrashingCandidate",
+}
 
 
 class Faulty(ReferenceTarget):
@@ -74,6 +77,36 @@ class Crashing(Faulty):
         os.kill(os.getpid(), signal.SIGKILL)
 
 
+class CrashingLater(Crashing):
+    """Survives every launch of a first call under `verify`, or of two calls in checked mode."""
+
+    launches = itertools.count()
+
+    def harm(self, tensors):
+        if next(self.launches) >= 5:
+            super().harm(tensors)
+
+
+class CrashingCandidate(Crashing):
+    word = "# candidate"
+
+    def schedules(self, kernel):
+        return [[Launch(kernel)], [Launch(kernel, {"candidate": True})]]
+
+    def emit(self, launch):
+        source = super().emit(launch)
+        return replace(source, text=source.text + self.word * len(launch.settings))
+
+
+class AssumingAlignment(Wrong):
+    def capabilities(self):
+        return Capabilities(alignment=16, derived_operations=frozenset({"tanh"}))
+
+    def harm(self, tensors):
+        if tensors[0].data_ptr() % 16:
+            super().harm(tensors)
+
+
 class Unbuildable(Faulty):
     def build(self, sources, workshop):
         if any(self.word in source.text for source in sources):
@@ -81,10 +114,12 @@ class Unbuildable(Faulty):
         return super().build(sources, workshop)
 
 
-def installed(folder):
-    """Variables for a process in which some of these targets are installed plugins."""
+def installed(folder, **others):
+    """Variables for a process in which some of these targets, and others, are installed plugins."""
     record = folder / "site" / "faulty-1.dist-info"
     record.mkdir(parents=True)
     (record / "METADATA").write_text("Metadata-Version: 2.1\nName: faulty\nVersion: 1\n")
-    (record / "entry_points.txt").write_text(ENTRY_POINTS)
-    return {"PYTHONPATH": f"{record.parent}{os.pathsep}{os.path.dirname(__file__)}"}
+    lines = [f"{name} = {place}\n" for name, place in (INSTALLED | others).items()]
+    (record / "entry_points.txt").write_text("".join(["[polyfuse.targets]\n", *lines]))
+    path = str(record.parent), os.path.dirname(__file__), os.environ.get("PYTHONPATH")
+    return {"PYTHONPATH": os.pathsep.join(filter(None, path))}

@@ -53,7 +53,7 @@ def run(arguments: argparse.Namespace) -> int:
 def work(arguments: argparse.Namespace) -> int:
     from polyfuse.api.scripts import run_script
     from polyfuse.core.diagnose.inspector import Found, Inspector
-    from polyfuse.core.runtime.flight import Flight
+    from polyfuse.core.runtime import flight
 
     def report(result: Verification) -> None:
         """At once, because the script may swallow the exception, or never end."""
@@ -67,8 +67,8 @@ def work(arguments: argparse.Namespace) -> int:
             sys.stdout.flush()
             os._exit(1)
 
-    flight = Flight(Path(arguments.note))
-    inspector = Inspector(arguments.calls, flight, not arguments.no_data, report)
+    own = flight.current(Path(arguments.note))
+    inspector = Inspector(arguments.calls, own, not arguments.no_data, report)
     try:
         status = run_script(arguments.script, arguments.args, inspector)
     except Found:
@@ -102,7 +102,8 @@ def _report_death(ending: Ending, folder: Path, arguments: argparse.Namespace) -
 
 
 def _say_saved(arguments: argparse.Namespace) -> None:
-    privacy = "" if arguments.no_data else ", which holds your data (--no-data leaves it out)"
+    has_data = Path(arguments.output, "data.safetensors").exists()
+    privacy = ", which holds your data (--no-data leaves it out)" if has_data else ""
     command = f"polyfuse replay {shlex.quote(arguments.output)}"
     _say(f"saved a bundle{privacy}. To run it alone:\n  {command}")
 

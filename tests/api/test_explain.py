@@ -27,6 +27,14 @@ def test_each_kind_of_step_is_reported_with_its_origin():
     assert fallback.reason in text and "test_explain.py:" in text
 
 
+def test_a_kernel_says_why_its_neighbour_is_apart():
+    report = explain(lambda x: (x - x.amax(0)).sum(1), torch.ones(64, 48))
+    first, second = report.kernels
+    (refusal,) = report.refusals
+    assert [r.reason for r in (*first.refusals, *second.refusals)] == [refusal.reason] * 2
+    assert "aten.sum" in first.refusals[0].place and "aten.amax" in second.refusals[0].place
+
+
 def test_origins_name_the_module():
     class Block(nn.Module):
         def __init__(self):

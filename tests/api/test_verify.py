@@ -1,3 +1,6 @@
+import re
+from dataclasses import replace
+
 import faulty_targets
 import pytest
 import torch
@@ -9,6 +12,7 @@ from polyfuse.core.diagnose import replay
 from polyfuse.core.ir.builder import Copier, rewrite
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.passes import pipeline
+from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import bundle, registry
 from polyfuse.sdk import Capabilities
 
@@ -73,6 +77,40 @@ def test_a_faulty_kernel_is_named_with_its_module_and_line(fault, message):
     assert "test_verify.py:" in str(result)
 
 
+def test_a_fault_that_needs_a_misaligned_input_is_found_and_replays(tmp_path):
+    x = torch.randn(9)
+    assert verify(faulty_targets.AssumingAlignment, torch.tanh, x).ok
+    result = verify(faulty_targets.AssumingAlignment, torch.tanh, x[1:])
+    with registry.supplied("faulty", faulty_targets.AssumingAlignment):
+        for data in True, False:
+            saved = bundle.load(result.save(tmp_path, data=data))
+            again = replay.KernelReplay(saved, registry.select("faulty", registry.HOST))
+            assert "should be" in again.run(again.case).failure
+
+
+@pytest.mark.parametrize(("units", "ok"), [(4, True), (16, False)])
+def test_a_function_is_held_to_its_stated_accuracy(units, ok):
+    class Sloppy(ReferenceTarget):
+        def emit(self, launch):
+            source, factor = super().emit(launch), 1 + units * 2.0**-23
+            return replace(
+                source, text=re.sub(r"exp\([^()]*\)", rf"(\g<0> * {factor})", source.text)
+            )
+
+    assert verify(Sloppy, F.silu, torch.linspace(-120, 120, 2001)).ok == ok
+
+
+def test_what_the_ir_leaves_open_raises_no_alarm():
+    class Other(faulty_targets.Faulty):
+        word = "i32("
+
+        def harm(self, tensors):
+            tensors[-1][0] = -(2**31)
+
+    assert verify(Other, torch.Tensor.int, torch.tensor([torch.nan, 1.0])).ok
+    assert not verify(Other, torch.Tensor.int, torch.tensor([0.5, 1.0])).ok
+
+
 def test_a_wild_index_is_caught_where_it_is_made():
     def pooled(ids, states):
         return states.flatten(1) @ states.flatten(1).T, ids.argmax(-1)
@@ -96,7 +134,8 @@ def test_a_compilers_crash_is_a_culprit():
     assert culprit.stage == "build" and "crashed" in culprit.message
 
 
-def test_a_faulty_pass_is_named_and_its_bundle_replays(monkeypatch, tmp_path):
+@pytest.mark.parametrize("after", [nn.Identity(), nn.Dropout(), lambda x: x * x.detach().histc(1)])
+def test_a_faulty_pass_is_named_and_its_bundle_replays(after, monkeypatch, tmp_path):
     class Dropper(Copier):
         def op(self, old, args):
             return args[0] if old.op == "tanh" else super().op(old, args)
@@ -118,7 +157,8 @@ def test_a_faulty_pass_is_named_and_its_bundle_replays(monkeypatch, tmp_path):
 
     with monkeypatch.context() as patch:
         patch.setattr(pipeline, "PIPELINE", (drop_tanh, *pipeline.PIPELINE))
-        result = polyfuse.verify(Net(), torch.randn(6, 3).T, target="reference")
+        net = Net()
+        result = polyfuse.verify(lambda x: after(net(x)), torch.randn(6, 3).T, target="reference")
         assert (result.culprit.stage, result.culprit.graph) == ("drop_tanh", "forward")
         result.save(tmp_path)
         assert "should be" in replayed().failure
@@ -132,9 +172,10 @@ def test_a_faulty_lowering_is_told_from_a_pass(monkeypatch):
     monkeypatch.setattr(
         scalar.Op, "__init__", lambda self, op, *rest: made(self, op.replace("cos", "sin"), *rest)
     )
-    assert (
-        polyfuse.verify(torch.cos, torch.randn(4), target="reference").culprit.stage == "lowering"
-    )
+    culprit = polyfuse.verify(
+        lambda x: x.exp().cos() + 1, torch.randn(4), target="reference"
+    ).culprit
+    assert (culprit.stage, culprit.origin.operator) == ("lowering", "aten.cos")
 
 
 def test_the_operator_that_makes_the_first_nan_is_named():
@@ -145,9 +186,20 @@ def test_the_operator_that_makes_the_first_nan_is_named():
     assert result.ok and result.first_nan.startswith("is made by aten.sqrt")
 
 
-def test_random_graphs_have_their_kernels_checked_and_say_so():
+@pytest.mark.parametrize("then", [lambda x: x, torch.relu])
+def test_a_nan_that_a_library_makes_is_traced_to_it(then):
+    x = torch.tensor([[torch.inf, -torch.inf]], dtype=torch.float64)
+    result = polyfuse.verify(lambda x: then(torch.fft.irfft(x, 2)), x, target="reference")
+    assert result.ok and re.match("comes out of aten.*fft", result.first_nan)
+
+
+def test_random_graphs_get_their_own_numbers_and_say_what_was_not_checked():
+    polyfuse.compile(lambda x: F.dropout(x, 0.5) * 2, target="reference")(torch.ones(64))
+    following = torch.rand(3)
+    torch.manual_seed(0)
     result = polyfuse.verify(lambda x: F.dropout(x, 0.5) * 2, torch.ones(64), target="reference")
     assert result.ok and result.kernels and "random" in result.notes[0]
+    assert torch.equal(torch.rand(3), following)
 
 
 def test_colliding_stores_may_land_in_any_order():

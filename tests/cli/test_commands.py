@@ -80,9 +80,32 @@ def test_a_kernel_that_kills_the_process_is_named_and_replays(tmp_path):
     env, out = faulty_targets.installed(tmp_path), tmp_path / "bundle"
     found = polyfuse("verify", "-o", out, script(tmp_path, APP), "crashing", env=env, status=1)
     assert "died in kernel tanh" in found.stderr
-    assert "the process died" in polyfuse("replay", out, env=env, status=1).stdout
+    assert "holds your data" in found.stderr
+    replayed = polyfuse("replay", out, "--shrink", env=env, status=1).stdout
+    assert "the process died" in replayed and "  parallel:\n" in replayed
     assert "PASSES" in polyfuse("replay", out, "--target", "reference", env=env).stdout
     assert "no target named 'crashing'" in polyfuse("replay", out, status=125).stderr
+
+
+@pytest.mark.slow
+def test_a_death_in_a_later_call_is_named(tmp_path):
+    app = script(tmp_path, APP + "    fast(torch.ones(2, 4))")
+    env = faulty_targets.installed(tmp_path)
+    found = polyfuse("verify", app, "later", env=env, cwd=tmp_path, status=1)
+    assert "died in kernel tanh" in found.stderr and "raise --calls" in found.stderr
+
+
+@pytest.mark.slow
+def test_a_fault_in_a_servers_thread_ends_the_run_with_a_bundle(tmp_path):
+    app = """
+        import threading, torch
+        threading.Thread(target=torch.compile(torch.tanh), args=[torch.ones(3)]).start()
+        threading.Event().wait()
+    """
+    env = faulty_targets.installed(tmp_path) | {"POLYFUSE_TARGET": "wrong"}
+    polyfuse("verify", "--no-data", script(tmp_path, app), env=env, cwd=tmp_path, status=1)
+    kept = {path.name for path in (tmp_path / "polyfuse-bundle").iterdir()}
+    assert kept == {"bundle.json", "code.ir", "repro.py", "source-0.txt"}
 
 
 @pytest.mark.slow

@@ -13,7 +13,7 @@ from polyfuse.core.diagnose.report import CallReport, Graph, KernelReport, Remar
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.printer import to_text
-from polyfuse.core.ir.program import Call, Refusal
+from polyfuse.core.ir.program import Call, Program, Refusal
 from polyfuse.core.runtime.cases import Case
 from polyfuse.core.runtime.compiler import CompiledProgram
 from polyfuse.core.runtime.kernels import KernelStep
@@ -26,7 +26,7 @@ class Collector:
     def __init__(self, timed: bool) -> None:
         self._timed = timed
         self._programs: list[tuple[CompiledProgram, str]] = []
-        self._timings: dict[Kernel, tuple[float, int]] = {}
+        self._timings: dict[tuple[CompiledProgram, str], tuple[float, int]] = {}
         self._code: dict[str, str] = {}
         self._breaks: list[Remark] = []
         self._recompiles: list[Remark] = []
@@ -73,9 +73,10 @@ class Collector:
         self, compiled: CompiledProgram, step: KernelStep, launch: Launcher, given: Sequence[Any]
     ) -> None:
         target = compiled.selected.target
-        if step.kernel not in self._timings:
+        # By name, because misaligned inputs run another variant of the kernel.
+        if (key := (compiled, step.kernel.name)) not in self._timings:
             case = Case.of(step.kernel, given, target.device)
-            self._timings[step.kernel] = timing.seconds(case, launch, target), timing.traffic(case)
+            self._timings[key] = timing.seconds(case, launch, target), timing.traffic(case)
         launch(*given)
 
     def _steps(self, compiled: CompiledProgram, graph: int) -> list[Step]:
@@ -88,20 +89,27 @@ class Collector:
             if isinstance(step, Call):
                 steps.append(_call(step, place))
             else:
-                steps.append(self._kernel(step, next(kernels), place))
+                steps.append(self._kernel(compiled, step, next(kernels), place))
             for root in step.writes:
                 earlier = [] if root in step.reads else writers.get(root, [])
                 writers[root] = [*earlier, number]
         return steps
 
-    def _kernel(self, kernel: Kernel, step: KernelStep, place: dict[str, Any]) -> Step:
+    def _kernel(
+        self, compiled: CompiledProgram, kernel: Kernel, step: KernelStep, place: dict[str, Any]
+    ) -> Step:
         common = {"name": kernel.name, "origins": kernel.origins, **place}
         if step.built.failure is not None:
             return CallReport(kind="fallback", reason=step.built.failure, **common)
-        seconds, moved = self._timings.get(step.kernel, (None, None))
+        seconds, moved = self._timings.get((compiled, step.kernel.name), (None, None))
         source = "\n".join(source.text for source in step.sources)
         return KernelReport(
-            ir=to_text(kernel), source=source, seconds=seconds, bytes=moved, **common
+            ir=to_text(kernel),
+            source=source,
+            seconds=seconds,
+            bytes=moved,
+            refusals=_refusals(kernel, compiled.program),
+            **common,
         )
 
 
@@ -114,6 +122,18 @@ def _call(call: Call, place: dict[str, Any]) -> CallReport:
     origins = (call.origin,) if call.origin else ()
     kind = call.kind.value
     return CallReport(name=call.op, origins=origins, kind=kind, reason=call.reason, **place)
+
+
+def _refusals(kernel: Kernel, program: Program) -> tuple[Remark, ...]:
+    """Each of the kernel's neighbours that it was not fused with, and why."""
+    own = set(kernel.origins)
+    remarks = (
+        Remark(refusal.reason, str(other[-1]))
+        for refusal in program.refusals
+        for one, other in ((refusal.first, refusal.second), (refusal.second, refusal.first))
+        if one and other and own.issuperset(one) and not own.issuperset(other)
+    )
+    return tuple(dict.fromkeys(remarks))
 
 
 def _remark(refusal: Refusal) -> Remark:

@@ -100,6 +100,26 @@ function origins(step) {
   return element("div", "origins", element("h3", "", "Your code"), element("table", "", ...rows));
 }
 
+function refusals(step) {
+  if (!step.refusals?.length) return "";
+  const rows = step.refusals.map(({ place, reason }) =>
+    element("tr", "", element("td", "where", place), element("td", "", reason)));
+  const table = element("table", "", ...rows);
+  return element("div", "origins", element("h3", "", "Not fused with"), table);
+}
+
+// The IR's numbered origins are listed above it already, so each line just names its operator.
+function annotated(ir) {
+  const operators = new Map();
+  return ir.split("\n").flatMap((line) => {
+    const origin = line.match(/^origin (\d+) "([^"]*)"/);
+    if (origin) operators.set(origin[1], origin[2]);
+    if (origin || line.startsWith("version ")) return [];
+    const [code, number] = line.split(/  @(\d+)$/);
+    return [code, number ? element("span", "where", `  # ${operators.get(number)}`) : "", "\n"];
+  });
+}
+
 function choose(number) {
   chosen = number;
   for (const old of byId("scroller").querySelectorAll(".chosen")) old.classList.remove("chosen");
@@ -110,11 +130,13 @@ function choose(number) {
   if (!step) return byId("detail").replaceChildren(element("p", "where", "No steps."));
   const panes = { IR: step.ir, "Generated source": step.source, Why: step.reason };
   const sides = Object.entries(panes).filter(([, text]) => text).map(([title, text]) =>
-    element("div", "", element("h3", "", title), element("pre", "", text)));
+    element("div", "", element("h3", "", title),
+      element("pre", "", ...(title === "IR" ? annotated(text) : [text]))));
   const heading = element("h2", kindOf(step), `${kindOf(step)} ${step.name}`);
   byId("detail").replaceChildren(
     element("div", "", heading, step.seconds ? speed(step) : ""),
     origins(step),
+    refusals(step),
     element("div", "sides", ...sides));
 }
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections import Counter
 from collections.abc import Iterable, Sized
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from polyfuse.core.diagnose import page
@@ -24,12 +24,16 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelReport(Step):
-    """`bytes` estimates what it reads and writes. It and `seconds` are known if it was timed."""
+    """`bytes` estimates what it reads and writes. It and `seconds` are known if it was timed.
+
+    Each of the `refusals` has the place of a kernel that this one was not fused with.
+    """
 
     ir: str = field(repr=False)
     source: str = field(repr=False)
     seconds: float | None = None
     bytes: int | None = None
+    refusals: tuple[Remark, ...] = field(default=(), repr=False)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -105,7 +109,8 @@ class Report:
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs no other file and no network."""
-        data = {**asdict(self), "summary": self.summary()}
+        shown = replace(self, graphs=[replace(graph, ir="") for graph in self.graphs])
+        data = {**asdict(shown), "summary": self.summary()}
         Path(path).write_text(page.render(data), encoding="utf-8")
 
     def __str__(self) -> str:

@@ -125,6 +125,10 @@ def _versions() -> dict[str, str]:
     return {"polyfuse": own, "torch": str(torch.__version__), "python": platform.python_version()}
 
 
+def described(kernel: Kernel) -> str:
+    return f"kernel {kernel.name}: {next(reversed(kernel.origins), 'an unknown operator')}"
+
+
 def settings_of(schedule: Schedule) -> list[Any]:
     """What tells a schedule from the others for its kernel, as JSON gives it back."""
     settings: list[Any] = json.loads(json.dumps([x.settings for x in schedule], default=dict))

@@ -106,8 +106,8 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def poison_bits(dtype: torch.dtype) -> int:
-    """NaN for floats, and for the other types a value that is seldom right."""
-    return -1 if dtype.is_floating_point else int.from_bytes(b"\x5b" * dtype.itemsize)
+    """For floats a NaN that no arithmetic makes, and else a value that is seldom right."""
+    return -21 if dtype.is_floating_point else int.from_bytes(b"\x5b" * dtype.itemsize)
 
 
 def poison(tensor: Tensor) -> Tensor:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import shlex
 import threading
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -11,6 +10,7 @@ from typing import Any
 from polyfuse.core.errors import TargetError
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import faults, flight
+from polyfuse.core.runtime.bundle import Bundle
 from polyfuse.core.runtime.cases import Case, poison
 from polyfuse.core.runtime.fences import Fenced
 from polyfuse.core.runtime.kernels import KernelStep
@@ -42,25 +42,19 @@ class _Checker:
         self.faulted = threading.local()
 
     def launch(self, step: KernelStep, launch: Launcher, given: Sequence[Any]) -> None:
-        case, own = Case.of(step.kernel, given, self._target.device), flight.witnessed()
-        death = f"the process died in {step}"
-        advice = "For a bundle of it, run the program under `polyfuse verify --calls N`."
+        case, own = Case.of(step.kernel, given, self._target.device), flight.current()
+        launch = own.noting(launch, self._target, str(step))
         with contextlib.ExitStack() as stack:
             if step.built not in self._survived:  # A bundle for every launch would be too slow.
-                stack.enter_context(own.holding(step.bundle(case, death, *self._circumstances)))
-                command = f"polyfuse replay {shlex.quote(str(own.held))}"
-                advice = f"A bundle that holds your data was saved. To run it alone: {command}"
-            launch = own.noting(launch, self._target, f"polyfuse: {death}\n  {advice}\n")
+                stack.enter_context(
+                    own.holding(self._bundle(step, case, f"the process died in {step}"))
+                )
             self._try(step, case, launch)
             for buffer, tensor in zip(step.kernel.buffers, given, strict=False):
                 if step.flat.roots[buffer] in step.fresh:
                     poison(tensor)
             launch(*given)
         self._survived.add(step.built)
-
-    @property
-    def _circumstances(self) -> tuple[Selected, Options]:
-        return self._selected, self._options
 
     def _try(self, step: KernelStep, case: Case, launch: Launcher) -> None:
         fenced = Fenced(case, self._target)
@@ -77,5 +71,8 @@ class _Checker:
             advice = self._saved(step, case, f"an index is out of range in {step}")
             self.faulted.advice = f"\n  in kernel {step.kernel.name}\n  {advice}"
 
+    def _bundle(self, step: KernelStep, case: Case, message: str) -> Bundle:
+        return step.bundle(case, message, self._selected, self._options)
+
     def _saved(self, step: KernelStep, case: Case, message: str) -> str:
-        return step.bundle(case, message, *self._circumstances).keep(self._options)
+        return self._bundle(step, case, message).keep(self._options)

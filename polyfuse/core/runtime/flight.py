@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import atexit
 import contextlib
-import functools
 import os
 import subprocess
 import tempfile
@@ -18,7 +17,17 @@ from polyfuse.core.target.interface import Launcher, Target
 
 HELD = "bundle"
 # It waits on a pipe that closes however the process ends.
-_WITNESS = 'read line; if [ -s "$1" ]; then cat "$1" >&2; else rm -r "${1%/*}"; fi'
+_WITNESS = f"""
+read line
+[ -s "$1" ] || exec rm -r "$2"
+printf 'polyfuse: the process died in %s\\n' "$(cat "$1")"
+if [ -e "$2/{HELD}/{bundle.MANIFEST}" ]
+then printf '  Its bundle may hold your data. To run it alone: polyfuse replay %s\\n' "$2/{HELD}"
+else echo '  For a bundle of it, run the program under: polyfuse verify --calls N'
+fi
+"""
+
+_OF_PROCESS: dict[int, Flight] = {}
 
 
 class Flight:
@@ -54,16 +63,21 @@ class Flight:
                 bundle.remove(self.held)
 
 
-def witnessed() -> Flight:
-    """This process's own flight. If it dies, the note is printed; else nothing is left."""
-    return _witnessed(os.getpid())
+def current(note: Path | None = None) -> Flight:
+    """This process's flight. The first caller gives a `note` if a parent process watches one.
+
+    Otherwise a small shell watches: it prints the note if we die, and else leaves nothing.
+    """
+    process = os.getpid()
+    if process not in _OF_PROCESS:
+        _OF_PROCESS.setdefault(process, Flight(note or _witnessed_note(process)))
+    return _OF_PROCESS[process]
 
 
-@functools.cache
-def _witnessed(process: int) -> Flight:
-    flight = Flight(Path(tempfile.mkdtemp(prefix=f"polyfuse-{process}-"), "running.txt"))
-    command = ["/bin/sh", "-c", _WITNESS, "sh", os.fspath(flight.note)]
-    pipes: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": subprocess.DEVNULL}
-    witness = subprocess.Popen(command, **pipes, process_group=0)
+def _witnessed_note(process: int) -> Path:
+    folder = tempfile.mkdtemp(prefix=f"polyfuse-{process}-")
+    note = Path(folder, "running.txt")
+    command = ["/bin/sh", "-c", f"exec >&2 {_WITNESS}", "sh", os.fspath(note), folder]
+    witness = subprocess.Popen(command, stdin=subprocess.PIPE, process_group=0)
     atexit.register(lambda: os.getpid() == process and witness.communicate(b"\n"))
-    return flight
+    return note

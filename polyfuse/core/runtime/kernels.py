@@ -15,7 +15,7 @@ from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
 from polyfuse.core.reference import target as reference
 from polyfuse.core.runtime import builds, tuner
-from polyfuse.core.runtime.bundle import Bundle, circumstances, settings_of
+from polyfuse.core.runtime.bundle import Bundle, circumstances, described, settings_of
 from polyfuse.core.runtime.cases import Case
 from polyfuse.core.runtime.executable import KernelCall
 from polyfuse.core.runtime.host_code import input_sizes
@@ -50,8 +50,7 @@ class KernelStep:
     fresh: frozenset[Buffer] = frozenset()
 
     def __str__(self) -> str:
-        origin = next(reversed(self.kernel.origins), "an unknown operator")
-        return f"kernel {self.kernel.name}: {origin}"
+        return described(self.kernel)
 
     @property
     def kernel(self) -> Kernel:

@@ -9,6 +9,7 @@ import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,8 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import builds
+from polyfuse.core.runtime import builds, flight
+from polyfuse.core.runtime.bundle import Bundle, circumstances, described, settings_of
 from polyfuse.core.runtime.cache import Cache, key_of
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Schedule, Source, Target
@@ -60,7 +62,7 @@ def choose(kernels: Sequence[Kernel], selected: Selected, options: Options) -> l
     for contest in undecided:
         built = [[next(results) for _ in group] for group in contest.sources]
         try:
-            winner = _decide(contest, built, selected.target)
+            winner = _decide(contest, built, selected, options)
         except torch.OutOfMemoryError:
             continue
         cache.put(contest.key, {"winner": winner})
@@ -79,14 +81,28 @@ def _contest(
     return _Contest(position, kernel, schedules, sources, key)
 
 
-def _decide(contest: _Contest, built: list[list[Launcher | BuildError]], target: Target) -> int:
-    bench = _Bench(contest.kernel, target)
-    runs = {}
+def _decide(
+    contest: _Contest,
+    built: list[list[Launcher | BuildError]],
+    selected: Selected,
+    options: Options,
+) -> int:
+    target, facts = selected.target, circumstances(selected, options)
+    bench, runs = _Bench(contest.kernel, target), {}
+
+    def announced(number: int) -> None:
+        """If a candidate ends the process, it is named and leaves a bundle."""
+        own, settings = flight.current(), settings_of(contest.schedules[number])
+        text = f"schedule {number} of {described(contest.kernel)}, while it was being tuned"
+        message, sources = f"the process died in {text}", contest.sources[number]
+        with own.holding(Bundle(contest.kernel, (), message, facts, (), settings, sources)):
+            own.noting(runs[number], target, text)()
+
     for number, (schedule, results) in enumerate(zip(contest.schedules, built, strict=True)):
         launchers = [result for result in results if not isinstance(result, BuildError)]
         if len(launchers) == len(results):
             runs[number] = bench.bind(schedule, launchers)
-    trusted = _majority(contest.kernel, runs, bench)
+    trusted = _majority(contest.kernel, {n: partial(announced, n) for n in runs}, bench)
     if len(trusted) < 2:
         return trusted[0] if trusted else 0
     rounds = [[target.seconds(runs[number]) for number in trusted] for _ in range(_ROUNDS)]

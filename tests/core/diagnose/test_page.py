@@ -14,7 +14,12 @@ HOSTILE = "</script><img src=x><!-- /*SCRIPT*/"
 def page(tmp_path):
     origins = (Origin("aten.add", HOSTILE, "model.py:3"),)
     common = {"graph": 0, "origins": origins}
-    timed = {"ir": "the IR", "source": "a < b", "seconds": 1e-3, "bytes": 10**7}
+    timed = {
+        "ir": 'origin 1 "aten.add"\ny = a + b  @1',
+        "source": "a < b",
+        "seconds": 1e-3,
+        "bytes": 10**7,
+    }
     steps = [
         KernelReport(name=f"add_{n}", inputs=(n - 1,) if n else (), **common, **timed)
         for n in range(1000)
@@ -39,5 +44,11 @@ def test_a_browser_draws_a_thousand_kernels(page, tmp_path):
     drawn = subprocess.run(command, capture_output=True, text=True, timeout=300).stdout
     assert (drawn.count('<button class="row'), drawn.count("<circle")) == (1001, 1001)
     assert drawn.count("<path") == 1000 and "<img" not in re.sub(r"(?s)<script.*", "", drawn)
-    for shown in '<pre class="">a &lt; b</pre>', ">x = x + 1<", "10.0 GB/s", "Graph breaks (1)":
+    for shown in (
+        '<pre class="">a &lt; b</pre>',
+        ">x = x + 1<",
+        "10.0 GB/s",
+        "# aten.add<",
+        "Graph breaks (1)",
+    ):
         assert shown in drawn

@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import faulty_targets
@@ -12,8 +13,12 @@ import polyfuse
 from polyfuse.core.diagnose.replay import KernelReplay
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
+from polyfuse.core.options import Options
 from polyfuse.core.runtime import bundle, registry
 from polyfuse.core.runtime.bundle import BadBundle, Bundle
+from polyfuse.core.runtime.cases import Case
+from polyfuse.core.runtime.compiler import compile_program
+from polyfuse.sdk import Availability
 
 SAMPLE = Path(__file__).with_name("bundle_format_1")
 ROWS = """
@@ -25,6 +30,19 @@ kernel rows(x: f32[n * 70], n) -> (y: f32[n * 70], z: f32[n]):
     for j < 70:
       share = x[70 * i + j] / total
       y[70 * i + j] = tanh(share * share) + 1
+"""
+TWINS = """
+program main(a: f32[70], b: f32[70]):
+  temporary y: f32[70]
+  temporary z: f32[70]
+  kernel first:
+    parallel i < 70:
+      y[i] = a[i] * 3
+  call library "aten.neg.out"(y, out=b) mutates(b)
+  kernel second:
+    parallel i < 70:
+      z[i] = b[i] * 3
+  return y, z
 """
 
 
@@ -125,7 +143,7 @@ def test_a_manifest_that_does_not_fit_is_refused(folder, reference, change, mess
 
 def test_endless_nesting_is_refused(folder):
     (folder / "bundle.json").write_text("[" * 1_000_000)
-    with pytest.raises(BadBundle, match="damaged"):
+    with pytest.raises(BadBundle, match="nested too deeply"):
         bundle.load(folder)
 
 
@@ -133,6 +151,33 @@ def test_an_edited_source_runs_in_place_of_the_generated_one(folder, reference):
     source = (folder / "source-0.txt").read_bytes()
     assert outcome(bundle.load(folder), reference, source).failure is None
     assert outcome(bundle.load(folder), reference, source.replace(b"= tanh(", b"= sin(")).failure
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", "cuda", "xpu"])
+def test_each_target_shows_values_and_runs_a_kept_source(target, tmp_path):
+    if registry.plugin(target).status().availability is Availability.UNAVAILABLE:
+        pytest.skip(f"{target} is unavailable")
+    selected, x = registry.select(target, registry.HOST), torch.rand(3, 70)
+    replay = KernelReplay(rows_bundle(x), selected)
+    assert_close(replay.shown("v0")[0][0], x.sum(1))
+
+    # The second of two equal kernels has the source of the first.
+    steps = []
+    compiled = compile_program(parse(TWINS), selected, Options.resolve())
+    compiled.intercepted(lambda step, _, given: steps.append((step, given)))([x[0], x[1].clone()])
+    (first, _), (step, given) = steps
+    assert step.built is first.built
+    step.bundle(Case.of(step.kernel, given, x.device), "", selected, Options()).save(tmp_path)
+    kept = max(tmp_path.glob("source-0.*"), key=lambda path: path.suffix == ".bin").read_bytes()
+    assert outcome(bundle.load(tmp_path), selected, kept).failure is None
+    assert outcome(bundle.load(tmp_path), selected, kept[: len(kept) // 2]).kind == "build"
+
+
+def test_buffers_larger_than_memory_are_refused(folder, reference):
+    (folder / "code.ir").write_text(f"kernel k() -> (y: f32[{2**50}]):\n parallel:\n  y[0] = 1.0")
+    with pytest.raises(BadBundle, match="more than this machine has"):
+        outcome(replace(bundle.load(folder), inputs=()), reference)
 
 
 def test_any_named_value_can_be_shown(reference):

@@ -89,6 +89,19 @@ def test_a_crash_is_remembered_for_that_toolchain_but_a_refusal_is_not(options):
     assert "remembered" not in str(*build(later, options, "kill -s KILL $$"))
 
 
+@pytest.mark.parametrize(
+    "words",
+    [
+        "g++: internal compiler error: Segmentation fault signal terminated program cc1plus",
+        "g++: fatal error: Killed signal terminated program cc1plus",
+        "virtual memory exhausted: Cannot allocate memory",
+    ],
+)
+def test_a_death_that_a_driver_reports_is_remembered(options, words):
+    build(new_process(), options, f"echo '{words}'; exit 1")
+    assert "remembered" in str(*build(new_process(), options, f"echo '{words}'; exit 1"))
+
+
 def test_a_hang_is_tried_again_when_it_is_given_longer(options):
     slow, hasty = "sleep 1; echo done", replace(options, build_timeout=0.01)
     assert "did not finish" in str(*build(new_process(), hasty, slow))
