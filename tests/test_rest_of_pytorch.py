@@ -69,6 +69,13 @@ def test_a_hook_that_is_added_or_removed_after_the_first_call_takes_effect():
     assert_close(fast(x), before)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_saved_tensors_may_come_back_with_other_strides(dynamic):
+    model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 8, 1), mlp())
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
+        assert_trains_alike(strictly(model, dynamic=dynamic), model, torch.randn(2, 3, 5, 10))
+
+
 def test_tied_weights_sum_their_gradients():
     model = nn.Sequential(nn.Embedding(11, 8), nn.Linear(8, 11, bias=False))
     model[1].weight = model[0].weight

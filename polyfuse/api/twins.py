@@ -15,6 +15,8 @@ from typing import Any
 
 from torch import nn
 
+from polyfuse.core.capture.sharding import share_sharding_state
+
 Function = Callable[..., Any]
 
 _classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakValueDictionary()
@@ -28,6 +30,7 @@ def twin(module: nn.Module, forward: Function, remake: Function, *arguments: Any
     object.__setattr__(result, "__dict__", module.__dict__)
     object.__setattr__(result, "_polyfuse_forward", forward)
     object.__setattr__(result, "_polyfuse_recipe", (remake, (module, *arguments)))
+    share_sharding_state(module, result)
     return result
 
 

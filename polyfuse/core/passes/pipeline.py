@@ -37,8 +37,8 @@ PIPELINE: tuple[Pass, ...] = (
     remove_dead,
     remove_copies,
     unroll_pieces,
-    batch_kernels,
     overlap_collectives,
+    batch_kernels,
     reuse_in_place,
     prove_bounds,
 )

@@ -100,6 +100,7 @@ class CompiledProgram:
             self._capabilities.alignment if specialised else 1,
             _strongest([index for kernel in build.kernels for index in kernel.flat.assumptions]),
             self._record,
+            self.use.is_backward,
         )
         general = functools.cache(lambda: self._link(self._general_build, False, interceptor)[1])
         return executable, self.linker.function(

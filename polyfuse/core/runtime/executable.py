@@ -61,3 +61,4 @@ class Executable:
     alignment: int
     assumptions: tuple[Index, ...]
     fault_record: Buffer | None
+    inputs_were_saved: bool = False  # by autograd, whose hooks may give back other strides

@@ -171,6 +171,9 @@ class _Writer:
             self.lines.append(f"{name} = {self._object(constant)}")
         for size, (position, reader) in input_sizes(executable.inputs).items():
             self.lines.append(f"{self._define(size)} = {names[position]}{reader}")
+        for item in executable.inputs[:given] if executable.inputs_were_saved else ():
+            if isinstance(item, Buffer) and item.shape:
+                self._conform(item, "a saved tensor's unpacking hook", alignment=1)
         self._check_reach()
         read = [x for x in executable.inputs if isinstance(x, Buffer) and x in self._addressed]
         broken = [f"{self._index(index)} < 0" for index in executable.assumptions]
@@ -321,15 +324,15 @@ class _Writer:
         pending = step.is_collective and not step.is_wait
         for result in step.results:
             if isinstance(result, Buffer) and (not pending or result in self._addressed):
-                self._conform(result, step)
+                alignment = self.executable.alignment if result in self._addressed else 1
+                self._conform(result, step.op, alignment)
 
-    def _conform(self, result: Buffer, step: Call) -> None:
+    def _conform(self, result: Buffer, maker: str, alignment: int) -> None:
         name, dtype = self._variables[result], self._object(result.dtype.torch)
         shape, strides = self._indices(result.shape), self._indices(result.strides)
-        alignment = self.executable.alignment if result in self._addressed else 1
         differs = f"{name}.stride() != {strides} or {name}.shape != {shape}"
         differs += f" or {name}.dtype is not {dtype}"
         if alignment > 1:
             differs += f" or {name}.data_ptr() % {alignment}"
-        given = f"{name}, {shape}, {strides}, {dtype}, {alignment}, {self._object(step.op)}"
+        given = f"{name}, {shape}, {strides}, {dtype}, {alignment}, {self._object(maker)}"
         self.lines.append(f"if {differs}: {name} = {self._object(operators.conform)}({given})")

@@ -157,10 +157,11 @@ class RestoredProgram:
             program.inputs,
             tuple(steps),
             program.outputs,
-            plan_arena(steps, program.returned, input_sizes(inputs).keys()),
+            plan_arena(steps, program.returned, input_sizes(inputs).keys(), use.trains),
             image["alignment"],
             listing.outputs[1],
             record,
+            use.is_backward,
         )
         inner = [x for call in calls for x in call.operands if isinstance(x, Program)]
         plain = replace(options, mode="default")

@@ -31,7 +31,7 @@ def plan_arena(
     steps: Sequence[KernelCall | Call],
     returned: Collection[Buffer],
     known: Collection[Size],
-    trains: bool = False,
+    trains: bool,
 ) -> Arena:
     """Give each temporary a slot that no other needs while it lives.
 

@@ -91,7 +91,7 @@ def conform(
     """An operator's result with the layout that the kernels after it were compiled for."""
     if tensor.shape != tuple(shape) or tensor.dtype is not dtype:
         raise PolyfuseError(
-            f"{op} returned {tensor.dtype}{list(tensor.shape)} where its fake implementation "
+            f"{op} returned {tensor.dtype}{list(tensor.shape)} where tracing "
             f"promised {dtype}{list(shape)}"
         )
     pairs = zip(shape, strides, tensor.stride(), strict=True)
