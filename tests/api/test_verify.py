@@ -14,7 +14,7 @@ from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.passes import pipeline
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import bundle, registry
-from polyfuse.sdk import Capabilities
+from polyfuse.sdk import Capabilities, DType
 
 
 class Net(nn.Module):
@@ -191,6 +191,19 @@ def test_a_nan_that_a_library_makes_is_traced_to_it(then):
     x = torch.tensor([[torch.inf, -torch.inf]], dtype=torch.float64)
     result = polyfuse.verify(lambda x: then(torch.fft.irfft(x, 2)), x, target="reference")
     assert result.ok and re.match("comes out of aten.*fft", result.first_nan)
+
+
+def test_a_nan_is_followed_through_a_generated_product():
+    class Multiplying(ReferenceTarget):
+        def capabilities(self):
+            return replace(super().capabilities(), products=frozenset({DType.F32}))
+
+    x, weight = torch.randn(64, 64), torch.randn(64, 64)
+    x[3, :2] = torch.inf
+    weight[:2, 5] = torch.tensor([1.0, -1.0])
+    assert verify(Multiplying, torch.mm, x, weight).first_nan.startswith("is made by aten.mm")
+    weight[0, 0] = torch.nan
+    assert verify(Multiplying, torch.mm, x, weight).first_nan.startswith("is already in")
 
 
 def test_random_graphs_get_their_own_numbers_and_say_what_was_not_checked():

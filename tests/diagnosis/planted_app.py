@@ -52,7 +52,7 @@ class Recommender(nn.Module):
 
 
 def recommender():
-    return Recommender().requires_grad_(False), torch.randn(33, 13)
+    return Recommender().requires_grad_(False), torch.randn(201, 13)
 
 
 class Decoder(nn.Module):

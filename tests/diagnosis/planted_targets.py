@@ -84,8 +84,12 @@ class Miscompiling(Planted):
 class Overreading(Planted):
     """The product's fastest schedule fetches past its operand, and throws that away."""
 
-    words = ("reduce add",)
     fetched = False
+
+    @property
+    def words(self):
+        """A target that leaves matrix products to a library gets the one that is written out."""
+        return ["reduce dot" if self.capabilities().products else "reduce add"]
 
     def schedules(self, kernel):
         default = super().schedules(kernel)[0]

@@ -26,7 +26,7 @@ class Collector:
     def __init__(self, timed: bool) -> None:
         self._timed = timed
         self._programs: list[tuple[CompiledProgram, str]] = []
-        self._timings: dict[tuple[CompiledProgram, str], tuple[float, int]] = {}
+        self._timings: dict[tuple[CompiledProgram, str], dict[str, Any]] = {}
         self._code: dict[str, str] = {}
         self._breaks: list[Remark] = []
         self._recompiles: list[Remark] = []
@@ -76,7 +76,11 @@ class Collector:
         # By name, because misaligned inputs run another variant of the kernel.
         if (key := (compiled, step.kernel.name)) not in self._timings:
             case = Case.of(step.kernel, given, target.device)
-            self._timings[key] = timing.seconds(case, launch, target), timing.traffic(case)
+            self._timings[key] = {
+                "seconds": timing.seconds(case, launch, target),
+                "bytes": timing.traffic(case),
+                "flops": timing.operations(case),
+            }
         launch(*given)
 
     def _steps(self, compiled: CompiledProgram, graph: int) -> list[Step]:
@@ -101,14 +105,11 @@ class Collector:
         common = {"name": kernel.name, "origins": kernel.origins, **place}
         if step.built.failure is not None:
             return CallReport(kind="fallback", reason=step.built.failure, **common)
-        seconds, moved = self._timings.get((compiled, step.kernel.name), (None, None))
-        source = "\n".join(source.text for source in step.sources)
         return KernelReport(
             ir=to_text(kernel),
-            source=source,
-            seconds=seconds,
-            bytes=moved,
+            source="\n".join(source.text for source in step.sources),
             refusals=_refusals(kernel, compiled.program),
+            **self._timings.get((compiled, step.kernel.name), {}),
             **common,
         )
 

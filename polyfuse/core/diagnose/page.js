@@ -83,7 +83,8 @@ function speed(step) {
   return element("p", "", meter,
     `${duration(step.seconds)} for ${(step.bytes / 1e6).toPrecision(3)} MB: ` +
     `${(rate / 1e9).toFixed(1)} GB/s, where a large copy reaches ` +
-    `${(report.bandwidth / 1e9).toFixed(1)} GB/s`);
+    `${(report.bandwidth / 1e9).toFixed(1)} GB/s` +
+    (step.flops ? `. It multiplies at ${(step.flops / step.seconds / 1e9).toFixed(0)} GFLOP/s` : ""));
 }
 
 function origins(step) {
@@ -116,8 +117,17 @@ function annotated(ir) {
     if (origin) operators.set(origin[1], origin[2]);
     if (origin || line.startsWith("version ")) return [];
     const [code, number] = line.split(/  @(\d+)$/);
-    return [code, number ? element("span", "where", `  # ${operators.get(number)}`) : "", "\n"];
+    return [[code, number ? element("span", "where", `  # ${operators.get(number)}`) : ""]];
   });
+}
+
+// A long line wraps to the right of its own indentation.
+function listing(lines) {
+  return element("pre", "", ...lines.map((parts) => {
+    const line = element("div", "line", ...parts);
+    line.style.setProperty("--hang", `${parts[0].search(/\S|$/) + 4}ch`);
+    return line;
+  }));
 }
 
 function choose(number) {
@@ -131,7 +141,7 @@ function choose(number) {
   const panes = { IR: step.ir, "Generated source": step.source, Why: step.reason };
   const sides = Object.entries(panes).filter(([, text]) => text).map(([title, text]) =>
     element("div", "", element("h3", "", title),
-      element("pre", "", ...(title === "IR" ? annotated(text) : [text]))));
+      listing(title === "IR" ? annotated(text) : text.split("\n").map((line) => [line]))));
   const heading = element("h2", kindOf(step), `${kindOf(step)} ${step.name}`);
   byId("detail").replaceChildren(
     element("div", "", heading, step.seconds ? speed(step) : ""),

@@ -71,8 +71,17 @@ def source_of_nan(case: Case) -> Statement | None:
     """The statement in which a NaN that the kernel stores first appears, if it stores one."""
     defined = {x for statement in case.kernel.statements() for x in _results(statement)}
     local_stores = {s.buffer: s for s in case.kernel.accesses if isinstance(s, Store)}
+    products = [stage for nest in case.kernel.nests for stage in nest.stages if stage.factors]
+    factors = {s: x.factors or () for x in products for s in x.body if isinstance(s, Reduce)}
+
+    def holds_nan(buffer: Buffer) -> bool:
+        return buffer in case.tensors and bool(case.tensors[buffer].isnan().any())
 
     def holding_nan(statement: Statement) -> Statement | None:
+        if (
+            isinstance(statement, Reduce) and statement in factors
+        ):  # A product has far too many terms to look at each.
+            return next((x for x in factors[statement] if holds_nan(x.buffer)), None)
         if isinstance(statement, Load) and statement.buffer in case.kernel.locals:
             statement = local_stores[statement.buffer]
         for value in operands(statement):

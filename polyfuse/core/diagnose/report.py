@@ -24,7 +24,7 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelReport(Step):
-    """`bytes` estimates what it reads and writes. It and `seconds` are known if it was timed.
+    """If it was timed, `bytes` estimates its traffic, and `flops` counts its matrix products' work.
 
     Each of the `refusals` has the place of a kernel that this one was not fused with.
     """
@@ -33,6 +33,7 @@ class KernelReport(Step):
     source: str = field(repr=False)
     seconds: float | None = None
     bytes: int | None = None
+    flops: int | None = None
     refusals: tuple[Remark, ...] = field(default=(), repr=False)
 
 
@@ -153,6 +154,7 @@ def _line(step: Step) -> str:
     if isinstance(step, KernelReport):
         if step.seconds and step.bytes is not None:
             text += f"  {step.seconds * 1e6:.0f} us, {step.bytes / step.seconds / 1e9:.1f} GB/s"
+            text += f", {step.flops / step.seconds / 1e9:.0f} GFLOP/s" if step.flops else ""
         operators = dict.fromkeys(origin.operator for origin in step.origins)
         text += f"  [{', '.join(operators)}]" if operators else ""
     last = step.origins[-1] if step.origins else Origin("")

@@ -53,6 +53,12 @@ def traffic(case: Case) -> int:
     )
 
 
+def operations(case: Case) -> int:
+    """The multiplications and additions of a launch's matrix products."""
+    terms = (n.extent * s.extent for n in case.kernel.nests for s in n.stages if s.factors)
+    return 2 * sum(count.evaluate(case.numbers) for count in terms)
+
+
 def copy_bandwidth(target: Target) -> float:
     """The bytes a second, read and written, of a large copy on the target's device."""
     source = torch.zeros(_COPY_BYTES // 4, dtype=torch.int32, device=target.device)

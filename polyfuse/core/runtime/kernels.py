@@ -114,11 +114,14 @@ def build_program(
     }
     routines = {offer.name: offer for offer in offers.values() if isinstance(offer, Source)}
 
-    def load(schedules: Mapping[BuiltKernel, Schedule], extra: Sequence[Source]) -> list[Any]:
+    def load(
+        schedules: Mapping[BuiltKernel, Schedule], extra: Sequence[Source], **facts: bool
+    ) -> list[Any]:
         """Build each kernel by its schedule, and give the outcomes for the `extra` sources."""
         for kernel, schedule in schedules.items():
             kernel.schedule = schedule
-            kernel.sources = [target.emit(launch) for launch in schedule]
+            emitted = map(target.emit, schedule)
+            kernel.sources = [replace(x, facts={**x.facts, **facts}) for x in emitted]
         sources = [source for kernel in schedules for source in kernel.sources]
         results = iter(builds.build_all(selected, [*sources, *extra], options))
         for kernel in schedules:
@@ -131,7 +134,7 @@ def build_program(
     outcomes = load(dict(zip(kernels, chosen, strict=True)), list(routines.values()))
     # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
     failed = [kernel for kernel in kernels if kernel.failure is not None]
-    load({kernel: target.schedules(kernel.kernel)[-1] for kernel in failed}, ())
+    load({kernel: target.schedules(kernel.kernel)[-1] for kernel in failed}, (), plain=True)
     notes = [_after_failure(kernel, selected, options) for kernel in failed]
     built = dict(zip(routines, outcomes, strict=True))
     notes += [

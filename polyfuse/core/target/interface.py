@@ -176,7 +176,8 @@ class Target(abc.ABC):
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
         """Ways to run a kernel. The first is the default, and `max-autotune` tries them all.
 
-        Put the plainest last: it is tried if the chosen one fails to build.
+        Put the plainest last: it is tried if the chosen one fails to build. Its sources then have
+        the fact `"plain": True`, at which `build` may turn the compiler's optimiser off.
         """
         return [[Launch(kernel)]]
 

@@ -76,7 +76,9 @@ class CpuTarget(Target):
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         texts = {source.facts["symbol"]: source.text for source in sources}
         multiplies = any(source.facts.get("multiplies") for source in sources)
-        return [self._toolchain.build(list(texts.values()), multiplies, workshop)] * len(sources)
+        plain = any(source.facts.get("plain") for source in sources)
+        library = self._toolchain.build(list(texts.values()), multiplies, workshop, plain)
+        return [library] * len(sources)
 
     def load(self, source: Source, artifact: Path) -> Launcher:
         return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])

@@ -112,11 +112,13 @@ class Toolchain:
         )
         return "\n".join(parts)
 
-    def build(self, texts: Sequence[str], multiplies: bool, workshop: Workshop) -> bytes:
+    def build(
+        self, texts: Sequence[str], multiplies: bool, workshop: Workshop, plain: bool = False
+    ) -> bytes:
         """A shared library of these kernels, the runtime and, if they need it, the product."""
         flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}"]
         (workshop.folder / "kernels.cpp").write_text("\n".join(texts))
-        workshop.run([*self.compiler, *flags, "-c", "kernels.cpp"])
+        workshop.run([*self.compiler, *flags, *["-O0"] * plain, "-c", "kernels.cpp"])
         objects = ["kernels.o", self._object(_RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
         if multiplies:
             objects.append(self._object(PRODUCT, flags, workshop))

@@ -45,7 +45,7 @@ def test_a_browser_draws_a_thousand_kernels(page, tmp_path):
     assert (drawn.count('<button class="row'), drawn.count("<circle")) == (1001, 1001)
     assert drawn.count("<path") == 1000 and "<img" not in re.sub(r"(?s)<script.*", "", drawn)
     for shown in (
-        '<pre class="">a &lt; b</pre>',
+        ">a &lt; b</div>",
         ">x = x + 1<",
         "10.0 GB/s",
         "# aten.add<",
