@@ -213,6 +213,14 @@ def test_weights_changed_between_calls_take_effect():
         assert_close(fast(x), model(x), rtol=1e-4, atol=1e-3)
 
 
+def test_an_input_with_no_memory_is_an_error_and_no_crash():
+    fast, x = strictly(torch.sin), torch.randn(4)
+    fast(x)
+    x.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="has no memory"):
+        fast(x)
+
+
 def test_many_threads_compile_and_train_at_once():
     model, start = mlp(), Barrier(6)
     fast = strictly(model, dynamic=True)

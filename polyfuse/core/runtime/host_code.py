@@ -67,6 +67,15 @@ def _too_small(value: int, low: int) -> None:
     raise RuntimeError(f"a data-dependent size is {value}, but must be at least {low}")
 
 
+def _null_address(tensor: torch.Tensor) -> int:
+    if tensor.numel():
+        raise RuntimeError(
+            f"an input of shape {list(tensor.shape)} has no memory: it is a fake tensor, or its "
+            "storage has been freed, as FSDP does outside a module's forward and backward"
+        )
+    return 0
+
+
 def _outside_storage(position: int) -> None:
     raise RuntimeError(f"as_strided reaches outside the storage of input {position}")
 
@@ -234,7 +243,10 @@ class _Writer:
             back = (
                 f" - {self._index(root.offset * root.dtype.itemsize)}" if root.offset.terms else ""
             )
-            self.lines.append(f"at_{name} = {name}.data_ptr(){back}")
+            start = f"{name}.data_ptr()"
+            if root.role is Role.INPUT:
+                start = f"({start} or {self._object(_null_address)}({name}))"
+            self.lines.append(f"at_{name} = {start}{back}")
         return f"at_{name}"
 
     def _tensor(self, buffer: Buffer) -> str:
