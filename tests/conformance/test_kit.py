@@ -2,15 +2,18 @@
 
 import re
 import runpy
-from dataclasses import fields
+from dataclasses import fields, replace
 from pathlib import Path
 
 import pytest
+import torch
 from polyfuse_conformance import catalogue
-from polyfuse_conformance.bench import Bench
+from polyfuse_conformance.bench import REQUIRED_DTYPES, Bench
+from polyfuse_conformance.eager import Trial
 from polyfuse_conformance.records import Settings, Status
 
 from polyfuse import sdk
+from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import registry
 
 ROOT = Path(__file__).parents[2]
@@ -50,3 +53,23 @@ def test_the_quick_kernels_pass(target):
     outcomes = {case.name: catalogue.run(case, bench) for case in cases}
     assert {n: x.detail for n, x in outcomes.items() if x.status is Status.FAILED} == {}
     assert sum(x.status is Status.PASSED for x in outcomes.values()) > 0.9 * len(cases)
+
+
+def test_a_target_with_only_the_required_types_is_sent_no_other():
+    class Minimal(ReferenceTarget):
+        def capabilities(self):
+            return replace(super().capabilities(), dtypes=REQUIRED_DTYPES)
+
+        def emit(self, launch):
+            used = {x.dtype for line in launch.kernel.statements() for x in sdk.operands(line)}
+            assert used <= REQUIRED_DTYPES
+            return super().emit(launch)
+
+    def program(x):
+        return torch.rand_like(x).floor() + torch.linspace(0, 9, 4, dtype=torch.int64)
+
+    x = torch.randn(1, 2, 4, 4, requires_grad=True)
+    with registry.supplied("minimal", Minimal):
+        bench = Bench(Settings("minimal"))
+        Trial(bench, lambda x: torch.max_pool2d(x, 2), grad=True).check(x)
+        Trial(bench, program, options={"strict": False}).check(x.detach())

@@ -13,12 +13,15 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from polyfuse.core.capture import eager_rules
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.lowering.interpolation import RESIZE_OPERATORS
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
 from polyfuse.core.options import Options
+from polyfuse.core.runtime import registry
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
@@ -44,6 +47,7 @@ _OWN: Table = {}
 
 def decomposition_table(options: Options) -> Table:
     table = dict(_table())
+    table[aten.max_pool2d_with_indices_backward.default] = partial(_max_pool_gradient, options)
     if not options.eager_random:
         table[aten.multinomial.default] = _draw_categories
     # Dynamo defines this operator when it first rewrites `addcmul_` or its kin.
@@ -248,13 +252,15 @@ def _log_softmax_gradient(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype)
     return (wide - _widened(y).exp() * grad.sum(dim, keepdim=True, dtype=wide.dtype)).to(dtype)
 
 
-@_decomposes(aten.max_pool2d_with_indices_backward.default)
-def _max_pool_gradient(grad: Tensor, x: Tensor, *rest: Any) -> Any:
+def _max_pool_gradient(options: Options, grad: Tensor, x: Tensor, *rest: Any) -> Any:
     """The same gradient, from the shape of `x` and positions that can be saved in two bytes."""
     *settings, positions = rest
     small = statically_known_true(x.shape[-2] * x.shape[-1] <= 2**15)
     if not small or (_repeats_along(x, -2) and _repeats_along(x, -1)):
         return NotImplemented
+    with unset_fake_temporarily():
+        if DType.I16 not in registry.select(options.target, x.device).target.capabilities().dtypes:
+            return NotImplemented
     shaped, positions = grad.new_zeros(()).expand(x.shape), positions.short().long()
     gradient = aten.max_pool2d_with_indices_backward(grad, shaped, *settings, positions)
     return gradient.contiguous(memory_format=suggest_memory_format(x))

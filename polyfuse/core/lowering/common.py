@@ -31,6 +31,12 @@ def static(number: object) -> int:
     return known
 
 
+def require_types(graph: Graph, *dtypes: DType) -> None:
+    """For a lowering that computes in types which are not its tensors'."""
+    if missing := [str(dtype) for dtype in dtypes if dtype not in graph.capabilities.dtypes]:
+        raise Unsupported(f"it is computed in {' and '.join(missing)}, which the target lacks")
+
+
 def dimension(dim: Int, rank: int) -> int:
     """`dim` counted from the front. A 0-d tensor is taken to have one dimension."""
     return static(dim) % max(rank, 1)

@@ -7,7 +7,7 @@ from typing import Any
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index, as_index, maximum
 from polyfuse.core.ir.scalar import Value, apply, at_least, const, in_range, index_value, select
-from polyfuse.core.lowering.common import Int, aten, prims, result, widened
+from polyfuse.core.lowering.common import Int, aten, prims, require_types, result, widened
 from polyfuse.core.lowering.elementwise import Operand, read
 from polyfuse.core.lowering.functions import power
 from polyfuse.core.lowering.graph import Graph, Scalar
@@ -99,8 +99,7 @@ def _evenly_spaced(
 ) -> Value:
     """Each half is counted from its own end, so that both ends are exact."""
     dtype = ends.arithmetic if ends.is_float else DType.F64
-    if dtype not in graph.capabilities.dtypes:
-        raise Unsupported("eager spaces integers in f64, which the target lacks")
+    require_types(graph, dtype)
     first, last = (widened(read(graph, x, (), ends)).to(dtype) for x in (start, end))
     step = (last - first) / index_value(maximum(steps - 1, 1), dtype)
     rising = apply("fma", step, index_value(at[0], dtype), first)

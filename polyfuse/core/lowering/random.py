@@ -16,7 +16,7 @@ from polyfuse.core.ir.index import as_index, dot, row_major
 from polyfuse.core.ir.scalar import TRUE, Value, apply, const, index_value, select
 from polyfuse.core.lowering.activations import leaky_relu
 from polyfuse.core.lowering.arithmetic import multiply_add
-from polyfuse.core.lowering.common import Int, aten, position_type, result
+from polyfuse.core.lowering.common import Int, aten, position_type, require_types, result
 from polyfuse.core.lowering.elementwise import Operand, read
 from polyfuse.core.lowering.functions import cos, exp, log, log1p, sqrt, tan
 from polyfuse.core.lowering.graph import Graph, Scalar
@@ -48,6 +48,7 @@ class _Draw:
             raise Unsupported("eager's random numbers were asked for")
         if generator is not None:
             raise Unsupported("it draws from a generator of its own")
+        require_types(graph, DType.U32, DType.U64)
         if "seed" not in graph.shared:
             seed = graph.empty([1], DType.I64)
             graph.library("aten.randint.low_out", [*SEED_RANGE, [1]], out=seed, ordered=True)

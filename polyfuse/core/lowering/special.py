@@ -10,7 +10,7 @@ from functools import cache, partial
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Value, apply, select
 from polyfuse.core.lowering.arithmetic import copysign, floor, is_infinite
-from polyfuse.core.lowering.common import aten, known, like, result
+from polyfuse.core.lowering.common import aten, known, like, require_types, result
 from polyfuse.core.lowering.elementwise import elementwise
 from polyfuse.core.lowering.functions import (
     LN2,
@@ -216,6 +216,7 @@ def spherical_bessel(x: Value) -> Value:
 def next_after(graph: Graph, x: Tensor, target: Tensor) -> Tensor:
     dtype = graph.result.dtype
     integer = {16: DType.I16, 32: DType.I32, 64: DType.I64}[dtype.bits]
+    require_types(graph, integer)
 
     def element(at: Point) -> Value:
         start, end = (t.load(at).to(dtype) for t in (x, target))
