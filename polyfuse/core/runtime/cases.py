@@ -15,6 +15,7 @@ from polyfuse.core.reference.interpreter import run_kernel
 
 Tensors = dict[Buffer, Tensor]
 
+_FAULT_RECORD = "fault_record"
 _ALLOCATOR_ALIGNMENT = 64
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -48,7 +49,9 @@ class Case:
 
     @property
     def outputs(self) -> list[Buffer]:
-        return [buffer for buffer in self.kernel.buffers if buffer.root in self.kernel.writes]
+        """The fault record comes last, because what is in it follows from the other values."""
+        written = [buffer for buffer in self.kernel.buffers if buffer.root in self.kernel.writes]
+        return sorted(written, key=lambda buffer: buffer.name == _FAULT_RECORD)
 
     def length(self, buffer: Buffer) -> int:
         return buffer.span.evaluate(self.numbers)
@@ -80,7 +83,7 @@ class Case:
 
     def met_bad_index(self, outputs: Tensors) -> bool:
         """Whether a launch with these outputs set the flag of the fault record."""
-        return any(b.name == "fault_record" and bool(x[0] == 1) for b, x in outputs.items())
+        return any(b.name == _FAULT_RECORD and bool(x[0] == 1) for b, x in outputs.items())
 
     def stored(self, data: bool = True) -> list[Any]:
         """Arguments for a bundle: just the kernel's own elements, and no data for pure outputs."""
