@@ -15,6 +15,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 _STACK = "stack.txt"
+_SECONDS_AFTER_INTERRUPT = 5
 
 
 @dataclass(frozen=True)
@@ -62,10 +63,13 @@ def run_apart(module: str, arguments: argparse.Namespace, folder: Path) -> Endin
 def _wait(child: subprocess.Popen[bytes], note: Path, timeout: float) -> str | None:
     """Wait for the child. If one launch takes too long, kill it, and say so."""
     while True:
-        # Ctrl-C reaches the child too, which decides what it means.
-        with contextlib.suppress(KeyboardInterrupt, subprocess.TimeoutExpired):
+        try:
             child.wait(0.5)
             return None
+        except subprocess.TimeoutExpired:
+            pass
+        except KeyboardInterrupt:  # It reaches the child too, but a hung kernel will not hear it.
+            timeout = min(timeout, _SECONDS_AFTER_INTERRUPT)
         facts = note.stat()
         if facts.st_size and time.time() - facts.st_mtime > timeout:
             child.kill()

@@ -78,7 +78,7 @@ def work(arguments: argparse.Namespace) -> int:
         return 2
     if not (result := inspector.result()).ok:
         return 1
-    _say(str(result))
+    _say(f"the script ended with status {status}. Until then, {result}" if status else str(result))
     return status or (0 if inspector.graphs else 2)
 
 

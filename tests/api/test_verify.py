@@ -1,5 +1,6 @@
 import re
 from dataclasses import replace
+from pathlib import Path
 
 import faulty_targets
 import pytest
@@ -11,6 +12,8 @@ import polyfuse
 from polyfuse.core.diagnose import replay
 from polyfuse.core.ir.builder import Copier, rewrite
 from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.ir.printer import to_text
 from polyfuse.core.passes import pipeline
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import bundle, registry
@@ -163,6 +166,36 @@ def test_a_faulty_pass_is_named_and_its_bundle_replays(after, monkeypatch, tmp_p
         result.save(tmp_path)
         assert "should be" in replayed().failure
     assert replayed().failure is None
+
+
+def kept_by(error):
+    return bundle.load(Path(str(error).rpartition("polyfuse replay ")[2]))
+
+
+def test_a_pass_that_makes_a_race_is_named_and_leaves_a_bundle(monkeypatch):
+    def collide(program, capabilities):
+        return parse(to_text(program).replace("tanh[i0]", "tanh[0]"))
+
+    reference = registry.select("reference", registry.HOST)
+    with monkeypatch.context() as patch:
+        patch.setattr(pipeline, "PIPELINE", (*pipeline.PIPELINE, collide))
+        with pytest.raises(polyfuse.InvalidIR, match="after collide") as caught:
+            polyfuse.compile(torch.tanh, target="reference")(torch.ones(4))
+        saved = kept_by(caught.value)
+        assert "after collide" in replay.run_program(saved, reference).failure
+    assert replay.run_program(saved, reference).failure is None
+
+
+def test_an_exception_in_an_emitter_names_the_kernel_and_leaves_a_bundle():
+    class Confused(ReferenceTarget):
+        def emit(self, launch):
+            raise KeyError("tanh")
+
+    with registry.supplied("faulty", Confused):
+        with pytest.raises(polyfuse.BuildError, match=r"KeyError.*\n.*aten\.tanh") as caught:
+            polyfuse.compile(torch.tanh, target="faulty")(torch.ones(4))
+        again = replay.KernelReplay(kept_by(caught.value), registry.select("faulty", registry.HOST))
+        assert again.run(again.case).kind == "build"
 
 
 def test_a_faulty_lowering_is_told_from_a_pass(monkeypatch):

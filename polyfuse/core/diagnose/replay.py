@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import os
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
@@ -25,7 +26,7 @@ from polyfuse.core.runtime.cases import Case, Tensors
 from polyfuse.core.runtime.compiler import compile_program
 from polyfuse.core.runtime.fences import Fenced
 from polyfuse.core.runtime.flight import Flight
-from polyfuse.core.runtime.kernels import schedule_launcher
+from polyfuse.core.runtime.kernels import emit, schedule_launcher
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Capabilities, Launcher, Schedule, Source
 
@@ -58,12 +59,14 @@ def run_program(bundle: Bundle, selected: Selected, flight: Flight | None = None
     assert isinstance(program, Program)
     if any(pair and pair[0].is_meta for pair in bundle.expected):
         raise BadBundle("a program's bundle cannot be replayed without its data")
-    if len(bundle.inputs) != len(program.inputs):
+    if bundle.expected and len(bundle.inputs) != len(program.inputs):
         raise BadBundle(f"the program takes {len(program.inputs)} inputs, not {len(bundle.inputs)}")
     inputs = [_on_device(x, target.device) for x in bundle.inputs]
     options = Options.resolve({"checked": bool(bundle.facts["options"].get("checked"))})
     try:
         run: Any = compile_program(program, selected, options).run
+        if not bundle.expected:  # It failed to compile, so it was never called.
+            return Outcome(None)
         run = flight.noting(run, target, "the program") if flight else run
         with stages.fixed_seed(target.device):
             found = stages.results(program, run, inputs)
@@ -149,14 +152,16 @@ class KernelReplay:
             return found.failure is not None and found.kind == outcome.kind
 
         case = shrink(self.case, fails)
-        schedule = self._schedule(case.kernel)
+        schedule, sources = self._schedule(case.kernel), []
+        with contextlib.suppress(BuildError):
+            sources = self._sources(schedule)
         return Bundle(
             case.kernel,
             case.stored(),
             str(self.run(case).failure),
             circumstances(self._selected, self._options),
             settings=settings_of(schedule),
-            sources=self._sources(schedule),
+            sources=sources,
         )
 
     def _noting(self, case: Case, launch: Launcher) -> Launcher:
@@ -182,7 +187,7 @@ class KernelReplay:
         return next((s for s in offered if settings_of(s) == self._bundle.settings), offered[0])
 
     def _sources(self, schedule: Schedule) -> list[Source]:
-        sources = [self._target.emit(launch) for launch in schedule]
+        sources = emit(self._target, schedule)
         if not self._files:
             return sources
         if len(self._files) != len(sources):

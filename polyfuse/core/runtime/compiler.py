@@ -7,13 +7,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyfuse.core.errors import FallbackError
+from polyfuse.core.errors import FallbackError, InvalidIR
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, CallKind, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
-from polyfuse.core.runtime import checked
+from polyfuse.core.runtime import bundle, checked
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.runtime.kernels import Build, KernelStep, build_program, schedule_launcher
@@ -31,7 +31,11 @@ def compile_program(
     program: Program, selected: Selected, options: Options, use: Use | None = None
 ) -> CompiledProgram:
     _refuse_fallbacks(program, options)
-    optimised = optimise(program, selected.target.capabilities(), options)
+    try:
+        optimised = optimise(program, selected.target.capabilities(), options)
+    except InvalidIR as error:
+        kept = bundle.Bundle(program, (), str(error), bundle.circumstances(selected, options))
+        raise InvalidIR(f"{error}\n{kept.keep(options)}") from None
     return CompiledProgram(program, optimised, selected, options, use or Use())
 
 

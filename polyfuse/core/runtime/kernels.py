@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from polyfuse.core.errors import BuildError, PolyfuseWarning
+from polyfuse.core.errors import BuildError, PolyfuseError, PolyfuseWarning
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind, Program
@@ -120,7 +120,10 @@ def build_program(
         """Build each kernel by its schedule, and give the outcomes for the `extra` sources."""
         for kernel, schedule in schedules.items():
             kernel.schedule = schedule
-            emitted = map(target.emit, schedule)
+            try:
+                emitted = emit(target, schedule)
+            except BuildError as error:  # The plugin's own fault, which a fallback would hide.
+                raise BuildError(_with_bundle(error, kernel, selected, options)) from error
             kernel.sources = [replace(x, facts={**x.facts, **facts}) for x in emitted]
         sources = [source for kernel in schedules for source in kernel.sources]
         results = iter(builds.build_all(selected, [*sources, *extra], options))
@@ -167,18 +170,32 @@ def _after_failure(kernel: BuiltKernel, selected: Selected, options: Options) ->
     name = kernel.kernel.name
     if kernel.failure is None:
         return f"{name} was built in its plainest form"
-    error = BuildError(kernel.failure)
-    facts, settings = circumstances(selected, options), settings_of(kernel.schedule)
-    advice = Bundle(kernel.kernel, (), str(error), facts, (), settings, kernel.sources).keep(
-        options
-    )
+    message = _with_bundle(kernel.failure, kernel, selected, options)
     if options.strict:
-        raise BuildError(f"{error}\n{advice}")
+        raise BuildError(message)
     kernel.schedule, kernel.takes_addresses = [Launch(kernel.kernel)], False
     kernel.launchers = [reference.launcher(kernel.kernel)]
     note = f"{name} failed to build, and is interpreted"
-    warnings.warn(f"{note}, which is slow:\n{error}\n{advice}", PolyfuseWarning, stacklevel=2)
+    warnings.warn(f"{note}, which is slow:\n{message}", PolyfuseWarning, stacklevel=2)
     return note
+
+
+def _with_bundle(problem: object, built: BuiltKernel, selected: Selected, options: Options) -> str:
+    """Save a bundle, with no data, for whoever must mend the build, and add a line about it."""
+    facts, settings = circumstances(selected, options), settings_of(built.schedule)
+    kept = Bundle(built.kernel, (), str(problem), facts, (), settings, built.sources)
+    return f"{problem}\n{kept.keep(options)}"
+
+
+def emit(target: Target, schedule: Schedule) -> list[Source]:
+    """The sources of a schedule. An exception in the target's emitter is a `BuildError`."""
+    try:
+        return [target.emit(launch) for launch in schedule]
+    except PolyfuseError:
+        raise
+    except Exception as error:
+        problem = f"{type(error).__name__}: {error}\n  in {described(schedule[-1].kernel)}"
+        raise BuildError(f"{type(target).__name__}.emit raised {problem}") from error
 
 
 def schedule_launcher(
