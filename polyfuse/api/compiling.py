@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, Protocol, TypeVar, overload
 
 import torch
@@ -14,6 +15,7 @@ from polyfuse.api import devices, twins
 from polyfuse.api.settings import Settings
 from polyfuse.core.capture import frames
 from polyfuse.core.capture.backend import Backend
+from polyfuse.core.capture.warm.frames import Shortcut
 from polyfuse.core.runtime.compiler import CompiledProgram
 
 Function = Callable[..., Any]
@@ -96,6 +98,9 @@ def _compile_function(function: Function, settings: Settings, watcher: Watcher |
         freezing=options.freezing,
         listener=watcher,
     )
+    if watcher is None:
+        manner = repr((settings.device, settings.dynamic, settings.fullgraph))
+        tracing = replace(tracing, shortcut=Shortcut(options, manner))
     # Dynamo reuses no compiled code across backends, so a watcher's own one misses nothing.
     backend = Backend(options, settings.device, watcher.graph) if watcher else _shared(settings)
     check = functools.partial(devices.check_arguments, function, settings.device)

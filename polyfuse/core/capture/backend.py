@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import re
 import warnings
@@ -20,6 +21,7 @@ from polyfuse.core.capture.decompositions import decomposition_table, keeping_op
 from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.partition import partition
 from polyfuse.core.capture.translate import Translator
+from polyfuse.core.capture.warm import frames, graphs, setting
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
@@ -56,6 +58,21 @@ class Backend:
     __name__ = "polyfuse"
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
+        slot = found = None
+        if self.observer is None and setting.is_wanted(self.options):
+            with setting.attempt("finding a graph in the cache"):
+                device = main_device(module, self.device)
+                slot = graphs.Slot(module, example_inputs, self.options, device)
+                found = slot.take()
+        function, mutated = found or self._split_and_compile(module, example_inputs, slot)
+        guard_overlap(module, example_inputs, mutated)
+        frames.note(slot.ticket if slot else None)
+        return function
+
+    def _split_and_compile(
+        self, module: GraphModule, example_inputs: Sequence[Any], slot: graphs.Slot | None
+    ) -> tuple[Callable[..., Any], Collection[int]]:
+        """The function, and the inputs that it may write."""
         names = [
             _NAME_NOISE.sub("", node.name)[-_NAME_LENGTH:].strip("_")
             for node in module.graph.find_nodes(op="placeholder")
@@ -65,36 +82,44 @@ class Backend:
 
         def compile_as(kind: str) -> Callable[[GraphModule, Sequence[Any]], Runner]:
             def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Runner:
-                program = self._compile(graph, kind, () if kind == "backward" else names)
+                program, warned = self._compile(graph, kind, () if kind == "backward" else names)
                 run = entry.boxed(program)
+                if slot is not None:
+                    slot.add(program, run, is_ordinary=not warned)
                 if kind == "inference":
                     inference.append((run, program))
                 return run
 
             return compile_graph
 
+        forward = compile_as("forward")
         compiler = aot_autograd(
             inference_compiler=compile_as("inference"),
-            fw_compiler=compile_as("forward"),
+            fw_compiler=graphs.cacheable(forward) if slot else forward,
             bw_compiler=compile_as("backward"),
             partition_fn=functools.partial(partition, self.options, self._capabilities),
             decompositions=decomposition_table(self.options),
             keep_inference_input_mutations=True,
         )
-        with keeping_operators_whole():
+        with keeping_operators_whole(), slot.listening() if slot else contextlib.nullcontext():
             wrapped = compiler(module, example_inputs)
         context = torch._guards.TracingContext.try_get()
         if context is None or (metadata := context.fw_metadata) is None:
-            return wrapped
-        guard_overlap(module, example_inputs, _mutated(metadata, example_inputs))
+            return wrapped, ()
+        mutated = _mutated(metadata, example_inputs)
         shortcut = entry.direct(*inference[0], metadata, example_inputs) if inference else None
-        return shortcut or wrapped
+        if slot is not None:
+            slot.finish(shortcut is not None, mutated)
+        return shortcut or wrapped, mutated
 
     def _capabilities(self, device: torch.device) -> Capabilities:
         with unset_fake_temporarily():
             return registry.select(self.options.target, device).target.capabilities()
 
-    def _compile(self, module: GraphModule, kind: str, names: Sequence[str]) -> CompiledProgram:
+    def _compile(
+        self, module: GraphModule, kind: str, names: Sequence[str]
+    ) -> tuple[CompiledProgram, bool]:
+        """The program, and whether the user was warned about it."""
         device = main_device(module, self.device)
         translator = Translator(module, device, self._capabilities(device), self.options)
         program = translator.program(names)
@@ -109,7 +134,7 @@ class Backend:
             warnings.warn(f"{message} {advice}", PolyfuseWarning, stacklevel=1)
         if self.observer is not None:
             self.observer(compiled, kind)
-        return compiled
+        return compiled, bool(translator.lacking)
 
 
 def _mutated(metadata: Any, inputs: Sequence[Any]) -> Collection[int]:

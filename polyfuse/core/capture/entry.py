@@ -10,24 +10,31 @@ import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 
 from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.runtime.image import RestoredProgram
 from polyfuse.core.runtime.kernels import KernelStep
 from polyfuse.core.target.interface import Launcher, Runner
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, int, torch.SymInt)
 
 
-def boxed(compiled: CompiledProgram) -> Runner:
+def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
     """The function for AOTAutograd. Under `torch.profiler`, it gives each kernel its name."""
     run, is_profiling = compiled.run, torch.autograd._profiler_enabled
     # A device's own trace already names its kernels.
     if not compiled.selected.target.capabilities().asynchronous:
-        plain, named = run, functools.cache(lambda: compiled.intercepted(_launch_by_name))
+        plain, named = run, functools.cache(lambda: _profiled(compiled))
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             return named()(inputs) if is_profiling() else plain(inputs)
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def _profiled(compiled: CompiledProgram | RestoredProgram) -> Runner:
+    if isinstance(compiled, RestoredProgram):
+        return compiled.profiled()
+    return compiled.intercepted(_launch_by_name)
 
 
 def _launch_by_name(step: KernelStep, launch: Launcher, arguments: Sequence[Any]) -> None:

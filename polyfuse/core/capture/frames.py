@@ -28,6 +28,7 @@ from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils import _pytree
 
+from polyfuse.core.capture.warm.frames import Shortcut
 from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
 
 Function = Callable[..., Any]
@@ -53,6 +54,7 @@ class Tracing:
     strict: bool = False
     freezing: bool = False
     listener: Listener | None = None
+    shortcut: Shortcut | None = None
 
 
 def traced(
@@ -156,7 +158,9 @@ class _Converter:
         with convert_frame.compile_lock, self._own_state(), self._listening(code):
             self._expect_more_shapes(frame)
             try:
-                result: ConvertFrameReturn = self._convert(frame, *state)
+                convert = functools.partial(self._convert, frame, *state)
+                shortcut = self._tracing.shortcut
+                result = shortcut.convert(frame, state[-1], convert) if shortcut else convert()
             except BackendCompilerFailed as error:
                 if isinstance(cause := error.inner_exception, PolyfuseError):
                     raise cause from cause.__cause__
@@ -239,6 +243,8 @@ class _Converter:
 def _context(backend: Function, tracing: Tracing) -> Any:
     keywords: dict[str, Any] = {"nopython": tracing.fullgraph, "dynamic": tracing.dynamic}
     can_isolate = hasattr(eval_frame, "set_eval_frame_isolate_recompiles_id")
+    if tracing.shortcut is not None:
+        keywords["guard_export_fn"] = tracing.shortcut.hear_guards
     if tracing.listener is not None:
         backend = functools.partial(_telling_lines, tracing.listener, backend)
         keywords |= {"isolate_recompiles": True} if can_isolate else {}

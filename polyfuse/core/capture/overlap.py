@@ -37,10 +37,12 @@ def guard_overlap(module: GraphModule, inputs: Sequence[Any], mutated: Collectio
     seen = _overlaps(written, *(inputs[position] for position, _ in watched))
     code = f"overlap_is_as_traced({', '.join(_name(source) for _, source in watched)})"
 
-    def holds(*tensors: torch.Tensor) -> bool:
-        return _overlaps(written, *tensors) == seen
-
+    holds = functools.partial(_holds, written, seen)  # A warm start pickles it.
     install_guard(watched[0][1].make_guard(functools.partial(_add_guard, code=code, holds=holds)))
+
+
+def _holds(written: Collection[int], seen: list[tuple[int, ...]], *tensors: torch.Tensor) -> bool:
+    return _overlaps(written, *tensors) == seen
 
 
 def _add_guard(builder: Any, guard: Any, code: str, holds: Any) -> None:

@@ -138,7 +138,7 @@ def _order(tensor: torch.Tensor) -> list[int]:
     if tensor.layout is not torch.strided or tensor.is_nested:
         raise TypeError("an exported program takes only dense tensors")
     dimensions = list(range(tensor.dim()))
-    order = sorted(dimensions, key=lambda dimension: -tensor.stride(dimension))
+    order = sorted(dimensions, key=lambda dimension: -tensor.stride()[dimension])
     is_dense = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
     return order if is_dense else dimensions
 

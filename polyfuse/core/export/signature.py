@@ -23,7 +23,7 @@ def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     permuted = tensor.permute(tuple(order))
     if permuted.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
         return tensor
-    copy = torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
+    copy = torch.empty_permuted(tensor.shape, [*order], dtype=tensor.dtype, device=tensor.device)
     return copy.copy_(tensor)
 
 

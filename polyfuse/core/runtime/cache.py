@@ -46,7 +46,7 @@ class Usage:
 
 
 class Cache:
-    """Records (JSON data under a key from `key_of`) and blobs (bytes, keyed by their content)."""
+    """Records (JSON data) and blobs (bytes, by default keyed by content)."""
 
     def __init__(self, folder: str | os.PathLike[str] | None, limit: int = LIMIT_BYTES) -> None:
         self.folder = Path(os.path.abspath(os.path.expanduser(folder or _default_folder())))
@@ -65,9 +65,9 @@ class Cache:
     def get_blob(self, key: str) -> bytes | None:
         return self._read(key)
 
-    def put_blob(self, content: bytes) -> str:
-        key = key_of(content)
-        if self._read(key) is None:
+    def put_blob(self, content: bytes, key: str | None = None) -> str:
+        key = key or key_of(content)
+        if self._read(key) != content:
             self._write(key, content)
         return key
 

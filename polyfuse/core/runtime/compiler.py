@@ -15,10 +15,8 @@ from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.runtime import bundle, checked
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
-from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.runtime.kernels import Build, KernelStep, build_program, schedule_launcher
 from polyfuse.core.runtime.linking import Linker
-from polyfuse.core.runtime.memory import plan_arena
 from polyfuse.core.runtime.recording import replayed
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Runner
@@ -49,7 +47,7 @@ class CompiledProgram:
         self.selected, self.options, self.use = selected, options, use
         self._target, self._capabilities = selected.target, selected.target.capabilities()
         self._unchecked, self._record, sites = record_faults(program)
-        self.linker = Linker(self._target, options, sites, use.constants)
+        self.linker = Linker(self._target, options, sites, use)
         self.subprograms = {
             operand: compile_program(operand, selected, replace(options, mode="default"))
             for step in program.steps
@@ -93,18 +91,12 @@ class CompiledProgram:
             for launcher, call in calls:
                 steps.append(replace(call, kernel=len(launchers)))
                 launchers.append(launcher)
-        program = self.program
-        executable = Executable(
-            program.inputs,
-            tuple(steps),
-            program.outputs,
-            plan_arena(
-                steps, program.returned, input_sizes(program.inputs).keys(), self.use.trains
-            ),
+        executable = self.linker.executable(
+            self.program,
+            steps,
             self._capabilities.alignment if specialised else 1,
             _strongest([index for kernel in build.kernels for index in kernel.flat.assumptions]),
             self._record,
-            self.use.is_backward,
         )
         general = functools.cache(lambda: self._link(self._general_build, False, interceptor)[1])
         return executable, self.linker.function(

@@ -27,10 +27,8 @@ from polyfuse.core.ir.program import Call, CallKind, Program, map_leaves
 from polyfuse.core.ir.scalar import Argument, Origin
 from polyfuse.core.options import Options
 from polyfuse.core.passes.record_faults import FaultSite
-from polyfuse.core.runtime.executable import Executable, KernelCall, Use
-from polyfuse.core.runtime.host_code import input_sizes
+from polyfuse.core.runtime.executable import KernelCall, Use
 from polyfuse.core.runtime.linking import Linker
-from polyfuse.core.runtime.memory import plan_arena
 from polyfuse.core.runtime.recording import replayed
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Runner, Source, Target
@@ -153,19 +151,14 @@ class RestoredProgram:
         calls = [step for step in listing.steps if isinstance(step, Call)]
         program = Program(tuple(inputs), listing.steps, listing.outputs[0])
         steps = [_as_launch(call) if call.op == _LAUNCH else call for call in calls]
-        self._executable = Executable(
-            program.inputs,
-            tuple(steps),
-            program.outputs,
-            plan_arena(steps, program.returned, input_sizes(inputs).keys(), use.trains),
-            image["alignment"],
-            listing.outputs[1],
-            record,
-            use.is_backward,
+        sites = [FaultSite(subject, at and Origin(*at)) for subject, at in image["sites"]]
+        self._linker = Linker(target, options, sites, use)
+        self._executable = self._linker.executable(
+            program, steps, image["alignment"], listing.outputs[1], record
         )
         inner = [x for call in calls for x in call.operands if isinstance(x, Program)]
         plain = replace(options, mode="default")
-        self._subprograms = {
+        self._subprograms: dict[Program, Runner] = {
             stand_in: RestoredProgram(part, launchers, selected, plain, Use()).run
             for stand_in, part in zip(inner, image["subprograms"], strict=True)
         }
@@ -174,12 +167,10 @@ class RestoredProgram:
             for call, offer in _offers(steps, target)
             if not isinstance(offer, Source) or offer in sources
         }
-        sites = [FaultSite(subject, at and Origin(*at)) for subject, at in image["sites"]]
-        self._linker = Linker(target, options, sites, use.constants)
         run = self._function(self._launchers)
         if options.replays:
             run = replayed(run, program, use, target, [])
-        self.run = self._linker.reporting_faults(run)
+        self.run: Runner = self._linker.reporting_faults(run)
 
     def profiled(self) -> Runner:
         """A function like `run` that tells `torch.profiler` the name of each kernel."""

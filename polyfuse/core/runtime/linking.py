@@ -5,12 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.record_faults import FaultSite
-from polyfuse.core.runtime.executable import Executable
+from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
-from polyfuse.core.runtime.host_code import Bindings, host_function
+from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
+from polyfuse.core.runtime.memory import plan_arena
 from polyfuse.core.target.interface import Launcher, Runner, Target
 
 
@@ -18,10 +21,10 @@ class Linker:
     """What all the functions that are made of one program share, its fault record above all."""
 
     def __init__(
-        self, target: Target, options: Options, sites: Sequence[FaultSite], constants: Sequence[Any]
+        self, target: Target, options: Options, sites: Sequence[FaultSite], use: Use
     ) -> None:
         self.sites = sites
-        self._target, self._checked, self._constants = target, options.checked, constants
+        self._target, self._checked, self._use = target, options.checked, use
         self._asynchronous = target.capabilities().asynchronous
         self._fault_record: Callable[[], FaultRecord] | None = None
         if sites and self._asynchronous:
@@ -30,6 +33,20 @@ class Linker:
         elif sites:
             own = RecordForEachThread(sites, target)
             self._fault_record = lambda: own.record
+
+    def executable(
+        self,
+        program: Program,
+        steps: Sequence[KernelCall | Call],
+        alignment: int,
+        assumptions: tuple[Index, ...],
+        fault_record: Buffer | None,
+    ) -> Executable:
+        """`steps` in the place of the program's own, with their memory planned."""
+        known = input_sizes(program.inputs).keys()
+        arena = plan_arena(steps, program.returned, known, self._use.trains)
+        facts = alignment, assumptions, fault_record, self._use.is_backward
+        return Executable(program.inputs, tuple(steps), program.outputs, arena, *facts)
 
     def function(
         self,
@@ -43,7 +60,7 @@ class Linker:
             self._target,
             launchers,
             replacements,
-            self._constants,
+            self._use.constants,
             subprogram,
             general,
             self._fault_record,

@@ -1,0 +1,1 @@
+"""Warm starts: what one process traced and compiled, taken up by another."""

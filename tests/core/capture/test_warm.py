@@ -1,0 +1,158 @@
+import gc
+import json
+import logging
+import re
+import weakref
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from processes import python
+from torch import nn
+
+import polyfuse
+from polyfuse.core.capture import backend
+from polyfuse.core.runtime import image, workshop
+from polyfuse.targets.cpu.target import CpuTarget
+
+HERE = Path(__file__).parent
+_, *_PARTS = re.split(r"^# (.*): (\w+)\n", (HERE / "warm_cases.txt").read_text(), flags=re.M)
+CASES = {
+    re.sub(r"\W+", "_", name): (skips, text)
+    for name, skips, text in zip(_PARTS[::3], _PARTS[1::3], _PARTS[2::3], strict=True)
+}
+PRELUDE = """import contextlib, dataclasses, enum, functools, os, torch, torch.nn.functional as F
+from torch import nn
+from unittest import mock
+calls = [[torch.randn(3, 4)]]
+"""
+
+
+@pytest.fixture(scope="module")
+def processes(tmp_path_factory):
+    """What each case skipped in three processes that share a cache; in the last it has changed."""
+    folder, cache = tmp_path_factory.mktemp("cases"), tmp_path_factory.mktemp("cache")
+    found = []
+    for number, side in enumerate([r"\1", r"\1", r"\2"]):
+        for name, (_, text) in CASES.items():
+            (folder / f"case_{name}.py").write_text(PRELUDE + re.sub(r"«(.*?)\|(.*?)»", side, text))
+        env = {"POLYFUSE_CACHE_DIR": str(cache), "PYTHONHASHSEED": str(number)}
+        done = python("-B", HERE / "warm_runner.py", folder, env=env)
+        found.append(json.loads(done.stdout))
+    return found
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_second_process_skips_what_it_safely_can_and_is_never_stale(processes, name):
+    cold, warm, changed = (process[f"case_{name}"] for process in processes)
+    assert cold == "nothing", cold
+    assert warm == CASES[name][0], warm
+    assert changed in ("trace", "compile", "nothing"), changed
+
+
+class Lookup(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.table = nn.Embedding(5, 4)
+
+    def forward(self, ids):
+        return self.table(ids).sin() * 2
+
+
+@pytest.fixture
+def start(tmp_path):
+    """Compile as a new process would, and say what was skipped."""
+
+    def start(ids=(1, 2), **options):
+        torch.compiler.reset()
+        model, ids = Lookup(), torch.tensor(ids)
+        start.model = weakref.ref(model.table.weight)
+        start.fast = polyfuse.compile(model, cache_dir=tmp_path, **options)
+        traces = mock.patch.object(backend, "guard_overlap", wraps=backend.guard_overlap)
+        compiles = mock.patch.object(backend, "compile_program", wraps=backend.compile_program)
+        with torch.no_grad(), traces as trace, compiles as compile:
+            torch.testing.assert_close(start.fast(ids), model(ids))
+        return "nothing" if compile.called else "compile" if trace.called else "trace"
+
+    assert start(target="reference") == "nothing"
+    return start
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        mock.patch.object(torch, "__version__", "2.99.0"),
+        mock.patch.object(image, "_digest", lambda home: "another release"),
+        mock.patch("polyfuse.core.reference.target.ReferenceTarget.toolchain", lambda _: "new"),
+        mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: "AVX1024"),
+        mock.patch.dict("os.environ", POLYFUSE_EAGER_RANDOM="1"),
+        torch.compiler.config.patch(force_disable_caches=True),
+        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        torch.inference_mode(),
+    ],
+)
+def test_nothing_is_reused_across_versions_hardware_options_and_switches(start, change):
+    with change:
+        assert start(target="reference") == "nothing"
+    assert start(target="reference") == "trace"
+
+
+def test_nothing_is_reused_across_thread_counts(start):
+    threads = torch.get_num_threads()
+    torch.set_num_threads(threads + 1)
+    try:
+        assert start(target="reference") == "nothing"
+    finally:
+        torch.set_num_threads(threads)
+
+
+def test_a_warm_start_builds_nothing_and_keeps_errors_and_kernel_names(start):
+    assert start(mode="max-autotune") == "nothing"
+    with mock.patch.object(workshop.Workshop, "run"), mock.patch.object(CpuTarget, "emit") as emit:
+        assert start(mode="max-autotune") == "trace"
+        assert not emit.called and not workshop.Workshop.run.called
+    with torch.no_grad():
+        with pytest.raises(IndexError, match=r"index 9 (.|\n)*table \(test_warm.py"):
+            start.fast(torch.tensor([1, 9]))
+        with torch.profiler.profile() as profile:
+            start.fast(torch.tensor([1, 2]))
+    assert any(event.name.startswith("polyfuse::") for event in profile.events())
+
+
+def test_damage_to_any_entry_leaves_a_right_result(start, tmp_path):
+    for path in [path for path in tmp_path.rglob("*") if path.is_file()]:
+        path.write_bytes(path.read_bytes()[:-1])
+        start(target="reference")
+    assert start(target="reference") == "trace"
+
+
+def test_the_reason_for_tracing_again_is_logged(start, caplog):
+    with caplog.at_level(logging.INFO, "polyfuse"):
+        start(ids=(1, 2, 3), target="reference")
+    assert "L['ids'] has changed" in caplog.text
+
+
+def test_a_deleted_model_is_freed_after_a_warm_start(start):
+    assert start(target="reference") == "trace"
+    del start.fast
+    gc.collect()
+    assert start.model() is None
+
+
+@pytest.mark.slow
+def test_one_folder_serves_inductor_too(tmp_path):
+    text = """if 1:
+        import sys, torch
+        def f(x): return (x * 2).sin()
+        x = torch.randn(8)
+        for name in sys.argv[1:]:
+            torch.compiler.reset()
+            with torch.profiler.profile() as profile:
+                torch.testing.assert_close(torch.compile(f, backend=name)(x), f(x))
+            print(any(event.name.startswith("polyfuse::") for event in profile.events()))
+        print(torch._dynamo.utils.counters["aot_autograd"]["autograd_cache_hit"])
+    """
+    env = dict.fromkeys(["POLYFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path))
+    done = python("-c", text, *["polyfuse", "inductor"] * 2, env=env)
+    assert done.stdout.split() == ["True", "False", "True", "False", "1"]
