@@ -90,9 +90,10 @@ class Caller:
     def call(self, node: Node, kind: CallKind, reason: str = "") -> Any:
         """Run the node's own function, on arguments that are laid out as in eager."""
         written = nodes.written_arguments(node)
+        is_view = self._translator.aliases.needs_eager_view(node)
 
         def operand(source: Node) -> Any:
-            if source in written:
+            if source in written or (is_view and source is node.args[0]):
                 return self._translator.aliases.expose(source)
             return self._graph.operand(self._translator.values[source])
 

@@ -6,6 +6,7 @@ aliases that it has in eager PyTorch.
 
 from __future__ import annotations
 
+import operator
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
@@ -33,6 +34,17 @@ _STRIDED: dict[Any, int] = {
 def _explicit_offset(node: Node) -> Any:
     given = node.args[_STRIDED[node.target] + 2 :]
     return given[0] if given else node.kwargs.get("storage_offset")
+
+
+def _parts(node: Node) -> list[Node]:
+    """The node, or for one with several results, the nodes that pick them."""
+    return [user for user in node.users if user.target is operator.getitem] or [node]
+
+
+def _is_returned(node: Node) -> bool:
+    """Whether the graph returns the node, or a view of it."""
+    users = (part for user in node.users for part in _parts(user))
+    return any(x.op == "output" or (nodes.viewed(x) is node and _is_returned(x)) for x in users)
 
 
 class AliasKeeper:
@@ -84,6 +96,8 @@ class AliasKeeper:
         owner = nodes.storage_owner(item)
         if not isinstance(self._translator.values[owner], Tensor):
             return self._graph.as_buffer(value)  # An eager step has already made this view.
+        if self._is_adrift(item) and value.buffer in self.foreign:
+            return value.buffer
         memory = self._memory(owner)
         if owner is item:
             return memory
@@ -120,6 +134,22 @@ class AliasKeeper:
         self._memories[owner] = buffer
         return buffer
 
+    def needs_eager_view(self, node: Node) -> bool:
+        return any(self._is_adrift(part) and _is_returned(part) for part in _parts(node))
+
+    def _is_adrift(self, node: Node) -> bool:
+        """Whether the node is a view at a place that only the data decides."""
+        owner = nodes.storage_owner(node)
+        if owner is node:
+            return False
+        return self._distance(node, owner) is None
+
+    def _distance(self, node: Node, owner: Node) -> Index | None:
+        """How many bytes past its owner a view starts."""
+        view, base = example(node), example(owner)
+        past = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
+        return self._translator.sizes.find(past)
+
     def _start(self, node: Node) -> Index:
         start = self._translator.sizes.find(example(node).storage_offset())
         return ZERO if start is None else start
@@ -146,14 +176,14 @@ class AliasKeeper:
             if source.target in _STRIDED and _explicit_offset(source) is not None:
                 return self._start(node)
             source = nodes.viewed(source)
-        past = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
-        distance = self._translator.sizes.find(past)
-        if distance is None:
+        if (distance := self._distance(node, owner)) is None:
             raise Unsupported("its storage offset is not known")
         return (memory.offset * int(base.itemsize) + distance) // int(view.itemsize)
 
     def lower(self, node: Node) -> Tensor | None:
         """Lower the node if it is one that sees memory."""
+        if self.needs_eager_view(node):
+            raise Unsupported("it gives the caller a view whose offset depends on the data")
         if node.target is aten.copy_.default:
             return self._copy_into(node)
         if node.target in _STRIDED:

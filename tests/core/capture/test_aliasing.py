@@ -169,3 +169,17 @@ def test_inputs_that_come_to_overlap_later_are_traced_again():
     for ours, theirs in zip(pairs(), pairs(), strict=True):
         torch.testing.assert_close((fast(*ours), ours), (program(*theirs), theirs))
     assert len(programs) == 3
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_a_returned_view_may_start_where_the_data_says(grad):
+    def program(x, start):
+        y = x * 2
+        rows = y.narrow(0, start, 1).t().chunk(2)[1]
+        return x.narrow(1, start, 2), y, rows, x.narrow(0, start, 2) + 1
+
+    for start in (1, -3):
+        x = torch.randn(4, 5, requires_grad=grad)
+        check(program, x, torch.tensor(start), grad=grad, strict=False)
+    of_x, y, of_y, _ = compiled(program, strict=False)[0](x, torch.tensor(2))
+    assert shared(of_x, x) and shared(of_y, y)
