@@ -103,11 +103,32 @@ def model(name: str, setup: Setup) -> Any:
     entry = MODELS[name]
     kind = getattr(transformers, entry.kind)
     torch.manual_seed(0)
-    if setup.size == "pretrained":
+    if setup.size == "pretrained" and name == "detr":
+        made = _detr_without_timm(kind, entry)
+    elif setup.size == "pretrained":
         made = kind.from_pretrained(entry.hub_name, dtype=torch.float32)
     else:
         made = kind(kind.config_class(**getattr(entry, setup.size)))
     return made.eval().to(setup.place)
+
+
+def _detr_without_timm(kind: Any, entry: Model) -> Any:
+    """Its published ResNet is timm's. That of transformers differs only in its weights' names."""
+    names = {r"model\.conv1": "model.embedder.embedder.convolution"}
+    names[r"model\.bn1"] = "model.embedder.embedder.normalization"
+    for stage in range(4):
+        old, new = rf"layer{stage + 1}\.(\d)\.", rf"encoder.stages.{stage}.layers.\1."
+        for n, part in enumerate(("convolution", "normalization")):
+            names[rf"{old}downsample\.{n}"] = f"{new}shortcut.{part}"
+            for layer in range(3):
+                names[f"{old}{('conv', 'bn')[n]}{layer + 1}"] = f"{new}layer.{layer}.{part}"
+    config = kind.config_class.from_pretrained(entry.hub_name)
+    config.backbone_config = entry.full["backbone_config"]
+    made, loading = kind.from_pretrained(
+        entry.hub_name, config=config, key_mapping=names, output_loading_info=True
+    )
+    assert not loading["missing_keys"], loading["missing_keys"]
+    return made
 
 
 def text(name: str, setup: Setup, padding_side: str = "right") -> dict[str, torch.Tensor]:
