@@ -2,6 +2,7 @@
 
 from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.ir import combiners
+from polyfuse.core.ir.attention import Attention, as_attention, needed_for
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.combiners import Combiner
@@ -70,6 +71,7 @@ __all__ = [
     "OPERATIONS",
     "SDK_VERSION",
     "Argument",
+    "Attention",
     "Availability",
     "Axis",
     "Buffer",
@@ -113,6 +115,7 @@ __all__ = [
     "Workshop",
     "access",
     "apply",
+    "as_attention",
     "as_index",
     "at_least",
     "bf16_bits_to_f32",
@@ -124,6 +127,7 @@ __all__ = [
     "f32_to_bf16_bits",
     "load",
     "maximum",
+    "needed_for",
     "nonnegative",
     "operands",
     "plain",

@@ -18,6 +18,7 @@ from torch.fx import GraphModule
 from polyfuse.core.capture import entry, nodes
 from polyfuse.core.capture.attention import densify_masks
 from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
+from polyfuse.core.capture.flex import write_out_flex_attention
 from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.partition import partition
 from polyfuse.core.capture.translate import Translator
@@ -77,6 +78,7 @@ class Backend:
             _NAME_NOISE.sub("", node.name)[-_NAME_LENGTH:].strip("_")
             for node in module.graph.find_nodes(op="placeholder")
         ]
+        write_out_flex_attention(module)
         densify_masks(module, lambda device: self._capabilities(device).dense_attention_masks)
         inference: list[tuple[Runner, CompiledProgram]] = []
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,7 +41,7 @@ def make_axes(prefix: str, extents: Iterable[Index | int]) -> tuple[list[Axis], 
     return axes, tuple(coordinates)
 
 
-@dataclass
+@dataclass(eq=False)
 class _Scope:
     axes: Sequence[Axis]
     body: list[Statement] = field(default_factory=list)
@@ -62,20 +62,22 @@ class NestBuilder:
         axes, self.at = make_axes("i", extents)
         self.origin = origin
         self._row = _Scope(axes)
-        self._stage: _Scope | None = None
+        self._scopes = [self._row]  # from the outermost to the innermost
+        self._folding: _Scope | None = None  # the innermost open stage, unless it has dissolved
         self._indirects = 0
 
     @contextmanager
     def stage(self, extents: Iterable[Index | int]) -> Iterator[tuple[Index, ...]]:
         """Open an inner loop, and give its coordinates. One of a single iteration dissolves."""
-        if self._stage is not None:
-            raise InvalidIR("a stage cannot hold another stage")
-        axes, coordinates = make_axes("j", extents)
-        stage = self._stage = _Scope(axes) if axes else None
+        axes, coordinates = make_axes("j" if len(self._scopes) == 1 else "l", extents)
+        around, stage = self._folding, _Scope(axes)
+        self._folding = stage if axes else None
+        self._scopes += [stage] if axes else []
         yield coordinates
-        self._stage = None
-        if stage is not None:
-            self._row.body.append(Loop(tuple(axes), tuple(stage.body)))
+        self._folding = around
+        if axes:
+            self._scopes.pop()
+            self._scopes[-1].body.append(Loop(tuple(axes), tuple(stage.body)))
 
     def store(
         self,
@@ -92,9 +94,9 @@ class NestBuilder:
             return
         at = tuple([self.place_index(part) for part in as_indices(index)])
         mask = None if isinstance(mask, Const) else mask
-        scope, address = self._stage or self._row, buffer.address(at)
+        scope, address = self._scopes[-1], buffer.address(at)
         scope.body.append(Store(buffer, at, value, mask, mode, address, self.origin))
-        for known in (self._row.memory, scope.memory):
+        for known in (each.memory for each in self._scopes):
             if (elements := known.get(buffer.root)) is not None:
                 known[buffer.root] = _apart_from(elements, address, buffer)
         if mask is None and mode == "set":
@@ -113,33 +115,34 @@ class NestBuilder:
             return
         mask = None if isinstance(mask, Const) else mask
         check = Check(value, as_index(low), as_index(limit), mask, subject, self.origin)
-        scope = self._stage or self._row
+        scope = self._scopes[-1]
         if scope.known.setdefault((Check, value, check.low, check.limit, mask), check) is check:
             scope.body.append(check)
 
     def reduce(self, combiner: Combiner, values: Sequence[Value]) -> tuple[Value, ...]:
         """Join `values` over the open stage. Use the results only after it has closed."""
-        return self._fold(Reduce, combiner, values, self._row)
+        return self._fold(Reduce, combiner, values)
 
     def scan(self, combiner: Combiner, values: Sequence[Value]) -> tuple[Value, ...]:
         """Join `values` up to and including this iteration of the open stage."""
-        return self._fold(Scan, combiner, values, self._stage or self._row)
+        return self._fold(Scan, combiner, values)
 
     def _fold(
-        self, kind: type[Reduce | Scan], combiner: Combiner, values: Sequence[Value], home: _Scope
+        self, kind: type[Reduce | Scan], combiner: Combiner, values: Sequence[Value]
     ) -> tuple[Value, ...]:
         placed = tuple([self.place(value) for value in values])
         if tuple(value.dtype for value in placed) != combiner.dtypes:
             raise InvalidIR(f"{combiner.name} joins {combiner.dtypes}, not these values")
-        if self._stage is None:
+        if (stage := self._folding) is None:
             # Through the identity, as any longer loop would go: a sum of -0.0 is +0.0.
             adds = kind is Reduce or combiner.op == "add"
             joined = combiner(combiner.identity, placed) if adds else placed
             return tuple([self.place(value) for value in joined])
         fold = kind(combiner, placed, tuple(Slot(value.dtype) for value in placed), self.origin)
-        first: Reduce | Scan = self._stage.known.setdefault((kind, combiner, placed), fold)
+        first: Reduce | Scan = stage.known.setdefault((kind, combiner, placed), fold)
         if first is fold:
-            self._stage.body.append(fold)
+            stage.body.append(fold)
+            home = self._scopes[-2] if kind is Reduce else stage
             home.placed.update({result: result for result in fold.results})
         return first.results
 
@@ -168,7 +171,7 @@ class NestBuilder:
         home = self._home([placed])
         home.placed[placed] = placed
         # An expression may mean something else in the next stage, which can reuse an axis.
-        (self._stage or self._row).placed[value] = placed
+        self._scopes[-1].placed[value] = placed
         return placed
 
     def place_index(self, index: Index) -> Index:
@@ -207,33 +210,37 @@ class NestBuilder:
         index = tuple([self.place_index(part) for part in value.index])
         address = value.address if index == value.index else value.buffer.address(index)
         root, key = value.buffer.root, (address, value.dtype, mask)
-        for scope in (self._stage or self._row, self._row):
+        for scope in reversed(self._scopes):
             if (known := scope.memory.get(root, {}).get(key)) is not None:
                 return known
         home = self._home([mask, *(symbol for part in index for symbol in part.symbols)])
-        if self._stage is not None and root in self._stage.memory:
-            if any(isinstance(s, Store) and s.buffer.root is root for s in self._stage.body):
-                home = self._stage
+        for stage in self._scopes[self._scopes.index(home) + 1 :]:
+            if root in stage.memory:
+                if any(isinstance(s, Store) and s.buffer.root is root for s in stage.body):
+                    home = stage
         made = Load(value.buffer, index, mask, value.dtype, address, value.origin or self.origin)
         home.body.append(made)
         home.placed[made] = home.memory.setdefault(root, {})[key] = made
         return made
 
     def _placed(self, item: Value | Indirect) -> Any:
-        if self._stage is not None and (found := self._stage.placed.get(item)) is not None:
-            return found
-        return self._row.placed.get(item)
+        for scope in reversed(self._scopes):
+            if (found := scope.placed.get(item)) is not None:
+                return found
+        return None
 
-    def _home(self, needs: Iterable[object]) -> _Scope:
+    def _home(self, needs: Collection[object]) -> _Scope:
         """The outermost scope in which all of these placed values and axes exist."""
-        stage = self._stage
-        if stage is not None:
+        for depth in range(len(self._scopes) - 1, 0, -1):
+            stage, outer = self._scopes[depth], self._scopes[:depth]
             for need in needs:
-                if need in stage.axes or (need in stage.placed and need not in self._row.placed):
+                if need in stage.axes:
+                    return stage
+                if need in stage.placed and not any(need in scope.placed for scope in outer):
                     return stage
         return self._row
 
-    def _share(self, key: Any, statement: Any, needs: Iterable[object]) -> Any:
+    def _share(self, key: Any, statement: Any, needs: Collection[object]) -> Any:
         home = self._home(needs)
         first = home.known.setdefault(key, statement)
         if first is statement:

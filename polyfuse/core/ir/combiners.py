@@ -120,6 +120,22 @@ def moments(dtype: DType) -> Combiner:
 
 
 @cache
+def attend(dtype: DType) -> Combiner:
+    """`(maximum, sum of weights, sum of weighted values)`, where a score x weighs exp(x - maximum).
+
+    An element enters as `(x, 1, value)`. One with a score of -inf weighs 0, and a target may
+    leave it out. Weights may be rounded to the type that the values are loaded in.
+    """
+
+    def join(a: State, b: State) -> State:
+        top = apply("max", a[0], b[0])
+        p, q = (select(x[0].eq(dtype.lowest), 0, apply("exp", x[0] - top)) for x in (a, b))
+        return top, a[1] * p + b[1] * q, a[2] * p + b[2] * q
+
+    return Combiner.of("attend", [const(dtype.lowest, dtype), *[const(0, dtype)] * 2], join)
+
+
+@cache
 def online_softmax(dtype: DType) -> Combiner:
     """`(maximum, sum of exp(x - maximum))` in one pass. An element x enters as `(x, 1)`."""
 

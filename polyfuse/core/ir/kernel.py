@@ -1,8 +1,8 @@
 """Kernels: nests of loops around scalar statements.
 
 A nest is a parallel loop over *rows*. Its body holds statements and inner loops, the *stages*,
-which hold statements alone. Rows are independent of each other; within a row, the body runs in
-order, and a stage sees all that earlier stages stored.
+which hold statements alone, except in attention. Rows are independent of each other; within a row,
+the body runs in order, and a stage sees all that earlier stages stored.
 """
 
 from __future__ import annotations
@@ -11,8 +11,10 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 
+from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.combiners import Combiner
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Axis, Index, Indirect, Size, product
 from polyfuse.core.ir.scalar import Argument, IndexTest, IndexValue, Load, Op, Origin, Slot, Value
 
@@ -100,14 +102,20 @@ class Loop:
         """The two loads, if this stage does nothing but take the `dot` of their product."""
         effects = [s for s in self.body if isinstance(s, (Store, Check, Reduce, Scan, Loop))]
         match effects:
-            case [Reduce(Combiner(name="dot"), (Op(op="mul", args=(Load() as a, Load() as b)),))]:
-                return a, b
+            case [Reduce(combiner, (Op("mul", (a, b)),))] if combiner is combiners.dot(a.dtype):
+                left, right = loaded(a), loaded(b)
+                return (left, right) if left is not None and right is not None else None
         return None
 
     @cached_property
-    def is_product(self) -> bool:
-        """Whether this nest is a matrix product, whose loops and operands passes leave alone."""
-        return any(stage.factors for stage in self.stages)
+    def matrices(self) -> tuple[Load, ...]:
+        """The loads that this loop's products multiply. Passes leave such a nest's loops alone."""
+        found = [*(self.factors or ()), *(x for stage in self.stages for x in stage.matrices)]
+        for fold in self.body:
+            if isinstance(fold, Reduce) and fold.combiner is combiners.attend(DType.F32):
+                if (values := loaded(fold.values[2])) is not None:
+                    found.append(values)
+        return tuple(found)
 
     @cached_property
     def accesses(self) -> tuple[Load | Store, ...]:
@@ -122,6 +130,13 @@ class Loop:
 
 
 Statement = Op | Load | IndexValue | IndexTest | Indirect | Store | Check | Reduce | Scan | Loop
+
+
+def loaded(value: Value) -> Load | None:
+    """The load that a value is, or is the widening of."""
+    if isinstance(value, Op) and value.op == "cast" and value.args[0].dtype.is_half:
+        value = value.args[0]
+    return value if isinstance(value, Load) else None
 
 
 def operands(statement: Statement) -> tuple[Value, ...]:

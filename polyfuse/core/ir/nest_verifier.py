@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from polyfuse.core.errors import InvalidIR
+from polyfuse.core.ir.attention import as_attention
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
@@ -40,6 +41,8 @@ _ACCUMULATED = (DType.I32, DType.I64, DType.F32, DType.F64)
 
 def verify_nest(nest: Loop) -> None:
     _Scope().enter(nest, is_stage=False)
+    if any(stage.stages for stage in nest.stages) and as_attention(nest) is None:
+        raise InvalidIR("a stage cannot hold another stage, except in the form of attention")
     _verify_locals(nest)
 
 
@@ -58,8 +61,6 @@ class _Scope:
             self._define_symbol(axis)
         for statement in loop.body:
             if isinstance(statement, Loop):
-                if is_stage:
-                    raise InvalidIR("a stage cannot hold another stage")
                 _Scope(self).enter(statement, is_stage=True)
                 reductions = [s for s in statement.body if isinstance(s, Reduce)]
                 self._define(result for reduction in reductions for result in reduction.results)

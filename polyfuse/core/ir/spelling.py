@@ -19,7 +19,14 @@ INFIX |= {"shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<=
 PREFIX = {"neg": "-", "not": "~"}
 WORDS: dict[str, Any] = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
 EXTREMES = ("argmax", "argmin", "last_argmax", "last_argmin")
-COMBINER_NAMES = (*combiners.SIMPLE_COMBINERS, *EXTREMES, "dot", "moments", "online_softmax")
+COMBINER_NAMES = (
+    *combiners.SIMPLE_COMBINERS,
+    *EXTREMES,
+    "dot",
+    "attend",
+    "moments",
+    "online_softmax",
+)
 
 
 def named_combiner(name: str, dtypes: Sequence[DType]) -> Combiner | None:
@@ -33,6 +40,8 @@ def named_combiner(name: str, dtypes: Sequence[DType]) -> Combiner | None:
         return combiners.extreme(name[-3:], first, dtypes[-1])
     if name == "dot" and first in FLOATS:
         return combiners.dot(first)
+    if name == "attend" and first in FLOATS:
+        return combiners.attend(first)
     if name == "moments" and first in FLOATS:
         return combiners.moments(first)
     if name == "online_softmax" and first in FLOATS:

@@ -3,6 +3,7 @@
 from polyfuse.core.lowering import (  # noqa: F401
     activations,
     arithmetic,
+    attention,
     copies,
     factories,
     foreach,

@@ -65,7 +65,7 @@ LIBRARY_OPERATORS = _packets(aten, _PRODUCTS, _ATTENTION, _FFT, _LINEAR_ALGEBRA,
 )
 
 
-def _matrix(graph: Graph, x: Tensor) -> Buffer:
+def matrix(graph: Graph, x: Tensor) -> Buffer:
     """An operand of GEMM, which takes either order of rows and columns, and gaps between them."""
     if (layout := x.layout()) is not None:
         (rows, columns), (down, across) = x.shape[-2:], layout[0][-2:]
@@ -114,14 +114,14 @@ def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar
         return _product_in_loops(graph, left, right, *bias, **scales)
     if products.is_generated(graph, operands, *shape[-2:], a.shape[-1]):
         finish = _scaled(graph, *bias, **scales)
-        return products.matrix_product(graph, _matrix(graph, a), _matrix(graph, b), finish)
+        return products.matrix_product(graph, matrix(graph, a), matrix(graph, b), finish)
     if a.rank == 2 and all(x.shape == shape[1:] for x in bias):
         m, k, n = _aligned_extents(graph, a, b)
         a, b = _padded(graph, a, (m, k)), _padded(graph, b, (k, n))
         bias = [_padded(graph, x, (n,)) for x in bias]
     room = (*a.shape[:-1], b.shape[-1]) if a.rank == 2 else shape
     out = graph.empty(room, graph.result.dtype, row_major(room))
-    args = [*[graph.as_buffer(x) for x in bias], _matrix(graph, a), _matrix(graph, b)]
+    args = [*[graph.as_buffer(x) for x in bias], matrix(graph, a), matrix(graph, b)]
     graph.library(f"aten.{name}.out", args, scales, out=out)
     return Tensor.of(out) if room == shape else Tensor.of(out).reindex(shape, lambda at: at)
 

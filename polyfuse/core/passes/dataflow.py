@@ -68,8 +68,7 @@ class Usage:
                 if step.may_keep_operands:
                     self.held.update(roots)
             else:
-                for stage in (stage for nest in step.nests for stage in nest.stages):
-                    self.called.update(factor.buffer.root for factor in stage.factors or ())
+                self.called.update(x.buffer.root for nest in step.nests for x in nest.matrices)
         changes = sorted({p for b, at in self.writes.items() if b.role is Role.INPUT for p in at})
         for root in self.held:
             if root.role is Role.RESULT:  # It may be a view of an input, and change with it.

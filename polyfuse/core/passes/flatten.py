@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
+from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.combiners import Combiner
@@ -70,6 +71,9 @@ def flatten(kernel: Kernel, capabilities: Capabilities, specialise: bool) -> Fla
     }
     nests = []
     for nest in kernel.nests:
+        if any(stage.stages for stage in nest.stages):
+            if (dtype := nest.matrices[0].dtype) not in capabilities.attention:
+                raise TargetError(f"{kernel.name} is attention in {dtype}, which this target lacks")
         extents, places = _merged(nest.axes, nest.statements())
         builder = NestBuilder(extents)
         _Flattener(builder, places(builder.at), flat, capabilities).copy(nest.body)
@@ -140,7 +144,7 @@ class _Flattener(Copier):
         if old.extent == 0:
             super().stage(old)
             return
-        extents, places = _merged(old.axes, old.body)
+        extents, places = _merged(old.axes, old.statements())
         with self.builder.stage(extents) as at:
             self.symbols.update(places(at))
             self.copy(old.body)

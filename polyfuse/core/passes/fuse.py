@@ -12,6 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
+from polyfuse.core.ir.attention import as_attention
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Refusal, Step
@@ -138,7 +139,7 @@ def _fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel 
             if store.mode == "last" or any(b.root is store.buffer.root for b in other.buffers):
                 return f"a scatter into {store.buffer.root.name} must run on its own"
     nests = first.nests[0], second.nests[0]
-    if nests[0].is_product or nests[1].is_product:
+    if nests[0].matrices or nests[1].matrices:
         return _with_epilogue(first, second)
     reason = "their loops do not line up"
     for ours, theirs in links(first, second):
@@ -174,6 +175,8 @@ def _with_epilogue(first: Kernel, second: Kernel) -> Kernel | str:
         if not isinstance(ours, Store) or alignment is None or any(alignment.staged):
             continue
         nest = join(product, after, alignment)
+        if product.stages[0].stages and as_attention(nest) is None:
+            continue
         along = nest.axes[-1]
         stores = [access for access in nest.accesses if isinstance(access, Store)]
         if (

@@ -85,6 +85,8 @@ def _evaluations(program: Program) -> dict[Buffer, int]:
         for nest in kernel.nests:
             for loop in (nest, *nest.stages):
                 trips = nest.extent.hint * (1 if loop is nest else loop.extent.hint)
+                if loop.stages and loop is not nest:  # A row of attention shares its scores.
+                    trips //= max(nest.axes[-1].extent.hint, 1)
                 for load in (statement for statement in loop.body if isinstance(statement, Load)):
                     # A piece of a concatenation is masked off for the other pieces.
                     size = load.buffer.numel.hint
@@ -141,10 +143,11 @@ class _Inliner(Copier):
     ) -> None:
         super().__init__(builder, symbols, guard)
         self.inlined, self.expanded = inlined, expanded
+        self.matrices: set[Load] = set()
 
     def load(self, old: Load, index: tuple[Index, ...], mask: Value | None) -> Value:
         producer = self.inlined.get(old.buffer)
-        if producer is None:
+        if producer is None or old in self.matrices:
             return super().load(old, index, mask)
         mask = None if mask is None else self.builder.place(mask)
         if isinstance(mask, Const) and not mask.value:
@@ -164,7 +167,7 @@ class _Inliner(Copier):
         return value if mask is None else select(mask, value, const(0, old.dtype))
 
     def stage(self, old: Loop) -> None:
-        inlined = self.inlined
-        self.inlined, self.expanded = {} if old.factors else inlined, {}
+        self.expanded = {}
+        self.matrices.update(old.matrices)
         super().stage(old)
-        self.inlined, self.expanded = inlined, {}
+        self.expanded = {}

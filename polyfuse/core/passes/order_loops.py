@@ -51,7 +51,7 @@ def _ordered(
 ) -> Loop:
     if any(isinstance(access, Store) and access.mode == "last" for access in nest.accesses):
         return nest  # Which store is the last depends on the order.
-    if nest.is_product:
+    if nest.matrices:
         return nest
     for _ in range(_MOST_CUTS):
         if not (cuts := _cuts(nest, free)):

@@ -10,6 +10,7 @@ from polyfuse.core.ir.verifier import verify
 from polyfuse.core.options import Options
 from polyfuse.core.passes.batch_kernels import batch_kernels
 from polyfuse.core.passes.fuse import fuse
+from polyfuse.core.passes.fuse_attention import fuse_attention
 from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
@@ -18,6 +19,7 @@ from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
 from polyfuse.core.passes.remove_copies import remove_copies
 from polyfuse.core.passes.remove_dead import remove_dead
 from polyfuse.core.passes.reuse_in_place import reuse_in_place
+from polyfuse.core.passes.skip_masked_keys import skip_masked_keys
 from polyfuse.core.passes.split_interleaved import split_interleaved
 from polyfuse.core.passes.sum_across_rows import sum_across_rows
 from polyfuse.core.passes.unroll_pieces import unroll_pieces
@@ -27,7 +29,9 @@ Pass = Callable[[Program, Capabilities], Program]
 
 PIPELINE: tuple[Pass, ...] = (
     remove_dead,
+    fuse_attention,
     inline_producers,
+    skip_masked_keys,
     order_loops,
     split_interleaved,
     remove_copies,
@@ -50,6 +54,8 @@ def stages(
     """The program as lowered and then after each pass, with the name of what produced it."""
     yield "lowering", program
     for run in PIPELINE:
+        if options.checked and run is fuse_attention:
+            continue  # Its operands cannot be checked one element at a time.
         chosen = check_every_access if options.checked and run is prove_bounds else run
         program = chosen(program, capabilities)
         yield run.__name__, program

@@ -24,7 +24,7 @@ def split_interleaved(program: Program, capabilities: Capabilities) -> Program:
 
 def _is_interleaved(kernel: Kernel) -> bool:
     nest = kernel.nests[0]
-    if len(kernel.nests) != 1 or len(nest.stages) != 1 or kernel.checks or nest.is_product:
+    if len(kernel.nests) != 1 or len(nest.stages) != 1 or kernel.checks or nest.matrices:
         return False
     stage = nest.stages[0]
     if stage.kind != "reduce" or len(stage.axes) < 2 or stage.axes[-1].extent.hint >= SHORT_RUN:

@@ -72,7 +72,7 @@ def _joined(
     if len(columns) != 1:
         return None
     summed, rows = kernels[columns[0]], kernels[1 - columns[0]]
-    if not rows.nests[0].stages or rows.nests[0].is_product or runs_down_columns(rows.nests[0]):
+    if not rows.nests[0].stages or rows.nests[0].matrices or runs_down_columns(rows.nests[0]):
         return None
     if len({b.root for b in (*rows.buffers, *summed.buffers)}) > capabilities.max_buffers:
         return None
@@ -110,7 +110,7 @@ def _is_column_sum(kernel: Kernel, capabilities: Capabilities) -> bool:
     folds = [statement for statement in stage.body if isinstance(statement, Reduce)]
     early = nest.body[: nest.body.index(stage)]
     return (
-        not nest.is_product
+        not nest.matrices
         and all(fold.combiner.op == "add" and fold.combiner.dtypes[0].is_float for fold in folds)
         and not any(isinstance(statement, Store) for statement in (*early, *stage.body))
         and columns is not None

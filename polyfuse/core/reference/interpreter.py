@@ -14,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Axis, Indirect
 from polyfuse.core.ir.kernel import Check, Kernel, Loop, Reduce, Scan, Statement, Store, operands
 from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Value
@@ -24,6 +26,7 @@ from polyfuse.core.reference.boxes import Box, pieces
 
 POINTS_IN_A_BOX = 1 << 18
 ROWS_IN_A_PRODUCT = 1 << 20
+POINTS_IN_ATTENTION = 1 << 24
 
 
 @dataclass(frozen=True)
@@ -55,15 +58,16 @@ def run_kernel(
     with torch.autocast(device.type, enabled=False):
         for nest in kernel.nests:
             longest = max([math.prod(run.extents(stage)) for stage in nest.stages] + [1])
-            most = ROWS_IN_A_PRODUCT if _is_outer(nest) else max(POINTS_IN_A_BOX // longest, 1)
-            for rows in pieces(run.extents(nest), most):
+            for rows in pieces(run.extents(nest), _rows_in_a_box(nest, longest)):
                 _Frame(run, dict(zip(nest.axes, rows, strict=True))).execute(nest)
     return list(run.faults.values())
 
 
-def _is_outer(nest: Loop) -> bool:
-    """Whether the nest's only stage is a product, whose factors are far smaller than its box."""
-    return len(nest.stages) == 1 and nest.is_product
+def _rows_in_a_box(nest: Loop, longest: int) -> int:
+    """A product never holds all of its terms, and a row of attention shares its scores."""
+    if len(nest.stages) != 1 or not nest.matrices:
+        return max(POINTS_IN_A_BOX // longest, 1)
+    return ROWS_IN_A_PRODUCT if nest.stages[0].factors else max(POINTS_IN_ATTENTION // longest, 1)
 
 
 @dataclass
@@ -132,7 +136,9 @@ class _Frame:
         if isinstance(value, (Const, Argument)):
             number = value.value if isinstance(value, Const) else self.run.numbers[value.name]
             return constant(number, value.dtype, self.run.wide, self.run.device)
-        return self._widened(self.rows.values[value])
+        if self.rows is self:
+            raise KeyError(value)
+        return self._widened(self.rows._value(value))
 
     def _widened(self, of_rows: Tensor) -> Tensor:
         """A tensor over the rows, with a dimension added for each axis of this stage."""
@@ -187,22 +193,38 @@ class _Frame:
     def _multiply(self, stage: Loop) -> None:
         """Run a product's stage without holding all of its terms at once."""
         (fold,) = (statement for statement in stage.body if isinstance(statement, Reduce))
+        (term,) = fold.values
         for statement in stage.body:
-            if statement is not fold and statement is not fold.values[0]:
+            if statement is not fold and statement is not term:
                 self._execute(statement)
-        shape, rows = self.box.shape, self.rows.box.shape
-        every = list(range(len(shape)))
-        a, b = (self._widened(self._value(factor)) for factor in stage.factors or ())
-        a = a.expand(*a.shape[: len(rows)], *shape[len(rows) :])
-        total = torch.einsum(a, every, b, every, every[: len(rows)]).expand(rows)
-        self.rows.totals[fold] = [self.rows.totals[fold][0] + total[..., None]]
+        assert isinstance(term, Op)
+        total = self._contracted(*(self._value(factor) for factor in term.args))
+        self.rows.totals[fold] = [self.rows.totals[fold][0] + total]
+
+    def _contracted(self, a: Tensor, b: Tensor) -> Tensor:
+        """The sum of `a * b` over this stage, as a last dimension of 1."""
+        every, rank = list(range(len(self.box.shape))), len(self.rows.box.shape)
+        a, b = self._widened(a), self._widened(b)
+        a = a.expand(*a.shape[:rank], *self.box.shape[rank:])
+        return torch.einsum(a, every, b, every, every[:rank])[..., None]
+
+    def _attended(self, score: Tensor, count: Tensor, value: Tensor) -> folds.State:
+        score = self._widened(score)
+        top = score.amax(-1, keepdim=True)
+        weights = torch.where(score == -math.inf, 0, (score - top).exp())
+        return [top, self._contracted(weights, count), self._contracted(weights, value)]
 
     def _fold(self, fold: Reduce | Scan, args: list[Tensor]) -> None:
         combiner, totals, wide = fold.combiner, self.rows.totals, self.run.wide
-        state: folds.State = [
-            x.expand(self.box.shape).reshape(*self.rows.box.shape, -1) for x in args
-        ]
-        state = (folds.reduce if isinstance(fold, Reduce) else folds.scan)(combiner, state, wide)
+        shape, rows = self.box.shape, self.rows.box.shape
+        is_row = isinstance(fold, Reduce) and len(shape) == len(rows) + 1
+        if is_row and combiner is combiners.attend(DType.F32):
+            state = self._attended(*args)
+        else:
+            state = [x.expand(shape).reshape(*rows, -1) for x in args]
+            state = (folds.reduce if isinstance(fold, Reduce) else folds.scan)(
+                combiner, state, wide
+            )
         if fold in totals:
             state = folds.join(combiner, totals[fold], state, wide)
         totals[fold] = [x[..., -1:] for x in state]

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.parser import parse
@@ -42,6 +43,7 @@ class ReferenceTarget(Target):
             local_bytes=1 << 16,
             max_nests=16,
             sums_across_rows=True,
+            attention=frozenset({DType.F16, DType.BF16, DType.F32}),
         )
 
     def toolchain(self) -> str:

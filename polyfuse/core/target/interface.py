@@ -69,6 +69,8 @@ class Capabilities:
     # Matrix products and convolutions of these types come as kernels, with the pointwise work
     # that follows them, and not as library calls. See `Loop.factors`.
     products: frozenset[DType] = frozenset()
+    # Attention on operands of these types comes as one kernel. See `Attention`.
+    attention: frozenset[DType] = frozenset()
     # The library's large matrix products are faster when rows are a multiple of this many bytes.
     matrix_alignment: int = 1
     # The library's fused attention refuses a mask whose last stride is not 1.

@@ -43,10 +43,6 @@ class Product:
     def stage(self) -> Loop:
         return self.nest.stages[0]
 
-    @property
-    def multiplications(self) -> Index:
-        return self.nest.extent * self.stage.extent
-
 
 def as_product(nest: Loop) -> Product | None:
     """The nest as a product that the routine can take, if it is one."""
@@ -127,14 +123,8 @@ class ProductWriter:
             product(axis.extent for axis in axes)
             for axes in (p.batches, p.rows, p.columns, taps, [run])
         ]
-        with out.block(
-            "static void run(const Word* arguments, int rank, int size, Meeting* meeting) {", "}\n"
-        ):
-            out.line(self.unpacking)
-            numbers = ", ".join(map(scalar_index, [*extents, *p.steps]))
-            out.line(
-                f"multiply({{arguments, {numbers}, left, right, finish}}, {{rank, size, meeting}});"
-            )
+        fields = [*map(scalar_index, [*extents, *p.steps]), "left", "right", "finish"]
+        write_run(out, self.unpacking, "multiply", fields)
 
     def _begin(self) -> None:
         self.out.line(self.unpacking)
@@ -143,7 +133,7 @@ class ProductWriter:
     def _write_finish(self, lanes: Lanes) -> None:
         out, p = self.out, self.product
         *outer, inner = p.columns
-        statements = StatementWriter(out, lambda a: Place(parameter_name(a.buffer), a.address))
+        statements = plain_statements(out)
         (fold,) = (statement for statement in p.stage.body if isinstance(statement, Reduce))
         with out.block(
             "for (i64 row = rows.first; row < rows.last(); ++row, sums += stride) {", "}"
@@ -165,6 +155,18 @@ class ProductWriter:
                         if statement is not p.stage:
                             statements.write(statement, lanes)
                 out.line("column += count;")
+
+
+def write_run(out: SourceWriter, unpacking: str, routine: str, fields: Sequence[str]) -> None:
+    opening = "static void run(const Word* arguments, int rank, int size, Meeting* meeting) {"
+    with out.block(opening, "}\n"):
+        out.line(unpacking)
+        out.line(f"{routine}({{arguments, {', '.join(fields)}}}, {{rank, size, meeting}});")
+
+
+def plain_statements(out: SourceWriter) -> StatementWriter:
+    """A writer whose accesses go straight to their buffers."""
+    return StatementWriter(out, lambda touch: Place(parameter_name(touch.buffer), touch.address))
 
 
 def define_axes(out: SourceWriter, axes: Sequence[Axis], position: str) -> None:

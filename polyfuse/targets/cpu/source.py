@@ -6,8 +6,19 @@ import hashlib
 import re
 from collections.abc import Sequence
 
-from polyfuse.sdk import Argument, Buffer, Kernel, Loop, Size, Source, SourceWriter
+from polyfuse.sdk import (
+    Argument,
+    Attention,
+    Buffer,
+    Kernel,
+    Loop,
+    Size,
+    Source,
+    SourceWriter,
+    as_attention,
+)
 from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu.attention import AttentionWriter
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.folds import FoldTypes
 from polyfuse.targets.cpu.nests import NestWriter, row_cycles
@@ -20,10 +31,10 @@ _INDENT = "  "
 
 
 def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
-    if len(kernel.nests) == 1:
+    if len(kernel.nests) == 1 and kernel.nests[0].matrices:
         nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
-        if (product := as_product(nest)) is not None:
-            return _product_source(kernel, product, register_bytes)
+        if (form := as_attention(nest) or as_product(nest)) is not None:
+            return _routine_source(kernel, form, register_bytes)
     folds = FoldTypes()
     functions = SourceWriter(indent=_INDENT)
     plans = [_best_plan(nest, register_bytes, kernel.narrow) for nest in kernel.nests]
@@ -48,11 +59,15 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
     return _as_source(kernel, out.text())
 
 
-def _product_source(kernel: Kernel, product: Product, register_bytes: int) -> Source:
+def _routine_source(kernel: Kernel, form: Attention | Product, register_bytes: int) -> Source:
     out, unpacking = SourceWriter(indent=_INDENT), SourceWriter()
     _unpack(unpacking, kernel, _parameters(kernel))
-    ProductWriter(out, product, unpacking.text().rstrip()).write(register_bytes, kernel.narrow)
-    work = f"f64({scalar_index(product.multiplications)})"
+    if isinstance(form, Product):
+        ProductWriter(out, form, unpacking.text().rstrip()).write(register_bytes, kernel.narrow)
+    else:
+        machine = register_bytes, kernel.narrow
+        AttentionWriter(out, form, unpacking.text().rstrip(), machine).write()
+    work = f"f64({scalar_index(form.nest.extent * form.stage.extent)})"
     _write_threads(out, kernel, [f"{work} / {tuning.MULTIPLICATIONS_PER_CYCLE}"])
     return _as_source(kernel, out.text(), multiplies=True)
 

@@ -20,7 +20,7 @@ import torch
 from polyfuse.sdk import TargetError, Workshop
 
 INCLUDE = Path(__file__).parent / "include"
-PRODUCT = Path(__file__).parent / "routines" / "product.cpp"
+ROUTINES = Path(__file__).parent / "routines" / "routines.cpp"
 _RUNTIME = Path(__file__).parent / "runtime" / "runtime.cpp"
 _COMPILERS = ("g++", "clang++", "c++")
 _ADVICE = (
@@ -89,7 +89,7 @@ class Toolchain:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
         self._objects: dict[Path, bytes] = {}
-        self._locks = {_RUNTIME: threading.Lock(), PRODUCT: threading.Lock()}
+        self._locks = {_RUNTIME: threading.Lock(), ROUTINES: threading.Lock()}
 
     @cached_property
     def compiler(self) -> list[str]:
@@ -115,13 +115,13 @@ class Toolchain:
     def build(
         self, texts: Sequence[str], multiplies: bool, workshop: Workshop, plain: bool = False
     ) -> bytes:
-        """A shared library of these kernels, the runtime and, if they need it, the product."""
+        """A shared library of these kernels, the runtime and, if they need them, the routines."""
         flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}"]
         (workshop.folder / "kernels.cpp").write_text("\n".join(texts))
         workshop.run([*self.compiler, *flags, *["-O0"] * plain, "-c", "kernels.cpp"])
         objects = ["kernels.o", self._object(_RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
         if multiplies:
-            objects.append(self._object(PRODUCT, flags, workshop))
+            objects.append(self._object(ROUTINES, flags, workshop))
         workshop.run([*self.compiler, *_LINK_FLAGS, *objects, "-o", "kernels.so"])
         return (workshop.folder / "kernels.so").read_bytes()
 

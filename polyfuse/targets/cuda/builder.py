@@ -16,7 +16,6 @@ _OPTIONS = {
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,
     "sanitize_overflow": False,
-    "num_stages": 1,
     "debug": False,
 }
 
@@ -35,7 +34,7 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
     signature = dict(zip(function.arg_names, types, strict=True))
     aligned = list(enumerate(facts["alignments"]))
     variants = [aligned, aligned + facts["round_sizes"]] if facts["round_sizes"] else [aligned]
-    options = {**_OPTIONS, "num_warps": facts["warps"]}
+    options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": facts["stages"]}
     compiled = []
     with triton.knobs.cache.scope(), triton.knobs.compilation.scope():
         # Polyfuse has its own cache, and the file that line numbers would point to is temporary.

@@ -17,9 +17,11 @@ from polyfuse.sdk import (
     Size,
     Source,
     SourceWriter,
+    as_attention,
     as_index,
 )
 from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.attention import AttentionWriter
 from polyfuse.targets.cuda.folds import Joins
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.nests import NestWriter
@@ -65,6 +67,7 @@ def emit(launch: Launch, overlaps: bool) -> Source:
         grid = _write_nests(kernel, tilings, scope, joins, warps * WARP)
     facts = _signature(kernel, grid, launch.settings["vector"]) | {
         "warps": warps,
+        "stages": launch.settings.get("stages", 1),
         "overlaps": overlaps,
     }
     return Source(name, f"{_IMPORTS}\n{joins.out.text()}{out.text()}", facts=facts)
@@ -74,6 +77,9 @@ def _write_nests(
     kernel: Kernel, tilings: list[Tiling], scope: Scope, joins: Joins, threads: int
 ) -> Index:
     program = scope.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (not kernel.narrow))
+    if (attention := as_attention(kernel.nests[0])) is not None:
+        AttentionWriter(attention, tilings[0], scope, joins, threads).write(program)
+        return tilings[0].grid(kernel.nests[0])
     if len(tilings) == 1:
         NestWriter(kernel.nests[0], tilings[0], scope, joins, threads).write(program)
         return tilings[0].grid(kernel.nests[0])

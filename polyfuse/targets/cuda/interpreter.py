@@ -136,6 +136,18 @@ class _Intrinsics:
     round_to_bf16 = _elementwise(lambda x: _from_bf16(_to_bf16(x)))
 
     @staticmethod
+    def dot(a: Any, b: Any, total: Any) -> Any:
+        left, right = a.handle.data, b.handle.data
+        if b.dtype == tl.bfloat16:
+            left, right = (
+                _from_bf16(left if a.dtype == b.dtype else _to_bf16(left)),
+                _from_bf16(right),
+            )
+        else:
+            left, right = (x.astype(right.dtype).astype(np.float32) for x in (left, right))
+        return _tile(total.handle.data + left @ right, tl.float32)
+
+    @staticmethod
     def reduce(state: Any, axis: int, join: Callable[..., Any], keep_dims: bool) -> Any:
         tiles: Sequence[Any] = state if isinstance(state, tuple) else [state]
         while tiles[0].handle.data.shape[axis] > 1:

@@ -69,6 +69,12 @@ def rough_exp2(x):
 
 
 @triton.jit
+def dot(a, b, total):
+    """`total + a b` in f32, with `a` first rounded to the type of `b`."""
+    return tl.dot(a.to(b.dtype), b, total)
+
+
+@triton.jit
 def to_bf16(x):
     return x.to(tl.bfloat16)
 

@@ -90,3 +90,24 @@ def join_softmax(top, total, other_top, other_total):
 def pick(bits, chosen, axis: tl.constexpr, keep_dims: tl.constexpr):
     """The one integer along an axis that is chosen."""
     return gpu.reduce(tl.where(chosen, bits, bits ^ bits), axis, add, keep_dims=keep_dims)
+
+
+@triton.jit
+def larger(a, b):
+    return tl.maximum(a, b)
+
+
+@triton.jit
+def highest(column):
+    return gpu.reduce(gpu.reduce(column, 1, larger, keep_dims=False), 0, larger, keep_dims=False)
+
+
+@triton.jit
+def attend(top, total, mixed, scores, values):
+    """An online softmax's state after one more block. Weights are rounded to the values' type."""
+    higher = tl.maximum(top, gpu.reduce(scores, 1, larger, keep_dims=True))
+    shift = tl.where(higher == float("-inf"), 0.0, higher)
+    weights = gpu.rough_exp2((scores - shift) * 1.4426950408889634)
+    scale = gpu.rough_exp2((top - shift) * 1.4426950408889634)
+    total = total * scale + gpu.reduce(weights, 1, add, keep_dims=True)
+    return higher, total, gpu.dot(weights, values, mixed * scale)

@@ -15,6 +15,7 @@ from polyfuse.sdk import (
     OPERATIONS,
     Availability,
     Capabilities,
+    DType,
     Kernel,
     Launch,
     Launcher,
@@ -26,8 +27,9 @@ from polyfuse.sdk import (
     Target,
     TargetError,
     Workshop,
+    as_attention,
 )
-from polyfuse.targets.cuda import emitter, internals
+from polyfuse.targets.cuda import attention, emitter, internals
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.graphs import Recorder, Replayer
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
@@ -85,6 +87,7 @@ class CudaTarget(Target):
             max_nests=32,
             max_buffers=128,
             sums_across_rows=True,
+            attention=frozenset({DType.F16, DType.BF16}),
             dense_attention_masks=True,
             channels_last=True,
             matrix_alignment=VECTOR_BYTES,
@@ -107,6 +110,8 @@ class CudaTarget(Target):
         return f"triton {_triton_version()}, {machines}, {self._processors} SMs, {digest[:16]}"
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
+        if (found := as_attention(kernel.nests[0])) is not None:
+            return attention.schedules(kernel, found, self._processors)
         return Schedules(kernel, self._processors)
 
     def emit(self, launch: Launch) -> Source:

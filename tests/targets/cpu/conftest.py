@@ -138,7 +138,7 @@ class ArmBench(Bench):
             f"const pf::Entry* ENTRIES[] = {{{entries}}};",
         ]
         (folder / "kernels.cpp").write_text("\n".join(code))
-        files = [folder / "kernels.cpp", Path(__file__).parent / "driver.cpp", toolchain.PRODUCT]
+        files = [folder / "kernels.cpp", Path(__file__).parent / "driver.cpp", toolchain.ROUTINES]
         flags = [*toolchain.KERNEL_FLAGS, f"-I{toolchain.INCLUDE}", "-static", "-pthread"]
         subprocess.run([ARM_COMPILER, *flags, *files, "-o", folder / "driver"], check=True)
         return {

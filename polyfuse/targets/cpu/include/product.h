@@ -1,4 +1,4 @@
-// What a generated matrix product tells the routine that does its multiplying.
+// What generated products and attention tell the routines that do their multiplying.
 #pragma once
 #include "team.h"
 
@@ -22,7 +22,19 @@ struct Product {
   void (*finish)(const Word*, i64 batch, Range rows, Range columns, const f32* sums, i64 stride);
 };
 
-// Every thread of the team calls this. The order of each sum depends on the depth alone.
+// For each batch, softmax(score(q k^T)) v. Each operand has a step between rows, and along them.
+struct Attention {
+  const Word* arguments;
+  i64 batches, rows, keys, depth, width;
+  i64 q_row_step, q_step, k_row_step, k_step, v_row_step, v_step;
+  void (*operands)(const Word*, i64 batch, const f32** starts);
+  Range (*window)(const Word*, i64 batch, Range rows);  // the keys that matter; null for all
+  void (*score)(const Word*, i64 batch, Range rows, Range keys, f32* products, i64 stride);
+  void (*finish)(const Word*, i64 batch, Range rows, const f32* tops, const f32* totals, const f32* sums, i64 stride);
+};
+
+// Every thread of the team calls these. The order of each sum does not depend on their number.
 void multiply(const Product&, Team);
+void attend(const Attention&, Team);
 
 }  // namespace pf

@@ -1,0 +1,160 @@
+"""Attention in Triton: a program takes a block of queries past the keys, with an online softmax."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import asdict
+
+from polyfuse.sdk import (
+    Attention,
+    Axis,
+    Const,
+    Kernel,
+    Launch,
+    Load,
+    Schedule,
+    access,
+    ceil_divide,
+    product,
+)
+from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.folds import Joins
+from polyfuse.targets.cuda.geometry import Tiling
+from polyfuse.targets.cuda.memory import Lanes
+from polyfuse.targets.cuda.nests import NestWriter
+from polyfuse.targets.cuda.scope import Scope, Tile, conjunction
+from polyfuse.targets.cuda.tilings import power_above
+
+_SMALLEST_BLOCK = 16  # of any side of `tl.dot`
+# Queries, keys, warps, and blocks of keys in flight. The first that fits is the default.
+_SHAPES = ((128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 4, 3), (128, 128, 8, 2), (64, 32, 4, 2))
+_PLAINEST = (16, 16, 2, 1)
+_SHARED_BYTES = 96 << 10  # what every supported GPU has
+_NOTHING = 'float("-inf")'
+
+
+def _whole(axis: Axis) -> int:
+    return max(power_above(axis.extent.interval[1]), _SMALLEST_BLOCK)
+
+
+def schedules(kernel: Kernel, attention: Attention, processors: int) -> list[Schedule]:
+    depth, width = _whole(attention.depth), _whole(attention.column)
+    queries = 1 if attention.query is None else attention.query.extent.hint
+    batches = product(axis.extent for axis in attention.batches).hint
+
+    def fits(rows: int, keys: int, warps: int, stages: int) -> bool:
+        held = (rows * depth + stages * keys * (depth + width)) * attention.q.dtype.itemsize
+        busy = rows <= 64 or (queries >= rows and batches * queries >= rows * processors)
+        return held <= _SHARED_BYTES and busy
+
+    found: list[Schedule] = []
+    for rows, keys, warps, stages in [*(shape for shape in _SHAPES if fits(*shape)), _PLAINEST]:
+        blocks = {attention.query: rows, attention.column: width}
+        tiling = Tiling([blocks.get(axis, 1) for axis in attention.nest.axes], [[keys, rows]])
+        settings = {"warps": warps, "vector": 8, "stages": stages, "nests": [asdict(tiling)]}
+        found.append([Launch(kernel, settings)])
+    return found
+
+
+class AttentionWriter(NestWriter):
+    """Tiles have queries down their first dimension, and keys or columns along their second."""
+
+    def __init__(
+        self, attention: Attention, tiling: Tiling, scope: Scope, joins: Joins, threads: int
+    ) -> None:
+        super().__init__(attention.nest, tiling, scope, joins, threads)
+        self._attention, self._contiguous = attention, None
+        self._keys, self._rows = tiling.stages[0]
+
+    def write(self, program: Tile) -> None:
+        a, scope = self._attention, self._scope
+        rows = self._enter_rows(program)
+        columns = self._block(a.column, _whole(a.column), 1)
+        lanes = Lanes((self._rows, _whole(a.column)), (*rows, *columns))
+        start = a.nest.body.index(a.stage)
+        self._write_body(a.nest.body[:start], lanes)
+        depth = _whole(a.depth)
+        q = self._operand(a.q, (self._rows, depth), [*rows, *self._block(a.depth, depth, 1)])
+        top = scope.assign(
+            "top", f"tl.full([{self._rows}, 1], {_NOTHING}, tl.float32)", (self._rows, 1)
+        )
+        total = scope.assign("total", f"tl.full([{self._rows}, 1], 0, tl.float32)", top.shape)
+        mixed = scope.assign("mixed", f"tl.full({list(lanes.shape)}, 0, tl.float32)", lanes.shape)
+        first = scope.names.fresh("first")
+        with self._memory.block(f"for {first} in range({self._window(rows)}, {self._keys}):"):
+            # Loaded as the rows that they are in memory, and then turned.
+            down = self._block(a.key, self._keys, 0, first)
+            k = self._operand(a.k, (self._keys, depth), [*down, *self._block(a.depth, depth, 1)])
+            v = self._operand(a.v, (self._keys, lanes.shape[1]), [*down, *columns])
+            shape = self._rows, self._keys
+            zeros = f"tl.full({list(shape)}, 0, tl.float32)"
+            text = f"gpu.dot({q}, tl.trans({k}), {zeros})"
+            scope.known[a.product.results[0]] = scope.assign("product", text, shape)
+            along = self._block(a.key, self._keys, 1, first)
+            self._forget_expressions()
+            self._write_body(a.scoring, Lanes(shape, (*rows, *along)))
+            score = self._operations.tile(a.fold.values[0]).spread(shape).text
+            if along:
+                score = f"tl.where({along[0]}, {score}, {_NOTHING})"
+            state = f"{top}, {total}, {mixed}"
+            scope.out.line(f"{state} = lib.attend({state}, {score}, {v})")
+        # The running maximum passes over a NaN, which the total keeps.
+        text = f'tl.where(({total} != {total}) & ({top} != float("inf")), {total}, {top})'
+        results = scope.assign("top", text, top.shape), total, mixed
+        scope.known.update(zip(a.fold.results, results, strict=True))
+        self._write_body(a.nest.body[start + 1 :], lanes)
+
+    def _forget_expressions(self) -> None:
+        self._scope.known = {k: v for k, v in self._scope.known.items() if not isinstance(k, str)}
+
+    def _enter_rows(self, program: Tile) -> list[Tile]:
+        """Define the batch and the queries. Late queries go first: they see the most keys."""
+        a, scope = self._attention, self._scope
+        counts = [axis.extent for axis in a.batches]
+        counts += [] if a.query is None else [ceil_divide(a.query.extent, self._rows)]
+        number = Axis("tile", product(counts))
+        scope.known[number] = program
+        at = [number.index // product(counts[n + 1 :]) % count for n, count in enumerate(counts)]
+        for axis, position in zip(a.batches, at, strict=False):
+            scope.known[axis] = scope.assign(axis.name, scope.typed(position))
+        if a.query is None:
+            return [
+                scope.assign("only", f"tl.arange(0, {self._rows})[:, None] < 1", (self._rows, 1))
+            ]
+        first = scope.typed((counts[-1] - 1 - at[-1]) * self._rows)
+        return self._block(a.query, self._rows, 0, first.text)
+
+    def _block(self, axis: Axis, block: int, dimension: int, first: str = "") -> list[Tile]:
+        """Define an axis as a block along one dimension, and give its mask if it needs one."""
+        scope, shape = self._scope, (block, 1) if dimension == 0 else (1, block)
+        steps = f"tl.arange(0, {block}).to({scalars.type_name(scope.index_type)})"
+        steps += "[:, None]" if dimension == 0 else "[None, :]"
+        scope.known[axis] = scope.assign(axis.name, f"{first} + {steps}" if first else steps, shape)
+        if access.divisor(axis.extent) % block == 0 and (first or axis.extent == block):
+            return []
+        inside = f"{scope.known[axis]} < {scope.index(axis.extent)}"
+        return [scope.assign(f"{axis.name}_inside", inside, shape)]
+
+    def _operand(self, load: Load, shape: tuple[int, int], masks: Sequence[Tile]) -> Tile:
+        scope, offset = self._scope, self._scope.typed(load.address)
+        arguments = (
+            Tile(f"({scope.known[load.buffer]} + {offset})", offset.shape).spread(shape).text
+        )
+        if masks:
+            arguments += f", {conjunction(masks)}, {scalars.constant(Const(0, load.dtype))}"
+        return scope.assign(f"{scope.known[load.buffer]}_at", f"tl.load({arguments})", shape)
+
+    def _window(self, rows: Sequence[Tile]) -> str:
+        """The bounds of the loop over keys."""
+        scope, keys = self._scope, self._scope.typed(self._attention.key.extent)
+        if (window := self._attention.window) is None:
+            return f"0, {keys}"
+        first, last = (scope.value(end).spread((self._rows, 1)).text for end in window)
+        if rows:
+            first, last = (
+                f"tl.where({rows[0]}, {first}, 2147483647)",
+                f"tl.where({rows[0]}, {last}, -1)",
+            )
+        low = scope.assign("low", f"-lib.highest(-tl.maximum({first}, 0))")
+        high = scope.assign("high", f"tl.minimum(lib.highest({last}), {keys} - 1) + 1")
+        return f"{low} // {self._keys} * {self._keys}, {high}"

@@ -1,0 +1,154 @@
+"""Attention, however it is written, on each target that makes one kernel of it."""
+
+import importlib.util
+
+import pytest
+import torch
+import torch.nn.functional as F
+from support import check, compiled, kernels_of
+
+from polyfuse.core.ir.attention import as_attention
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.ir.printer import to_text
+from polyfuse.targets.cpu.toolchain import PORTABLE, native_isa
+
+INF = float("inf")
+OWN_CPU = pytest.mark.skipif(native_isa() is PORTABLE, reason="the library multiplies here")
+TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
+GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
+PLACES = [
+    pytest.param(("cpu", "cpu", torch.float32), id="cpu", marks=OWN_CPU),
+    pytest.param(("reference", "cpu", torch.float32), id="reference"),
+    pytest.param(("cuda", "cpu", torch.bfloat16), id="triton", marks=[TRITON, pytest.mark.slow]),
+    pytest.param(("cuda", "cuda", torch.bfloat16), id="gpu-bf16", marks=GPU),
+    pytest.param(("cuda", "cuda", torch.float16), id="gpu-f16", marks=GPU),
+]
+
+
+@pytest.fixture(params=PLACES)
+def place(request):
+    return request.param
+
+
+def operands(place, queries, keys, depth, width=None, heads=2):
+    shapes = (queries, depth), (keys, depth), (keys, width or depth)
+    return [(torch.randn(1, heads, *shape) / 2).to(*place[1:]) for shape in shapes]
+
+
+def attentions(program):
+    found = (as_attention(kernel.nests[0]) for kernel in kernels_of(program))
+    return [attention for attention in found if attention is not None]
+
+
+def later(q, k):
+    rows, keys = (torch.arange(x.shape[-2], device=x.device) for x in (q, k))
+    return rows[:, None] < keys
+
+
+def capped_causal(q, k, v):
+    scores = 3 * torch.tanh(q @ k.mT / 5)
+    return scores.masked_fill(later(q, k), -INF).softmax(-1) @ v
+
+
+def test_any_score_with_a_mask_is_one_kernel_that_skips_keys(place):
+    (program,) = check(capped_causal, *operands(place, 211, 301, 24, 40), target=place[0])
+    (attention,) = attentions(program)
+    assert attention.window is not None
+    assert max(b.numel.hint for k in kernels_of(program) for b in k.buffers) < 2 * 211 * 301
+    text = to_text(program.program)
+    assert to_text(parse(text)) == text
+
+
+def test_a_bias_in_memory_and_heads_merged_afterwards(place):
+    def biased(q, k, v, bias):
+        weights = F.softmax((q @ k.mT * 0.25 + bias).float(), -1).to(v.dtype)
+        return (weights @ v).transpose(1, 2).flatten(2)
+
+    bias = torch.randn(3, 77, 67).to(*place[1:])
+    (program,) = check(biased, *operands(place, 77, 67, 32, heads=3), bias, target=place[0])
+    assert len(attentions(program)) == len(kernels_of(program)) == 1
+
+
+@pytest.mark.parametrize("safe", [False, True])
+def test_rows_that_see_nothing_and_nans_behind_the_mask_give_what_eager_gives(place, safe):
+    def masked(q, k, v, mask):
+        scores = q @ k.mT + mask
+        return (torch.ops.aten._safe_softmax(scores, -1) if safe else scores.softmax(-1)) @ v
+
+    q, k, v = operands(place, 150, 270, 16, heads=3)
+    mask = torch.zeros_like(q[0, 0] @ k[0, 0].T).masked_fill(later(q, k), -INF)
+    mask[5] = mask[120:] = mask[100:, :70] = -INF
+    v[0, 1, -1, 3] = k[0, 2, -1, 0] = torch.nan
+    (program,) = check(masked, q, k, v, mask, target=place[0])
+    assert len(attentions(program)) == 1
+
+
+def test_lengths_may_change(place):
+    fast, programs = compiled(capped_causal, place[0], dynamic=None)
+    for queries, keys in [(200, 260), (131, 257), (9, 17), (2, 3), (260, 130)]:
+        inputs = operands(place, queries, keys, 64)
+        limit = 2e-5 if place[2] is torch.float32 else 2e-2
+        torch.testing.assert_close(fast(*inputs), capped_causal(*inputs), rtol=limit, atol=limit)
+    assert [len(attentions(program)) for program in programs] == [1, 1]
+
+
+def test_what_is_not_attention_is_left_alone():
+    def programs(q, k, v):
+        kept = (q @ k.mT).softmax(-1)
+        down_columns = (q @ k.mT * 2).softmax(-2) @ v
+        scores = q @ k.mT * 3
+        other_total = (scores - scores.amax(-1, True)).exp() / scores.exp().sum(-1, True) @ v
+        return kept, kept @ v, down_columns, other_total
+
+    (program,) = check(programs, *operands(PLACES[1].values[0], 20, 20, 8))
+    assert not attentions(program)
+
+
+def test_a_softmax_that_is_written_out():
+    def by_hand(q, k, v):
+        scores = q @ k.mT
+        powers = (scores - scores.amax(-1, keepdim=True)).exp()
+        return powers / powers.sum(-1, keepdim=True) @ v
+
+    (program,) = check(by_hand, *operands(PLACES[1].values[0], 20, 30, 8))
+    assert len(attentions(program)) == 1
+
+
+@OWN_CPU
+def test_scaled_dot_product_attention_on_the_cpu():
+    def forms(q, k, v, keep):
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        grouped = F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True)
+        masked = F.scaled_dot_product_attention(q[:, :2], k, v, keep, scale=0.3)
+        return grouped, masked
+
+    keep = torch.rand(3, 1, 530, 541) > 0.3
+    keep[0, :, :, 300:] = keep[1, :, 7] = False
+    inputs = torch.randn(3, 530, 4, 72), torch.randn(3, 541, 2, 72), torch.randn(3, 541, 2, 72)
+    fast, programs = compiled(forms, "cpu", dynamic=None)
+    for start in (0, 100, 521):
+        given = [*(x[:, start:] for x in inputs), keep[..., start:, start:]]
+        torch.testing.assert_close(fast(*given), forms(*given), rtol=2e-5, atol=2e-5)
+    assert {len(attentions(program)) for program in programs} == {2}
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_takes_the_same_route(place):
+    from torch.nn.attention.flex_attention import create_block_mask, flex_attention
+
+    def near(batch, head, query, key):
+        return (key <= query) & (query - key < 70)
+
+    q, k, v = operands(place, 200, 200, 16, heads=4)
+    q, slopes = q.transpose(1, 2).contiguous().transpose(1, 2), torch.rand(4, device=place[1]) / 9
+    mask = create_block_mask(near, None, None, 200, 200, device=place[1])
+
+    def sloped(q, k, v):
+        def score(s, batch, head, query, key):
+            return s + slopes[head] * (key - query)
+
+        return flex_attention(q, k, v, score, mask, enable_gqa=True)
+
+    (program,) = check(sloped, q, k[:, :2], v[:, :2], target=place[0])
+    (attention,) = attentions(program)
+    assert attention.window is not None
