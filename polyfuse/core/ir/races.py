@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import itertools
 from collections.abc import Collection, Sequence
 
@@ -40,11 +41,17 @@ def find_race(kernel: Kernel) -> str | None:
 
 def nest_race(nest: Loop) -> str | None:
     written = dict.fromkeys(a.buffer.root for a in nest.accesses if isinstance(a, Store))
-    for root in written:
-        if root.role is not Role.LOCAL and not _owned(nest, root, ()):
+    uses: dict[Buffer, dict[Loop, list[Access]]] = {root: {} for root in written}
+    for loop in (nest, *nest.stages):
+        for access in loop.accesses:
+            if (root := access.buffer.root) in uses:
+                uses[root].setdefault(loop, []).append(access)
+    for root, loops in uses.items():
+        everywhere = loops.pop(nest)
+        if root.role is not Role.LOCAL and not _owned(nest, everywhere, ()):
             return f"two rows may touch the same element of {root.name}"
-        for stage in nest.stages:
-            if not _owned(stage, root, nest.axes):
+        for stage, accesses in loops.items():
+            if not _owned(stage, accesses, nest.axes):
                 return f"two iterations of a stage may touch the same element of {root.name}"
     return None
 
@@ -63,11 +70,10 @@ def _apart(a: Access, b: Access) -> bool:
     )
 
 
-def _owned(loop: Loop, root: Buffer, fixed: Collection[Axis]) -> bool:
-    """Whether conflicting accesses to `root` meet only within one iteration of `loop`."""
+def _owned(loop: Loop, uses: Sequence[Access], fixed: tuple[Axis, ...]) -> bool:
+    """Whether conflicting `uses` of one root meet only within one iteration of `loop`."""
     if not loop.axes:
         return True
-    uses = (a for a in loop.accesses if a.buffer.root is root)
     distinct = {(a.address, getattr(a, "mode", None), a.buffer.dtype): a for a in uses}.values()
     for a, b in itertools.combinations_with_replacement(distinct, 2):
         if not _conflict(a, b) or (a is not b and _apart(a, b)):
@@ -89,13 +95,14 @@ def _owned(loop: Loop, root: Buffer, fixed: Collection[Axis]) -> bool:
     return True
 
 
-def _told_by(index: Index, loop: Loop, fixed: Collection[Axis]) -> list[Axis]:
+def _told_by(index: Index, loop: Loop, fixed: tuple[Axis, ...]) -> list[Axis]:
     """The loop's axes whose values follow from that of `index` alone."""
     axes = [axis for axis in loop.axes if axis in index.symbols]
-    return axes if _same_iteration(index, index, axes, fixed) else []
+    return axes if _same_iteration(index, index, tuple(axes), fixed) else []
 
 
-def _same_iteration(a: Index, b: Index, axes: Sequence[Axis], fixed: Collection[Axis]) -> bool:
+@functools.lru_cache(1024)  # Fusion asks again about all of a kernel each time that it grows.
+def _same_iteration(a: Index, b: Index, axes: tuple[Axis, ...], fixed: tuple[Axis, ...]) -> bool:
     """Whether `a == b` implies the same values of `axes`, given the same values of `fixed`.
 
     From the largest stride down: a step along an axis is more than all smaller terms can make up,
