@@ -13,6 +13,7 @@ from polyfuse.api import devices
 from polyfuse.api.compiling import uncompiled
 from polyfuse.api.settings import Settings
 from polyfuse.core.export import saving
+from polyfuse.core.runtime import progress
 
 
 def export(
@@ -45,4 +46,5 @@ def export(
     if settings.device is not None and isinstance(model, torch.nn.Module):
         model.to(settings.device)
     devices.check_arguments(getattr(model, "forward", model), settings.device, args, kwargs)
-    saving.save(model, args, kwargs, path, dynamic, settings.device, settings.options)
+    with progress.doing("exporting"):
+        saving.save(model, args, kwargs, path, dynamic, settings.device, settings.options)

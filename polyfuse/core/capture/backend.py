@@ -25,7 +25,7 @@ from polyfuse.core.capture.translate import Translator
 from polyfuse.core.capture.warm import frames, graphs, setting
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import registry
+from polyfuse.core.runtime import progress, registry
 from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities, Runner
@@ -65,7 +65,8 @@ class Backend:
                 device = main_device(module, self.device)
                 slot = graphs.Slot(module, example_inputs, self.options, device)
                 found = slot.take()
-        function, mutated = found or self._split_and_compile(module, example_inputs, slot)
+        with progress.doing("decomposing operators"):
+            function, mutated = found or self._split_and_compile(module, example_inputs, slot)
         guard_overlap(module, example_inputs, mutated)
         frames.note(slot.ticket if slot else None)
         return function
@@ -84,7 +85,10 @@ class Backend:
 
         def compile_as(kind: str) -> Callable[[GraphModule, Sequence[Any]], Runner]:
             def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Runner:
-                program, warned = self._compile(graph, kind, () if kind == "backward" else names)
+                with progress.doing(f"lowering the {kind} graph"):
+                    program, warned = self._compile(
+                        graph, kind, () if kind == "backward" else names
+                    )
                 run = entry.boxed(program)
                 if slot is not None:
                     slot.add(program, run, is_ordinary=not warned)

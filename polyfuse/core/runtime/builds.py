@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import math
 import os
-import sys
 import tempfile
-import time
 from collections.abc import Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
@@ -14,13 +12,13 @@ from typing import TypeVar
 
 from polyfuse.core.errors import BuildError, TargetError
 from polyfuse.core.options import Options
+from polyfuse.core.runtime import progress
 from polyfuse.core.runtime.cache import Cache, key_of
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.runtime.workshop import CompilerDied, Workshop
 from polyfuse.core.target.interface import SDK_VERSION, Launcher, Source, Target
 
 _MOST_JOBS = 16
-_QUIET_SECONDS = 3.0
 
 _T = TypeVar("_T")
 Batch = Mapping[str, Source]  # by cache key
@@ -128,21 +126,19 @@ class _Builder:
 
     def build(self, sources: Batch) -> Outcomes:
         outcomes: Outcomes = {}
-        progress = _Progress(len(sources))
         pool = ThreadPoolExecutor(self._jobs, "polyfuse-build")
         try:
             for batch in balanced_batches(sources, self._jobs, self._target.batch_size):
                 self._start(pool, batch)
-            while self._pending:
-                for future in wait(self._pending, 0.5, FIRST_COMPLETED).done:
-                    outcomes |= self._finish(pool, future)
-                progress.show(len(outcomes))
+            with progress.doing(lambda: f"built {len(outcomes)} of {len(sources)} kernels"):
+                while self._pending:
+                    for future in wait(self._pending, 0.5, FIRST_COMPLETED).done:
+                        outcomes |= self._finish(pool, future)
         finally:
             pool.shutdown(wait=False, cancel_futures=True)
             for _, workshop in self._pending.values():
                 workshop.abort()
             pool.shutdown()
-            progress.erase()
         return outcomes
 
     def _start(self, pool: ThreadPoolExecutor, batch: Batch) -> None:
@@ -176,25 +172,6 @@ class _Builder:
         for key, artifact in zip(batch, artifacts, strict=True):
             self._cache.put(key, {"artifact": names[artifact]})
         return dict(zip(batch, artifacts, strict=True))
-
-
-class _Progress:
-    """A line on a terminal during a long build, and nothing anywhere else."""
-
-    def __init__(self, total: int) -> None:
-        self._total = total
-        self._start = time.monotonic()
-        self._shown = False
-
-    def show(self, done: int) -> None:
-        if time.monotonic() - self._start > _QUIET_SECONDS and sys.stderr and sys.stderr.isatty():
-            self._shown = True
-            line = f"\rpolyfuse: built {done} of {self._total} kernels"
-            print(line, end="", file=sys.stderr, flush=True)
-
-    def erase(self) -> None:
-        if self._shown:
-            print("\r\x1b[K", end="", file=sys.stderr, flush=True)
 
 
 def _load(

@@ -13,7 +13,7 @@ from polyfuse.core.ir.program import Call, CallKind, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
-from polyfuse.core.runtime import bundle, checked
+from polyfuse.core.runtime import bundle, checked, progress
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.kernels import Build, KernelStep, build_program, schedule_launcher
 from polyfuse.core.runtime.linking import Linker
@@ -30,11 +30,13 @@ def compile_program(
 ) -> CompiledProgram:
     _refuse_fallbacks(program, options)
     try:
-        optimised = optimise(program, selected.target.capabilities(), options)
+        with progress.doing(f"optimising {len(program.steps)} steps"):
+            optimised = optimise(program, selected.target.capabilities(), options)
     except InvalidIR as error:
         kept = bundle.Bundle(program, (), str(error), bundle.circumstances(selected, options))
         raise InvalidIR(f"{error}\n{kept.keep(options)}") from None
-    return CompiledProgram(program, optimised, selected, options, use or Use())
+    with progress.doing("tuning kernels" if options.tunes else "writing kernels"):
+        return CompiledProgram(program, optimised, selected, options, use or Use())
 
 
 class CompiledProgram:

@@ -34,6 +34,7 @@ from torch.utils._ordered_set import OrderedSet
 from polyfuse.core.capture.warm import checks, graphs, setting
 from polyfuse.core.capture.warm.portraits import Portraits, Unportable, is_stock, literal, names_in
 from polyfuse.core.options import Options
+from polyfuse.core.runtime import progress
 from polyfuse.core.runtime.cache import Cache, key_of
 
 _MOST_VERSIONS = 16
@@ -81,7 +82,8 @@ class Shortcut:
                 return found
         token = _notes.set(notes := _Notes())
         try:
-            result = convert()
+            with progress.doing(f"tracing {frame.f_code.co_name}"):
+                result = convert()
         finally:
             _notes.reset(token)
         if place is not None and notes.ticket is not None and result.guarded_code is not None:
