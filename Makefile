@@ -16,7 +16,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CASES := tests/cases/replay.py tests/cases/open_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
-.PHONY: demo setup test test-slow test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
+.PHONY: demo setup test test-slow conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -28,6 +28,12 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
+
+# `make -j2 -O conform` runs two targets at a time.
+conform: conform-cuda conform-xpu conform-cpu conform-example
+
+conform-%: setup
+	OMP_WAIT_POLICY=passive $(BIN)/python -m polyfuse conform --target $* --quick $(ARGS)
 
 test-five-failures: setup
 	$(PYTEST) tests/diagnosis/check_five_failures.py $(ARGS)

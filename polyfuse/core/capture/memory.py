@@ -139,10 +139,11 @@ class AliasKeeper:
 
     def _is_adrift(self, node: Node) -> bool:
         """Whether the node is a view at a place that only the data decides."""
-        owner = nodes.storage_owner(node)
-        if owner is node:
+        value = example(node)
+        if not nodes.is_plain_tensor(value) or isinstance(value.storage_offset(), int):
             return False
-        return self._distance(node, owner) is None
+        owner = nodes.storage_owner(node)
+        return owner is not node and self._distance(node, owner) is None
 
     def _distance(self, node: Node, owner: Node) -> Index | None:
         """How many bytes past its owner a view starts."""
