@@ -7,7 +7,6 @@ code, the IR is edited on its way to the target's own emitter.
 import ctypes
 import functools
 import itertools
-import re
 from dataclasses import replace
 
 from polyfuse.core.ir.parser import parse
@@ -78,7 +77,7 @@ class Miscompiling(Planted):
     words = ("aten.reflection_pad2d_backward", "f16")
 
     def edit(self, text):
-        return re.sub(r"= (\w+) - 7 >= 0", r"= \1 - 8 >= 0", text, count=1)
+        return text.replace(" - 7 >= 0", " - 8 >= 0", 1)
 
 
 class Overreading(Planted):
@@ -120,7 +119,7 @@ class Overreading(Planted):
 class Unbuildable(Planted):
     """The vendor's compiler crashes on `isnan(x).any()`, however it is scheduled."""
 
-    words = ("aten.isnan", "aten.any")
+    words = ("aten.isnan", "reduce or")
 
     def build(self, sources, workshop):
         if any("victim" in source.facts for source in sources):

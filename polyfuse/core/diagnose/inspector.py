@@ -88,6 +88,7 @@ class Inspector:
         for subprogram in compiled.subprograms.values():
             self._note_unchecked(subprogram)
         self._unlaunched |= {(compiled, s.kernel.name) for s in compiled.kernels if s.kernel.nests}
+        self._result.notes += compiled.notes
         for step in compiled.program.steps:
             if isinstance(step, Call) and step.kind is CallKind.FALLBACK:
                 self._result.notes.append(f"{step.op} runs in eager PyTorch: {step.reason}")

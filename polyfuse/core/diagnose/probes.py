@@ -20,13 +20,14 @@ from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.scalar import Argument, Load, Op, Value, const
 from polyfuse.core.runtime.cases import Case, Tensors
 
+Nesting = tuple[Loop, ...]
+
 _MOST_SHOWN = 1 << 28
 
 
 def values(case: Case, value: Value, run: Callable[[Case], Tensors]) -> Tensor:
     """What `value` is in each iteration of the loops around it, when `run` runs the kernel."""
-    nest, loop, _ = _definition(case.kernel, value)
-    axes = nest.axes if loop is nest else (*nest.axes, *loop.axes)
+    axes = [axis for loop in _definition(case.kernel, value)[0] for axis in loop.axes]
     extents = [axis.extent for axis in axes]
     probe = Buffer.dense("polyfuse_probe", value.dtype, [product(extents)])
     address = dot([axis.index for axis in axes], row_major(extents))
@@ -71,7 +72,7 @@ def source_of_nan(case: Case) -> Statement | None:
     """The statement in which a NaN that the kernel stores first appears, if it stores one."""
     defined = {x for statement in case.kernel.statements() for x in _results(statement)}
     local_stores = {s.buffer: s for s in case.kernel.accesses if isinstance(s, Store)}
-    products = [stage for nest in case.kernel.nests for stage in nest.stages if stage.factors]
+    products = [around[-1] for around in nestings(case.kernel) if around[-1].factors]
     factors = {s: x.factors or () for x in products for s in x.body if isinstance(s, Reduce)}
 
     def holds_nan(buffer: Buffer) -> bool:
@@ -87,7 +88,7 @@ def source_of_nan(case: Case) -> Statement | None:
         for value in operands(statement):
             if value in defined and value.dtype.is_float:
                 if _ever(case, value, lambda x: x.ne(x)):
-                    return _definition(case.kernel, value)[2]
+                    return _definition(case.kernel, value)[1]
         return None
 
     for store in case.kernel.accesses:
@@ -130,10 +131,23 @@ def _operations(result: Value, start: Value) -> list[Statement]:
 
 def _extended(kernel: Kernel, value: Value, statements: list[Statement]) -> Kernel:
     """The nest that defines a value, with statements added where the value is known."""
-    nest, loop, _ = _definition(kernel, value)
+    around, _ = _definition(kernel, value)
+    nest, loop = around[0], around[-1]
     longer = Loop(loop.axes, (*loop.body, *statements))
     changed = longer if loop is nest else edited(nest, lambda s: [longer if s is loop else s])
     return replace(kernel, nests=(changed,))
+
+
+def nestings(kernel: Kernel) -> Iterator[Nesting]:
+    """Each loop of a kernel, after those around it."""
+
+    def within(around: Nesting) -> Iterator[Nesting]:
+        yield around
+        for stage in around[-1].stages:
+            yield from within((*around, stage))
+
+    for nest in kernel.nests:
+        yield from within((nest,))
 
 
 def edited(loop: Loop, change: Callable[[Statement], list[Statement]]) -> Loop:
@@ -159,12 +173,11 @@ def _results(statement: Statement) -> tuple[Value, ...]:
     return (statement,) if isinstance(statement, Value) else ()
 
 
-def _definition(kernel: Kernel, value: Value) -> tuple[Loop, Loop, Statement]:
-    """The nest, the innermost loop in which the value exists, and the statement that makes it."""
+def _definition(kernel: Kernel, value: Value) -> tuple[Nesting, Statement]:
+    """The loops in which the value exists, and the statement that makes it."""
     return next(
-        (nest, nest if isinstance(statement, Reduce) else loop, statement)
-        for nest in kernel.nests
-        for loop in (nest, *nest.stages)
-        for statement in loop.body
+        (around[:-1] if isinstance(statement, Reduce) else around, statement)
+        for around in nestings(kernel)
+        for statement in around[-1].body
         if any(result is value for result in _results(statement))
     )

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+import math
+from collections.abc import Callable, Sequence
 
 import torch
 
+from polyfuse.core.diagnose.probes import Nesting, nestings
 from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.index import Axis, Indirect
+from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Store
 from polyfuse.core.ir.scalar import Load
 from polyfuse.core.runtime.cases import Case
@@ -35,17 +37,10 @@ def traffic(case: Case) -> int:
     """The bytes that a launch must move, if it reads and writes each element at most once."""
     kernel, numbers = case.kernel, case.numbers
     touched: dict[tuple[Buffer, bool], int] = {}
-    for nest in kernel.nests:
-        for loop in nest, *nest.stages:
-            for access in (s for s in loop.body if isinstance(s, (Load, Store))):
-                symbols = access.address.symbols
-                gathers = any(isinstance(symbol, Indirect) for symbol in symbols)
-                axes: set[Axis] = {*nest.axes, *loop.axes}
-                points = 1
-                for axis in axes if gathers else axes & symbols:
-                    points *= axis.extent.evaluate(numbers)
-                key = access.buffer, isinstance(access, Store)
-                touched[key] = touched.get(key, 0) + points
+    for around in nestings(kernel):
+        for access in (s for s in around[-1].body if isinstance(s, (Load, Store))):
+            key = access.buffer, isinstance(access, Store)
+            touched[key] = touched.get(key, 0) + _points(case, around, [access])
     return sum(
         min(points, buffer.span.evaluate(numbers)) * buffer.dtype.itemsize
         for (buffer, _), points in touched.items()
@@ -55,8 +50,16 @@ def traffic(case: Case) -> int:
 
 def operations(case: Case) -> int:
     """The multiplications and additions of a launch's matrix products."""
-    terms = (n.extent * s.extent for n in case.kernel.nests for s in n.stages if s.factors)
-    return 2 * sum(count.evaluate(case.numbers) for count in terms)
+    products = (around for around in nestings(case.kernel) if around[-1].factors)
+    return 2 * sum(_points(case, around, around[-1].factors or ()) for around in products)
+
+
+def _points(case: Case, around: Nesting, accesses: Sequence[Load | Store]) -> int:
+    """The iterations of these loops that differ in where they access memory."""
+    symbols = frozenset().union(*(access.address.symbols for access in accesses))
+    gathers = any(isinstance(symbol, Indirect) for symbol in symbols)
+    axes = [axis for loop in around for axis in loop.axes if gathers or axis in symbols]
+    return math.prod(axis.extent.evaluate(case.numbers) for axis in axes)
 
 
 def copy_bandwidth(target: Target) -> float:
