@@ -103,11 +103,18 @@ def _check_shapes(
                 f"not {list(shape)}"
             )
     for condition in conditions:
-        if not eval(condition, {"shapes": shapes, "math": math, "torch": torch}):
+        if not _holds(condition, shapes):
             named = dict.fromkeys(int(number) for number, _ in _EXTENT.findall(condition))
             given = [f"{tensors[n]['name']} has the shape {list(shapes[n])}" for n in named]
             need = _EXTENT.sub(lambda m: f"{tensors[int(m[1])]['name']}.shape[{m[2]}]", condition)
             raise ValueError(f"the argument {' and '.join(given)}, but the export needs {need}")
+
+
+def _holds(condition: str, shapes: Sequence[torch.Size]) -> bool:
+    try:
+        return bool(eval(condition, {"shapes": shapes, "math": math, "torch": torch}))
+    except ZeroDivisionError:
+        return False
 
 
 def _shape(extents: Sequence[int | None]) -> str:

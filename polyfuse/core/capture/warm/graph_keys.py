@@ -41,16 +41,7 @@ def _input(node: Node, value: Any, memories: dict[int, int]) -> str:
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not nodes.is_plain_tensor(fake):
         raise Unportable(f"the input {node.name} is not a plain tensor")
     memory = memories.setdefault(value.untyped_storage()._cdata, len(memories))
-    # The fake tensor has since undergone any reshaping in place, so the real one counts too.
-    layout: tuple[Any, ...] = (
-        fake.dtype,
-        fake.device,
-        fake.shape,
-        fake.stride(),
-        fake.storage_offset(),
-    )
-    if not fake._has_symbolic_sizes_strides:
-        layout += value.shape, value.stride(), value.storage_offset()
+    layout = fake.dtype, fake.device, fake.shape, fake.stride(), fake.storage_offset()
     flags = value.requires_grad, value.is_leaf, value.is_inference(), value._is_view()
     static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return str((type(value), layout, flags, memory, static, torch._C._dispatch_keys(value)))

@@ -186,6 +186,8 @@ class Slot:
                 raise Unportable("one of its programs could not be saved")
             if mutated and self._shares_memory:
                 raise Unportable("it writes to its inputs, some of which share memory")
+            if any(facts.mutates_metadata for facts in description.runtime_metadata.input_info):
+                raise Unportable("it reshapes an input in place")  # The key saw only the result.
             guards, description.guards_expr = description.guards_expr, None
             description.aot_joint_graph_str = None
             description.aot_forward_graph_str = description.aot_backward_graph_str = None

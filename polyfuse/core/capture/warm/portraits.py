@@ -182,7 +182,8 @@ class Portraits:
                 raise Unportable(f"the result of {name} is assumed to be constant")
             # A stock function may be a decorator's wrapper around the user's.
             cells = [_contents(cell) for cell in function.__closure__ or ()]
-            parts = [self.loose([cell for cell in cells if not stock or callable(cell)])]
+            cells = [x for x in cells if not stock or callable(x) or type(x) in _ATOMS]
+            parts = [str(function.__code__.co_firstlineno), self.loose(cells)]
             if not stock:
                 defaults = function.__defaults__, function.__kwdefaults__, function.__annotations__
                 parts += [self.body(function.__code__, function.__globals__), self.loose(defaults)]
