@@ -1,4 +1,4 @@
-"""How long it takes to start: the figures of docs/starting.md.
+"""How long it takes to start.
 
     python starting.py calls bert resnet50     first calls, cold and warm, beside Inductor's
     python starting.py export bert             from `load` to the first answer

@@ -25,7 +25,7 @@ from polyfuse.core.capture.translate import Translator
 from polyfuse.core.capture.warm import frames, graphs, setting
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import progress, registry
+from polyfuse.core.runtime import builds, progress, registry
 from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities, Runner
@@ -34,6 +34,7 @@ Observer = Callable[[CompiledProgram, str], None]
 
 _NAME_NOISE = re.compile(r"^l_(fn_+)?(self_+)?|(modules|parameters|buffers)_|_$", re.IGNORECASE)
 _NAME_LENGTH = 40
+_LARGE_GRAPH = 200
 
 
 def backend(
@@ -65,11 +66,21 @@ class Backend:
                 device = main_device(module, self.device)
                 slot = graphs.Slot(module, example_inputs, self.options, device)
                 found = slot.take()
-        with progress.doing("decomposing operators"):
-            function, mutated = found or self._split_and_compile(module, example_inputs, slot)
+        if found is None:
+            with progress.doing("decomposing operators"), self._preparing(module, slot):
+                found = self._split_and_compile(module, example_inputs, slot)
+        function, mutated = found
         guard_overlap(module, example_inputs, mutated)
         frames.note(slot.ticket if slot else None)
         return function
+
+    def _preparing(self, module: GraphModule, slot: graphs.Slot | None) -> Any:
+        """Only for a graph that takes a while to lower, and whose kernels are likely to be new."""
+        if len(module.graph.nodes) < _LARGE_GRAPH or slot is None or not slot.is_new():
+            return contextlib.nullcontext()
+        with unset_fake_temporarily():
+            selected = registry.select(self.options.target, main_device(module, self.device))
+        return builds.preparing(selected.target, self.options)
 
     def _split_and_compile(
         self, module: GraphModule, example_inputs: Sequence[Any], slot: graphs.Slot | None

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TypeVar
@@ -46,6 +47,25 @@ def build_all(
             else:
                 known[options.cache_dir, key] = result
     return [failures.get(key) or known[options.cache_dir, key] for key in keys]
+
+
+@contextlib.contextmanager
+def preparing(target: Target, options: Options) -> Iterator[None]:
+    """Meanwhile, the target gets ready to build, on the processors that this thread leaves idle."""
+
+    def prepare(workshop: Workshop) -> None:
+        with workshop:
+            target.prepare(workshop)
+
+    workshops = [Workshop(options.build_timeout) for _ in range(_jobs(options) - 1)]
+    with ThreadPoolExecutor(_MOST_JOBS, "polyfuse-prepare") as pool:
+        try:
+            for workshop in workshops:
+                pool.submit(prepare, workshop)  # What fails here will fail again in a build.
+            yield
+        finally:
+            for workshop in workshops:
+                workshop.abort()
 
 
 def artifacts(selected: Selected, sources: Sequence[Source], options: Options) -> list[bytes]:
@@ -121,7 +141,7 @@ class _Builder:
         self._target = target
         self._cache = cache
         self._timeout = options.build_timeout
-        self._jobs = options.build_jobs or min(_processors(), _MOST_JOBS)
+        self._jobs = _jobs(options)
         self._pending: dict[Future[Outcomes], tuple[Batch, Workshop]] = {}
 
     def build(self, sources: Batch) -> Outcomes:
@@ -199,6 +219,10 @@ def _load(
             except OSError as error:
                 results[key] = BuildError(f"cannot load {sources[key].name}: {error}")
     return results
+
+
+def _jobs(options: Options) -> int:
+    return options.build_jobs or min(_processors(), _MOST_JOBS)
 
 
 def _processors() -> int:

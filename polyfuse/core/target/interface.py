@@ -168,6 +168,13 @@ class Target(abc.ABC):
         It must do nothing for a nest with no rows. The file may be gone once this returns.
         """
 
+    def prepare(self, workshop: Workshop) -> None:
+        """Do early what builds will need, while a new model is traced and lowered.
+
+        It is called once for each build job, at the same time, and may be cut short.
+        """
+        return None
+
     def hardware(self) -> str:
         """All that a built artifact needs in order to run. This must work with no compiler.
 

@@ -81,6 +81,9 @@ class CpuTarget(Target):
         library = self._toolchain.build(list(texts.values()), multiplies, workshop, plain)
         return [library] * len(sources)
 
+    def prepare(self, workshop: Workshop) -> None:
+        self._toolchain.support(bool(self.capabilities().products), workshop)
+
     def load(self, source: Source, artifact: Path) -> Launcher:
         return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
 

@@ -119,11 +119,16 @@ class Toolchain:
         flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}"]
         (workshop.folder / "kernels.cpp").write_text("\n".join(texts))
         workshop.run([*self.compiler, *flags, *["-O0"] * plain, "-c", "kernels.cpp"])
-        objects = ["kernels.o", self._object(_RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
-        if multiplies:
-            objects.append(self._object(ROUTINES, flags, workshop))
+        objects = ["kernels.o", *self.support(multiplies, workshop)]
         workshop.run([*self.compiler, *_LINK_FLAGS, *objects, "-o", "kernels.so"])
         return (workshop.folder / "kernels.so").read_bytes()
+
+    def support(self, multiplies: bool, workshop: Workshop) -> list[str]:
+        """The object files that kernels are linked with."""
+        objects = [self._object(_RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
+        if multiplies:
+            objects.append(self._object(ROUTINES, [*KERNEL_FLAGS, *self.isa.flags], workshop))
+        return objects
 
     def _object(self, source: Path, flags: Sequence[str], workshop: Workshop) -> str:
         """Put the object file of fixed support code in the workshop. It is compiled only once."""

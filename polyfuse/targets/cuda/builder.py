@@ -47,6 +47,10 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
     return compiled
 
 
+def wake() -> None:
+    """Calling this has a worker start, and import Triton."""
+
+
 def build(name: str, text: str, facts: Mapping[str, Any], capabilities: Sequence[int]) -> bytes:
     """An artifact: a line of JSON that lists the cubins, then the cubins."""
     triton.knobs.runtime.interpret = False

@@ -124,6 +124,9 @@ class CudaTarget(Target):
             for s in sources
         ]
 
+    def prepare(self, workshop: Workshop) -> None:
+        workshop.call("polyfuse.targets.cuda.builder:wake")
+
     @cached_property
     def _driver(self) -> Driver:
         return Driver(self.device.index)

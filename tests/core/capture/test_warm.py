@@ -13,6 +13,7 @@ from torch import nn
 
 import polyfuse
 from polyfuse.core.capture import backend
+from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import image, workshop
 from polyfuse.targets.cpu.target import CpuTarget
 
@@ -84,7 +85,7 @@ def start(tmp_path):
     [
         mock.patch.object(torch, "__version__", "2.99.0"),
         mock.patch.object(image, "_digest", lambda home: "another release"),
-        mock.patch("polyfuse.core.reference.target.ReferenceTarget.toolchain", lambda _: "new"),
+        mock.patch.object(ReferenceTarget, "toolchain", lambda _: "new"),
         mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: "AVX1024"),
         mock.patch.dict("os.environ", POLYFUSE_EAGER_RANDOM="1"),
         torch.compiler.config.patch(force_disable_caches=True),
@@ -118,6 +119,16 @@ def test_a_warm_start_builds_nothing_and_keeps_errors_and_kernel_names(start):
         with torch.profiler.profile() as profile:
             start.fast(torch.tensor([1, 2]))
     assert any(event.name.startswith("polyfuse::") for event in profile.events())
+
+
+def test_the_target_prepares_only_for_a_graph_that_no_process_has_seen(tmp_path, monkeypatch):
+    monkeypatch.setattr(backend, "_LARGE_GRAPH", 0)
+    with mock.patch.object(ReferenceTarget, "prepare") as prepare:
+        for _ in range(2):  # With no backward, the graph is not saved.
+            torch.compiler.reset()
+            options = {"target": "reference", "cache_dir": tmp_path, "build_jobs": 2}
+            polyfuse.compile(Lookup(), **options)(torch.tensor([1]))
+            assert prepare.call_count == 1
 
 
 def test_damage_to_any_entry_leaves_a_right_result(start, tmp_path):

@@ -8,7 +8,7 @@ from shell_target import ShellTarget
 
 from polyfuse import BuildError, TargetError
 from polyfuse.core.options import Options
-from polyfuse.core.runtime.builds import balanced_batches, build_all
+from polyfuse.core.runtime.builds import balanced_batches, build_all, preparing
 from polyfuse.core.runtime.registry import HOST, Selected
 from polyfuse.sdk import Source
 
@@ -39,6 +39,16 @@ def test_a_second_process_runs_no_compiler(options):
     warm = new_process()
     assert build(warm, options, "echo 2", "echo 1") == ["2", "1"]
     assert warm.target.batches == []
+
+
+def test_preparing_runs_meanwhile_and_ends_with_the_compile(options, tmp_path):
+    target, note = ShellTarget(HOST), tmp_path / "pid"
+    script = 'echo $$ > "$0"; exec sleep 600'
+    target.prepare = lambda workshop: workshop.run(["sh", "-c", script, str(note)])
+    with preparing(target, options):
+        pid = int(eventually(lambda: note.exists() and note.read_text()))
+        assert is_running(pid)
+    assert not is_running(pid)
 
 
 def test_every_part_of_a_source_and_the_toolchain_is_in_the_key(options):

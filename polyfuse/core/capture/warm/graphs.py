@@ -154,6 +154,13 @@ class Slot:
             stack.enter_context(_replaced(_AOT_CACHE, "_lookup", None))
             yield
 
+    def is_new(self) -> bool:
+        """True only the first time that this is asked of a graph, by any process."""
+        cache, key = Cache(self._options.cache_dir), key_of("seen", self.ticket.key)
+        seen = cache.get(key)
+        cache.put(key, True)
+        return not seen
+
     def add(self, compiled: CompiledProgram, run: Runner, is_ordinary: bool) -> None:
         """Note the forward or inference program, and then any backward one."""
         run._fx_graph_cache_key = self.ticket.key  # type: ignore[attr-defined]
