@@ -2,21 +2,27 @@
 
     python benchmarks/gpu.py kernels models models:reduce-overhead
 
-Each workload has a process. All of them compile and warm up at once; when the last is ready they
-are timed one at a time, while the others sleep. A suite may be followed by `:MODE`.
+Each workload has a process, and several compile at once. When one is ready, the others are
+suspended while it is checked and timed. A suite may be followed by `:MODE`.
 """
 
 import argparse
+import contextlib
 import json
 import math
 import multiprocessing
 import os
+import signal
 import statistics
 import sys
+import time
 import traceback
-from multiprocessing.connection import Connection
+from collections.abc import Iterator
+from multiprocessing.connection import Connection, wait
 from pathlib import Path
+from typing import Any
 
+import psutil
 import torch
 
 sys.path.insert(0, str(Path(__file__).with_name("yardstick")))
@@ -24,23 +30,30 @@ import race
 import workloads
 
 ROUNDS, ROUND_SECONDS, ERROR_LIMIT = 7, 0.05, 5e-2
+DRAIN_SECONDS = 0.1  # for the kernels that the others had already queued
+LONGEST_TURN_SECONDS = 60
+
+Job = tuple[str, str]
 
 
 def contenders(mode: str) -> list[str]:
     return ["eager", *(f"{name}:{mode}".rstrip(":") for name in ("inductor", "polyfuse"))]
 
 
-def warmed_up(builder: workloads.Builder, mode: str) -> tuple[list[race.Runner], list[bool]]:
-    """The contenders, and whether each gives eager's results."""
+def compiled(builder: workloads.Builder, mode: str) -> list[race.Runner]:
     with torch.device("cuda"):  # Drawing a model's weights on the CPU takes longer than the race.
         runners = [race.Runner(name, builder, "cuda") for name in contenders(mode)]
-    want, right = runners[0].outcome(), [True]
     for runner in runners[1:]:
         torch.cuda.empty_cache()  # The other workloads need the room while this one compiles.
         runner.first_call()
-        runner.seconds(3)
-        right.append(race.agrees(runner.outcome(), want, ERROR_LIMIT, runner.work.train))
-    return runners, right
+    torch.cuda.empty_cache()
+    return runners
+
+
+def checked(runners: list[race.Runner]) -> list[bool]:
+    """Whether each contender gives eager's results."""
+    want = runners[0].outcome()
+    return [True, *(race.agrees(r.outcome(), want, ERROR_LIMIT, r.work.train) for r in runners[1:])]
 
 
 def median_seconds(runners: list[race.Runner]) -> list[float]:
@@ -55,41 +68,72 @@ def median_seconds(runners: list[race.Runner]) -> list[float]:
 def serve(suite: str, name: str, parent: Connection) -> None:
     """Say when the workload is ready, wait for its turn, and send its times; NaN means wrong."""
     kind, _, mode = suite.partition(":")
+    builders = "1" if kind == "kernels" else "4"
+    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", builders)
+    os.environ.setdefault("POLYFUSE_BUILD_JOBS", builders)
     try:
-        runners, right = warmed_up(getattr(workloads, kind.upper())[name], mode)
-        torch.cuda.empty_cache()
-        parent.send(None)
+        runners = compiled(getattr(workloads, kind.upper())[name], mode)
+        parent.send("ready")
         parent.recv()
+        seconds = median_seconds(runners)
         parent.send(
-            [t if ok else math.nan for t, ok in zip(median_seconds(runners), right, strict=True)]
+            [t if ok else math.nan for t, ok in zip(seconds, checked(runners), strict=True)]
         )
     except Exception:
         print(f"{suite} {name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
 
 
-def receive(child: Connection) -> list[float] | None:
+def receive(child: Connection) -> Any:
     try:
-        return child.recv()
+        return child.recv() if child.poll(LONGEST_TURN_SECONDS) else None
     except EOFError:
-        return [math.nan] * 3
+        return None
 
 
-def run(jobs: list[tuple[str, str]]) -> dict[tuple[str, str], list[float]]:
-    context, children = multiprocessing.get_context("spawn"), {}
-    for job in jobs:
-        ours, theirs = context.Pipe()
-        process = context.Process(target=serve, args=(*job, theirs))
-        process.start()
-        theirs.close()
-        children[job] = process, ours
-    times = {job: receive(child) for job, (_, child) in children.items()}
-    for job, (_, child) in children.items():
-        if times[job] is None:
-            child.send("go")
-            times[job] = receive(child)
-    for process, _ in children.values():
-        process.join()
-    return times
+def signal_all(processes: list[psutil.Process], number: signal.Signals) -> None:
+    for process in processes:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.send_signal(number)
+
+
+@contextlib.contextmanager
+def alone(pid: int) -> Iterator[None]:
+    """Suspend all that this program has started, but for one process and its children."""
+    chosen = psutil.Process(pid)
+    spared = {chosen, *chosen.children(recursive=True)}
+    others = [p for p in psutil.Process().children(recursive=True) if p not in spared]
+    try:
+        signal_all(others, signal.SIGSTOP)
+        time.sleep(DRAIN_SECONDS)
+        yield
+    finally:
+        signal_all(others, signal.SIGCONT)
+
+
+def run(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, list[float]]]:
+    """Each job's times, as they come. One that fails, perhaps for want of memory, is run again."""
+    context, waiting, failed = multiprocessing.get_context("spawn"), list(jobs), set()
+    running: dict[Any, tuple[Job, Any]] = {}
+    while waiting or running:
+        while waiting and len(running) < at_once:
+            job, (ours, theirs) = waiting.pop(0), context.Pipe()
+            running[ours] = job, context.Process(target=serve, args=(*job, theirs))
+            running[ours][1].start()
+            theirs.close()
+        child = wait(list(running))[0]
+        (job, process), times = running.pop(child), None
+        if receive(child) == "ready":
+            with alone(process.pid):
+                child.send("go")
+                times = receive(child)
+        with contextlib.suppress(psutil.NoSuchProcess):
+            own = psutil.Process(process.pid)
+            signal_all([*own.children(recursive=True), own], signal.SIGKILL)
+        if times is None and job not in failed:
+            failed.add(job)
+            waiting.append(job)
+        else:
+            yield job, times or [math.nan] * 3
 
 
 def report(suite: str, times: dict[str, list[float]]) -> bool:
@@ -129,15 +173,10 @@ def main() -> int:
         parser.error(f"no workload is called {args.only}")
     gpu = torch.cuda.get_device_properties(0)
     at_once = max(args.jobs or gpu.total_memory // (7 << 30), 1)
-    builders = str(max(2 * (os.cpu_count() or 1) // min(at_once, len(jobs)), 2))
-    os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", builders)
-    os.environ.setdefault("POLYFUSE_BUILD_JOBS", builders)
-    times = {}
-    for start in range(0, len(jobs), at_once):
-        times |= run(jobs[start : start + at_once])
+    times = dict(run(jobs[::-1], at_once))  # The slowest to compile are listed last.
     print(f"{gpu.name}, torch {torch.__version__}")
     tables = {
-        s: {name: row for (suite, name), row in times.items() if suite == s} for s in args.suites
+        s: {name: times[suite, name] for suite, name in jobs if suite == s} for s in args.suites
     }
     if args.save:
         args.save.write_text(json.dumps(tables, indent=1))

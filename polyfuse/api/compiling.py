@@ -95,7 +95,6 @@ def _compile_function(function: Function, settings: Settings, watcher: Watcher |
         dynamic=settings.dynamic,
         fullgraph=settings.fullgraph,
         strict=options.strict,
-        freezing=options.freezing,
         listener=watcher,
     )
     if watcher is None:

@@ -52,7 +52,6 @@ class Tracing:
     dynamic: bool | None = None
     fullgraph: bool = False
     strict: bool = False
-    freezing: bool = False
     listener: Listener | None = None
     shortcut: Shortcut | None = None
 
@@ -210,8 +209,6 @@ class _Converter:
                 "assume_static_by_default": not dynamic,
                 "automatic_dynamic_shapes": dynamic,
             }
-        if self._tracing.freezing:
-            changes["prepare_freezing"] = True
         shared, pgo._CODE_STATE = pgo._CODE_STATE, self._sizes_seen
         try:
             with config.patch(changes):

@@ -25,7 +25,7 @@ class CallKind(enum.Enum):
     LIBRARY = "library"  # GEMM, convolution, attention, FFT, linear algebra, sort, collectives
     FALLBACK = "fallback"  # anything else that eager PyTorch runs; never counts as compiled
     HOST = "host"  # arithmetic on Python numbers, assertions, and views that touch no data
-    CONTROL = "control"  # "cond" or "while_loop", over the programs among the arguments
+    CONTROL = "control"  # "cond", "while_loop" or "once", over programs among the arguments
     USER = "user"  # a kernel that the user wrote
 
 

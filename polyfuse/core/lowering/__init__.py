@@ -4,6 +4,7 @@ from polyfuse.core.lowering import (  # noqa: F401
     activations,
     arithmetic,
     attention,
+    convolutions,
     copies,
     factories,
     foreach,

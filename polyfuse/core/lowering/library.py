@@ -1,4 +1,4 @@
-"""Operators that the device's libraries run: matrix products, convolution, attention and more."""
+"""Matrix products, and the other operators that the device's libraries run."""
 
 from __future__ import annotations
 
@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 
-from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.index import ONE, Index, ceil_divide, nonnegative, product, row_major
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.index import Index, ceil_divide, nonnegative, row_major
 from polyfuse.core.ir.scalar import Value, at_least
 from polyfuse.core.lowering import products
 from polyfuse.core.lowering.arithmetic import add, multiply
-from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, result_spec, widened
-from polyfuse.core.lowering.folding import Reduction
+from polyfuse.core.lowering.common import all_of, aten, widened
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.pooling import fold_windows
 from polyfuse.core.lowering.registry import lowers
-from polyfuse.core.lowering.tensor import Point, Spec, Tensor
+from polyfuse.core.lowering.tensor import Point, Tensor
 
 _WORTH_PADDING = 256
 
@@ -77,15 +76,15 @@ def matrix(graph: Graph, x: Tensor) -> Buffer:
 
 
 def _scaled(
-    graph: Graph, bias: Tensor | None = None, beta: Scalar = 1, alpha: Scalar = 1
+    graph: Graph, bias: Sequence[Tensor], beta: Scalar = 1, alpha: Scalar = 1
 ) -> Callable[[Point, Value], Value]:
-    """`beta * bias + alpha * total`."""
+    """`beta * bias + alpha * total`, where there is one bias or none."""
 
     def finish(at: Point, total: Value) -> Value:
         total = multiply(total, graph.scalar(alpha, total.dtype))
-        if bias is None or beta == 0:
+        if not bias or beta == 0:
             return total
-        return add(total, multiply(bias[at].to(total.dtype), graph.scalar(beta, total.dtype)))
+        return add(total, multiply(bias[0][at].to(total.dtype), graph.scalar(beta, total.dtype)))
 
     return finish
 
@@ -99,7 +98,7 @@ def _product_in_loops(
         dtype = graph.result.dtype
         return multiply(*[widened(x.load((*at, *k)).to(dtype)) for x in (a, b)])
 
-    return fold_windows(graph, "add", a.shape[-1:], term, _scaled(graph, *bias, **scales))
+    return fold_windows(graph, "add", a.shape[-1:], term, _scaled(graph, bias, **scales))
 
 
 def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
@@ -113,7 +112,7 @@ def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar
         right = b.reindex(whole, lambda at: (*at[:-3], at[-1], at[-2]))
         return _product_in_loops(graph, left, right, *bias, **scales)
     if products.is_generated(graph, operands, *shape[-2:], a.shape[-1]):
-        finish = _scaled(graph, *bias, **scales)
+        finish = _scaled(graph, bias, **scales)
         return products.matrix_product(graph, matrix(graph, a), matrix(graph, b), finish)
     if a.rank == 2 and all(x.shape == shape[1:] for x in bias):
         m, k, n = _aligned_extents(graph, a, b)
@@ -182,69 +181,3 @@ def add_matrix_vector(graph: Graph, bias: Tensor, a: Tensor, b: Tensor, **scales
 def add_outer_product(graph: Graph, bias: Tensor, a: Tensor, b: Tensor, **scales: Scalar) -> Tensor:
     left, right = a.reshape([a.numel, 1, 1]), b.reshape([b.numel, 1])
     return _product_in_loops(graph, left, right, bias, **scales)
-
-
-def _channels_last(shape: Point) -> Point:
-    batch, *spatial, _ = row_major((shape[0], *shape[2:], shape[1]))
-    return (batch, ONE, *spatial)
-
-
-class _Convolution:
-    """The layouts in which one convolution takes and gives its images and weights."""
-
-    def __init__(self, graph: Graph, x: Tensor) -> None:
-        self._graph = graph
-        self.channels_last = graph.capabilities.channels_last and x.rank == 4 and x.numel != 0
-        if self.channels_last:
-            graph.shared["channels_last"] = True
-
-    def operand(self, x: Tensor) -> Tensor | Buffer:
-        return self._graph.as_buffer(x, _channels_last(x.shape)) if self.channels_last else x
-
-    def result(self, spec: Spec) -> Buffer:
-        strides = _channels_last(spec.shape) if self.channels_last else spec.strides
-        return self._graph.empty(spec.shape, spec.dtype, strides, Role.RESULT)
-
-
-@lowers(aten.convolution)
-def convolution(
-    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
-) -> Tensor:
-    layouts = _Convolution(graph, x)
-    *geometry, transposed, _, groups = settings
-    shape = graph.result.shape
-    sides = product([shape[0], *shape[2:]]), shape[1], weight.shape[1]
-    plain = x.rank == 4 and not transposed and groups == 1 and layouts.channels_last
-    if plain and products.is_generated(graph, [x, weight], *sides):
-        out = graph.empty(shape, x.dtype, _channels_last(shape))
-        image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
-        ends = [[setting[end] for setting in geometry] for end in (0, -1)]  # One may serve both.
-        products.convolution(graph, image, filters, out, ends)
-    else:
-        out = layouts.result(graph.result)
-        args = [layouts.operand(x), layouts.operand(weight), None, *settings]
-        graph.library("aten.convolution.default", args, results=[out])
-    y = Tensor.of(out)
-    if bias is None:
-        return y
-    # Added here, the bias costs nothing in the kernel that follows.
-    strides = out.strides if out.is_dense else None
-    return graph.pointwise(y.shape, lambda at: y[at] + bias[at[1:2]], y.dtype, strides)
-
-
-@lowers(aten.convolution_backward)
-def convolution_gradient(
-    graph: Graph, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any
-) -> Sequence[Tensor | None]:
-    *settings, mask = rest
-    layouts = _Convolution(graph, x)
-    wanted = [mask[which] and is_wanted(graph, which) for which in range(3)]
-    outs = [layouts.result(result_spec(graph, n)) if wanted[n] else None for n in (0, 1)]
-    if wanted[0] or wanted[1]:
-        args = [*map(layouts.operand, (grad, x, weight)), None, *settings, [*wanted[:2], False]]
-        graph.library("aten.convolution_backward.default", args, results=[*outs, None])
-    of_bias = None
-    if wanted[2]:
-        channels = Reduction(graph, grad.shape, [0, *range(2, grad.rank)], keepdim=False)
-        of_bias = result(graph, channels.of("add", grad.dtype, grad.load).load, 2)
-    return *[None if out is None else Tensor.of(out) for out in outs], of_bias

@@ -1,4 +1,4 @@
-"""Matrix products and convolutions as kernels, for targets that do their own multiplying."""
+"""Matrix products as kernels, for targets that do their own multiplying."""
 
 from __future__ import annotations
 
@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Index, product, row_major
-from polyfuse.core.ir.scalar import Value, in_range, load
-from polyfuse.core.lowering.common import all_of
+from polyfuse.core.ir.scalar import Value, load
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -35,7 +34,7 @@ def matrix_product(
 ) -> Tensor:
     *batches, rows, columns = shape = graph.result.shape
     depth = a.shape[-1]
-    a, b = _sized(graph, a, (*batches, rows, depth)), _sized(graph, b, (*batches, depth, columns))
+    a, b = sized(graph, a, (*batches, rows, depth)), sized(graph, b, (*batches, depth, columns))
     out = graph.empty(shape, a.dtype, row_major(shape))
     with graph.nest(shape) as builder:
         *batch, row, column = builder.at
@@ -46,33 +45,6 @@ def matrix_product(
     return Tensor.of(out)
 
 
-def _sized(graph: Graph, x: Buffer, shape: Point) -> Buffer:
+def sized(graph: Graph, x: Buffer, shape: Point) -> Buffer:
     """`x` with the product's own names for its sizes, so that its accesses are proved."""
     return x if x.shape == shape else x.view(graph.name(x.name), shape, x.strides, x.offset)
-
-
-def convolution(
-    graph: Graph,
-    x: Buffer,
-    weight: Buffer,
-    out: Buffer,
-    geometry: Sequence[Sequence[Index | int]],
-) -> None:
-    """All three are channels-last. `geometry` has each dimension's stride, padding and dilation."""
-    images, filters, *places = out.shape
-    channels = x.shape[1]
-    weight = _sized(graph, weight, (filters, channels, *weight.shape[2:]))
-    with graph.nest([images, *places, filters]) as builder:
-        image, *place, filter_ = builder.at
-        with builder.stage([*weight.shape[2:], channels]) as (*tap, channel):
-            source = [
-                at * stride - padding + offset * dilation
-                for at, offset, (stride, padding, dilation) in zip(
-                    place, tap, geometry, strict=True
-                )
-            ]
-            inside = all_of(in_range(at, 0, n) for at, n in zip(source, x.shape[2:], strict=True))
-            pixel = load(x, [image, channel, *source], inside)
-            term = pixel * load(weight, [filter_, channel, *tap])
-            (total,) = builder.reduce(combiners.dot(x.dtype), [term])
-        builder.store(out, [image, filter_, *place], total)

@@ -11,6 +11,7 @@ from polyfuse.core.errors import FallbackError, InvalidIR
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, CallKind, Program
 from polyfuse.core.options import Options
+from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.runtime import bundle, checked, progress
@@ -29,14 +30,18 @@ def compile_program(
     program: Program, selected: Selected, options: Options, use: Use | None = None
 ) -> CompiledProgram:
     _refuse_fallbacks(program, options)
+    use, capabilities, optimised = use or Use(), selected.target.capabilities(), program
+    # A recorded graph could not ask whether the weights have changed.
+    if options.freezing and use.stable and not (use.trains or options.replays or options.checked):
+        optimised = freeze(program, capabilities, use.stable)
     try:
         with progress.doing(f"optimising {len(program.steps)} steps"):
-            optimised = optimise(program, selected.target.capabilities(), options)
+            optimised = optimise(optimised, capabilities, options)
     except InvalidIR as error:
         kept = bundle.Bundle(program, (), str(error), bundle.circumstances(selected, options))
         raise InvalidIR(f"{error}\n{kept.keep(options)}") from None
     with progress.doing("tuning kernels" if options.tunes else "writing kernels"):
-        return CompiledProgram(program, optimised, selected, options, use or Use())
+        return CompiledProgram(program, optimised, selected, options, use)
 
 
 class CompiledProgram:

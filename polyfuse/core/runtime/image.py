@@ -28,7 +28,7 @@ from polyfuse.core.ir.scalar import Argument, Origin
 from polyfuse.core.options import Options
 from polyfuse.core.passes.record_faults import FaultSite
 from polyfuse.core.runtime.executable import KernelCall, Use
-from polyfuse.core.runtime.linking import Linker
+from polyfuse.core.runtime.linking import Linker, replacements
 from polyfuse.core.runtime.recording import replayed
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Runner, Source, Target
@@ -76,10 +76,9 @@ def is_savable(compiled: CompiledProgram) -> bool:
 
 
 def image_of(compiled: CompiledProgram) -> Image:
-    executable, target = compiled.executable, compiled.selected.target
+    executable = compiled.executable
     launched = [source for step in compiled.kernels for source in step.sources]
-    offers = [offer for _, offer in _offers(executable.steps, target) if isinstance(offer, Source)]
-    sources = {(source.name, source.text): source for source in (*launched, *offers)}
+    sources = {(source.name, source.text): source for source in launched}
     numbers = {key: number for number, key in enumerate(sources)}
     written = {root for step in compiled.program.steps for root in step.writes}
     subprograms: list[Image] = []
@@ -162,11 +161,7 @@ class RestoredProgram:
             stand_in: RestoredProgram(part, launchers, selected, plain, Use()).run
             for stand_in, part in zip(inner, image["subprograms"], strict=True)
         }
-        self._replacements = {
-            call: self._launchers[sources.index(offer)] if isinstance(offer, Source) else offer
-            for call, offer in _offers(steps, target)
-            if not isinstance(offer, Source) or offer in sources
-        }
+        self._replacements = replacements(steps, target)
         run = self._function(self._launchers)
         if options.replays:
             run = replayed(run, program, use, target, [])
@@ -200,15 +195,6 @@ def _as_launch(call: Call) -> KernelCall:
     dtypes = {dtype.torch: dtype for dtype in DType} if arguments else {}
     numbers = tuple(Argument(name, dtypes[dtype]) for name, dtype in arguments)
     return KernelCall(kernel, buffers, tuple(size.atom for size in sizes), numbers, takes_addresses)
-
-
-def _offers(
-    steps: Sequence[KernelCall | Call], target: Target
-) -> Iterator[tuple[Call, Launcher | Source]]:
-    for step in steps:
-        if isinstance(step, Call) and step.kind is CallKind.LIBRARY:
-            if (offer := target.library(step.op, step.buffers)) is not None:
-                yield step, offer
 
 
 def _named(name: str, launch: Launcher) -> Callable[..., object]:

@@ -10,7 +10,7 @@ from typing import Any
 from polyfuse.core.errors import BuildError, PolyfuseError, PolyfuseWarning
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Kernel
-from polyfuse.core.ir.program import Call, CallKind, Program
+from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
 from polyfuse.core.reference import target as reference
@@ -19,6 +19,7 @@ from polyfuse.core.runtime.bundle import Bundle, circumstances, described, setti
 from polyfuse.core.runtime.cases import Case
 from polyfuse.core.runtime.executable import KernelCall
 from polyfuse.core.runtime.host_code import input_sizes
+from polyfuse.core.runtime.linking import replacements
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launch, Launcher, Schedule, Source, Target
 
@@ -107,17 +108,8 @@ def build_program(
     target = selected.target
     steps = list(_flattened(program, target, specialise))
     kernels = [k for k in dict.fromkeys(step.built for step in steps) if k.kernel.nests]
-    offers = {
-        step: target.library(step.op, step.buffers)
-        for step in program.steps
-        if isinstance(step, Call) and step.kind is CallKind.LIBRARY
-    }
-    routines = {offer.name: offer for offer in offers.values() if isinstance(offer, Source)}
 
-    def load(
-        schedules: Mapping[BuiltKernel, Schedule], extra: Sequence[Source], **facts: bool
-    ) -> list[Any]:
-        """Build each kernel by its schedule, and give the outcomes for the `extra` sources."""
+    def load(schedules: Mapping[BuiltKernel, Schedule], **facts: bool) -> None:
         for kernel, schedule in schedules.items():
             kernel.schedule = schedule
             try:
@@ -126,27 +118,19 @@ def build_program(
                 raise BuildError(_with_bundle(error, kernel, selected, options)) from error
             kernel.sources = [replace(x, facts={**x.facts, **facts}) for x in emitted]
         sources = [source for kernel in schedules for source in kernel.sources]
-        results = iter(builds.build_all(selected, [*sources, *extra], options))
+        results = iter(builds.build_all(selected, sources, options))
         for kernel in schedules:
             own = [next(results) for _ in kernel.sources]
             kernel.launchers = [result for result in own if not isinstance(result, BuildError)]
             kernel.failure = next((str(r) for r in own if isinstance(r, BuildError)), None)
-        return list(results)
 
     chosen = tuner.choose([kernel.kernel for kernel in kernels], selected, options)
-    outcomes = load(dict(zip(kernels, chosen, strict=True)), list(routines.values()))
+    load(dict(zip(kernels, chosen, strict=True)))
     # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
     failed = [kernel for kernel in kernels if kernel.failure is not None]
-    load({kernel: target.schedules(kernel.kernel)[-1] for kernel in failed}, (), plain=True)
+    load({kernel: target.schedules(kernel.kernel)[-1] for kernel in failed}, plain=True)
     notes = [_after_failure(kernel, selected, options) for kernel in failed]
-    built = dict(zip(routines, outcomes, strict=True))
-    notes += [
-        f"{name} failed to build, so PyTorch's library runs: {outcome}"
-        for name, outcome in built.items()
-        if isinstance(outcome, BuildError)
-    ]
-    functions = {c: built[x.name] if isinstance(x, Source) else x for c, x in offers.items()}
-    return Build(steps, {call: f for call, f in functions.items() if callable(f)}, notes)
+    return Build(steps, replacements(program.steps, target), notes)
 
 
 def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[KernelStep]:

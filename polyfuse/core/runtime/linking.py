@@ -7,7 +7,7 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Index
-from polyfuse.core.ir.program import Call, Program
+from polyfuse.core.ir.program import Call, CallKind, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.record_faults import FaultSite
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
@@ -15,6 +15,13 @@ from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
 from polyfuse.core.runtime.memory import plan_arena
 from polyfuse.core.target.interface import Launcher, Runner, Target
+
+
+def replacements(steps: Sequence[object], target: Target) -> dict[Call, Launcher]:
+    """The target's own functions for the library calls among these steps."""
+    calls = (s for s in steps if isinstance(s, Call) and s.kind is CallKind.LIBRARY)
+    offers = {call: target.library(call.op, call.buffers) for call in calls}
+    return {call: offer for call, offer in offers.items() if offer is not None}
 
 
 class Linker:

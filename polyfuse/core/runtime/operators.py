@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.weak import WeakIdKeyDictionary
 
 from polyfuse.core.errors import InvalidIR, PolyfuseError
 from polyfuse.core.target.interface import Runner
@@ -28,6 +30,21 @@ def _while_loop(
     while test([*state, *fixed, *constants[0]])[0]:
         state = list(body([*state, *fixed, *constants[1]]))
     return state
+
+
+class _Once:
+    """A subprogram's results, kept for each set of weights while it lives and is not written."""
+
+    def __init__(self) -> None:
+        self._kept = WeakIdKeyDictionary()
+
+    def __call__(self, prepare: Runner, weights: Sequence[torch.Tensor]) -> Any:
+        state = [(id(x), x.data_ptr(), x.is_inference() or x._version) for x in weights]
+        known, alive, results = self._kept.get(weights[0], (None, (), None))
+        if state != known or any(reference() is None for reference in alive):
+            results = prepare([*weights])
+            self._kept[weights[0]] = state, [weakref.ref(x) for x in weights], results
+        return results
 
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
@@ -59,6 +76,8 @@ def is_nameable(op: str) -> bool:
 
 
 def resolve(op: str) -> Callable[..., Any]:
+    if op == "once":
+        return _Once()
     if (function := _FUNCTIONS.get(op) or _BINDINGS.get(op)) is not None:
         return function
     try:

@@ -197,10 +197,10 @@ class Target(abc.ABC):
             shape, strides, dtype=dtype, device=device
         )
 
-    def library(self, op: str, buffers: Sequence[Buffer]) -> Launcher | Source | None:
+    def library(self, op: str, buffers: Sequence[Buffer]) -> Launcher | None:
         """A replacement for a library call, such as "aten.mm.out", on these operands and results.
 
-        It is a function with the operator's signature, or a source that `load` makes one of.
+        It is a function with the operator's signature.
         """
         return None
 

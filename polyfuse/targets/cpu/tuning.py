@@ -1,4 +1,4 @@
-"""Every threshold of the CPU target. They change speed, never validity."""
+"""The thresholds of the CPU target. They change speed, never validity."""
 
 KB, MB = 1 << 10, 1 << 20
 

@@ -73,12 +73,13 @@ def test_convolutions(dynamic):
     def convolve(x, wide, point, bias):
         padded = F.conv2d(x, wide, bias, padding=(1, 2)).relu()
         sparse = F.conv2d(x, wide, stride=(2, 1), dilation=2)
-        return padded, sparse, F.conv2d(x, point), F.conv2d(x, point, stride=2, padding=1)
+        thin = F.conv2d(x[:, :3], wide[:, :3], padding=(3, 1))
+        return padded, sparse, thin, F.conv2d(x, point), F.conv2d(x, point, stride=2, padding=1)
 
     shapes = (3, 21, 27, 30), (37, 21, 3, 5), (37, 21, 1, 1), (37,)
     inputs = [whole_numbers(*shape) for shape in shapes]
     (program,) = check(convolve, *inputs, target="cpu", dynamic=dynamic)
-    assert multiplies_itself(program) == 4
+    assert multiplies_itself(program) == 5
 
 
 @own

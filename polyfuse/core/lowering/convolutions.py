@@ -1,0 +1,128 @@
+"""Convolutions: a kernel on a target that multiplies, and else a library call."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from polyfuse.core.ir import combiners
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.index import ONE, Index, product, row_major
+from polyfuse.core.ir.scalar import Value, in_range, load
+from polyfuse.core.lowering import products
+from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, result_spec
+from polyfuse.core.lowering.folding import Reduction
+from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.registry import lowers
+from polyfuse.core.lowering.tensor import Point, Spec, Tensor
+
+_FEW_CHANNELS = 16
+
+
+def _channels_last(shape: Point) -> Point:
+    batch, *spatial, _ = row_major((shape[0], *shape[2:], shape[1]))
+    return (batch, ONE, *spatial)
+
+
+class _Convolution:
+    """The layouts in which one convolution takes and gives its images and weights."""
+
+    def __init__(self, graph: Graph, x: Tensor) -> None:
+        self._graph = graph
+        self.channels_last = graph.capabilities.channels_last and x.rank == 4 and x.numel != 0
+        if self.channels_last:
+            graph.shared["channels_last"] = True
+
+    def operand(self, x: Tensor) -> Tensor | Buffer:
+        return self._graph.as_buffer(x, _channels_last(x.shape)) if self.channels_last else x
+
+    def result(self, spec: Spec) -> Buffer:
+        strides = _channels_last(spec.shape) if self.channels_last else spec.strides
+        return self._graph.empty(spec.shape, spec.dtype, strides, Role.RESULT)
+
+
+def _with_margins(graph: Graph, x: Tensor, margins: Sequence[Index | int]) -> Tensor:
+    """A padded copy, in which each row of a window is one run, however few the channels."""
+    sides = list(zip(x.shape[2:], margins, strict=True))
+    shape = (*x.shape[:2], *(extent + 2 * margin for extent, margin in sides))
+
+    def element(at: Point) -> Value:
+        place = [i - margin for i, margin in zip(at[2:], margins, strict=True)]
+        inside = all_of(in_range(i, 0, n) for i, n in zip(place, x.shape[2:], strict=True))
+        return x.load([*at[:2], *place], inside)
+
+    return graph.pointwise(shape, element, strides=_channels_last(shape))
+
+
+def _in_loops(
+    graph: Graph,
+    x: Buffer,
+    weight: Buffer,
+    out: Buffer,
+    geometry: Sequence[Sequence[Index | int]],
+) -> None:
+    """All three are channels-last. `geometry` has each dimension's stride, padding and dilation."""
+    images, filters, *places = out.shape
+    channels = x.shape[1]
+    weight = products.sized(graph, weight, (filters, channels, *weight.shape[2:]))
+    with graph.nest([images, *places, filters]) as builder:
+        image, *place, filter_ = builder.at
+        with builder.stage([*weight.shape[2:], channels]) as (*tap, channel):
+            source = [
+                at * stride - padding + offset * dilation
+                for at, offset, (stride, padding, dilation) in zip(
+                    place, tap, geometry, strict=True
+                )
+            ]
+            inside = all_of(in_range(at, 0, n) for at, n in zip(source, x.shape[2:], strict=True))
+            pixel = load(x, [image, channel, *source], inside)
+            term = pixel * load(weight, [filter_, channel, *tap])
+            (total,) = builder.reduce(combiners.dot(x.dtype), [term])
+        builder.store(out, [image, filter_, *place], total)
+
+
+@lowers(aten.convolution)
+def convolution(
+    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> Tensor:
+    layouts = _Convolution(graph, x)
+    *geometry, transposed, _, groups = settings
+    shape = graph.result.shape
+    sides = product([shape[0], *shape[2:]]), shape[1], weight.shape[1] * weight.shape[-1]
+    plain = x.rank == 4 and not transposed and groups == 1 and layouts.channels_last
+    if plain and products.is_generated(graph, [x, weight], *sides):
+        out = graph.empty(shape, x.dtype, _channels_last(shape))
+        ends = [[setting[end] for setting in geometry] for end in (0, -1)]  # One may serve both.
+        if x.shape[1].hint < _FEW_CHANNELS:
+            x = _with_margins(graph, x, [padding for _, padding, _ in ends])
+            ends = [[stride, 0, dilation] for stride, _, dilation in ends]
+        image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
+        _in_loops(graph, image, filters, out, ends)
+    else:
+        out = layouts.result(graph.result)
+        args = [layouts.operand(x), layouts.operand(weight), None, *settings]
+        graph.library("aten.convolution.default", args, results=[out])
+    y = Tensor.of(out)
+    if bias is None:
+        return y
+    # Added here, the bias costs nothing in the kernel that follows.
+    strides = out.strides if out.is_dense else None
+    return graph.pointwise(y.shape, lambda at: y[at] + bias[at[1:2]], y.dtype, strides)
+
+
+@lowers(aten.convolution_backward)
+def convolution_gradient(
+    graph: Graph, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any
+) -> Sequence[Tensor | None]:
+    *settings, mask = rest
+    layouts = _Convolution(graph, x)
+    wanted = [mask[which] and is_wanted(graph, which) for which in range(3)]
+    outs = [layouts.result(result_spec(graph, n)) if wanted[n] else None for n in (0, 1)]
+    if wanted[0] or wanted[1]:
+        args = [*map(layouts.operand, (grad, x, weight)), None, *settings, [*wanted[:2], False]]
+        graph.library("aten.convolution_backward.default", args, results=[*outs, None])
+    of_bias = None
+    if wanted[2]:
+        channels = Reduction(graph, grad.shape, [0, *range(2, grad.rank)], keepdim=False)
+        of_bias = result(graph, channels.of("add", grad.dtype, grad.load).load, 2)
+    return *[None if out is None else Tensor.of(out) for out in outs], of_bias
