@@ -49,6 +49,7 @@ test-gpu: setup
 test-xpu: setup
 	POLYFUSE_TARGET=xpu OMP_WAIT_POLICY=passive $(BIN)/python $(CASES)
 	$(PYTEST) tests/targets/xpu/test_vendor_tools.py -m slow
+	OMP_WAIT_POLICY=passive $(BIN)/python benchmarks/real_programs.py --device xpu smollm2-growing data
 
 # For a real Intel GPU. Torch's XPU build brings its own runtime, so it gets its own environment.
 test-intel-gpu:

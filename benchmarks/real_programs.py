@@ -31,11 +31,12 @@ def one_process_cases():
     """Imported late, because the ranks need none of these libraries."""
     import changing_shapes
     import encoders
+    import extensions
     import generation
     import stable_diffusion
     import training
 
-    modules = generation, encoders, stable_diffusion, changing_shapes, training
+    modules = generation, encoders, stable_diffusion, changing_shapes, training, extensions
     return {name: case for module in modules for name, case in module.CASES.items()}
 
 

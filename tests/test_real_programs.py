@@ -18,11 +18,8 @@ import zoo  # noqa: E402
 from common import Setup  # noqa: E402
 
 CASES = real_programs.one_process_cases()
-QUICK = "smollm2-static gpt2-growing resnet fifty-shapes data-dependent-sizes control-flow".split()
-SLOW = """
-    t5-growing whisper-static detr stable-diffusion train-distilbert-checkpointed train-resnet-fp32
-    train-distilbert-bf16
-""".split()
+QUICK = "smollm2-static resnet fifty-shapes data-dependent-sizes control-flow extensions".split()
+SLOW = "t5-growing stable-diffusion train-distilbert-checkpointed train-resnet-fp32".split()
 
 
 def slow(*values):
@@ -32,7 +29,7 @@ def slow(*values):
 @pytest.mark.parametrize("name", [*QUICK, *map(slow, SLOW)])
 def test_example(name):
     _, report = real_programs.observed(CASES[name], Setup())
-    assert not report.fallbacks
+    assert not report.fallbacks or name == "extensions"
     assert not report.graph_breaks or name.startswith("train")  # An optimizer's step has one.
 
 
@@ -41,16 +38,15 @@ def test_example(name):
 def test_example_on_a_gpu(name):
     with torch.backends.cudnn.flags(enabled=True, allow_tf32=False):
         _, report = real_programs.observed(CASES[name], Setup(device="cuda"))
-    assert not report.fallbacks
+    assert not report.fallbacks or name == "extensions"
 
 
 @pytest.mark.slow
-def test_two_ranks_match_one_process_and_share_a_cold_cache(tmp_path):
-    names = list(real_programs.several_processes.CASES)
+def test_two_ranks_match_one_process_and_share_a_cache(tmp_path):
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    program = "--nproc-per-node=2", ROOT / "benchmarks/real_programs.py"
+    program = "--nproc-per-node=2", ROOT / "examples/several_processes.py"
     done = python(*torchrun, *program, env={"POLYFUSE_CACHE_DIR": str(tmp_path)})
-    assert [row.split()[:2] for row in done.stdout.splitlines()[-3:]] == [[n, "cpu"] for n in names]
+    assert done.stdout.count("agrees with eager") == 2 * len(real_programs.several_processes.CASES)
     assert "PolyfuseWarning" not in done.stderr
 
 

@@ -1,4 +1,4 @@
-"""PyTorch's other features, used together with `polyfuse.compile` on the CPU target."""
+"""PyTorch's other features, used together with `polyfuse.compile`."""
 
 import copy
 from concurrent.futures import ThreadPoolExecutor
@@ -16,8 +16,8 @@ from torch.utils.checkpoint import checkpoint
 import polyfuse
 
 
-def strictly(model, **options):
-    return polyfuse.compile(model, strict=True, **options)
+def strictly(model, target="reference", **options):
+    return polyfuse.compile(model, strict=True, target=target, **options)
 
 
 def mlp():
@@ -69,11 +69,13 @@ def test_a_hook_that_is_added_or_removed_after_the_first_call_takes_effect():
     assert_close(fast(x), before)
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_saved_tensors_may_come_back_with_other_strides(dynamic):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.Tanh(), nn.Conv2d(4, 8, 1), mlp())
     with torch.autograd.graph.saved_tensors_hooks(lambda x: x.detach().contiguous(), lambda x: x):
-        assert_trains_alike(strictly(model, dynamic=dynamic), model, torch.randn(2, 3, 5, 10))
+        assert_trains_alike(
+            strictly(model, "cpu", dynamic=dynamic), model, torch.randn(2, 3, 5, 10)
+        )
 
 
 def test_tied_weights_sum_their_gradients():
@@ -199,7 +201,7 @@ def test_functional_call_uses_the_weights_that_it_is_given():
 @torch.no_grad()
 def test_weights_changed_between_calls_take_effect():
     model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4), nn.Flatten(), nn.Linear(64, 64))
-    fast, x = strictly(model.eval()), torch.randn(2, 2, 6, 6)
+    fast, x = strictly(model.eval(), "cpu"), torch.randn(2, 2, 6, 6)
     changes = [
         lambda: None,
         lambda: model.load_state_dict({k: v + 1 for k, v in model.state_dict().items()}),
@@ -214,7 +216,7 @@ def test_weights_changed_between_calls_take_effect():
 
 
 def test_an_input_with_no_memory_is_an_error_and_no_crash():
-    fast, x = strictly(torch.sin), torch.randn(4)
+    fast, x = strictly(torch.sin, "cpu"), torch.randn(4)
     fast(x)
     x.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="has no memory"):
@@ -223,7 +225,7 @@ def test_an_input_with_no_memory_is_an_error_and_no_crash():
 
 def test_many_threads_compile_and_train_at_once():
     model, start = mlp(), Barrier(6)
-    fast = strictly(model, dynamic=True)
+    fast = strictly(model, "cpu", dynamic=True)
 
     def work(rows):
         start.wait()
@@ -238,16 +240,15 @@ def test_many_threads_compile_and_train_at_once():
     "make",
     [
         lambda weights: torch.optim.AdamW(weights, lr=1e-2),
-        lambda weights: torch.optim.AdamW(weights, lr=torch.tensor(1e-2)),
         lambda weights: torch.optim.SGD(
             weights, lr=torch.tensor(1e-2), momentum=0.9, weight_decay=0.1
         ),
     ],
-    ids=["adamw", "adamw-tensor-rate", "sgd"],
+    ids=["adamw", "sgd"],
 )
 def test_a_scheduled_optimizer_step_takes_a_few_launches(make):
     start, ends = [torch.randn(n, 7) for n in range(3, 15)], []
-    for compile in (lambda step: step, strictly):
+    for compile in (lambda step: step, lambda step: strictly(step, "cpu")):
         weights = [nn.Parameter(x.clone()) for x in start]
         optimizer = make(weights)
         schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.9)

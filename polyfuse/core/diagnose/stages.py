@@ -20,6 +20,7 @@ from polyfuse.core.ir.kernel import Store
 from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.ir.scalar import Origin
 from polyfuse.core.lowering import tensor as lowering
+from polyfuse.core.lowering.random import with_seed
 from polyfuse.core.passes import pipeline
 from polyfuse.core.reference.memory import WildAccess
 from polyfuse.core.runtime import faults, operators, registry
@@ -100,7 +101,7 @@ class Comparison:
     def __init__(self, compiled: CompiledProgram, inputs: Sequence[Any]) -> None:
         self._compiled, self._lowered = compiled, compiled.lowered
         self._changing = {*_written(compiled.lowered), *_written(compiled.program)}
-        self.is_random = any(map(_is_random, _ordered(compiled.lowered)))
+        self.is_random = any(map(_is_random, _ordered(compiled.lowered))) or _draws_again(compiled)
         self.inputs = self._copies(inputs)
         self._nudged: list[list[Any]] = []
 
@@ -274,6 +275,14 @@ def _ordered(program: Program) -> Iterator[Call]:
             yield from _ordered(subprogram)
         if call.ordered and not inner and "assert" not in call.op:
             yield call
+
+
+def _draws_again(compiled: CompiledProgram) -> bool:
+    """Whether it is a backward graph that repeats a draw from a saved seed."""
+    graph = compiled.use.eager
+    return isinstance(graph, torch.fx.GraphModule) and any(
+        node.target is with_seed for node in graph.graph.nodes
+    )
 
 
 def _is_random(call: Call) -> bool:

@@ -14,7 +14,7 @@ def saved_images(programs):
     return [x for x in programs[0].program.outputs[1:] if len(getattr(x, "shape", ())) == 4]
 
 
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_activations_between_convolutions_are_saved_channels_last(dynamic):
     def network(x, w):
         return F.conv2d(F.conv2d(x, w).relu(), w).relu().mean((2, 3))

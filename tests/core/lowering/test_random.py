@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.utils.checkpoint import checkpoint
 
+import polyfuse
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
 from polyfuse.core.ir.dtypes import DType
@@ -121,6 +122,11 @@ def test_a_checkpoint_saves_only_seeds_and_draws_the_same_again(dynamic):
     assert (y != 0).float().mean() == pytest.approx(0.25, abs=0.015)
     saved = [b for b in programs[0].program.outputs[1:] if getattr(b, "role", 0) is Role.TEMPORARY]
     assert [buffer.numel for buffer in saved] == [1] * 3
+
+
+def test_verify_raises_no_alarm_at_a_repeated_draw():
+    x = torch.ones(99, requires_grad=True)
+    assert polyfuse.verify(checkpointed_noise, x, target="reference").ok
 
 
 def test_eager_random_holds_inside_a_checkpoint():
