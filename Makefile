@@ -70,8 +70,8 @@ models: setup
 	$(BIN)/python benchmarks/real_programs.py $(ARGS)
 
 bench: setup
-	$(RACE) kernels eager inductor polyfuse $(ARGS)
-	$(RACE) models eager inductor polyfuse $(ARGS)
+	$(BIN)/python benchmarks/cpu.py kernels models models:freezing
+	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python benchmarks/cpu.py kernels
 
 bench-gpu: setup
 	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead $(ARGS)

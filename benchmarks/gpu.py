@@ -26,7 +26,9 @@ import psutil
 import torch
 
 sys.path.insert(0, str(Path(__file__).with_name("yardstick")))
+import floors
 import race
+import tables
 import workloads
 
 ROUNDS, ROUND_SECONDS, ERROR_LIMIT = 7, 0.05, 5e-2
@@ -46,7 +48,6 @@ def compiled(builder: workloads.Builder, mode: str) -> list[race.Runner]:
     for runner in runners[1:]:
         torch.cuda.empty_cache()  # The other workloads need the room while this one compiles.
         runner.first_call()
-    torch.cuda.empty_cache()
     return runners
 
 
@@ -73,12 +74,13 @@ def serve(suite: str, name: str, parent: Connection) -> None:
     os.environ.setdefault("POLYFUSE_BUILD_JOBS", builders)
     try:
         runners = compiled(getattr(workloads, kind.upper())[name], mode)
+        work = floors.work_of(name, runners[0])
+        torch.cuda.empty_cache()
         parent.send("ready")
         parent.recv()
         seconds = median_seconds(runners)
-        parent.send(
-            [t if ok else math.nan for t, ok in zip(seconds, checked(runners), strict=True)]
-        )
+        pairs = zip(seconds, checked(runners), strict=True)
+        parent.send([*(taken if right else math.nan for taken, right in pairs), *work])
     except Exception:
         print(f"{suite} {name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
 
@@ -133,21 +135,7 @@ def run(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, list[float]]]:
             failed.add(job)
             waiting.append(job)
         else:
-            yield job, times or [math.nan] * 3
-
-
-def report(suite: str, times: dict[str, list[float]]) -> bool:
-    """Print a suite's table, and say whether Polyfuse was right on all of it."""
-    print(f"\n{suite + ', ms a call':34}{'eager':>10}{'Inductor':>10}{'Polyfuse':>10}{'ratio':>8}")
-    for name, row in times.items():
-        cells = "".join(f"{t * 1e3:10.4f}" if t > 0 else f"{'FAILED':>10}" for t in row)
-        print(f"{name:34}{cells}{row[1] / row[2]:8.2f}")
-    if ratios := [row[1] / row[2] for row in times.values() if row[1] / row[2] > 0]:
-        mean = statistics.geometric_mean(ratios)
-        print(
-            f"Inductor / Polyfuse over {len(ratios)}: geomean {mean:.3f}x, worst {min(ratios):.2f}x"
-        )
-    return all(row[2] > 0 for row in times.values())
+            yield job, times or [math.nan, math.nan, math.nan, 0, 0]
 
 
 def main() -> int:
@@ -157,7 +145,7 @@ def main() -> int:
     parser.add_argument(
         "--jobs", type=int, help="workloads on the GPU at once (default: by memory)"
     )
-    parser.add_argument("--save", type=Path, help="also write the seconds here, as JSON")
+    parser.add_argument("--save", type=Path, help="write JSON here, and not docs/performance.md")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
@@ -174,14 +162,16 @@ def main() -> int:
     gpu = torch.cuda.get_device_properties(0)
     at_once = max(args.jobs or gpu.total_memory // (7 << 30), 1)
     times = dict(run(jobs[::-1], at_once))  # The slowest to compile are listed last.
-    print(f"{gpu.name}, torch {torch.__version__}")
-    tables = {
-        s: {name: times[suite, name] for suite, name in jobs if suite == s} for s in args.suites
-    }
+    suites = {s: {name: times[s, name] for suite, name in jobs if suite == s} for s in args.suites}
+    results = {"device": "cuda", "hardware": f"{gpu.name}, torch {torch.__version__}"}
+    results |= {"rates": floors.rates("cuda"), "suites": suites}
+    for suite in suites:
+        print(f"{suite}: {tables.table(results, suite)}")
     if args.save:
-        args.save.write_text(json.dumps(tables, indent=1))
-    outcomes = [report(suite, table) for suite, table in tables.items()]
-    return 0 if all(outcomes) else 1
+        args.save.write_text(json.dumps(results, indent=1))
+    elif not args.only:
+        tables.publish(results)
+    return 0 if all(row[2] > 0 for row in times.values()) else 1
 
 
 if __name__ == "__main__":

@@ -1,0 +1,56 @@
+"""Race on the CPU with `yardstick/race.py`, and put the tables in docs/performance.md.
+
+    python benchmarks/cpu.py kernels models models:freezing
+    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 python benchmarks/cpu.py kernels
+
+A suite may be followed by `:MODE`. With those variables, the table is the one without page faults.
+"""
+
+import argparse
+import os
+import re
+import sys
+from pathlib import Path
+
+import torch
+
+sys.path.insert(0, str(Path(__file__).with_name("yardstick")))
+import floors
+import race
+import tables
+import workloads
+
+
+def hardware() -> str:
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return (
+        f"{found[1] if found else 'A CPU'}, {threads} threads, {vectors}, torch {torch.__version__}"
+    )
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("suites", nargs="+", help="kernels or models, with :MODE if wanted")
+    suites = parser.parse_args().suites
+    if any(suite.partition(":")[0] not in ("kernels", "models") for suite in suites):
+        parser.error("a suite is `kernels` or `models`")
+    variant, right = ", no page faults" * (os.environ.get("MALLOC_MMAP_MAX_") == "0"), True
+    for suite in suites:
+        kind, _, mode = suite.partition(":")
+        contenders = ["eager", *(f"{name}:{mode}".rstrip(":") for name in ("inductor", "polyfuse"))]
+        rows = {}
+        for name, builder in getattr(workloads, kind.upper()).items():
+            times = list(race.race(builder, contenders, "cpu").values())
+            rows[name] = times + floors.work_of(name, race.Runner("eager", builder, "cpu"))
+            print(f"{name:24}", *(f"{seconds * 1e3:12.4f}" for seconds in times), flush=True)
+            right &= times[2] > 0
+        results = {"device": "cpu", "hardware": hardware(), "rates": floors.rates("cpu")}
+        results["suites"] = {suite + variant: rows}
+        print(tables.table(results, suite + variant))
+        tables.publish(results)
+    return 0 if right else 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,108 @@
+"""Write a race's table into docs/performance.md, and draw that page's chart from all its tables.
+
+python benchmarks/tables.py RESULTS.json      # as `gpu.py --save` wrote it on another machine
+"""
+
+import json
+import math
+import re
+import statistics
+import sys
+from pathlib import Path
+from typing import Any
+
+PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
+CHART = PAGE.with_suffix(".svg")
+CHARTED = ("cpu kernels", "cuda kernels", "cpu models", "cuda models")
+_BLOCK = r"(<!-- {0} -->\n)(.*?)(<!-- end -->)"
+
+# `rows` has, for each workload, seconds for eager, Inductor and Polyfuse, then bytes and FLOPs.
+Results = dict[str, Any]
+
+
+def _cell(seconds: float) -> str:
+    return f"{seconds * 1e3:#.3g}".rstrip(".") if 0 < seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
+def table(results: Results, suite: str) -> str:
+    bandwidth, speed = results["rates"]
+    lines = [
+        "| ms a call | Eager | Inductor | Polyfuse | Floor | Over Inductor |",
+        "|---|" + "---:|" * 5,
+    ]
+    ratios = {}
+    for name, (*times, size, flops) in results["suites"][suite].items():
+        cells = [_cell(seconds) if seconds > 0 else "wrong" for seconds in times]
+        floor, ratio = max(size / bandwidth, flops / speed), times[1] / times[2]
+        ratios[name] = ratio
+        shown = f"**{ratio:.2f}**" if round(ratio, 2) < 1 else f"{ratio:.2f}"
+        lines.append(
+            f"| {name} | {' | '.join(cells)} | {_cell(floor) if floor > 1e-6 else ''} | {shown} |"
+        )
+    raced = [ratio for ratio in ratios.values() if ratio > 0]
+    mean = statistics.geometric_mean(raced or [math.nan])
+    summary = f"Geomean over Inductor **{mean:.2f}x**, worst {min(raced, default=math.nan):.2f}x"
+    summary += f", over {len(raced)} of {len(ratios)}" * (len(raced) < len(ratios))
+    limits = f"Floors at {bandwidth / 1e9:,.0f} GB/s and {speed / 1e9:,.0f} GFLOP/s"
+    return "\n".join([f"{summary}. {results['hardware']}. {limits}.", "", *lines, ""])
+
+
+def publish(results: Results) -> None:
+    page = PAGE.read_text()
+    for suite in results["suites"]:
+        text = table(results, suite)
+        pattern = _BLOCK.format(re.escape(f"{results['device']} {suite}"))
+        page = re.sub(pattern, lambda m, text=text: m[1] + text + m[3], page, flags=re.S)
+    PAGE.write_text(page)
+    CHART.write_text(chart(page))
+
+
+def _rows(page: str, block: str) -> list[tuple[str, list[float]]]:
+    """Each workload's speed against Inductor's: eager's, Polyfuse's and the floor's."""
+    found = re.search(_BLOCK.format(block), page, re.S)
+    rows = []
+    for line in found[2].splitlines()[4:] if found else ():
+        name, *cells = (cell.strip() for cell in line.strip("|").split("|"))
+        if "wrong" not in cells:
+            eager, inductor, *others = (float(cell or 0) for cell in cells[:4])
+            rows.append((name, [inductor / x if x else 0 for x in (eager, *others)]))
+    return rows
+
+
+def chart(page: str) -> str:
+    def place(ratio: float) -> float:
+        return 255 + 42 * min(max(math.log2(ratio), -2.3), 4)
+
+    parts, top = [], 30
+    for pair in (CHARTED[:2], CHARTED[2:]):
+        panels = [_rows(page, block) for block in pair]
+        for column, (block, rows) in enumerate(zip(pair, panels, strict=True)):
+            bottom = 40 + 16 * len(rows)
+            parts.append(f'<g transform="translate({450 * column},{top})">')
+            parts.append(f'<text x="10" y="14" font-weight="bold">{block}</text>')
+            for ratio in (0.25, 0.5, 1, 2, 4, 8, 16):
+                x, shade = place(ratio), "#333" if ratio == 1 else "#ddd"
+                parts.append(f'<path d="M{x} 22V{bottom - 10}" stroke="{shade}"/>')
+                parts.append(f'<text x="{x}" y="{bottom + 4}" text-anchor="middle">{ratio}x</text>')
+            for number, (name, (eager, ours, floor)) in enumerate(rows):
+                y, colour = 32 + 16 * number, "#27a" if ours >= 0.995 else "#c33"
+                parts.append(f'<text x="150" y="{y + 4}" text-anchor="end">{name}</text>')
+                parts.append(
+                    f'<path d="M255 {y}H{place(ours):.1f}" stroke="{colour}" stroke-width="10"/>'
+                )
+                parts.append(f'<circle cx="{place(eager):.1f}" cy="{y}" r="3" fill="#e90"/>')
+                if floor:
+                    parts.append(f'<path d="M{place(floor):.1f} {y - 6}v12" stroke="#000"/>')
+            parts.append("</g>")
+        top += 56 + 16 * max(map(len, panels))
+    legend = (
+        "Speed against Inductor. Bar: Polyfuse, red where it loses. Dot: eager. Tick: the floor."
+    )
+    size, font = f'width="900" height="{top}"', 'font-family="sans-serif" font-size="12"'
+    opening = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'
+    background = f'<rect {size} fill="#fff"/><text x="10" y="18">{legend}</text>'
+    return "\n".join([opening, background, *parts, "</svg>\n"])
+
+
+if __name__ == "__main__":
+    publish(json.loads(Path(sys.argv[1]).read_text()))
