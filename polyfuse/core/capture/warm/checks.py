@@ -7,18 +7,21 @@ value, which says at least as much as the guard. A guard of a kind not listed he
 from __future__ import annotations
 
 import functools
+import importlib.metadata
+import importlib.util
 import operator
 import sys
 import types
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.guards import _get_closure_vars
 from torch._guards import ChainedSource, Guard
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
+from torch.utils import _pytree as pytree
 
-from polyfuse.core.capture.warm.portraits import Portraits, Unportable, literal
+from polyfuse.core.capture.warm.portraits import Portraits, Unportable, is_stock, literal
 
 Question = tuple[str, str, Any]  # an expression, the name of a fact, and that fact's argument
 
@@ -45,6 +48,12 @@ _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_
 def shape_scope() -> dict[str, Any]:
     """The names that guards' expressions use."""
     return {**SYMPY_INTERP, **_get_closure_vars()}
+
+
+def words_in(codes: Iterable[types.CodeType]) -> list[str]:
+    """The strings in the user's code that could name an attribute."""
+    constants = [constant for code in codes if not is_stock(code) for constant in code.co_consts]
+    return sorted({x for x in pytree.tree_leaves(constants) if type(x) is str and x.isidentifier()})
 
 
 def kind_of(guard: Guard) -> str:
@@ -115,7 +124,15 @@ def _path(source: Any) -> list[str]:
 class Witness:
     """Answers questions about one frame, before it has run."""
 
-    def __init__(self, variables: Mapping[str, Any], global_variables: Mapping[str, Any]) -> None:
+    def __init__(
+        self,
+        variables: Mapping[str, Any],
+        global_variables: Mapping[str, Any],
+        words: Sequence[str],
+    ) -> None:
+        """`words` are the attributes that the code might look for in a module."""
+        self._words = words
+        self._memories: dict[int, int] = {}
         self.portraits = Portraits()
         scope = {**shape_scope(), "L": variables, "G": global_variables}
         self._value: Callable[[str], Any] = functools.cache(lambda text: eval(text, scope))
@@ -128,7 +145,11 @@ class Witness:
 
     def _class_of(self, value: Any, _: None) -> str:
         """With what Dynamo takes for granted of a value once it has guarded its class."""
-        if isinstance(value, (type, types.FunctionType, types.ModuleType)):
+        if isinstance(value, types.ModuleType):
+            return f"{value.__name__} {[word for word in self._words if word in vars(value)]}"
+        if value is importlib.util.find_spec or value is importlib.metadata.version:
+            raise Unportable("it asks which packages are installed")
+        if isinstance(value, (type, types.FunctionType)):
             return self.portraits.exact(value)
         if isinstance(value, (types.MethodType, property, staticmethod, classmethod)):
             return self.portraits.loose(value)
@@ -173,4 +194,5 @@ class Witness:
         kind = tensor.dtype, tensor.device, torch._C._dispatch_keys(tensor).raw_repr()
         # The offset is no part of Dynamo's guard, but `as_strided` has it traced in.
         flags = tensor.requires_grad, tensor.is_leaf, all(fixed[0]) and tensor.storage_offset()
-        return f"{kind} {flags} {layout} {marks and literal(marks)}"
+        memory = self._memories.setdefault(tensor.untyped_storage()._cdata, len(self._memories))
+        return f"{kind} {flags} {layout} {memory} {marks and literal(marks)}"

@@ -141,7 +141,7 @@ class _Place:
         if record["setting"] != self._setting:
             raise Unportable("a version, an option or one of torch's switches has changed")
         scope = _Globals(self._frame, record["globals"])
-        witness = checks.Witness(self._frame.f_locals, scope)
+        witness = checks.Witness(self._frame.f_locals, scope, record["words"])
         for *question, answer in record["checks"]:
             if witness.answer(*question) != answer:
                 raise Unportable(f"{question[0]} has changed")
@@ -197,7 +197,8 @@ class _Place:
             for source, layout in output.input_source_to_sizes_strides.items()
         }
         questions = checks.questions(guards, output.guard_on_key_order, layouts)
-        witness = checks.Witness(frame.f_locals, frame.f_globals)
+        words = checks.words_in(output.traced_code)
+        witness = checks.Witness(frame.f_locals, frame.f_globals, words)
         answers = [(*question, witness.answer(*question)) for question in questions]
         witness.portraits.code(frame.f_code)
         for traced in output.traced_code:
@@ -213,7 +214,7 @@ class _Place:
         body, sizes_seen = io.BytesIO(), pgo.get_code_state()[self._code_id]
         bare = [_bare(guard) for guard in guards if checks.kind_of(guard) != "SHAPE_ENV"]
         _Pickler(body, meanings).dump((code, bare, output.guard_on_key_order, layouts, sizes_seen))
-        facts = {"setting": self._setting, "checks": answers, "globals": meanings}
+        facts = {"setting": self._setting, "checks": answers, "words": words, "globals": meanings}
         # The same checks give the same stamp, so that a version replaces its older self.
         stamp = key_of(self._setting, ticket.target, [answer[1:] for answer in answers])
         record = {**facts, "ticket": asdict(ticket), "body": self._cache.put_blob(body.getvalue())}

@@ -187,6 +187,7 @@ class Portraits:
             if not stock:
                 defaults = function.__defaults__, function.__kwdefaults__, function.__annotations__
                 parts += [self.body(function.__code__, function.__globals__), self.loose(defaults)]
+                parts += sorted(vars(function))
             self._drawn[id(function)] = function, f"{name} {_digest(parts)}"
         return self._drawn[id(function)][1]
 
