@@ -218,7 +218,9 @@ def _copied(inputs: Sequence[Any]) -> Any:
     def twin(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
-        if x.layout is not torch.strided or x.is_conj() or x.is_neg() or not x.numel():
+        if x.layout is not torch.strided:
+            return x.detach().clone().requires_grad_(x.requires_grad)
+        if x.is_conj() or x.is_neg() or not x.numel():
             return copy.deepcopy(x.detach()).requires_grad_(x.requires_grad)
         if (key := (_memory(x), x.dtype)) not in bases:
             bases[key] = x.new_empty(0).set_(x.untyped_storage().clone())

@@ -93,15 +93,18 @@ class _OperatorTest:
         begun, self._begun = self._begun, None
         _, ready, rest = begun if begun and begun[0] is bench else (None, [], self._samples(bench))
         outcomes: list[Outcome] = []
+        left_out = []
         while ready := ready or self._rehearsed(bench, rest, len(outcomes)):
             try:
                 with unseeded_operators():
                     outcomes.append(ready.pop(0).outcome())
             except Untestable as reason:
                 self._excuse = str(reason)
+                left_out.append(f"a sample is left out: {reason}")
         if not outcomes:
             raise Untestable(self._excuse)
-        return max(outcomes, key=lambda x: (_BEST_FIRST.index(x.status), x.detail))
+        worst = max(outcomes, key=lambda x: (_BEST_FIRST.index(x.status), x.detail))
+        return Outcome(worst.status, "\n".join([worst.detail, *left_out]).strip())
 
     def _rehearsed(self, bench: Bench, rest: Iterator[_Sample], done: int) -> list[_Sample]:
         count = _SAMPLES_BUILT_TOGETHER if bench.settings.all_samples else SAMPLES - done
