@@ -17,6 +17,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.capture.saved_layouts import save_channels_last
+from polyfuse.core.lowering.library import LIBRARY_OPERATORS
 from polyfuse.core.lowering.random import SEED_RANGE, with_seed
 from polyfuse.core.lowering.registry import lowering_of
 from polyfuse.core.options import Options
@@ -32,7 +33,7 @@ def partition(
 ) -> Any:
     if not options.eager_random:
         for node in list(joint.graph.nodes):
-            if must_recompute(node) and nodes.is_random(node.target) and lowering_of(node.target):
+            if must_recompute(node) and _draws_in_a_kernel(node.target):
                 _give_seed(joint.graph, node)
     halves = min_cut_rematerialization_partition(joint, *args, **kwargs)
     for half in halves:
@@ -41,6 +42,12 @@ def partition(
                 node.meta["val"] = _value_with_generator_state(node)
     save_channels_last(halves[0], halves[1], kwargs["num_fwd_outputs"], capabilities)
     return halves
+
+
+def _draws_in_a_kernel(target: Any) -> bool:
+    if not nodes.is_random(target) or target.overloadpacket in LIBRARY_OPERATORS:
+        return False
+    return lowering_of(target) is not None
 
 
 def _give_seed(graph: Graph, node: Node) -> None:
