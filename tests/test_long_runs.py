@@ -49,9 +49,10 @@ def test_100000_calls_keep_no_memory(way, tmp_path):
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_a_deleted_model_frees_its_weights(trains, tmp_path):
+@pytest.mark.parametrize("freezing", [False, True])
+def test_a_deleted_model_frees_its_weights(trains, freezing, tmp_path):
     model = Model()
-    fast = polyfuse.compile(model, target="reference", cache_dir=tmp_path)
+    fast = polyfuse.compile(model, target="reference", freezing=freezing, cache_dir=tmp_path)
     with torch.set_grad_enabled(trains):
         result = fast(torch.arange(4))
     if trains:

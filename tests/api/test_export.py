@@ -1,4 +1,5 @@
 import collections
+import copy
 import dataclasses
 from pathlib import Path
 
@@ -164,11 +165,12 @@ def test_keeps_control_flow_sizes_from_data_and_randomness(tmp_path):
             assert not torch.equal(run(x)[2], run(x)[2])
 
 
-def test_ignores_autocast_and_keeps_channels_last(tmp_path):
+def test_ignores_autocast_and_keeps_channels_last_and_freezing(tmp_path):
     model = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4)).eval()
     model.to(memory_format=torch.channels_last)
     x = torch.randn(2, 3, 6, 6).contiguous(memory_format=torch.channels_last)
-    loaded = round_trip(polyfuse.compile(model), x, tmp_path)
+    loaded = round_trip(polyfuse.compile(model, freezing=True), x, tmp_path)
+    assert '"once"' in archive.read(tmp_path / "f.pf").manifest["built"]["image"]["executable"]
     with torch.autocast("cpu"):
         got = loaded(x.contiguous())
     torch.testing.assert_close(got, model(x), check_stride=True)
@@ -199,6 +201,28 @@ def test_a_failed_export_says_why_and_keeps_the_old_file(tmp_path, function, key
     with pytest.raises((TypeError, ValueError, polyfuse.PolyfuseError), match=message):
         round_trip(function, torch.ones(3, 1), tmp_path, **keywords)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_a_bad_index_in_a_function_names_no_line_of_polyfuse(tmp_path):
+    loaded = round_trip(lambda x, at: x[at], (torch.ones(3), torch.tensor([0])), tmp_path)
+    with pytest.raises(IndexError, match=r"aten.index(, from test_export.py:\d+)?\n"):
+        loaded(torch.ones(3), torch.tensor([3]))
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_moves_between_a_gpu_and_the_cpu(tiny, tmp_path, mode):
+    (model, from_cpu), from_gpu, example = tiny, tmp_path / "gpu.pf", batch(3, 5)
+    inputs = (*(x.cuda() for x in example), 0.5)
+    polyfuse.export(copy.deepcopy(model).cuda(), inputs, from_gpu, dynamic=True, mode=mode)
+    for path, device in [(from_gpu, "cuda"), (from_gpu, "cpu"), (from_cpu, "cuda")]:
+        loaded = polyfuse.load(path, device=device)
+        assert loaded.rebuilt == ((path, device) != (from_gpu, "cuda"))
+        for sizes in [(3, 5)] * 3 + [(2, 7)]:
+            ids, keep = batch(*sizes)
+            got = loaded(ids.to(device), keep.to(device), 0.5).logits.cpu()
+            torch.testing.assert_close(got, model(ids, keep, 0.5).logits, rtol=1e-3, atol=1e-3)
 
 
 def test_a_damaged_or_newer_file_is_refused(tiny, tmp_path):

@@ -75,6 +75,12 @@ class WholeGraph:
         return [_EXTENT.sub(r"shapes[\1][\2]", guard) for guard in guards]
 
 
+def note_lines_of(function: Any) -> None:
+    """Tracing records the lines of `forward` methods alone, unless it can be told of others."""
+    if (register := getattr(torch.fx.proxy, "_register_stack_trace_anchor", None)) is not None:
+        register(function)
+
+
 def trace(
     model: torch.nn.Module,
     arguments: Sequence[torch.Tensor],

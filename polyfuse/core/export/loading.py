@@ -5,7 +5,6 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -39,11 +38,9 @@ def load(
     It runs on the device and the target that it was exported for, unless others are named. The
     other options are those of `compile`.
     """
-    chosen = Options.resolve({"target": target, **options})
     stored = archive.read(path)
     manifest = stored.manifest
-    if options.get("mode") is None and chosen.mode == "default":
-        chosen = replace(chosen, mode=manifest["mode"])
+    chosen = Options.resolve({**manifest["options"], "target": target, **options})
     place, name = _place(device, chosen.target, manifest)
     selected = registry.select_to_load(name, place)
     slots = manifest["inputs"]
@@ -100,7 +97,7 @@ def _rebuilt(
     from polyfuse.core.runtime.compiler import compile_program  # It is slow to import.
 
     program = neutral.placed(parse(manifest["ir"]), selected, place)
-    return compile_program(program, selected, replace(options, freezing=False), use).run
+    return compile_program(program, selected, options, use).run
 
 
 def _weights(

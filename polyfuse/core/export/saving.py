@@ -18,6 +18,7 @@ from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options, suggestion
 from polyfuse.core.runtime import builds, image, registry
 from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
+from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities
 
 Dynamic = bool | Mapping[str, int | Collection[int]]
@@ -40,8 +41,10 @@ class _Flat(torch.nn.Module):
         # In closures, because tracing restores a module's attributes when it ends.
         self.call, self.result = call, lambda: forms[-1]
 
-    def forward(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
+    def run(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         return self.call(*tensors)
+
+    forward = run  # Tracing takes any frame named "forward" for a line of the user's.
 
 
 def save(
@@ -61,6 +64,7 @@ def save(
     examples = [_example(x, order) for x, order in zip(leaves.values(), orders, strict=True)]
     flat = _Flat(model, (args, kwargs))
     varying = _dynamic_dimensions(dynamic, leaves)
+    whole.note_lines_of(model)
     graph = whole.trace(flat, examples, varying, device, options)
     device, selected = graph.device, registry.select(options.target, graph.device)
 
@@ -73,13 +77,14 @@ def save(
                 f"dimension {fixed[0]} of {name} cannot be dynamic: the model fixes it at "
                 f"{shape[fixed[0]]} (TORCH_LOGS=dynamic shows where)"
             )
-    # The weights are inputs of the stored program, and checks are for `load` to ask for.
-    compiled = compile_program(program, selected, replace(options, freezing=False, checked=False))
+    weights = frozenset(at for at, item in enumerate(graph.inputs) if not isinstance(item, int))
+    unchecked = replace(options, checked=False)  # That is for `load` to ask for.
+    compiled = compile_program(program, selected, unchecked, Use(stable=weights))
     fits = list(map(id, own_constants)) == list(map(id, constants)) and image.is_savable(compiled)
     built, artifacts = _built(compiled) if fits else (None, [])
 
     constant_inputs = [(f"constant.{number}", tensor) for number, tensor in enumerate(constants)]
-    slots, weights = _slots([*graph.inputs, *constant_inputs], device)
+    slots, values = _slots([*graph.inputs, *constant_inputs], device)
     tensors = [
         {
             "name": name,
@@ -105,10 +110,10 @@ def save(
         "ir": to_text(neutral.neutral(stored, device)),
         "device": device.type,
         "target": selected.name,
-        "mode": options.mode,
+        "options": {"mode": options.mode, "freezing": options.freezing},
         "built": built,
     }
-    archive.write(archive.Archive(manifest, artifacts, weights), path)
+    archive.write(archive.Archive(manifest, artifacts, values), path)
 
 
 def _positional_names(

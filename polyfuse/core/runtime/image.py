@@ -18,7 +18,6 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-import polyfuse
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.parser import parse
@@ -42,7 +41,7 @@ _LAUNCH = "launch"
 
 def maker(target: Target) -> str:
     """A digest of the core's files and the target's, since versions miss changes between them."""
-    core = Path(polyfuse.__file__).with_name("core")
+    core = Path(__file__).parents[1]
     homes = [_home(cls) for cls in type(target).__mro__ if issubclass(cls, Target)]
     return "-".join(
         map(_digest, dict.fromkeys([core, *(h for h in homes if core not in h.parents)]))

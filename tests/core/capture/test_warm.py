@@ -151,6 +151,23 @@ def test_a_deleted_model_is_freed_after_a_warm_start(start):
     assert start.model() is None
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_training_starts_warm_on_a_gpu(tmp_path, mode):
+    for is_cold in (True, False):
+        torch.compiler.reset()
+        model, ids = Lookup().cuda(), torch.tensor([1, 2, 1], device="cuda")
+        fast = polyfuse.compile(model, mode=mode, cache_dir=tmp_path)
+        with mock.patch.object(backend, "guard_overlap", wraps=backend.guard_overlap) as trace:
+            for _ in range(4):
+                got, want = (
+                    torch.autograd.grad(f(ids).sum(), model.table.weight) for f in (fast, model)
+                )
+                torch.testing.assert_close(got, want)
+        assert trace.called == is_cold
+
+
 @pytest.mark.slow
 def test_one_folder_serves_inductor_too(tmp_path):
     text = """if 1:

@@ -47,7 +47,7 @@ def attempt(what: str) -> Iterator[None]:
 
 
 def is_wanted(options: Options) -> bool:
-    return not (options.checked or options.freezing or torch.compiler.config.force_disable_caches)
+    return not (options.checked or torch.compiler.config.force_disable_caches)
 
 
 def of_process(options: Options) -> str:
