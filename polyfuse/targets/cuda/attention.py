@@ -155,6 +155,8 @@ class AttentionWriter(NestWriter):
                 f"tl.where({rows[0]}, {first}, 2147483647)",
                 f"tl.where({rows[0]}, {last}, -1)",
             )
-        low = scope.assign("low", f"-lib.highest(-tl.maximum({first}, 0))")
-        high = scope.assign("high", f"tl.minimum(lib.highest({last}), {keys} - 1) + 1")
+        highest = f"tl.minimum(lib.highest(tl.maximum({last}, -1)), {keys} - 1)"
+        high = scope.assign("high", f"{highest} + 1")
+        # Never far past the end: loads run ahead of the loop, and its counter must not wrap.
+        low = scope.assign("low", f"tl.minimum(-lib.highest(-tl.maximum({first}, 0)), {high})")
         return f"{low} // {self._keys} * {self._keys}, {high}"

@@ -6,18 +6,17 @@ namespace pf {
 namespace {
 
 constexpr i64 KEYS = 256;               // scored at once
-constexpr i64 SCORE_STRIDE = KEYS + LINE;
+constexpr i64 SCORE_STRIDE = KEYS + 3 * LINE;  // with room to pad a row to two whole vectors
 constexpr i64 FEW_ROWS = 4 * TILE_ROWS;
 constexpr i64 MANY_ROWS = 16 * TILE_ROWS;  // for keys and values that a core's cache cannot hold
 constexpr i64 CACHED_FLOATS = 1 << 17;
 constexpr f32 NOTHING = -__builtin_inff();
 constexpr f32 VANISHES = -87;  // exp of less is subnormal, which is slow, and adds nothing to 1
 
-template <class Join> PF_INLINE f32 across(V v, Join join) {
-  f32 result = v[0];
-#pragma GCC unroll 16
-  for (int lane = 1; lane < LANES; ++lane) result = join(result, f32(v[lane]));
-  return result;
+template <class W, class Join> PF_INLINE f32 across(W v, Join join) {
+  constexpr int HALF = lanes_of<W> / 2;
+  if constexpr (HALF == 1) return join(f32(v[0]), f32(v[1]));
+  else return across(join(slice<0, HALF>(v), slice<HALF, HALF>(v)), join);
 }
 
 class Attender {
@@ -63,25 +62,27 @@ class Attender {
 
   void add(i64 batch, Range rows, Range some) {
     Ahead none;
-    for (i64 key = 0; key < some.count; key += PANEL)
-      for (i64 row = 0; row < rows.count; row += TILE_ROWS)
-        tile_for(rows.count - row, some.count - key)(scores.from(row, key), false, queries.from(row, 0),
-                                                     keys + (some.first + key) * a.depth, a.depth, none);
+    for (i64 row = 0; row < rows.count; row += TILE_ROWS)
+      tiles_across(scores.from(row, 0), false, queries.from(row, 0), smaller(rows.count - row, i64(TILE_ROWS)),
+                   keys + some.first * a.depth, PANEL * a.depth, some.count, a.depth, none);
     a.score(a.arguments, batch, rows, some, scores.data, scores.stride);
     for (i64 row = 0; row < rows.count; ++row) weigh(row, some.count);
     for (i64 column = 0; column < a.width; column += PANEL)
-      for (i64 row = 0; row < rows.count; row += TILE_ROWS)
-        tile_for(rows.count - row, a.width - column)(sums.from(row, column), true, scores.from(row, 0),
-                                                     values + column * a.keys + some.first * PANEL, some.count, none);
+      tiles_down(sums.from(0, column), true, scores, rows.count, values + column * a.keys + some.first * PANEL,
+                 smaller(a.width - column, i64(PANEL)), some.count, none);
   }
 
   // Turns a row's scores into weights, and brings its sums to the same scale.
   void weigh(i64 row, i64 count) {
     f32* const line = scores.at(row, 0);
     store(line + count, splat<LANES>(NOTHING), Full{});
-    V highest = splat<LANES>(tops[row]);
-    for (i64 key = 0; key < count; key += LANES) highest = larger(load<LANES>(line + key, Full{}), highest);
-    const f32 top = across(highest, [](f32 x, f32 y) PF_LAMBDA { return larger(x, y); });
+    store(line + count + LANES, splat<LANES>(NOTHING), Full{});
+    V even = splat<LANES>(tops[row]), odd = even;
+    for (i64 key = 0; key < count; key += 2 * LANES) {
+      even = larger(load<LANES>(line + key, Full{}), even);
+      odd = larger(load<LANES>(line + key + LANES, Full{}), odd);
+    }
+    const f32 top = across(larger(even, odd), [](auto x, auto y) PF_LAMBDA { return x > y ? x : y; });
     const f32 shift = top == NOTHING ? 0 : top;
     V total{};
     for (i64 key = 0; key < count; key += LANES) {
@@ -95,7 +96,7 @@ class Attender {
       for (i64 column = 0; column < a.width; column += LANES) store<Mul>(sums.at(row, column), scale, Full{});
     }
     tops[row] = top;
-    totals[row] += across(total, [](f32 x, f32 y) PF_LAMBDA { return x + y; });
+    totals[row] += across(total, [](auto x, auto y) PF_LAMBDA { return x + y; });
   }
 
   // exp(x) for x <= 0.

@@ -122,9 +122,7 @@ class Share {
         const Range rest = within(few, column + PANEL, PANEL);
         ahead = rest.count > 0 ? right_ahead(rest, PANEL, ks) : right_ahead(next, PANEL, next_ks);
       }
-      for (i64 row = 0; row < block.count; row += TILE_ROWS)
-        tile_for(block.count - row, count)(out.from(row, column - few.first), ks.first > 0,
-                                           packed.from(row, 0), panel, ks.count, ahead);
+      tiles_down(out.from(0, column - few.first), ks.first > 0, packed, block.count, panel, count, ks.count, ahead);
     }
   }
 
@@ -134,9 +132,8 @@ class Share {
       const Matrix weights{const_cast<f32*>(right_at(ks.first, column)), p.right_column_step};
       const Range rest = within(few, column + TILE_ROWS, TILE_ROWS);
       ahead = rest.count > 0 ? right_ahead(rest, TILE_ROWS, ks) : right_ahead(next, TILE_ROWS, next_ks);
-      for (i64 row = 0; row < block.count; row += PANEL)
-        tile_for(few.last() - column, block.count - row)(out.from(column - few.first, row), ks.first > 0,
-                                                         weights, packed + row * chunk, ks.count, ahead);
+      tiles_across(out.from(column - few.first, 0), ks.first > 0, weights, within(few, column, TILE_ROWS).count,
+                   packed, PANEL * chunk, block.count, ks.count, ahead);
     }
   }
 

@@ -52,58 +52,84 @@ PF_INLINE void accumulate(V& total, V a, V b) {
 #endif
 }
 
-// `sums = a b`, or `sums += a b`. Each element of `a` is broadcast from where it lies; `panel`
-// holds the rows of b, PANEL apart.
-template <int ROWS, int VECTORS>
-PF_OUTLINED void tile(Matrix sums, bool adds, Matrix a, const f32* panel, i64 depth, Ahead& next) {
-  V total[ROWS][VECTORS] = {};
+// A run of tiles. Each is `sums = a b`, or `sums += a b`, and the three then move on by their steps.
+// Each element of `a` is broadcast from where it lies; `panel` holds the rows of b, PANEL apart.
+struct Tiles {
+  Matrix sums, a;
+  const f32* panel;
+  i64 depth;
+  bool adds;
+  i64 count, sums_step, a_step, panel_step;
+};
+
+template <int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& next) {
   Ahead ahead = next;
-  const f32* rows[ROWS];
-#pragma GCC unroll 6
-  for (int row = 0; row < ROWS; ++row) rows[row] = a.at(row, depth), __builtin_prefetch(sums.at(row, 0));
-  i64 at = -depth;
-  const auto step = [&](int k) PF_LAMBDA {
-    V b[VECTORS];
-#pragma GCC unroll 4
-    for (int v = 0; v < VECTORS; ++v) b[v] = load<LANES>(panel + k * PANEL + v * LANES, Full{});
+  for (i64 number = 0; number < t.count; ++number) {
+    f32* const sums = t.sums.data + number * t.sums_step;
+    const f32 *panel = t.panel + number * t.panel_step, *rows[ROWS];
 #pragma GCC unroll 6
     for (int row = 0; row < ROWS; ++row) {
-      const V factor = splat<LANES>((rows[row] + k)[at]);
-#pragma GCC unroll 4
-      for (int v = 0; v < VECTORS; ++v) accumulate(total[row][v], b[v], factor);
+      rows[row] = t.a.at(row, number * t.a_step + t.depth);
+      __builtin_prefetch(sums + row * t.sums.stride);
     }
-    asm volatile("" ::: "memory");  // Overlapping the steps would spill the sums.
-  };
-#pragma GCC unroll 1
-  for (; at <= -4; at += 4, panel += 4 * PANEL) {
-    ahead.fetch();
-    step(0), step(1), step(2), step(3);
-  }
-#pragma GCC unroll 1
-  for (; at < 0; ++at, panel += PANEL) step(0);
-  const auto each = [&](auto finish) PF_LAMBDA {
-#pragma GCC unroll 6
-    for (int row = 0; row < ROWS; ++row)
+    V total[ROWS][VECTORS] = {};
+    i64 at = -t.depth;
+    const auto step = [&](int k) PF_LAMBDA {
+      V b[VECTORS];
 #pragma GCC unroll 4
-      for (int v = 0; v < VECTORS; ++v) finish(sums.at(row, v * LANES), total[row][v]);
-  };
-  if (adds) each([](f32* to, V value) PF_LAMBDA { store<Add>(to, value, Full{}); });
-  else each([](f32* to, V value) PF_LAMBDA { store(to, value, Full{}); });
+      for (int v = 0; v < VECTORS; ++v) b[v] = load<LANES>(panel + k * PANEL + v * LANES, Full{});
+#pragma GCC unroll 6
+      for (int row = 0; row < ROWS; ++row) {
+        const V factor = splat<LANES>((rows[row] + k)[at]);
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; ++v) accumulate(total[row][v], b[v], factor);
+      }
+      asm volatile("" ::: "memory");  // Overlapping the steps would spill the sums.
+    };
+#pragma GCC unroll 1
+    for (; at <= -4; at += 4, panel += 4 * PANEL) {
+      ahead.fetch();
+      step(0), step(1), step(2), step(3);
+    }
+#pragma GCC unroll 1
+    for (; at < 0; ++at, panel += PANEL) step(0);
+    const auto each = [&](auto finish) PF_LAMBDA {
+      f32* line = sums;
+      const i64 stride = t.sums.stride;
+#pragma GCC unroll 6
+      for (int row = 0; row < ROWS; ++row, line += stride)
+#pragma GCC unroll 4
+        for (int v = 0; v < VECTORS; ++v) finish(line + v * LANES, total[row][v]);
+    };
+    if (t.adds) each([](f32* to, V value) PF_LAMBDA { store<Add>(to, value, Full{}); });
+    else each([](f32* to, V value) PF_LAMBDA { store(to, value, Full{}); });
+  }
   next = ahead;
 }
 
-using Tile = void (*)(Matrix, bool, Matrix, const f32*, i64, Ahead&);
-
-template <int... I> PF_INLINE Tile tile_numbered(i64 number, Lanes<I...>) {
-  static constexpr Tile TILES[] = {tile<I / TILE_VECTORS + 1, I % TILE_VECTORS + 1>...};
-  return TILES[number];
+template <int... I> PF_INLINE auto tiles_numbered(i64 number, Lanes<I...>) {
+  static constexpr void (*SHAPES[])(const Tiles&, Ahead&) = {tiles<I / TILE_VECTORS + 1, I % TILE_VECTORS + 1>...};
+  return SHAPES[number];
 }
 
-// The tile for as many of these rows and columns as fit. It stores whole vectors.
-PF_INLINE Tile tile_for(i64 rows, i64 columns) {
-  const i64 vectors = blocks(smaller(columns, i64(PANEL)), LANES);
-  const i64 number = (smaller(rows, i64(TILE_ROWS)) - 1) * TILE_VECTORS + vectors - 1;
-  return tile_numbered(number, LanesUpTo<TILE_ROWS * TILE_VECTORS>{});
+// Tiles of this many rows and columns, which is at most a whole tile's. They store whole vectors.
+PF_INLINE void run_tiles(i64 rows, i64 columns, const Tiles& t, Ahead& ahead) {
+  if (rows && columns && t.count)
+    tiles_numbered((rows - 1) * TILE_VECTORS + blocks(columns, LANES) - 1, LanesUpTo<TILE_ROWS * TILE_VECTORS>{})(t, ahead);
+}
+
+// All the rows of `a` against one panel.
+PF_INLINE void tiles_down(Matrix sums, bool adds, Matrix a, i64 rows, const f32* panel, i64 columns, i64 depth, Ahead& ahead) {
+  const i64 whole = rows / TILE_ROWS, done = whole * TILE_ROWS;
+  run_tiles(TILE_ROWS, columns, {sums, a, panel, depth, adds, whole, TILE_ROWS * sums.stride, TILE_ROWS * a.stride, 0}, ahead);
+  run_tiles(rows - done, columns, {sums.from(done, 0), a.from(done, 0), panel, depth, adds, 1}, ahead);
+}
+
+// One tile's rows of `a` against panels that lie `step` apart.
+PF_INLINE void tiles_across(Matrix sums, bool adds, Matrix a, i64 rows, const f32* panels, i64 step, i64 columns, i64 depth, Ahead& ahead) {
+  const i64 whole = columns / PANEL, done = whole * PANEL;
+  run_tiles(rows, PANEL, {sums, a, panels, depth, adds, whole, PANEL, 0, step}, ahead);
+  run_tiles(rows, columns - done, {sums.from(0, done), a, panels + whole * step, depth, adds, 1}, ahead);
 }
 
 // `to[r][c] = from[r * down + c * across]`, with zeros up to the end of each row's last vector.
