@@ -57,7 +57,8 @@ def _give_seed(graph: Graph, node: Node) -> None:
         seed = graph.call_function(aten.randint.low, (*SEED_RANGE, [1]), {"device": like.device})
     value = like.new_empty([1], dtype=torch.int64)
     seed.meta = node.meta | {"val": value, "recompute": CheckpointPolicy.MUST_SAVE}
-    node.target, node.args = with_seed, (seed, node.target, *node.args)
+    drawn: Any = node.target
+    node.target, node.args = with_seed, (seed, drawn, *node.args)
 
 
 def _value_with_generator_state(node: Node) -> Any:
