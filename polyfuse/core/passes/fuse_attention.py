@@ -115,6 +115,8 @@ class _Search:
         keys, width = values.shape[-2:]
         if not _fits(width) or min(keys.hint, out.shape[-2].hint) < _SHORTEST_SIDE:
             return None
+        if keys.interval[0] < 1:
+            return None  # With no keys, the result is 0 and not 0 / 0.
         if weights.shape != (*out.shape[:-1], keys) or not self._is_scored(weights, 0):
             return None
         self.builder = builder = NestBuilder(out.shape, self._origin())

@@ -49,7 +49,6 @@ class CpuTarget(Target):
         return Status(Availability.NATIVE, f"{native_isa().name}, with {Path(compiler[0]).name}")
 
     def capabilities(self) -> Capabilities:
-        # A lower precision lets the library use bf16 units.
         multiplies = self.isa is not PORTABLE and _wants_full_precision()
         return Capabilities(
             products=frozenset({DType.F32} if multiplies else ()),
@@ -92,4 +91,5 @@ class CpuTarget(Target):
 
 
 def _wants_full_precision() -> bool:
-    return torch.backends.mkldnn.matmul.fp32_precision in ("none", "ieee")  # type: ignore[attr-defined]
+    """Otherwise the library may use bf16 units, which are several times faster."""
+    return torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
