@@ -270,3 +270,20 @@ def test_colliding_stores_may_land_in_any_order():
 def test_a_bad_index_of_the_users_is_raised_as_usual():
     with pytest.raises(IndexError, match="index 9 is out of range"):
         polyfuse.verify(lambda x, i: x[i] + 1, torch.ones(3), torch.tensor([9]), target="reference")
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.*emulated")
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_attention_may_round_its_weights(dtype):
+    pytest.importorskip("triton")
+
+    def capped(q, k, v):
+        scores = 30 * torch.tanh(q @ k.transpose(-1, -2) / 240)
+        position = torch.arange(q.shape[-2])
+        return scores.masked_fill(position[:, None] < position, -torch.inf).softmax(-1) @ v
+
+    inputs = (torch.randn(3, 1, 2, 128, 32) * 2).to(dtype)
+    assert "reduce attend" in polyfuse.explain(capped, *inputs, target="cuda").graphs[0].ir
+    result = polyfuse.verify(capped, *inputs, target="cuda")
+    assert result.ok, result

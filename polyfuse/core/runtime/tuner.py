@@ -88,7 +88,8 @@ def _decide(
     options: Options,
 ) -> int:
     target, facts = selected.target, circumstances(selected, options)
-    bench, runs = _Bench(contest.kernel, target), {}
+    bench = _Bench(contest.kernel, target)
+    runs: dict[int, Callable[[], None]] = {}
 
     def announced(number: int) -> None:
         """If a candidate ends the process, it is named and leaves a bundle."""
