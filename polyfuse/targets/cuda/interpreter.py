@@ -66,6 +66,8 @@ def _library() -> SimpleNamespace:
 
 
 def _tile(data: Any, dtype: Any, scalar: bool = False) -> Any:
+    if dtype == tl.int1:
+        data = data.astype(bool)  # Triton broadcasts a comparison's result in its operands' type.
     handle = TensorHandle(np.ascontiguousarray(data).reshape(-1 if scalar else data.shape), dtype)
     return tl.tensor(handle, dtype if scalar else tl.block_type(dtype, list(data.shape)))
 
