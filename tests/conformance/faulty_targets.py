@@ -109,7 +109,7 @@ edited(
     rf"= max\({OPERAND}, {OPERAND}\)",
     r"= select(\1 > \2, \1, \2)",
 )
-edited("NegationLosesZeroSign", "ir/scalar/neg/f32", rf"= -{OPERAND}", r"= 0.0 - \1")
+edited("NegationLosesZeroSign", "ir/scalar/neg/f32", rf" = -{OPERAND}", r" = 0.0 - \1")
 edited("ShiftCountWraps", "ir/scalar/shl/i32", rf"<< {OPERAND}", r"<< (\1 & 31)")
 edited("RoundsHalfUp", "ir/scalar/round/f32", rf"round\({OPERAND}\)", r"floor(\1 + 0.5)")
 edited("SloppyExp", "ir/scalar/exp/f32", r"= (exp\(.*\))", r"= \1 * 1.000002")
