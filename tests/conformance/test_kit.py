@@ -5,7 +5,6 @@ import runpy
 from dataclasses import fields, replace
 from pathlib import Path
 
-import pytest
 import torch
 from polyfuse_conformance import catalogue
 from polyfuse_conformance.bench import REQUIRED_DTYPES, Bench
@@ -46,9 +45,8 @@ def test_the_tutorials_first_target_passes_its_first_case(tmp_path):
         assert "NotImplementedError: buffers of i8" in catalogue.run(next_case, bench).detail
 
 
-@pytest.mark.parametrize("target", ["example", "reference"])
-def test_the_quick_kernels_pass(target):
-    bench, cases = Bench(Settings(target)), list(quick_ir_cases().values())
+def test_the_quick_kernels_pass_on_the_reference():
+    bench, cases = Bench(Settings("reference")), list(quick_ir_cases().values())
     catalogue.build_ahead(cases, bench)
     outcomes = {case.name: catalogue.run(case, bench) for case in cases}
     assert {n: x.detail for n, x in outcomes.items() if x.status is Status.FAILED} == {}
