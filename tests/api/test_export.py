@@ -37,7 +37,8 @@ class Tiny(nn.Module):
         x = self.norm(self.table(ids) + self.places[: ids.shape[1]].sin())
         heads = x.unflatten(-1, (2, 4)).transpose(1, 2)
         mixed = F.scaled_dot_product_attention(heads, heads, heads, keep[:, None, None])
-        logits = self.head(mixed.transpose(1, 2).flatten(2)) * scale + torch.tensor([1.0] * 11)
+        constant = torch.tensor([1.0] * 11, device=x.device)
+        logits = self.head(mixed.transpose(1, 2).flatten(2)) * scale + constant
         return Answer(logits, Pair(logits.amin(), logits.amax()))
 
 

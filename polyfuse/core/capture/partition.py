@@ -35,7 +35,9 @@ def partition(
         for node in list(joint.graph.nodes):
             if must_recompute(node) and _draws_in_a_kernel(node.target):
                 _give_seed(joint.graph, node)
-    halves = min_cut_rematerialization_partition(joint, *args, **kwargs)
+    # On a GPU it would otherwise pass generators into the graphs, in place of saving their state.
+    with torch._functorch.config.patch(graphsafe_rng_functionalization=False):
+        halves = min_cut_rematerialization_partition(joint, *args, **kwargs)
     for half in halves:
         for node in half.graph.nodes:
             if nodes.wrapped_operator(node) is not None and "val" not in node.meta:

@@ -70,7 +70,8 @@ template <int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& n
 #pragma GCC unroll 6
     for (int row = 0; row < ROWS; ++row) {
       rows[row] = t.a.at(row, number * t.a_step + t.depth);
-      __builtin_prefetch(sums + row * t.sums.stride);
+#pragma GCC unroll 4
+      for (int column = 0; column < VECTORS * LANES; column += LINE) __builtin_prefetch(sums + row * t.sums.stride + column);
     }
     V total[ROWS][VECTORS] = {};
     i64 at = -t.depth;
