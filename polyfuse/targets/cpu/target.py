@@ -92,4 +92,4 @@ class CpuTarget(Target):
 
 def _wants_full_precision() -> bool:
     """Otherwise the library may use bf16 units, which are several times faster."""
-    return torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
+    return bool(torch.backends.mkldnn.matmul.fp32_precision != "bf16")  # type: ignore[attr-defined]
