@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import copy
+import linecache
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache
@@ -31,7 +33,10 @@ _TIMES_EAGERS_ERROR = 3
 def defined(source: str, **names: Any) -> Function:
     """The function `program` of this source. To Dynamo it is a new one each time."""
     namespace = {"torch": torch, **names}
-    exec(source, namespace)
+    # Torch 2.11 runs all functions that have no source file through one frame, and its one cache.
+    file = f"<program {zlib.crc32(source.encode()):x}>"
+    linecache.cache[file] = len(source), None, source.splitlines(keepends=True), file
+    exec(compile(source, file, "exec"), namespace)
     function: Function = namespace["program"]
     return function
 

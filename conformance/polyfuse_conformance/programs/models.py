@@ -40,6 +40,23 @@ class _Decoder(nn.Module):
         return functional.cross_entropy(logits[:, :-1].flatten(0, 1), tokens[:, 1:].flatten())
 
 
+class _Ragged(nn.Module):
+    """Large enough for tiled products and attention, with no side that a tile divides."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.filter, self.project = nn.Conv2d(17, 67, 3, padding=1), nn.Linear(67, 3 * 2 * 19)
+        self.head = nn.Linear(38, 71)
+
+    def forward(self, image: Tensor) -> Tensor:
+        x = self.filter(image).tanh().flatten(2).mT
+        q, k, v = self.project(x).unflatten(-1, (3, 2, 19)).permute(2, 0, 3, 1, 4)
+        place = torch.arange(x.shape[1], device=x.device)
+        scores = (q @ k.mT).tanh().masked_fill(place[:, None] < place, -torch.inf)
+        mixed = (scores.softmax(-1) @ v).transpose(1, 2).flatten(2)
+        return functional.gelu(self.head(mixed))
+
+
 def _perceptron() -> Model:
     layers = nn.Linear(19, 33), nn.LayerNorm(33), nn.GELU(), nn.Linear(33, 5), nn.LogSoftmax(-1)
     return nn.Sequential(*layers), torch.randn(7, 19)
@@ -68,6 +85,7 @@ _MODELS: dict[str, Callable[[], Model]] = {
     "upsampler": _upsampler,
     "encoder": _encoder,
     "decoder": lambda: (_Decoder(), torch.randint(37, (3, 11))),
+    "ragged": lambda: (_Ragged(), torch.randn(2, 17, 13, 17)),
 }
 
 
