@@ -55,8 +55,10 @@ def as_product(nest: Loop) -> Product | None:
     of_left = left.address.symbols.union(*(index.symbols for index in inside))
     of_right = right.address.symbols
     columns = tuple(axis for axis in nest.axes if axis not in of_left)
+    while len(columns) > 1 and _even_step(right.address, columns) is None:
+        columns = columns[1:]  # Such as a batch that shares one left operand.
     rows = tuple(axis for axis in nest.axes if axis in of_left and axis not in of_right)
-    batches = tuple(axis for axis in nest.axes if axis in of_left and axis in of_right)
+    batches = tuple(axis for axis in nest.axes if axis not in (*rows, *columns))
     *taps, run = stage.axes
     written = {access.buffer for access in nest.accesses if isinstance(access, Store)}
     if (

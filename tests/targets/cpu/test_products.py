@@ -59,6 +59,17 @@ def test_pointwise_work_joins_the_product_that_it_follows():
 
 
 @own
+def test_a_batch_may_share_either_operand_or_both():
+    def shared(a, b):
+        one_a, one_b = a[1].expand_as(a), b[2].expand_as(b)
+        return torch.bmm(one_a, b), torch.bmm(a, one_b), torch.bmm(one_a, one_b)
+
+    inputs = whole_numbers(4, 40, 50), whole_numbers(4, 50, 60)
+    (program,) = check(shared, *inputs, target="cpu", exact=True)
+    assert multiplies_itself(program) == 3
+
+
+@own
 def test_a_result_may_replace_an_operand():
     def square(x, w):
         x.copy_(x @ w)
