@@ -153,6 +153,44 @@ def test_takes_any_strides_and_writes_to_inputs_and_buffers(tmp_path):
         loaded(state, {"by": [state[0]]})
 
 
+def test_refuses_a_size_of_one_that_would_be_squeezed(tmp_path):
+    for function in (lambda x: x.squeeze() + 1, lambda x: x.squeeze(0) + 1):
+        loaded = round_trip(function, torch.ones(3, 4), tmp_path, dynamic=True)
+        assert loaded(torch.ones(2, 4)).shape == (2, 4)
+        with pytest.raises(ValueError, match=r"x has the shape \[1, 4\]"):
+            loaded(torch.ones(1, 4))
+
+
+def test_a_dict_keeps_its_order_and_its_items(tmp_path):
+    parts = {"a": torch.zeros(2), "b": torch.ones(2)}
+    loaded = round_trip(lambda parts: torch.cat([*parts.values()]), (parts,), tmp_path)
+    with pytest.raises(TypeError, match="in order"):
+        loaded(dict(reversed(parts.items())))
+    with pytest.raises(polyfuse.PolyfuseError, match="replaces items of its arguments"):
+        round_trip(lambda parts: parts.update(a=parts["b"] + 1), (parts,), tmp_path)
+
+
+@pytest.mark.parametrize("name", ["count", "total"])
+def test_warns_of_state_that_is_assigned(tmp_path, name):
+    class Stateful(nn.Module):
+        def forward(self, x):
+            setattr(self, name, getattr(self, name) + 1)
+            return x + self.count + self.total
+
+    model = Stateful()
+    model.count, model.total = 0, nn.Buffer(torch.zeros(2))
+    with pytest.warns(polyfuse.PolyfuseWarning, match=f"the model changes {name},"):
+        round_trip(model, torch.ones(2), tmp_path)
+
+
+def test_refuses_a_write_to_a_tensor_that_is_no_buffer(tmp_path):
+    model = nn.Identity()
+    model.total = torch.zeros(2)
+    model.forward = lambda x: x + model.total.add_(1)
+    with pytest.raises(polyfuse.PolyfuseError, match="total; register it as a buffer"):
+        round_trip(model, torch.ones(2), tmp_path)
+
+
 def test_keeps_control_flow_sizes_from_data_and_randomness(tmp_path):
     def function(x):
         y = torch.cond(x.sum() > 0, lambda x: x.sin(), lambda x: x * 2, (x,))

@@ -103,6 +103,7 @@ def trace(
             ) from error
         fakes = [nodes.example(node) for node in exported.graph.find_nodes(op="placeholder")]
         module, metadata = _functional(exported.graph_module, fakes, options)
+        _guard_squeezes(exported.graph_module)
     state, numbers = {**exported.state_dict, **exported.constants}, iter(range(len(arguments)))
     inputs = [
         next(numbers)
@@ -152,6 +153,20 @@ def _functional(
             keep_inference_input_mutations=True,
         )
     return found[0]
+
+
+def _guard_squeezes(module: GraphModule) -> None:
+    """Under `_any_sizes`, `squeeze` keeps a varying dimension, and records no assumption."""
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if str(node.target).startswith(("aten.squeeze.", "aten.squeeze_.", "aten.squeeze_copy.")):
+            shape = nodes.example(node.args[0]).shape
+            named = (
+                node.args[1] if len(node.args) > 1 else node.kwargs.get("dim", range(len(shape)))
+            )
+            for dimension in ([named] if isinstance(named, int) else named) if shape else ():
+                if _static(extent := shape[dimension]) is None and extent.node.has_hint():
+                    torch._check(extent != 1, lambda: "cannot squeeze a dimension that varies")
 
 
 def _any_sizes() -> Any:

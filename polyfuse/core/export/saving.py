@@ -12,7 +12,7 @@ import torch
 
 from polyfuse.core.capture import whole
 from polyfuse.core.errors import PolyfuseError
-from polyfuse.core.export import archive, loading, neutral, structure
+from polyfuse.core.export import archive, effects, loading, neutral, structure
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options, suggestion
@@ -35,7 +35,9 @@ class _Flat(torch.nn.Module):
         def call(*tensors: torch.Tensor) -> tuple[Any, ...]:
             args, kwargs = structure.refill(given, iter(tensors))
             leaves: dict[str, Any] = {}
-            forms.append(structure.describe("the result", self.model(*args, **kwargs), leaves))
+            with effects.watched(self.model, args, kwargs):
+                result = self.model(*args, **kwargs)
+            forms.append(structure.describe("the result", result, leaves))
             return tuple(leaves.values())
 
         # In closures, because tracing restores a module's attributes when it ends.

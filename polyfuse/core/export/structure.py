@@ -109,9 +109,12 @@ def match(name: str, node: Node, value: Any, leaves: list[Any]) -> None:
             )
     else:
         keys, (_, parts) = [key for key, _ in content], _parts(value) or ("", None)
-        if parts is None or parts.keys() != set(keys):
+        # A model may walk a dict, so the order of its keys counts.
+        if parts is None or list(parts) != keys:
             is_sequence = kind in ("tuple", "list")
-            wanted = f"a {kind} of {len(keys)} items" if is_sequence else f"a dict of {keys}"
+            wanted = (
+                f"a {kind} of {len(keys)} items" if is_sequence else f"a dict of {keys}, in order"
+            )
             raise TypeError(f"the argument {name} must be {wanted}")
         for key, part in content:
             match(_path(name, kind, key), part, parts[key], leaves)

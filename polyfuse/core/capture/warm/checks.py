@@ -10,6 +10,7 @@ import functools
 import importlib.metadata
 import importlib.util
 import operator
+import os
 import sys
 import types
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,6 +23,7 @@ from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
 from polyfuse.core.capture.warm.portraits import Portraits, Unportable, is_stock, literal
+from polyfuse.core.runtime.cache import key_of
 
 Question = tuple[str, str, Any]  # an expression, the name of a fact, and that fact's argument
 
@@ -116,6 +118,11 @@ def _is_mark(name: str) -> bool:
     return name.startswith("_dynamo") and name != "_dynamo_static_input_type"
 
 
+def _public(keys: Iterable[Any]) -> str:
+    """Dynamo leaves no guard for a lookup that fails and is caught. Private names come and go."""
+    return key_of(sorted(repr(k) for k in keys if type(k) in (str, int) and str(k)[:1] != "_"))
+
+
 def _path(source: Any) -> list[str]:
     name = source.name() if callable(source.name) else source.name
     return [*(_path(source.base) if isinstance(source, ChainedSource) else ()), name]
@@ -133,6 +140,7 @@ class Witness:
         """`words` are the attributes that the code might look for in a module."""
         self._words = words
         self._memories: dict[int, int] = {}
+        self._objects: dict[int, int] = {}
         self.portraits = Portraits()
         scope = {**shape_scope(), "L": variables, "G": global_variables}
         self._value: Callable[[str], Any] = functools.cache(lambda text: eval(text, scope))
@@ -146,22 +154,43 @@ class Witness:
     def _class_of(self, value: Any, _: None) -> str:
         """With what Dynamo takes for granted of a value once it has guarded its class."""
         if isinstance(value, types.ModuleType):
-            return f"{value.__name__} {[word for word in self._words if word in vars(value)]}"
+            return f"{value.__name__} {self._members(value)}"
         if value is importlib.util.find_spec or value is importlib.metadata.version:
             raise Unportable("it asks which packages are installed")
+        if value is os.getenv:  # Dynamo guards no global of the standard library.
+            raise Unportable("it calls os.getenv, where os.environ.get could be checked")
         if isinstance(value, (type, types.FunctionType)):
             return self.portraits.exact(value)
         if isinstance(value, (types.MethodType, property, staticmethod, classmethod)):
             return self.portraits.loose(value)
         text = self.portraits.of_class(type(value))
+        if type(value).__dictoffset__ or isinstance(value, (list, dict, set)):
+            # Dynamo guards that two objects are one, but not that they are two.
+            text += f" {self._objects.setdefault(id(value), len(self._objects))}"
+        if isinstance(value, dict):
+            text += _public(dict.keys(value))
         if not type(value).__dictoffset__:
             return text
         state = object.__getattribute__(value, "__dict__")
         # An attribute of the object's own would hide one of its class.
         names = [name for name in state if hasattr(type(value), name)]
+        text += _public(state)
         if isinstance(value, torch.nn.Module):
             return f"{text} {names} {state['training']} {[len(state[name]) for name in _HOOKS]}"
         return f"{text} {names}"
+
+    def _members(self, module: types.ModuleType) -> list[str]:
+        """Dynamo does not guard that a module lacks an attribute."""
+        members, home = vars(module), module.__name__.partition(".")[0]
+        names = {word for word in self._words if word in members}
+        if home not in ("torch", "__main__", *sys.stdlib_module_names):
+            # Its settings may be looked up by a computed name. The rest comes with imports.
+            names |= {
+                name
+                for name, member in members.items()
+                if not (name[:1] == "_" or callable(member) or isinstance(member, types.ModuleType))
+            }
+        return sorted(names)
 
     def _value_of(self, value: Any, _: None) -> str:
         return self.portraits.exact(value)

@@ -11,6 +11,7 @@ from torch.fx import GraphModule, Node
 from torch.fx.node import map_aggregate
 
 from polyfuse.core.capture import nodes
+from polyfuse.core.capture.warm import patches
 from polyfuse.core.capture.warm.portraits import Portraits, Unportable, is_stock, literal
 from polyfuse.core.runtime.cache import key_of
 
@@ -26,12 +27,26 @@ def graph_key(module: GraphModule, inputs: list[Any]) -> str:
     described = [
         _input(node, value, memories) for node, value in zip(placeholders, inputs, strict=True)
     ]
+    _refuse_patched(module)
     return key_of(described, list(_lines(module, Portraits())))
 
 
 def shares_memory(inputs: list[Any]) -> bool:
     memories = [x.untyped_storage()._cdata for x in inputs if isinstance(x, torch.Tensor)]
     return len(set(memories)) < len(memories)
+
+
+def _refuse_patched(module: GraphModule) -> None:
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
+    targets = {
+        getattr(torch.Tensor, node.target, None) if node.op == "call_method" else node.target
+        for graph in graphs
+        for node in graph.nodes
+    }
+    found = patches.in_torch()
+    for target in targets:
+        if isinstance(target, types.FunctionType) and (names := patches.under(target, found)):
+            raise Unportable(f"{target.__name__} may call {min(names)}, which has been patched")
 
 
 def _input(node: Node, value: Any, memories: dict[int, int]) -> str:

@@ -26,7 +26,7 @@ _ATOMS = {
     *(type(None), bool, int, float, complex, str, bytes, range, type(Ellipsis), torch.Size),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
 }
-_NATIVE = (
+NATIVE = (
     types.BuiltinFunctionType,
     types.MethodDescriptorType,
     types.WrapperDescriptorType,
@@ -122,7 +122,7 @@ class Portraits:
             return f"{_name(type(value))}.{value._name_} {self.loose(value._value_, depth)}"
         if isinstance(value, types.ModuleType):
             return f"module {value.__name__}"
-        return _name(value if isinstance(value, (type, *_NATIVE)) else type(value))
+        return _name(value if isinstance(value, (type, *NATIVE)) else type(value))
 
     def _exact(self, value: Any) -> str:
         if isinstance(value, type):
@@ -139,7 +139,7 @@ class Portraits:
             return f"operator {value}"
         if isinstance(value, torch._ops.HigherOrderOperator):
             return f"operator {value.name()}"
-        if isinstance(value, (types.FunctionType, types.ModuleType, *_NATIVE)):
+        if isinstance(value, (types.FunctionType, types.ModuleType, *NATIVE)):
             return self.loose(value)
         if isinstance(value, (property, staticmethod, classmethod, functools._lru_cache_wrapper)):
             return self.loose(value)
@@ -181,7 +181,7 @@ class Portraits:
             if not stock and getattr(function, "_dynamo_marked_constant", False):
                 raise Unportable(f"the result of {name} is assumed to be constant")
             # A stock function may be a decorator's wrapper around the user's.
-            cells = [_contents(cell) for cell in function.__closure__ or ()]
+            cells = [cell_contents(cell) for cell in function.__closure__ or ()]
             cells = [x for x in cells if not stock or callable(x) or type(x) in _ATOMS]
             parts = [str(function.__code__.co_firstlineno), self.loose(cells)]
             if not stock:
@@ -221,7 +221,7 @@ def _is_empty(member: Any) -> bool:
     return type(member) is dict and not member
 
 
-def _contents(cell: types.CellType) -> Any:
+def cell_contents(cell: types.CellType) -> Any:
     try:
         return cell.cell_contents
     except ValueError:

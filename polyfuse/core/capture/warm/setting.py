@@ -18,6 +18,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental import _config as shape_config
 from torch.utils import _device
 
+from polyfuse.core.capture.warm import patches
 from polyfuse.core.capture.warm.portraits import Portraits, Unportable
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import image, registry
@@ -78,6 +79,7 @@ def of_process(options: Options) -> str:
         [str(_switch(name)) for name in _SWITCHES],
         torch._C._get_sdp_priority_order(),
         configs,
+        patches.in_torch(),
     )
 
 

@@ -1,0 +1,71 @@
+"""What a model does to Python objects while it is traced, which no exported program repeats."""
+
+from __future__ import annotations
+
+import contextlib
+import warnings
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.utils import _pytree as pytree
+
+from polyfuse.core.errors import PolyfuseError, PolyfuseWarning
+from polyfuse.core.export import structure
+
+
+@contextlib.contextmanager
+def watched(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Iterator[None]:
+    """A changed attribute is only warned of, because it is often a cache and not state."""
+    (form, tensors), before = _arguments(args, kwargs), _attributes(model)
+    versions = _versions(before)
+    yield
+    if written := [name for name, now in _versions(before).items() if now != versions[name]]:
+        raise PolyfuseError(f"cannot export a write to {written[0]}; register it as a buffer")
+    new_form, new_tensors = _arguments(args, kwargs)
+    if repr(form) != repr(new_form) or not _same(tensors, new_tensors):
+        raise PolyfuseError(
+            "cannot export a model that adds, removes or replaces items of its arguments; "
+            "return them, or write into their tensors with copy_"
+        )
+    after = _attributes(model)
+    if changed := [name for name in after if not _same(before.get(name), after[name])]:
+        warnings.warn(
+            f"the model changes {', '.join(changed[:5])}, but each call of the exported program "
+            "starts from the present values; to keep state, write into a buffer in place",
+            PolyfuseWarning,
+            stacklevel=1,
+        )
+
+
+def _arguments(*nests: Any) -> tuple[structure.Node, list[Any]]:
+    tensors: dict[str, Any] = {}
+    return structure.describe("an argument", nests, tensors), list(tensors.values())
+
+
+def _attributes(model: Any) -> dict[str, list[Any]]:
+    """What each attribute and buffer holds. An RNN renews its list of weights on its own."""
+    modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
+    return {
+        f"{path}.{name}".lstrip("."): pytree.tree_leaves(value)
+        for path, module in modules
+        for name, value in {**vars(module), **module._buffers}.items()
+        if name not in ("_buffers", "_modules") and not name.startswith("_flat_weight")
+    }
+
+
+def _versions(attributes: dict[str, list[Any]]) -> dict[str, list[int]]:
+    """Of tensors that are no buffers: tracing leaves those real, and would write to them itself."""
+    return {
+        name: [x._version for x in leaves if type(x) is torch.Tensor and not x.is_inference()]
+        for name, leaves in attributes.items()
+    }
+
+
+def _same(old: list[Any] | None, new: list[Any]) -> bool:
+    if old is None or len(old) != len(new):
+        return False
+    return all(
+        a is b or (type(a) is type(b) and type(a) in (int, float, str) and a == b)
+        for a, b in zip(old, new, strict=True)
+    )
