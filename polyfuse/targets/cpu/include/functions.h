@@ -87,6 +87,7 @@ template <class V> PF_INLINE V vector_log(V x) {
   return x > 0 ? (x < infinity ? y : x) : x == 0 ? -infinity : filled<V>(__builtin_nan(""));
 }
 
+#if PF_AVX512
 // Column k is a minimax polynomial for erf(k * ERF_STEP + t), with |t| <= ERF_STEP / 2.
 constexpr f32 ERF_STEP = 17.f / 64;
 alignas(64) constexpr f32 ERF_TABLE[6][16] = {
@@ -111,35 +112,33 @@ alignas(64) constexpr f32 ERF_TABLE[6][16] = {
 
 // The entry that the lowest four bits of each lane name.
 template <class I> PF_INLINE auto look_up(const f32 (&table)[16], I index) {
-  constexpr int N = lanes_of<I>;
-#if PF_AVX512
   Vec<f32, 16> v;
   asm("vpermps %2, %1, %0" : "=v"(v) : "v"(slice<0, 16>(index)), "m"(table));
-  return slice<0, N>(v);
-#elif PF_AVX2
-  const Vec<i32, 8> wide = slice<0, 8>(index);
-  const auto low = __builtin_ia32_permvarsf256(load<8>(table, Full{}), wide);
-  const auto high = __builtin_ia32_permvarsf256(load<8>(table + 8, Full{}), wide);
-  return slice<0, N>(__builtin_ia32_blendvps256(low, high, bits_as<f32>(wide << 28)));
-#else
-  Vec<f32, N> v;
-#pragma GCC unroll 4
-  for (int i = 0; i < N; ++i) v[i] = table[index[i] & 15];
-  return v;
-#endif
+  return slice<0, lanes_of<I>>(v);
 }
+
+template <class V> PF_INLINE V erf_up_to_4(V a) {
+  const V shifted = fma(a, filled<V>(1 / ERF_STEP), rounder<V>());
+  const V t = fma(shifted - rounder<V>(), filled<V>(-ERF_STEP), a);
+  V y = look_up(ERF_TABLE[5], to_bits(shifted));
+#pragma GCC unroll 5
+  for (int power = 4; power >= 0; --power) y = fma(y, t, look_up(ERF_TABLE[power], to_bits(shifted)));
+  return y;
+}
+#else
+// Without a one-step look-up, two minimax fits cost less: of erf(a) / a, and of log2(erfc(a)).
+template <class V> PF_INLINE V erf_up_to_4(V a) {
+  const V low = fma(polynomial(a * a, 0.12837912, -0.37612325, 0.11280175, -0.026711227, 0.004917484, -0.00056312163), a, a);
+  const V power = polynomial(a - 1, -2.6684167, -3.807215, -1.2165029, -0.059226565, 0.013058344, -0.0016713869);
+  const V shifted = power + rounder<V>(), r = power - (shifted - rounder<V>());
+  const V near_one = polynomial(r, 1.0000001, 0.69314724, 0.24021913, 0.05550084, 0.009685471, 0.0013521353);
+  return a >= 1 ? 1 - bit_cast<V>(to_bits(near_one) + (to_bits(shifted) << MANTISSA<V>)) : low;
+}
+#endif
 
 template <class V> PF_INLINE V vector_erf(V x) {
   if constexpr (!is_f32<V>) return each_lane([](f64 a, f64) { return __builtin_erf(a); }, x);
-  else {
-    const V a = smaller(filled<V>(4), abs(x));
-    const V shifted = fma(a, filled<V>(1 / ERF_STEP), rounder<V>());
-    const V t = fma(shifted - rounder<V>(), filled<V>(-ERF_STEP), a);
-    V y = look_up(ERF_TABLE[5], to_bits(shifted));
-#pragma GCC unroll 5
-    for (int power = 4; power >= 0; --power) y = fma(y, t, look_up(ERF_TABLE[power], to_bits(shifted)));
-    return with_sign_of(x, y);
-  }
+  else return with_sign_of(x, erf_up_to_4(smaller(filled<V>(4), abs(x))));
 }
 
 // The C library reduces the arguments for which three parts of pi / 2 are too few.
