@@ -16,7 +16,7 @@ CHART = PAGE.with_suffix(".svg")
 CHARTED = ("cpu kernels", "cuda kernels", "cpu models", "cuda models")
 _BLOCK = r"(<!-- {0} -->\n)(.*?)(<!-- end -->)"
 
-# `rows` has, for each workload, seconds for eager, Inductor and Polyfuse, then bytes and FLOPs.
+# A suite has, for each workload, seconds for eager, Inductor and Polyfuse, then bytes and FLOPs.
 Results = dict[str, Any]
 
 

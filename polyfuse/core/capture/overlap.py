@@ -27,7 +27,7 @@ def guard_overlap(module: GraphModule, inputs: Sequence[Any], mutated: Collectio
         for position, (node, value) in enumerate(zip(placeholders, inputs, strict=False))
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
         if (source := getattr(node, "_dynamo_source", None)) is not None
-        if _name(source).startswith(("L[", "G[")) and not _is_number(node)
+        if source_name(source).startswith(("L[", "G[")) and not _is_number(node)
     ]
     if len(watched) > _FEW_TENSORS:
         watched = [(position, source) for position, source in watched if not _is_state(source)]
@@ -35,7 +35,7 @@ def guard_overlap(module: GraphModule, inputs: Sequence[Any], mutated: Collectio
     if len(watched) < 2 or not written:
         return
     seen = _overlaps(written, *(inputs[position] for position, _ in watched))
-    code = f"overlap_is_as_traced({', '.join(_name(source) for _, source in watched)})"
+    code = f"overlap_is_as_traced({', '.join(source_name(source) for _, source in watched)})"
 
     holds = functools.partial(_holds, written, seen)  # A warm start pickles it.
     install_guard(watched[0][1].make_guard(functools.partial(_add_guard, code=code, holds=holds)))
@@ -49,7 +49,7 @@ def _add_guard(builder: Any, guard: Any, code: str, holds: Any) -> None:
     builder.add_python_lambda_leaf_guard_to_root([code], [code], {"overlap_is_as_traced": holds})
 
 
-def _name(source: Any) -> str:
+def source_name(source: Any) -> str:
     return str(source.name() if callable(source.name) else source.name)
 
 
@@ -59,7 +59,7 @@ def _is_number(placeholder: Node) -> bool:
 
 
 def _is_state(source: Any) -> bool:
-    return "._parameters[" in _name(source) or "._buffers[" in _name(source)
+    return "._parameters[" in source_name(source) or "._buffers[" in source_name(source)
 
 
 def _overlaps(written: Collection[int], *tensors: torch.Tensor) -> list[tuple[int, ...]]:

@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
+from polyfuse.core.ir.builder import Copier, NestBuilder, make_axes, rewrite
 from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Call, Host, Program, Step, leaves, map_leaves
@@ -143,3 +143,15 @@ class Merges:
                     replace(step, **{k: map_leaves(v, operand) for k, v in fields.items()})
                 )
         return replace(program, steps=tuple(steps), outputs=map_leaves(program.outputs, operand))
+
+
+def defining_store(kernel: Kernel) -> Store | None:
+    """The only store of an unchecked, one-nest kernel, if it sets each element of a root once."""
+    stores = [access for access in kernel.accesses if isinstance(access, Store)]
+    if len(kernel.nests) != 1 or kernel.checks or len(stores) != 1:
+        return None
+    store, buffer = stores[0], stores[0].buffer
+    if store.mask is not None or store.mode != "set" or buffer.base is not None:
+        return None
+    in_order = store.index == make_axes("i", buffer.shape)[1]
+    return store if in_order and kernel.nests[0].extent == buffer.numel else None

@@ -19,7 +19,7 @@ from polyfuse.core.ir.index import ZERO, Index, Indirect, recombine
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store, loaded
 from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, load, select
-from polyfuse.core.passes.dataflow import Usage
+from polyfuse.core.passes.dataflow import Usage, defining_store
 from polyfuse.core.passes.prove_bounds import unproved_dimensions
 from polyfuse.core.target.interface import Capabilities
 
@@ -45,13 +45,14 @@ def fuse_attention(program: Program, capabilities: Capabilities) -> Program:
         return program
     usage, steps = Usage(program), dict(enumerate(program.steps))
     for position, product in products.items():
-        if product.left.dtype in capabilities.attention and position in steps:
-            search = _Search(program, usage, products, position)
-            if (kernel := search.attention()) is not None and search.chain <= steps.keys():
-                if all(steps[at] is program.steps[at] for at in search.chain):
-                    steps[position] = kernel
-                    for at in search.chain:
-                        del steps[at]
+        if product.left.dtype not in capabilities.attention or position not in steps:
+            continue
+        search = _Search(program, usage, products, position)
+        kernel = search.attention()
+        if kernel is not None and all(steps.get(at) is program.steps[at] for at in search.chain):
+            steps[position] = kernel
+            for at in search.chain:
+                del steps[at]
     return program.with_steps(list(steps.values()))
 
 
@@ -276,18 +277,12 @@ def _fits(width: Index) -> bool:
 
 def _is_simple(kernel: Kernel) -> bool:
     """Whether it defines each element of one buffer, by at most one reduction of one value."""
-    nest, stores = kernel.nests[0], [a for a in kernel.accesses if isinstance(a, Store)]
-    if len(kernel.nests) != 1 or kernel.checks or stores != [nest.body[-1]]:
+    nest, store = kernel.nests[0], defining_store(kernel)
+    if store is None or store is not nest.body[-1]:
         return False
-    store = stores[0]
     folds = [s for s in nest.statements() if isinstance(s, Reduce)]
     return (
-        store.mask is None
-        and store.mode == "set"
-        and store.buffer.base is None
-        and store.index == make_axes("i", store.buffer.shape)[1]
-        and nest.extent == store.buffer.numel
-        and len(nest.stages) == len(folds) <= 1
+        len(nest.stages) == len(folds) <= 1
         and all(s.kind == "reduce" and len(s.axes) == 1 and not s.factors for s in nest.stages)
         and all(len(fold.values) == 1 for fold in folds)
     )

@@ -10,13 +10,13 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.builder import Copier, NestBuilder, make_axes, rewrite
+from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, select
-from polyfuse.core.passes.dataflow import Usage
+from polyfuse.core.passes.dataflow import Usage, defining_store
 from polyfuse.core.target.interface import Capabilities
 
 # Up to this many evaluations of each element count as one.
@@ -67,15 +67,10 @@ def inline_producers(program: Program, capabilities: Capabilities) -> Program:
 
 def _pointwise_result(kernel: Kernel, usage: Usage) -> Buffer | None:
     """The buffer, if the kernel does nothing but define each of its elements."""
-    if len(kernel.nests) != 1 or kernel.nests[0].stages or kernel.checks:
+    if (store := defining_store(kernel)) is None or kernel.nests[0].stages:
         return None
-    stores = [access for access in kernel.accesses if isinstance(access, Store)]
-    if len(stores) != 1 or stores[0].mask is not None or stores[0].mode != "set":
-        return None
-    buffer, index = stores[0].buffer, stores[0].index
-    whole = index == make_axes("i", buffer.shape)[1] and kernel.nests[0].extent == buffer.numel
-    own = buffer.role is Role.TEMPORARY and buffer.base is None
-    return buffer if whole and own and len(usage.writes[buffer]) == 1 else None
+    buffer = store.buffer
+    return buffer if buffer.role is Role.TEMPORARY and len(usage.writes[buffer]) == 1 else None
 
 
 def _evaluations(program: Program) -> dict[Buffer, int]:

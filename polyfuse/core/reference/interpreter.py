@@ -185,7 +185,10 @@ class _Frame:
         for spans in pieces(self.run.extents(stage), POINTS_IN_A_BOX):
             ranges = self.box.ranges | dict(zip(stage.axes, spans, strict=True))
             frame = _Frame(self.run, ranges, self)
-            frame._multiply(stage) if stage.factors else frame.execute(stage)
+            if stage.factors:
+                frame._multiply(stage)
+            else:
+                frame.execute(stage)
         for reduction in reductions:
             for result, total in zip(reduction.results, self.totals[reduction], strict=True):
                 self.values[result] = total.squeeze(-1)

@@ -21,12 +21,11 @@ class Use:
     saved_outputs: frozenset[int] = frozenset()
     is_backward: bool = False
     eager: Callable[..., Sequence[Any]] | None = None  # the graph that was lowered, to compare with
+    values: Mapping[Any, Any] | None = None  # what each of that graph's nodes was lowered to
 
     @property
     def trains(self) -> bool:
         return self.is_backward or bool(self.saved_outputs)
-
-    values: Mapping[Any, Any] | None = None  # what each of that graph's nodes was lowered to
 
 
 @dataclass(frozen=True, eq=False)

@@ -197,8 +197,8 @@ def _as_launch(call: Call) -> KernelCall:
 
 
 def _named(name: str, launch: Launcher) -> Callable[..., object]:
-    def named(*arguments: Any, **keywords: Any) -> object:
+    def named(*arguments: Any) -> object:
         with torch.profiler.record_function(f"polyfuse::{name}"):
-            return launch(*arguments, **keywords)
+            return launch(*arguments)
 
     return named

@@ -20,6 +20,7 @@ from polyfuse.sdk import (
     Statement,
     Store,
     dependencies,
+    needed_for,
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import parameter_name, scalar_index
@@ -147,11 +148,8 @@ def _indirects(touch: Load | Store) -> list[Indirect]:
 
 def _sources(indirects: list[Indirect], loop: Loop) -> list[Statement]:
     """The statements of `loop` that compute these indices, in order; none if a fold has a part."""
-    needed: set[object] = set(indirects)
-    for statement in reversed(loop.body):
-        if statement in needed:
-            needed.update(dependencies(statement))
-    return [] if any(isinstance(x, Slot) for x in needed) else [s for s in loop.body if s in needed]
+    needed = needed_for(indirects, loop.body)
+    return [] if any(isinstance(x, Slot) for s in needed for x in dependencies(s)) else needed
 
 
 def _is_rewritten(statement: Statement, nest: Loop) -> bool:

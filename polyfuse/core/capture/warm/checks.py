@@ -22,6 +22,7 @@ from torch._guards import ChainedSource, Guard
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
 
+from polyfuse.core.capture.overlap import source_name
 from polyfuse.core.capture.warm.portraits import Portraits, Unportable, is_stock, literal
 from polyfuse.core.runtime.cache import key_of
 
@@ -124,8 +125,7 @@ def _public(keys: Iterable[Any]) -> str:
 
 
 def _path(source: Any) -> list[str]:
-    name = source.name() if callable(source.name) else source.name
-    return [*(_path(source.base) if isinstance(source, ChainedSource) else ()), name]
+    return [*(_path(source.base) if isinstance(source, ChainedSource) else ()), source_name(source)]
 
 
 class Witness:
