@@ -14,7 +14,7 @@ import torch
 from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import registry
+from polyfuse.core.runtime import plugins, registry
 from polyfuse.core.target.interface import Availability, Source
 from polyfuse_conformance.postponed import Attempt, PostponedBuilds
 from polyfuse_conformance.records import Outcome, Settings
@@ -74,6 +74,8 @@ class Bench:
             build_timeout=given.build_timeout,
         )
         self.postponed = PostponedBuilds(self.selected, self.options)
+        # A case of many samples calls this after each, which starts its time limit afresh.
+        self.report_progress: Callable[[], None] = lambda: None
 
     def require(self, dtypes: Iterable[DType | None]) -> None:
         missing = {dtype for dtype in dtypes if dtype} - self.capabilities.dtypes
@@ -128,7 +130,8 @@ def opened(settings: Settings) -> Iterator[Bench]:
         if ":" in settings.target:
             try:
                 target_class = pkgutil.resolve_name(settings.target)
-            except (ImportError, AttributeError, ValueError) as error:
-                raise TargetError(f"cannot import {settings.target}: {error}") from None
+            except Exception as error:
+                problem = plugins.import_failure(error)
+                raise TargetError(f"cannot import {settings.target}: {problem}") from None
             stack.enter_context(registry.supplied(settings.target, target_class))
         yield Bench(settings)

@@ -101,6 +101,7 @@ class _OperatorTest:
             except Untestable as reason:
                 self._excuse = str(reason)
                 left_out.append(f"a sample is left out: {reason}")
+            bench.report_progress()
         if not outcomes:
             raise Untestable(self._excuse)
         worst = max(outcomes, key=lambda x: (_BEST_FIRST.index(x.status), x.detail))

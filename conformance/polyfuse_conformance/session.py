@@ -58,7 +58,9 @@ def _check_patterns(settings: Settings, waived: list[waivers.Waiver], names: lis
             patterns[waiver.case] = "the waiver of"
     for pattern, source in patterns.items():
         if not any(fnmatchcase(name, pattern) for name in names):
-            nearest = difflib.get_close_matches(pattern, names, n=1)
+            below = f"{pattern.rstrip('/')}/*"
+            is_folder = any(fnmatchcase(name, below) for name in names)
+            nearest = [below] if is_folder else difflib.get_close_matches(pattern, names, n=1)
             hint = f"did you mean {nearest[0]!r}?" if nearest else "try a pattern such as 'ir/*'"
             raise PolyfuseError(f"{source} {pattern!r} matches no case; {hint}")
 
@@ -74,12 +76,23 @@ class _Recorder:
             self._worker.close()
         config.stash[STARTED_WORKER] = self._worker
 
+    def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
+        """Count what is neither a pass nor a failure under the suite's own word for it."""
+        if report.when != "call" or not report.skipped:
+            return None
+        status = _recorded(report)[0][1].status
+        return status, "s", status.upper()
+
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        for _, fields in report.user_properties if report.when == "call" else ():
-            name, content = json.loads(str(fields))
-            result = self._report.results[name] = Result.of(content)
+        for name, result in _recorded(report) if report.when == "call" else ():
+            self._report.results[name] = result
             if self._journal is not None:
                 self._journal.add(name, result)
+
+
+def _recorded(report: pytest.TestReport) -> list[tuple[str, Result]]:
+    pairs = (json.loads(str(fields)) for _, fields in report.user_properties)
+    return [(name, Result.of(content)) for name, content in pairs]
 
 
 def _run_pytest(

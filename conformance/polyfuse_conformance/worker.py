@@ -22,6 +22,7 @@ from polyfuse_conformance.records import Outcome, Settings, Status
 _CASES_FOR_ONE_PROCESS = 2000
 _STARTING_SECONDS = 600.0
 _OUTPUT_KEPT = 3000
+_PROGRESS = ...  # sent in place of an answer, and itself after pickling
 _OBJECTS_BETWEEN_COLLECTIONS = 100_000
 
 
@@ -87,9 +88,11 @@ class Worker:
         child, connection = self._running or self._start()
         try:
             connection.send(request)
-            if connection.poll(min(seconds, 1e6)):
+            while connection.poll(min(seconds, 1e6)):
                 answer = connection.recv()
                 child.take_output()
+                if answer is _PROGRESS:
+                    continue
                 if isinstance(answer, Outcome) and answer.status is Status.FAILED:
                     self._close_if_broken()
                 return answer
@@ -119,6 +122,7 @@ def _serve(connection: Connection) -> None:
         cases = {case.name: case for case in catalogue.cases(settings)}
         gc.freeze()  # Or each collection walks all of torch and its operator database.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+        tested.report_progress = lambda: connection.send(_PROGRESS)
         connection.send("")
         while True:
             answer: Any = None

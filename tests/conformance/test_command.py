@@ -78,6 +78,7 @@ def test_pytests_own_options_work(tmp_path):
         (["--target=nowhere:Nothing"], "cannot import nowhere:Nothing"),
         (["--target=reference", "--device=abacus"], "cannot use the device 'abacus'"),
         (["--target=reference", "--case=ir/scalar/ad/f32"], "did you mean 'ir/scalar/add/f32'"),
+        (["--target=reference", "--case=ir/scalar"], "did you mean 'ir/scalar/*'"),
     ],
 )
 def test_a_mistake_is_named(arguments, message):

@@ -19,6 +19,7 @@ from polyfuse.core.ir.verifier import verify_kernel
 from polyfuse.core.passes.flatten import FlatKernel, flatten
 from polyfuse.core.reference.interpreter import run_kernel
 from polyfuse.core.runtime.builds import build_all
+from polyfuse.core.runtime.emitting import emit
 from polyfuse.core.target.interface import Launcher, Schedule, Source
 from polyfuse_conformance.bench import Bench, Case, Unsupported, Wrong
 from polyfuse_conformance.ir import data
@@ -67,7 +68,7 @@ class KernelTest:
 
     def sources(self, bench: Bench) -> list[Source]:
         schedules = self._plan(bench)[1]
-        return [bench.target.emit(launch) for schedule in schedules for launch in schedule]
+        return [source for schedule in schedules for source in emit(bench.target, schedule)]
 
     def run(self, bench: Bench) -> None:
         flat, schedules = self._plan(bench)
@@ -140,7 +141,7 @@ class KernelTest:
 
 
 def _built(bench: Bench, schedule: Schedule) -> list[Launcher]:
-    sources, launchers = [bench.target.emit(launch) for launch in schedule], []
+    sources, launchers = emit(bench.target, schedule), []
     for built in build_all(bench.selected, sources, bench.options):
         if isinstance(built, BuildError):
             raise Wrong(f"the build failed: {built}")

@@ -24,9 +24,10 @@ from polyfuse.core.runtime import builds, faults, registry
 from polyfuse.core.runtime.bundle import BadBundle, Bundle, circumstances, settings_of
 from polyfuse.core.runtime.cases import Case, Tensors
 from polyfuse.core.runtime.compiler import compile_program
+from polyfuse.core.runtime.emitting import emit
 from polyfuse.core.runtime.fences import Fenced
 from polyfuse.core.runtime.flight import Flight
-from polyfuse.core.runtime.kernels import emit, schedule_launcher
+from polyfuse.core.runtime.kernels import schedule_launcher
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Capabilities, Launcher, Schedule, Source
 

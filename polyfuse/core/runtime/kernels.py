@@ -7,7 +7,7 @@ from collections.abc import Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from polyfuse.core.errors import BuildError, PolyfuseError, PolyfuseWarning
+from polyfuse.core.errors import BuildError, PolyfuseWarning
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, Program
@@ -17,6 +17,7 @@ from polyfuse.core.reference import target as reference
 from polyfuse.core.runtime import builds, tuner
 from polyfuse.core.runtime.bundle import Bundle, circumstances, described, settings_of
 from polyfuse.core.runtime.cases import Case
+from polyfuse.core.runtime.emitting import emit
 from polyfuse.core.runtime.executable import KernelCall
 from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.runtime.linking import replacements
@@ -169,17 +170,6 @@ def _with_bundle(problem: object, built: BuiltKernel, selected: Selected, option
     facts, settings = circumstances(selected, options), settings_of(built.schedule)
     kept = Bundle(built.kernel, (), str(problem), facts, (), settings, built.sources)
     return f"{problem}\n{kept.keep(options)}"
-
-
-def emit(target: Target, schedule: Schedule) -> list[Source]:
-    """The sources of a schedule. An exception in the target's emitter is a `BuildError`."""
-    try:
-        return [target.emit(launch) for launch in schedule]
-    except PolyfuseError:
-        raise
-    except Exception as error:
-        problem = f"{type(error).__name__}: {error}\n  in {described(schedule[-1].kernel)}"
-        raise BuildError(f"{type(target).__name__}.emit raised {problem}") from error
 
 
 def schedule_launcher(

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import difflib
 import inspect
 import json
 import shlex
+import traceback
 from dataclasses import dataclass
 from importlib import metadata, resources
 from pathlib import Path
@@ -68,7 +70,14 @@ def load(name: str) -> Plugin:
         )
         return Plugin.of(name, manager[name].plugin)
     except (Exception, SystemExit) as error:
-        return Plugin(name, None, f"broken: importing it raised {type(error).__name__}: {error}")
+        return Plugin(name, None, f"broken: importing it raised {import_failure(error)}")
+
+
+def import_failure(error: BaseException) -> str:
+    """The error, and the innermost line of the imported modules that led to it."""
+    frames = [f for f in traceback.extract_tb(error.__traceback__) if f.name == "<module>"]
+    place = f" ({frames[-1].filename}:{frames[-1].lineno})" if frames else ""
+    return f"{type(error).__name__}: {error}{place}"
 
 
 def first_party() -> list[str]:
@@ -97,6 +106,9 @@ def not_installed(name: str, hint: str) -> TargetError:
     if name in first_party():
         command = install_command(name)
         return TargetError(f"the {name!r} target is not installed. To install it:\n  {command}")
+    groups = [point.group for point in metadata.entry_points(name=name)]
+    if misspelt := difflib.get_close_matches(GROUP, groups, n=1):
+        hint = f"; its entry point is in the group {misspelt[0]!r}, and belongs in {GROUP!r}"
     return TargetError(f"no target named {name!r} is installed{hint}")
 
 

@@ -23,6 +23,7 @@ from polyfuse.core.options import Options
 from polyfuse.core.runtime import builds, flight
 from polyfuse.core.runtime.bundle import Bundle, circumstances, described, settings_of
 from polyfuse.core.runtime.cache import Cache, key_of
+from polyfuse.core.runtime.emitting import emit
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Schedule, Source, Target
 
@@ -74,7 +75,7 @@ def _contest(
     position: int, kernel: Kernel, schedules: Sequence[Schedule], selected: Selected
 ) -> _Contest:
     target = selected.target
-    sources = [[target.emit(launch) for launch in schedule] for schedule in schedules]
+    sources = [emit(target, schedule) for schedule in schedules]
     texts = [[key_of(s.text, s.binary, s.facts) for s in group] for group in sources]
     machine = selected.name, selected.status.detail, target.device.type, target.toolchain()
     key = key_of("tuning", machine, texts, [size.hint for size in kernel.sizes])

@@ -78,6 +78,11 @@ class Capabilities:
     # The library's convolutions are faster on channels-last data.
     channels_last: bool = False
 
+    def __post_init__(self) -> None:
+        for dtype in (*self.dtypes, *self.products, *self.attention):
+            if not isinstance(dtype, DType):
+                raise TypeError(f"Capabilities takes types such as DType.F32, not {dtype!r}")
+
 
 @dataclass(frozen=True)
 class Launch:

@@ -11,7 +11,7 @@ from stevedore import ExtensionManager
 from polyfuse import PolyfuseWarning, TargetError
 from polyfuse.core.runtime import plugins
 from polyfuse.core.runtime.registry import HOST, Registry
-from polyfuse.sdk import SDK_VERSION, Availability, Status
+from polyfuse.sdk import SDK_VERSION, Availability, Capabilities, Status
 
 
 def target(availability=Availability.NATIVE, **attributes):
@@ -92,6 +92,7 @@ def test_choosing_a_default_imports_no_plugin_of_another_device(install, tmp_pat
     [
         ("import no_such_driver", "broken: importing it raised ModuleNotFoundError"),
         ("assert False, 'no driver'", "AssertionError: no driver"),
+        ("pass\nimport no_such_driver", ".py:2"),
         ("raise SystemExit(1)", "SystemExit"),
         ("Plugin = 3", "not a polyfuse.sdk.Target"),
         (target(sdk_version=0, is_default=True), "too old"),
@@ -107,6 +108,18 @@ def test_a_bad_plugin_is_listed_with_its_reason_and_harms_no_other(install, bad,
     assert reason in registry.plugin("bad").status().detail
     with pytest.raises(TargetError, match=reason):
         registry.select("bad", HOST)
+
+
+def test_a_misspelt_entry_point_group_is_named(install, monkeypatch):
+    stray = EntryPoint("stray", "stray:Plugin", "polyfuse.target")
+    monkeypatch.setattr(plugins.metadata, "entry_points", lambda name: [stray])
+    with pytest.raises(TargetError, match=r"in the group 'polyfuse\.target', and belongs in"):
+        install().select("stray", HOST)
+
+
+def test_capabilities_refuse_the_names_of_types():
+    with pytest.raises(TypeError, match="not 'f32'"):
+        Capabilities(dtypes={"f32"})
 
 
 def test_an_unavailable_default_says_what_it_needs(install):
