@@ -12,6 +12,8 @@ EMULATION := intel-opencl-rt==2026.2.0 intel-sycl-rt==2026.2.0 dpctl==0.22.1
 else
 PACKAGES := $(filter-out plugins/xpu,$(PACKAGES))
 endif
+# An editable install leaves this out, and a start without it takes a fifth of a second longer.
+BYTECODE := $(BIN)/python -m compileall -q polyfuse
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CASES := tests/cases/replay.py tests/cases/open_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
@@ -84,8 +86,10 @@ $(BIN)/python:
 
 $(VENV)/.demo: pyproject.toml plugins/cpu/pyproject.toml | $(BIN)/python
 	$(INSTALL) -e ".[demo]" -e plugins/cpu
+	$(BYTECODE)
 	touch $@
 
 $(VENV)/.setup: pyproject.toml $(PACKAGES:=/pyproject.toml) | $(BIN)/python
 	$(INSTALL) -e ".[dev]" $(addprefix -e ./,$(PACKAGES)) "$(TRITON)" $(EMULATION)
+	$(BYTECODE)
 	touch $@ $(VENV)/.demo

@@ -1,0 +1,54 @@
+"""Tokens a second of SmolLM2's greedy decoding with a static cache, beside Inductor's."""
+
+import copy
+import sys
+import time
+from pathlib import Path
+from statistics import median
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
+
+import common
+import torch
+import zoo
+
+import polyfuse
+
+BATCHES = {"1": 1, "4": 4}
+TOKENS, ROUNDS = 32, 5
+
+
+def contenders(model, setup):
+    mode = "reduce-overhead" if setup.place.type == "cuda" else None
+    inductor = copy.deepcopy(model)
+    inductor.forward = torch.compile(inductor.forward, mode=mode)
+    fast = polyfuse.compile(copy.deepcopy(model), mode=mode, **setup.options)
+    return {"eager": model, "inductor": inductor, "polyfuse": fast}
+
+
+def generated(model, prompt):
+    """The tokens, and the seconds that they took, the prompt's pass included."""
+    start = time.perf_counter()
+    lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
+    settings = {"do_sample": False, "cache_implementation": "static", "disable_compile": True}
+    tokens = model.generate(**prompt, **lengths, **settings).tolist()  # This waits for a GPU.
+    return tokens, time.perf_counter() - start
+
+
+def main():
+    setup, names = common.command_line(BATCHES, __doc__)
+    model, sentences = zoo.model("smollm2", setup), zoo.text("smollm2", setup, "left")
+    print(f"{'batch':<8}{'eager':>10}{'inductor':>10}{'polyfuse':>10}")
+    for name in names:
+        torch.compiler.reset()
+        models = contenders(model, setup).values()
+        prompt = {key: rows[: BATCHES[name]] for key, rows in sentences.items()}
+        rounds = [[generated(each, prompt) for each in models] for _ in range(2 + ROUNDS)]
+        (want, _), *_, (got, _) = rounds[-1]
+        assert got == want, "the tokens are not eager's"
+        times = [median(seconds for _, seconds in runs) for runs in zip(*rounds[2:], strict=True)]
+        print(f"{name:<8}", *(f"{BATCHES[name] * TOKENS / t:10.1f}" for t in times), sep="")
+
+
+if __name__ == "__main__":
+    main()
