@@ -30,6 +30,7 @@ from polyfuse.core.ir.kernel import (
     Statement,
     Store,
     dependencies,
+    indices,
     operands,
 )
 from polyfuse.core.ir.operations import OPERATIONS
@@ -125,6 +126,7 @@ __all__ = [
     "dot",
     "expand",
     "f32_to_bf16_bits",
+    "indices",
     "load",
     "maximum",
     "needed_for",

@@ -118,6 +118,8 @@ class Value:
             return const(self.value, dtype)
         if isinstance(self, Argument) and self.dtype is DType.F64 and dtype is DType.F32:
             return Argument(self.name, dtype)  # The host rounds it, so the device needs no f64.
+        if dtype.is_integer and (narrowed := _without_widening(self, dtype)) is not None:
+            return narrowed
         if isinstance(self, Op) and self.op == "cast" and self.dtype.holds(self.args[0].dtype):
             (source,) = self.args
             # Integers wrap where floats do not, so a float in between must stay.
@@ -293,6 +295,25 @@ def reapply(statement: Op, args: Sequence[Value]) -> Value:
 _ON_CONSTANTS: dict[str, Callable[..., Number]] = {
     name: getattr(operator, name) for name in ("add", "sub", "mul", "neg", "xor", *COMPARISONS)
 }
+
+
+def _without_widening(value: Value, dtype: DType) -> Value | None:
+    """A widened integer, or a choice of such, as `dtype`. One wide value slows a whole loop."""
+
+    def unwidened(part: Value) -> Value | None:
+        match part:
+            case Const():
+                return part.to(dtype)
+            case Op("cast", (source,)) if source.dtype.is_integer:
+                return source.to(dtype) if part.dtype.holds(source.dtype) else None
+        return None
+
+    if not value.dtype.is_integer:
+        return None
+    if isinstance(value, Op) and value.op == "select":
+        first, second = map(unwidened, value.args[1:])
+        return None if first is None or second is None else select(value.args[0], first, second)
+    return unwidened(value)
 
 
 def _is(value: Value, number: Number) -> bool:

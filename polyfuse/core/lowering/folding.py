@@ -6,6 +6,7 @@ import itertools
 from collections.abc import Callable, Iterable, Sequence
 
 from polyfuse.core.ir import combiners
+from polyfuse.core.ir.builder import NestBuilder
 from polyfuse.core.ir.combiners import Combiner, State
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import ONE, ZERO, Index, as_indices, product
@@ -40,19 +41,40 @@ def fold(
     unroll: int = SHORT_FOLD,
 ) -> list[Tensor]:
     """For each row, join `terms(row, tap)` over the window; a tensor for each finished value."""
+    if (taps := short_window(window, unroll)) is not None:
+        return pointwise_results(
+            graph, rows, lambda at: finish(at, _unrolled(combiner, [terms(at, k) for k in taps]))
+        )
+    with graph.nest(rows) as builder:
+        with builder.stage(as_indices(window)) as tap:
+            state = builder.reduce(combiner, terms(builder.at, tap))
+        return _stored(graph, builder, rows, finish(builder.at, state))
+
+
+def short_window(window: Sequence[Int], most: int) -> list[Point] | None:
+    """The window's taps in order, if there are known to be no more than `most`."""
     extents = as_indices(window)
     count = product(extents).static
+    if count is None or count > most:
+        return None
+    ranges = [range(n.constant if count else 0) for n in extents]
+    return [as_indices(tap) for tap in itertools.product(*ranges)]
+
+
+def pointwise_results(
+    graph: Graph, rows: Sequence[Int], values: Callable[[Point], Sequence[Value]]
+) -> list[Tensor]:
+    """A tensor for each of the values, from one kernel."""
     with graph.nest(rows) as builder:
-        if count is not None and count <= unroll:
-            taps = itertools.product(*[range(n.constant if count else 0) for n in extents])
-            state = _unrolled(combiner, [terms(builder.at, as_indices(tap)) for tap in taps])
-        else:
-            with builder.stage(extents) as tap:
-                state = builder.reduce(combiner, terms(builder.at, tap))
-        values = finish(builder.at, state)
-        buffers = [graph.empty(rows, value.dtype) for value in values]
-        for buffer, value in zip(buffers, values, strict=True):
-            builder.store(buffer, builder.at, value)
+        return _stored(graph, builder, rows, values(builder.at))
+
+
+def _stored(
+    graph: Graph, builder: NestBuilder, rows: Sequence[Int], values: Sequence[Value]
+) -> list[Tensor]:
+    buffers = [graph.empty(rows, value.dtype) for value in values]
+    for buffer, value in zip(buffers, values, strict=True):
+        builder.store(buffer, builder.at, value)
     return [Tensor.of(buffer) for buffer in buffers]
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ONE, ZERO, as_index, dot, product, row_major, unravel
+from polyfuse.core.ir.index import ONE, ZERO, Index, as_index, dot, product, row_major, unravel
 from polyfuse.core.ir.scalar import Value, const, index_value, select
 from polyfuse.core.lowering.common import (
     Int,
@@ -20,7 +20,7 @@ from polyfuse.core.lowering.common import (
     result,
     widened,
 )
-from polyfuse.core.lowering.folding import fold, simple
+from polyfuse.core.lowering.folding import fold, pointwise_results, short_window, simple
 from polyfuse.core.lowering.gathers import Positions
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import Lowering, lowers
@@ -82,11 +82,27 @@ def _maximum(graph: Graph, x: Tensor, windows: Sequence[Window]) -> Sequence[Ten
     if not graph.operator.wanted[1]:
         return fold_windows(graph, "max", _taps(windows), value), None
 
+    def place(source: Sequence[Index]) -> Value:
+        return index_value(dot(source[-len(plane) :], row_major(plane)), position)
+
+    # Eager takes the first of equal numbers, but the last NaN.
+    def in_order(at: Point, taps: Sequence[Point]) -> list[Value]:
+        firsts = [w.first(output) for w, output in zip(windows, at[-len(plane) :], strict=True)]
+        largest: Value = const(dtype.lowest, dtype)
+        found = place(firsts)
+        for k in taps:
+            new = value(at, k)
+            wins = (largest < new) | new.isnan()
+            largest = select(wins, new, largest)
+            found = select(wins, place(tapped(windows, at, k)[0]), found)
+        return [largest.to(x.dtype), found.to(DType.I64)]
+
+    if (taps := short_window(_taps(windows), _SMALL_WINDOW)) is not None:
+        return pointwise_results(graph, graph.result.shape, lambda at: in_order(at, taps))
+
     def terms(at: Point, k: Point) -> list[Value]:
         source, inside = tapped(windows, at, k)
-        place = index_value(dot(source[-len(plane) :], row_major(plane)), position)
-        # Eager takes the first of equal numbers but the last NaN, so NaNs are counted backwards.
-        rank = select(value(at, k).isnan(), ~place, place)
+        rank = select(value(at, k).isnan(), ~place(source), place(source))  # NaNs count backwards.
         return [value(at, k), select(inside, rank, position.highest)]
 
     def finish(at: Point, state: Sequence[Value]) -> list[Value]:
@@ -94,7 +110,7 @@ def _maximum(graph: Graph, x: Tensor, windows: Sequence[Window]) -> Sequence[Ten
         return [largest.to(x.dtype), select(rank < 0, ~rank, rank).to(DType.I64)]
 
     combiner = combiners.extreme("max", dtype, position)
-    return fold(graph, graph.result.shape, _taps(windows), combiner, terms, finish, _SMALL_WINDOW)
+    return fold(graph, graph.result.shape, _taps(windows), combiner, terms, finish)
 
 
 def _maximum_gradient(

@@ -18,13 +18,15 @@ _FEWEST_MULTIPLICATIONS = 1 << 18
 
 def is_generated(graph: Graph, operands: Sequence[Tensor], *sides: Index) -> bool:
     """Whether a product with these rows, columns and depth (of one run) is to be a kernel."""
+    rows, columns, depth = sides
     dtype = graph.result.dtype
-    work = product(graph.result.shape).hint * sides[-1].hint
+    work = product(graph.result.shape).hint * depth.hint
     return (
         dtype in graph.capabilities.products
         and all(operand.dtype is dtype for operand in operands)
         and not graph.options.checked  # A check on each access would make it many times slower.
-        and min(side.hint for side in sides) >= _SHORTEST_SIDE
+        and rows.hint > 1
+        and min(columns.hint, depth.hint) >= _SHORTEST_SIDE
         and work >= _FEWEST_MULTIPLICATIONS
     )
 

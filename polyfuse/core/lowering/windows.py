@@ -39,6 +39,11 @@ class Sliding:
         position = output * self.stride - self.padding + k * self.dilation
         return position, in_range(position, 0, self.inputs)
 
+    def first(self, output: Index) -> Index:
+        """The window's first position that is not in the padding before the input."""
+        start = output * self.stride - self.padding
+        return maximum(start, start % self.dilation)
+
     def count(self, output: Index, with_padding: bool) -> Index:
         """The window's length. What hangs over the padding never counts."""
         start = output * self.stride - self.padding
@@ -80,15 +85,15 @@ class Adaptive:
         counts = (self.count(as_index(output)).constant for output in range(self.outputs.static))
         return as_index(max(counts, default=0))
 
-    def _start(self, output: Index) -> Index:
+    def first(self, output: Index) -> Index:
         return output * self.inputs // self.outputs
 
     def tap(self, output: Index, k: Index) -> Tap:
-        position = self._start(output) + k
+        position = self.first(output) + k
         return position, at_least(self.count(output) - 1, k) & in_range(position, 0, self.inputs)
 
     def count(self, output: Index, with_padding: bool = False) -> Index:
-        return ceil_divide((output + 1) * self.inputs, self.outputs) - self._start(output)
+        return ceil_divide((output + 1) * self.inputs, self.outputs) - self.first(output)
 
     # An output covers an input just when, with the roles swapped, the input covers the output.
     @property

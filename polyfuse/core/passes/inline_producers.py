@@ -11,7 +11,7 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
-from polyfuse.core.ir.index import Index
+from polyfuse.core.ir.index import Index, Indirect
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.program import Program, Step
@@ -105,7 +105,8 @@ def _measure(
             producer.valid_until = min(producer.valid_until, inner.valid_until)
         elif isinstance(statement, Load):
             buffer, writes = statement.buffer, usage.writes[statement.buffer.root]
-            producer.cost += 1 + 6 * len(list(statement.address.compounds()))
+            gathers = any(isinstance(symbol, Indirect) for symbol in statement.address.symbols)
+            producer.cost += 1 + 6 * (gathers + len(list(statement.address.compounds())))
             elements = min(buffer.numel.hint, nest.extent.hint)
             producer.reads[buffer] = elements * buffer.dtype.itemsize
             if (later := bisect.bisect_right(writes, position)) < len(writes):

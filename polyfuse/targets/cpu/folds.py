@@ -44,7 +44,7 @@ class FoldTypes:
 def _write_members(
     out: SourceWriter, name: str, combiner: Combiner, step: Combiner, lanes: int
 ) -> None:
-    out.line(f"static constexpr int LANES = {lanes};")
+    out.line(f"static constexpr int LANES = {lanes}, PLAIN = {int(len(combiner.body) == 1)};")
     for number, dtype in enumerate(combiner.dtypes):
         out.line(f"{value_type(dtype, lanes)} s{number};")
     identity = ", ".join(splat(literal(x), lanes) for x in combiner.identity)

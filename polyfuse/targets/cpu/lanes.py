@@ -37,9 +37,9 @@ class Pattern(enum.Enum):
     CONTIGUOUS = 2
     SHUFFLED = 4  # a load or a plain store with one of the `_SHUFFLED_STRIDES`
     RUNS = 8  # a load that is contiguous or constant but for wrap-arounds and clamps
-    STRIDED = 20
-    SCATTERED = 22
-    DISTANT = 48  # strided, with each lane in a cache line of its own
+    STRIDED = 32
+    SCATTERED = 34
+    DISTANT = 56  # strided, with each lane in a cache line of its own
 
 
 def fits_i32(index: Index) -> bool:
@@ -63,6 +63,7 @@ class Lanes:
     ) -> None:
         self.axis = axis
         self._varying: set[object] = set()
+        self._data: set[object] = set()  # the varying values that memory or a fold has a part in
         statements = [] if axis is None else self._find_varying(list(flattened(body)), axis)
         fits = narrow or all(map(fits_i32, self._vector_indices(statements)))
         self.index_dtype = DType.I32 if fits else DType.I64
@@ -85,7 +86,13 @@ class Lanes:
                 varying.add(statement)
             elif not varying.isdisjoint(dependencies(statement)) or self.moves(_index(statement)):
                 varying.add(statement)
-        return [statement for statement in statements if statement in varying]
+        found = [statement for statement in statements if statement in varying]
+        for statement in found:
+            if isinstance(statement, (Reduce, Scan)):
+                self._data.update(statement.results)
+            elif isinstance(statement, Load) or not self._data.isdisjoint(dependencies(statement)):
+                self._data.add(statement)
+        return found
 
     def _vector_indices(self, statements: Iterable[Statement]) -> Iterator[Index]:
         for statement in statements:
@@ -113,8 +120,9 @@ class Lanes:
         assert self.axis is not None
         stride = self.stride(touch.address)
         if stride is None:
-            runs = isinstance(touch, Load) and access.step(touch.address, self.axis) in (0, 1)
-            return Pattern.RUNS if runs else Pattern.SCATTERED
+            step = access.step(touch.address, self.axis)
+            runs = step in (0, 1) or (step is None and not self._follows_data(touch))
+            return Pattern.RUNS if runs and isinstance(touch, Load) else Pattern.SCATTERED
         # A row's local array is laid out with its lanes side by side.
         if stride == 1 or (stride == 0 and touch.buffer.role is Role.LOCAL):
             return Pattern.CONTIGUOUS
@@ -124,6 +132,10 @@ class Lanes:
             return Pattern.SHUFFLED
         apart = 0 if stride.varies else abs(stride.hint) * touch.buffer.dtype.itemsize
         return Pattern.DISTANT if apart > _CACHE_LINE else Pattern.STRIDED
+
+    def _follows_data(self, touch: Load | Store) -> bool:
+        """Positions that are only computed, as a resampling's are, tend to lie close together."""
+        return any(s in self._data for s in touch.address.symbols if isinstance(s, Indirect))
 
     def cycles(self, statements: Iterable[Statement]) -> float:
         """A rough cost of one vector of these statements."""

@@ -70,6 +70,16 @@ def plain_loops(out: SourceWriter, levels: Sequence[Level], unroll: bool = False
 
 
 @contextmanager
+def steps_of_block(out: SourceWriter, blocks: Level) -> Iterator[None]:
+    """A plain loop over the current block, unrolled if all blocks are whole."""
+    axis, size = blocks.axis, blocks.block
+    if isinstance(size, int) and access.divisor(axis.extent) % size == 0:
+        out.line(f"#pragma GCC unroll {size}")
+    with out.block(f"for (i64 {axis} = {blocks.first}; {axis} < {blocks.last}; ++{axis}) {{", "}"):
+        yield
+
+
+@contextmanager
 def shared_loops(out: SourceWriter, levels: Sequence[Level], team: str) -> Iterator[None]:
     """One thread's share of the loops. If there are none, the first thread has the only task."""
     if not levels:
@@ -88,8 +98,11 @@ def shared_loops(out: SourceWriter, levels: Sequence[Level], team: str) -> Itera
 
 
 @contextmanager
-def sweep(out: SourceWriter, lanes: Lanes, blocks: Level | None) -> Iterator[None]:
-    """The vector loop, over the current one of `blocks` or else over the whole axis."""
+def sweep(out: SourceWriter, lanes: Lanes, blocks: Level | None, turns: int = 1) -> Iterator[None]:
+    """The vector loop, over the current one of `blocks` or else over the whole axis.
+
+    Each step of it takes `turns` vectors.
+    """
     axis = lanes.axis
     if axis is None:
         yield
@@ -97,5 +110,6 @@ def sweep(out: SourceWriter, lanes: Lanes, blocks: Level | None) -> Iterator[Non
     bounds = f"{blocks.first}, {blocks.last}" if blocks else f"0, {scalar_index(axis.extent)}"
     ragged = "true" if access.divisor(axis.extent) % lanes.count else "false"
     body = f"[&](i64 {axis}, auto where) PF_LAMBDA {{"
-    with out.block(f"sweep<{lanes.count}, {ragged}>({bounds}, {body}", "});"):
+    unrolling = f", {turns}" * (turns > 1)
+    with out.block(f"sweep<{lanes.count}, {ragged}{unrolling}>({bounds}, {body}", "});"):
         yield

@@ -2,7 +2,19 @@
 
 from __future__ import annotations
 
-from polyfuse.sdk import Axis, Buffer, Index, Load, Loop, Role, Size, SourceWriter, Store
+from polyfuse.sdk import (
+    Axis,
+    Buffer,
+    Index,
+    Load,
+    Loop,
+    Role,
+    Size,
+    SourceWriter,
+    Store,
+    access,
+    as_index,
+)
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.loops import Level
@@ -11,6 +23,7 @@ from polyfuse.targets.cpu.statements import Place
 
 # A tile's rows are a cache line longer than they need be, so that they fall on different sets.
 _TILE_PADDING = 16
+_LINE_BYTES = 64
 
 
 def local_arrays(nest: Loop) -> list[Buffer]:
@@ -107,7 +120,18 @@ class Memory:
         if not isinstance(touch, Store) or touch.mode != "set" or touch.buffer.role is Role.LOCAL:
             return False
         alone = all(a is touch or a.buffer is not touch.buffer for a in self._plan.nest.accesses)
-        return alone and typical_bytes(touch.buffer) > tuning.STREAM_ABOVE_BYTES
+        large = typical_bytes(touch.buffer) > tuning.STREAM_ABOVE_BYTES
+        return alone and large and self._fills_lines(touch)
+
+    def _fills_lines(self, store: Store) -> bool:
+        """Whether each run of its lanes typically starts a cache line. Parts of one are slow."""
+        stages = self._plan.stages.items()
+        axis = next((x for stage, x in stages if store in stage.body), self._plan.rows).axis
+        if axis is None:
+            return False
+        hints = {s: as_index(s.hint) for s in store.address.symbols if isinstance(s, Size)}
+        start = store.address.substitute({**hints, axis: as_index(0)})
+        return access.divisor(start) * store.buffer.dtype.itemsize % _LINE_BYTES == 0
 
     def is_plain(self, touch: Load | Store) -> bool:
         """Whether an access goes straight to its buffer, by way of the caches."""

@@ -35,6 +35,7 @@ from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.prefetches import Prefetcher
 from polyfuse.targets.cpu.stages import StageWriter
 from polyfuse.targets.cpu.statements import StatementWriter, is_looked_through
+from polyfuse.targets.cpu.weaves import weaves
 
 
 def row_cycles(plan: Plan) -> str:
@@ -215,11 +216,15 @@ class NestWriter:
         with self._across_tile(self.plan.across):
             rest = self._write_ahead(self.nest.body)
             self.prefetcher.look_ahead(self.nest)
-            with sweep(self.out, self.lanes, self._blocks):
+            with sweep(self.out, self.lanes, self._blocks, self.plan.turns(self.nest)):
                 self.prefetcher.write(self.nest)
+                woven = {store: all_ for all_ in weaves(self.nest, self.lanes) for store in all_}
                 for statement in rest:
                     if isinstance(statement, Loop):
                         StageWriter(self, statement).write()
+                    elif isinstance(statement, Store) and statement in woven:
+                        if woven.keys().isdisjoint(stores := woven.pop(statement)):
+                            self.statements.write_woven(stores, self.lanes)
                     else:
                         self.statements.write(statement, self.lanes)
         self.memory.transpose(Store)

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from polyfuse.sdk import Axis, Buffer, Load, Loop, Reduce, Store
+from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.collisions import is_disjoint, ordered_stores, summed_across_rows
 from polyfuse.targets.cpu.lanes import Lanes, Pattern
 
@@ -35,6 +36,21 @@ class Plan:
         """The typical cost of the whole nest."""
         inner = sum(stage.extent.hint * cycles for stage, cycles in self.stage_cycles.items())
         return max(self.nest.extent.hint, 1) * (self.row_cycles + inner)
+
+    def turns(self, loop: Loop) -> int:
+        """How often to unroll a vector loop: where counting its steps costs as much as its work,
+        and it runs long enough to repay the compiler's time."""
+        lanes = self.stages.get(loop, self.rows)
+        iterations = self.nest.extent.hint * (1 if loop is self.nest else loop.extent.hint)
+        long = lanes.steps() >= 4 * tuning.TURNS and iterations >= tuning.UNROLLED_ITERATIONS
+        light = not loop.stages and lanes.cycles(loop.body) <= tuning.UNROLLED_STEP_CYCLES
+        return tuning.TURNS if long and light else 1
+
+    def jammed(self, stage: Loop) -> int:
+        """How many steps of a column reduction an accumulator takes while it is in a register."""
+        light = self.rows.cycles(stage.body) <= tuning.JAMMED_STEP_CYCLES
+        long = stage.axes[-1].extent.hint >= 2 * tuning.JAMMED_STEPS
+        return tuning.JAMMED_STEPS if light and long and stage.kind == "reduce" else 1
 
 
 def plan_nest(nest: Loop, register_bytes: int, narrow: bool) -> Plan:

@@ -55,9 +55,8 @@ class Prefetcher:
             return
         out = self._statements.out
         names = {k: f"{k}_later" for k in picked if k in needed}
-        later = (
-            f"min<i64>({axis} + {tuning.PREFETCH_GATHERED_ROWS}, {scalar_index(axis.extent - 1)})"
-        )
+        rows = max(tuning.PREFETCH_GATHERED_ROWS, self._jammed(loop))
+        later = f"min<i64>({axis} + {rows}, {scalar_index(axis.extent - 1)})"
         out.line(f"i64 {', '.join(names.values())};")
         with out.block(f"[&](i64 {axis}) PF_LAMBDA {{", f"}}({later});"):
             for statement in needed:
@@ -71,9 +70,8 @@ class Prefetcher:
         wanted = [*self._picked_later(loop), *self._streamed_later(loop)]
         lines = {(buffer, at - at.constant % 16): None for buffer, at in wanted}
         for buffer, address in lines:
-            self._statements.out.line(
-                f"prefetch({Place(parameter_name(buffer), address).pointer()});"
-            )
+            pointer = Place(parameter_name(buffer), address).pointer()
+            self._statements.out.line(f"prefetch<{self._lanes(loop).count}>({pointer}, where);")
 
     def _picked_later(self, loop: Loop) -> Iterator[tuple[Buffer, Index]]:
         upcoming = self._upcoming.get(loop, {})
@@ -89,11 +87,12 @@ class Prefetcher:
         elif plan.across is not None:
             yield from self._along(loop, plan.across, tuning.PREFETCH_TILE_ROWS)
         elif plan.rows.axis is not None and 0 < self._tile_width < plan.rows.axis.extent.hint:
-            yield from self._along(loop, loop.axes[-1], 1)  # The run ends where the tile does.
+            # The run ends where the tile does.
+            yield from self._along(loop, loop.axes[-1], self._jammed(loop))
         elif tuning.PREFETCH_AHEAD_BYTES:
+            ahead = tuning.PREFETCH_AHEAD_BYTES * self._jammed(loop)
             for touch in self._streams(loop):
-                ahead = tuning.PREFETCH_AHEAD_BYTES // touch.buffer.dtype.itemsize
-                yield touch.buffer, touch.address + ahead
+                yield touch.buffer, touch.address + ahead // touch.buffer.dtype.itemsize
 
     def _next_in_row(self, busiest: int) -> Iterator[tuple[Buffer, Index]]:
         """What the later stages need of this row, and what the others need of the next."""
@@ -116,6 +115,9 @@ class Prefetcher:
         if stages[0].extent.hint * 4 > tuning.PREFETCH_ROW_BYTES:
             return None
         return max(stages, key=plan.stage_cycles.__getitem__)
+
+    def _jammed(self, loop: Loop) -> int:
+        return self._plan.jammed(loop) if self._tile_width > self._plan.rows.count else 1
 
     def _lanes(self, loop: Loop) -> Lanes:
         return self._plan.stages.get(loop, self._plan.rows)

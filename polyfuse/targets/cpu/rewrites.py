@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 
 from polyfuse.sdk import (
@@ -15,14 +16,17 @@ from polyfuse.sdk import (
     Reduce,
     Statement,
     Value,
+    access,
     apply,
     combiners,
+    indices,
     select,
 )
 from polyfuse.targets.cpu.collisions import ordered_stores
 from polyfuse.targets.cpu.lanes import fits_i32
 
 I32, I64 = DType.I32, DType.I64
+_LONGEST_PERIOD = 4  # the widest stride that shuffles serve
 
 
 def extreme_kind(combiner: Combiner) -> tuple[str, bool] | None:
@@ -105,4 +109,22 @@ def with_short_axis_merged(nest: Loop, lanes: int) -> Loop | None:
     *coordinates, both = builder.at
     coordinates += [both // column.extent, both % column.extent]
     Copier(builder, dict(zip(nest.axes, coordinates, strict=True))).copy(nest.body)
+    return builder.finish()
+
+
+def with_phases_unrolled(nest: Loop) -> Loop | None:
+    """A pointwise nest that takes a whole period of its last axis at each step, if its indices
+    divide that axis by a small number, as those of upsampling or of unpacking bits do."""
+    if nest.stages or not nest.axes or ordered_stores(nest.accesses):
+        return None
+    *outer, last = nest.axes
+    parts = (part for s in nest.body for index in indices(s) for part in index.compounds())
+    divisors = (c.right.static for c in parts if c.op in ("//", "%") and c.left.stride(last) == 1)
+    period = math.lcm(*(d for d in divisors if d is not None and d <= _LONGEST_PERIOD))
+    if not 1 < period <= _LONGEST_PERIOD or access.divisor(last.extent) % period:
+        return None
+    builder = NestBuilder([*(axis.extent for axis in outer), last.extent // period])
+    for phase in range(period):
+        coordinates = [*builder.at[:-1], builder.at[-1] * period + phase]
+        Copier(builder, dict(zip(nest.axes, coordinates, strict=True))).copy(nest.body)
     return builder.finish()

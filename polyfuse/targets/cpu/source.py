@@ -24,7 +24,11 @@ from polyfuse.targets.cpu.folds import FoldTypes
 from polyfuse.targets.cpu.nests import NestWriter, row_cycles
 from polyfuse.targets.cpu.plan import Plan, plan_nest
 from polyfuse.targets.cpu.products import Product, ProductWriter, as_product
-from polyfuse.targets.cpu.rewrites import with_narrow_positions, with_short_axis_merged
+from polyfuse.targets.cpu.rewrites import (
+    with_narrow_positions,
+    with_phases_unrolled,
+    with_short_axis_merged,
+)
 
 Parameter = Buffer | Size | Argument
 _INDENT = "  "
@@ -74,7 +78,8 @@ def _routine_source(kernel: Kernel, form: Attention | Product, register_bytes: i
 
 def _best_plan(nest: Loop, register_bytes: int, narrow: bool) -> Plan:
     nest = with_narrow_positions(nest, narrow)
-    forms = filter(None, [nest, with_short_axis_merged(nest, register_bytes // 4)])
+    merged = with_short_axis_merged(nest, register_bytes // 4)
+    forms = filter(None, [nest, merged, with_phases_unrolled(nest)])
     return min((plan_nest(form, register_bytes, narrow) for form in forms), key=lambda p: p.cycles)
 
 

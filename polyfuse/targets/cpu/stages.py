@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
 from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, combiners
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.folds import is_carried_in_f64, is_welford, ordered_step, rounds
-from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, sweep
+from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, steps_of_block, sweep
 
 if TYPE_CHECKING:
     from polyfuse.targets.cpu.nests import NestWriter
@@ -60,7 +60,8 @@ class StageWriter:
     def _blocks(self) -> Level | None:
         """A symbolic axis always has blocks, so that nothing runs ahead of an empty loop."""
         if self.along is None:
-            return None
+            jammed = self.nest.plan.jammed(self.stage) if self.nest.tile > 1 else 1
+            return Level(self.stage.axes[-1], jammed) if jammed > 1 else None
         size, extent = self.chain * self.lanes.count, self.along.extent.static
         if extent is None or (extent > size and (self.cascaded or self.nest.shares_rows)):
             return Level(self.along, size)
@@ -83,7 +84,9 @@ class StageWriter:
             self._finish(fold)
 
     def _loops(self) -> AbstractContextManager[None]:
-        levels = [*map(Level, self.outer), *filter(None, [self.blocks])]
+        levels = [*map(Level, self.outer)]
+        if self.blocks:
+            levels = [*(x for x in levels if x.axis is not self.blocks.axis), self.blocks]
         if self.nest.shares_rows:
             return shared_loops(self.out, levels, "crew")
         if not levels:
@@ -94,16 +97,20 @@ class StageWriter:
 
     def _write_body(self) -> None:
         lanes, body = self.lanes, self.stage.body
-        vectors: AbstractContextManager[None]
-        if self.along is not None:
-            vectors = sweep(self.out, lanes, self.blocks)
-        else:
-            vectors = self.nest.tile_sweep() if self.nest.tile else nullcontext()
-        ahead = [s for s in body if lanes.axis is not None and not lanes.varies(s)]
-        for statement in ahead:
-            self.nest.statements.write(statement, lanes)
-        self.nest.prefetcher.look_ahead(self.stage)
-        with vectors:
+        with ExitStack() as loops:
+            jammed = self.along is None and self.blocks
+            if jammed:
+                loops.enter_context(self.nest.tile_sweep())
+                loops.enter_context(steps_of_block(self.out, jammed))
+            for statement in body:
+                if lanes.axis is not None and not lanes.varies(statement):
+                    self.nest.statements.write(statement, lanes)
+            self.nest.prefetcher.look_ahead(self.stage)
+            if self.along is not None:
+                turns = self.nest.plan.turns(self.stage)
+                loops.enter_context(sweep(self.out, lanes, self.blocks, turns))
+            elif self.nest.tile and not jammed:
+                loops.enter_context(self.nest.tile_sweep())
             self.nest.prefetcher.write(self.stage)
             for statement in body:
                 if lanes.axis is None or lanes.varies(statement):
@@ -153,7 +160,8 @@ class StageWriter:
     def _write_checkpoint(self, counter: str) -> None:
         taken = str(self.lanes.steps()) if self.along else "1"
         if self.blocks:
-            taken = f"blocks({self.blocks.last} - {self.blocks.first}, {self.lanes.count})"
+            taken = f"{self.blocks.last} - {self.blocks.first}"
+            taken = f"blocks({taken}, {self.lanes.count})" if self.along else taken
         with self.out.block(f"if (({counter} += {taken}) >= {self.chain}) {{", "}"):
             self.out.line(f"{counter} = 0;")
             for fold in self.cascaded:

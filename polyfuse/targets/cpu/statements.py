@@ -84,6 +84,14 @@ class StatementWriter:
             kind = "auto" if vector else statement.dtype
             self.out.line(f"const {kind} {self.name(statement)} = {text};")
 
+    def write_woven(self, stores: Sequence[Store], lanes: Lanes) -> None:
+        values = ", ".join(self._stored(store, lanes) for store in stores)
+        self.out.line(f"store_woven({self._place(stores[0]).pointer()}, where, {values});")
+
+    def _stored(self, store: Store, lanes: Lanes) -> str:
+        value = self.vector(store.value, lanes)
+        return f"from_bool<u8>({value})" if store.value.dtype.is_bool else value
+
     def _scalar(self, value: Value) -> str:
         if isinstance(value, Op):
             return operation(value, [self.name(arg) for arg in value.args], vector=False)
@@ -157,9 +165,7 @@ class StatementWriter:
 
     def _store(self, store: Store, lanes: Lanes) -> str:
         conditions, where = self._where(store.mask, lanes)
-        place, value = self._place(store), self.vector(store.value, lanes)
-        if store.value.dtype.is_bool:
-            value = f"from_bool<u8>({value})"
+        place, value = self._place(store), self._stored(store, lanes)
         mode = f"<{name}>" if (name := _mode(store)) else ""
         stride = lanes.stride(place.address)
         if place.contiguous or lanes.pattern(store) is Pattern.CONTIGUOUS:

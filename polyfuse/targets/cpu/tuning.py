@@ -9,11 +9,18 @@ MANY_TASKS = 256  # this many keep any number of threads even, with no further s
 BLOCK_ELEMENTS = 1024  # a task of a pointwise loop, at least
 LARGEST_BLOCK_ELEMENTS = 16 * KB
 
+# Unrolling a vector loop.
+TURNS = 4
+UNROLLED_STEP_CYCLES = 8  # a costlier step hides the loop's own instructions
+UNROLLED_ITERATIONS = 1 * MB  # elements of the whole nest, at least
+
 # Reductions.
 CHAIN_STEPS = 32  # additions into one accumulator before it joins the cascade; at most 32
 LIGHT_STEP_CYCLES = 6  # a cheaper step needs four accumulators to hide its latency, not two
 SHORT_STAGE = 16  # a column reduction up to this long keeps one vector of rows in registers
 TILE_BYTES = 16 * KB  # the accumulators of a longer one
+JAMMED_STEPS = 4  # rows that join those accumulators together...
+JAMMED_STEP_CYCLES = 16  # ...if one costs no more than this
 UNROLLED_STATEMENTS = 160  # the most that unrolling a short stage may produce
 ROWS_PER_FLUSH = 64  # rows that a sum across rows adds in f32 before it moves on to f64
 LOCAL_BYTES = 256 * KB  # a row's arrays between its stages

@@ -32,10 +32,11 @@ def test_pooling_with_padding_overhang_and_dilation(dynamic):
     support.check(program, images(), dynamic=dynamic, grad=True)
 
 
-def test_max_pooling_reports_the_first_tie_but_the_last_nan():
+@pytest.mark.parametrize("window", [(3, 2, 1), (2, 1, 1, 2), (4, 2, 2)])
+def test_max_pooling_reports_the_first_tie_but_the_last_nan(window):
     x = torch.zeros(1, 1, 6, 6)
     x[..., :2, :2], x[..., 3, 3:5] = -math.inf, math.nan
-    support.check(lambda x: F.max_pool2d(x, 3, 2, 1, return_indices=True), x, exact=True)
+    support.check(lambda x: F.max_pool2d(x, *window, return_indices=True), x, exact=True)
 
 
 def test_max_pooling_saves_narrow_positions_and_not_its_input():

@@ -39,6 +39,11 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
     [
         ("transposed", "transpose(tile", "scatter"),
         ("short_last_axis", "sweep<{lanes}", "scatter"),
+        ("woven", "store_woven(b_b", "store_woven(b_gaps"),
+        ("rotated_in_place", "store_woven", "store_every"),
+        ("unpacked", "store_woven", "gather"),
+        ("resampled", "gather_runs", "gather("),
+        ("long_light_loops", "true, 4>", "true>"),
         ("one_hot", "sweep<{lanes}", "iota<i64"),
         ("row_folds", "sweep<{lanes}", "gather"),
         ("column_folds", "Welford", "gather"),

@@ -39,6 +39,26 @@ def test_ragged_edges_of_every_block_in_every_layout(threads):
 
 
 @own
+@pytest.mark.parametrize("rows", [2, 7, 17])
+def test_a_few_rows_as_in_decoding(threads, rows):
+    def products(x, w, plain):
+        return F.linear(x, w), x @ plain
+
+    threads(2)
+    inputs = whole_numbers(rows, 1601), whole_numbers(2100, 1601), whole_numbers(1601, 2100)
+    (program,) = check(products, *inputs, target="cpu", exact=True)
+    assert multiplies_itself(program) == 2
+
+
+@own
+@pytest.mark.parametrize("channels", [100, 256, 300])
+def test_a_window_deeper_than_a_chunk_or_a_span(channels):
+    inputs = whole_numbers(2, channels, 19, 18), whole_numbers(19, channels, 5, 5)
+    (program,) = check(lambda x, w: F.conv2d(x, w, padding=2), *inputs, target="cpu", exact=True)
+    assert multiplies_itself(program) == 1
+
+
+@own
 def test_the_bits_do_not_depend_on_the_threads(threads):
     x, w = torch.randn(600, 700), torch.randn(90, 700)
     fast, _ = compiled(F.linear, "cpu")

@@ -8,8 +8,11 @@
 
 namespace pf {
 
-struct Full {};
-struct Part { int count; };
+struct Full { int turn = 0; };  // which vector of an unrolled loop's step this is
+struct Part {
+  int count;
+  static constexpr int turn = 0;
+};
 struct Bits { u32 set; };  // only for AVX-512's loads
 
 template <int N> PF_INLINE Mask<N> as_mask(Full) { return ~Mask<N>{}; }
@@ -27,8 +30,14 @@ template <class Where, class M> PF_INLINE M both(Where where, M m) {
 }
 
 // Calls `body(position, where)` for each vector of [first, last). Unless RAGGED, all are full.
-template <int N, bool RAGGED, class Body> PF_INLINE void sweep(i64 first, i64 last, Body body) {
+template <int N, bool RAGGED, int TURNS = 1, class Body> PF_INLINE void sweep(i64 first, i64 last, Body body) {
   i64 at = first;
+  if constexpr (TURNS > 1) {
+#pragma GCC unroll 1
+    for (; at + TURNS * N <= last; at += TURNS * N)
+#pragma GCC unroll 8
+      for (int turn = 0; turn < TURNS; ++turn) body(at + turn * N, Full{turn});
+  }
 #pragma GCC unroll 1
   for (; at + N <= last; at += N) body(at, Full{});
   if constexpr (RAGGED)
@@ -142,6 +151,9 @@ PF_INLINE void finish_streams() {
 
 // Into the second-level cache, which can have many more lines in flight than the first.
 PF_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
+template <int N, class T, class Where> PF_INLINE void prefetch(const T* p, Where where) {
+  if (where.turn * N * sizeof(T) % 64 == 0) prefetch(p);  // Once a line is enough.
+}
 
 template <class T, class Offsets, class Where>
 PF_INLINE auto gather(const T* p, Offsets offsets, Where where) {
@@ -269,6 +281,35 @@ template <int STRIDE, class T, class V, class Where> PF_INLINE void store_every(
   else if constexpr (STRIDE == -1) store(p - (N - 1), reverse(v), Full{});
   else if constexpr (CHEAP) spread_strided<STRIDE>(p, v, LanesUpTo<STRIDE>{});
   else scatter(p, Strided{STRIDE}, v, Full{});
+}
+
+// Vector K of COUNT sources woven together, as it takes its lanes from source number FROM.
+// The first source is the one that the others are brought into.
+template <int N, int COUNT, int K, int FROM> struct Weave {
+  static constexpr int from(int i) {
+    const int at = K * N + i;
+    return at % COUNT == FROM ? N + at / COUNT : FROM == 1 ? at / COUNT : i;
+  }
+};
+template <int K, class V, int COUNT, int... FROM> PF_INLINE V woven(const V (&sources)[COUNT], Lanes<FROM...>) {
+  V v = sources[0];
+  ((v = shuffle<Weave<lanes_of<V>, COUNT, K, FROM + 1>>(v, sources[FROM + 1])), ...);
+  return v;
+}
+template <class T, class V, int COUNT, class Where, int... K>
+PF_INLINE void store_weave(T* p, const V (&sources)[COUNT], Where where, Lanes<K...>) {
+  constexpr int N = lanes_of<V>;
+  const auto part = [&](int k) PF_LAMBDA {
+    if constexpr (same<Where, Full>) return where;
+    else return Part{larger(smaller(where.count * COUNT - k * N, N), 0)};
+  };
+  (store(p + K * N, woven<K>(sources, LanesUpTo<COUNT - 1>{}), part(K)), ...);
+}
+
+// Stores the first lane of each vector, then the second of each, and so on.
+template <class T, class Where, class V, class... Rest> PF_INLINE void store_woven(T* p, Where where, V first, Rest... rest) {
+  const V sources[] = {first, rest...};
+  store_weave(p, sources, where, LanesUpTo<1 + sizeof...(rest)>{});
 }
 
 // Transposition

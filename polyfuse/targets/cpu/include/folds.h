@@ -1,6 +1,7 @@
 // Reductions and scans. A `Fold` is a generated struct of vectors s0, s1, ... with the members
 //   identity(), join(later), step(element) and zip(other, f),
 // where `step` is a join that may assume that the element comes after all that it holds.
+// PLAIN says that a join is one operation.
 #pragma once
 #include "access.h"
 
@@ -119,10 +120,14 @@ template <class Fold> struct Running {
   Fold carry = Fold::identity();
 
   PF_INLINE Fold next(Fold x) {
-    const Fold result = carry.join(prefixes<1>(x));
-    if constexpr (Fold::LANES == 1) carry = result;
-    else carry = result.zip(result, [](auto a, auto) PF_LAMBDA { return shuffle<Ramp<Fold::LANES - 1, 0>>(a, a); });
+    const Fold own = prefixes<1>(x), result = carry.join(own);
+    // A plain join is repeated, so that the next vector need not wait for a shuffle too.
+    carry = Fold::PLAIN ? carry.join(last(own)) : last(result);
     return result;
+  }
+  static PF_INLINE Fold last(Fold x) {
+    if constexpr (Fold::LANES == 1) return x;
+    else return x.zip(x, [](auto a, auto) PF_LAMBDA { return shuffle<Ramp<Fold::LANES - 1, 0>>(a, a); });
   }
 };
 

@@ -28,13 +28,15 @@ template <class V, class... Rest> PF_INLINE V polynomial(V x, f64 c0, Rest... re
   else return fma(polynomial(x, rest...), x, filled<V>(c0));
 }
 
-// x = n ln(2) + r, and exp(r) = 1 + r + r^2 curve.
-template <class V> struct Exponential {
+// x = n ln(2) + r, and exp(r) = 1 + r + r^2 curve. The lowest bits of `shifted` hold n with one
+// exponent's bias, for `power`, or with two, for `scaled`.
+template <class V, int BIASES = 1> struct Exponential {
   V shifted, n, r, curve;
 
   PF_INLINE explicit Exponential(V x) {
-    shifted = fma(x, filled<V>(1.4426950408889634), rounder<V>());
-    n = shifted - rounder<V>();
+    const V offset = rounder<V>() + Element<V>(BIASES * BIAS<V>);
+    shifted = fma(x, filled<V>(1.4426950408889634), offset);
+    n = shifted - offset;
     r = fma(n, -ln2_low<V>(), fma(n, -ln2_high<V>(), x));
     // A minimax fit for f32, and Taylor's series for f64.
     if constexpr (is_f32<V>) curve = polynomial(r, 0.49999997, 0.16666543, 0.0416672, 0.008366543, 0.001388253);
@@ -42,15 +44,15 @@ template <class V> struct Exponential {
       curve = polynomial(r, 1. / 2, 1. / 6, 1. / 24, 1. / 120, 1. / 720, 1. / 5040, 1. / 40320, 1. / 362880,
                          1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
   }
-  static PF_INLINE V two_to(IntsLike<V> k) { return bit_cast<V>((k + BIAS<V>) << MANTISSA<V>); }
+  PF_INLINE V power() const { return bit_cast<V>(to_bits(shifted) << MANTISSA<V>); }
   PF_INLINE V scaled(V y) const {
 #if PF_AVX512
     PF_FLOAT_ASM("vscalef", "%2, %1, %0", "=v"(y) : "v"(y), "v"(n));
     return y;
 #else
     // In two steps, since 2^n itself may be out of range.
-    const auto k = to_bits(shifted) - to_bits(rounder<V>()), half = k >> 1;
-    return y * two_to(half) * two_to(k - half);
+    const auto half = to_bits(shifted) << (MANTISSA<V> - 1) & to_bits(filled<V>(__builtin_inf()));
+    return y * bit_cast<V>(half) * bit_cast<V>(to_bits(power()) - half);
 #endif
   }
 };
@@ -58,7 +60,7 @@ template <class V> struct Exponential {
 template <class V> PF_INLINE V vector_exp(V x) {
   // Underflow takes a microcode assist, and a masked softmax is full of -inf: go around it.
   const auto vanishes = x < constant<V>(-104, -746);
-  const Exponential<V> e(vanishes ? V{} : smaller(constant<V>(89, 710), x));
+  const Exponential<V, 2> e(vanishes ? V{} : smaller(constant<V>(89, 710), x));
   const V one = filled<V>(1);
   return vanishes ? V{} : e.scaled(fma(fma(e.curve, e.r, one), e.r, one));
 }
@@ -67,7 +69,7 @@ template <class V> PF_INLINE V vector_exp(V x) {
 template <class V> PF_INLINE V vector_tanh(V x) {
   const V a = smaller(constant<V>(10, 20), abs(x));
   const Exponential<V> e(a + a);
-  const V power = e.two_to(to_bits(e.shifted));
+  const V power = e.power();
   const V t = fma(power, fma(e.curve * e.r, e.r, e.r), power - 1);
   return with_sign_of(x, abs(t / (t + 2)));
 }

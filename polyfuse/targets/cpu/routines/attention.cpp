@@ -63,13 +63,13 @@ class Attender {
   void add(i64 batch, Range rows, Range some) {
     Ahead none;
     for (i64 row = 0; row < rows.count; row += TILE_ROWS)
-      tiles_across(scores.from(row, 0), false, queries.from(row, 0), smaller(rows.count - row, i64(TILE_ROWS)),
-                   keys + some.first * a.depth, PANEL * a.depth, some.count, a.depth, none);
+      tiles_across(scores.from(row, 0), false, {queries.from(row, 0), a.depth}, smaller(rows.count - row, i64(TILE_ROWS)),
+                   keys + some.first * a.depth, PANEL * a.depth, some.count, none);
     a.score(a.arguments, batch, rows, some, scores.data, scores.stride);
     for (i64 row = 0; row < rows.count; ++row) weigh(row, some.count);
     for (i64 column = 0; column < a.width; column += PANEL)
-      tiles_down(sums.from(0, column), true, scores, rows.count, values + column * a.keys + some.first * PANEL,
-                 smaller(a.width - column, i64(PANEL)), some.count, none);
+      tiles_down(sums.from(0, column), true, {scores, some.count}, rows.count, values + column * a.keys + some.first * PANEL,
+                 smaller(a.width - column, i64(PANEL)), none);
   }
 
   // Turns a row's scores into weights, and brings its sums to the same scale.
@@ -102,8 +102,8 @@ class Attender {
   // exp(x) for x <= 0.
   static PF_INLINE V decay(V x) {
     const Exponential<V> e(larger(splat<LANES>(VANISHES), x));
-    const V one = filled<V>(1), power = e.two_to(to_bits(e.shifted) - to_bits(rounder<V>()));
-    return x < VANISHES ? V{} : fma(fma(e.curve, e.r, one), e.r, one) * power;
+    const V one = filled<V>(1);
+    return x < VANISHES ? V{} : fma(fma(e.curve, e.r, one), e.r, one) * e.power();
   }
 
   const Attention& a;

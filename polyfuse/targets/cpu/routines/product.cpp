@@ -1,7 +1,8 @@
 // Matrix products, cut into blocks that fit the caches.
 //
 // The left operand is packed a block at a time, and the right one streams past it from memory,
-// fetched ahead by the tiles. Finished sums go to the kernel's own code while they are in cache.
+// fetched ahead by the tiles. An image is read where it lies instead, since packing would copy each
+// pixel once for each tap. Finished sums go to the kernel's own code while they are in cache.
 #include "tiles.h"
 
 namespace pf {
@@ -16,6 +17,8 @@ constexpr i64 KEPT_HEIGHT = 96;        // ...so that blocks can be low
 constexpr i64 KEPT_GROUP = 256;        // and wide
 constexpr i64 GROUP = 64;              // columns that are finished together
 constexpr i64 TURNED_GROUP = 96;
+constexpr i64 FEW_COLUMNS = 128;       // too few to repay packing the left operand
+constexpr i64 STREAMING_ROWS = 18;     // too few to hide the fetching of a whole chunk
 constexpr i64 PACKING_COST = 8;        // of an element, in multiplications
 
 // One thread's part of one batch.
@@ -24,22 +27,29 @@ class Share {
   Share(const Product& product, i64 batch, Range rows, Range columns, Meeting* meeting)
       : p(product), batch(batch), rows(rows), columns(columns), depth(p.taps * p.run) {
     right = p.right(p.arguments, batch);
-    chunk = even_block(depth, CHUNK, LINE);
+    const bool short_runs = p.left_step == 1 && p.run <= CHUNK;
+    // With few rows, all the time goes into reading the right operand, so that is read in long runs.
+    const bool streams = p.rows <= STREAMING_ROWS && p.right_column_step == 1 && p.taps == 1 && p.run > CHUNK;
+    chunk = even_block(depth, !streams ? CHUNK : p.rows <= TILE_ROWS ? LINE : 2 * LINE, LINE);
+    if (short_runs && p.taps > 1) chunk = even_block(p.taps, CHUNK / p.run, 1) * p.run;
     span = even_block(depth, SPAN, chunk);
     keeps = rows.count > HEIGHT && span >= depth && depth * columns.count <= KEPT_FLOATS;
     // A linear layer's weights need no packing if the vectors run down the rows instead.
-    const bool fills_vectors = (rounded_up(rows.count, LANES) - rows.count) <= PACKING_COST;
+    const bool fills_vectors = rows.count <= LANES || rounded_up(rows.count, LANES) - rows.count <= PACKING_COST;
     turned = !keeps && p.right_step == 1 && p.left_row_step && fills_vectors && depth >= CHUNK;
+    listed = short_runs && !turned && (p.taps > 1 || columns.count <= FEW_COLUMNS);
     height = even_block(rows.count, keeps ? KEPT_HEIGHT : HEIGHT, turned ? LANES : TILE_ROWS);
-    group = turned ? TURNED_GROUP : even_block(columns.count, keeps ? KEPT_GROUP : GROUP, PANEL);
+    group = turned ? TURNED_GROUP : even_block(columns.count, streams ? UNFINISHED : keeps ? KEPT_GROUP : GROUP, PANEL);
     width = span < depth ? even_block(columns.count, UNFINISHED, group) : columns.count;
     tall = rounded_up(height, turned ? PANEL : 1);
-    const i64 left_floats = tall * span, group_floats = tall * group;
+    const i64 table_floats = rounded_up(tall * taps_in(span) * sizeof(f32*) / sizeof(f32), LINE);
+    const i64 left_floats = listed ? table_floats + CHUNK : rounded_up(tall * span, LINE), group_floats = tall * group;
     const i64 sums_floats = span < depth ? tall * width : group_floats;
     const i64 panel_floats = keeps ? span * rounded_up(columns.count, PANEL) : chunk * PANEL;
     const i64 floats = left_floats + sums_floats + larger(panel_floats, group_floats);
     left = static_cast<f32*>(meeting->scratch(floats * sizeof(f32)));
     sums = left + left_floats, spare = sums + sums_floats;
+    if (listed) zeros = static_cast<f32*>(__builtin_memset(left + table_floats, 0, p.run * sizeof(f32)));
   }
 
   void run() {
@@ -53,9 +63,14 @@ class Share {
   static Range within(Range whole, i64 first, i64 most) { return {first, smaller(most, whole.last() - first)}; }
   const f32* right_at(i64 k, i64 column) const { return right + k * p.right_step + column * p.right_column_step; }
 
+  i64 taps_in(i64 count) const { return blocks(count, p.run); }
+  const f32** table() const { return reinterpret_cast<const f32**>(left); }
+
   void run_block(Range block, Range wide, Range ks) {
-    for (i64 k = ks.first; k < ks.last(); k += chunk)
-      pack_left(left + (k - ks.first) * tall, block, within(ks, k, chunk));
+    if (listed) list_left(block, ks);
+    else
+      for (i64 k = ks.first; k < ks.last(); k += chunk)
+        pack_left(left + (k - ks.first) * tall, block, within(ks, k, chunk));
     ahead = keeps && block.first > rows.first ? left_after(block) : Ahead{};
     for (i64 column = wide.first; column < wide.last(); column += group) {
       const Range few = within(wide, column, group);
@@ -67,12 +82,26 @@ class Share {
         const Range next = more ? few : within(columns, few.last(), group);
         f32* packed = left + (k - ks.first) * tall;
         if (turned) multiply_turned({own, tall}, packed, block, few, part, next, next_ks);
-        else multiply_upright({own, group}, {packed, chunk}, block, few, part, next, next_ks);
+        else if (!listed) multiply_upright({own, group}, {{packed, chunk}, part.count}, block, few, part, next, next_ks);
+        else {
+          const Rows runs{{}, p.run, taps_in(part.count), table() + taps_in(k - ks.first), taps_in(ks.count)};
+          multiply_upright({own, group}, runs, block, few, part, next, next_ks);
+        }
       }
       if (ks.last() < depth) continue;
       if (turned) transpose(spare, group, own, tall, few.count, rounded_up(block.count, LANES));
       p.finish(p.arguments, batch, block, few, turned ? spare : own, group);
     }
+  }
+
+  void list_left(Range block, Range ks) const {
+    const f32** entry = table();
+    const Range taps{taps_in(ks.first), taps_in(ks.count)};
+    for (i64 row = block.first; row < block.last(); ++row)
+      for (i64 tap = taps.first; tap < taps.last(); ++tap) {
+        const f32* start = p.left(p.arguments, batch, row, tap);
+        *entry++ = start ? start : zeros;
+      }
   }
 
   void pack_left(f32* to, Range block, Range ks) const {
@@ -113,7 +142,7 @@ class Share {
   }
 
   // Vectors run along the columns, which are packed a panel at a time.
-  void multiply_upright(Matrix out, Matrix packed, Range block, Range few, Range ks, Range next, Range next_ks) {
+  void multiply_upright(Matrix out, Rows a, Range block, Range few, Range ks, Range next, Range next_ks) {
     for (i64 column = few.first; column < few.last(); column += PANEL) {
       const i64 count = smaller(few.last() - column, i64(PANEL));
       f32* panel = spare + (keeps ? (column - columns.first) * span + ks.first * PANEL : 0);
@@ -122,7 +151,7 @@ class Share {
         const Range rest = within(few, column + PANEL, PANEL);
         ahead = rest.count > 0 ? right_ahead(rest, PANEL, ks) : right_ahead(next, PANEL, next_ks);
       }
-      tiles_down(out.from(0, column - few.first), ks.first > 0, packed, block.count, panel, count, ks.count, ahead);
+      tiles_down(out.from(0, column - few.first), ks.first > 0, a, block.count, panel, count, ahead);
     }
   }
 
@@ -132,8 +161,8 @@ class Share {
       const Matrix weights{const_cast<f32*>(right_at(ks.first, column)), p.right_column_step};
       const Range rest = within(few, column + TILE_ROWS, TILE_ROWS);
       ahead = rest.count > 0 ? right_ahead(rest, TILE_ROWS, ks) : right_ahead(next, TILE_ROWS, next_ks);
-      tiles_across(out.from(column - few.first, 0), ks.first > 0, weights, within(few, column, TILE_ROWS).count,
-                   packed, PANEL * chunk, block.count, ks.count, ahead);
+      tiles_across(out.from(column - few.first, 0), ks.first > 0, {weights, ks.count}, within(few, column, TILE_ROWS).count,
+                   packed, PANEL * chunk, block.count, ahead);
     }
   }
 
@@ -143,8 +172,8 @@ class Share {
   const i64 depth;
   const f32* right;
   i64 chunk, span, height, tall, group, width;
-  bool keeps, turned;
-  f32 *left, *sums, *spare;
+  bool keeps, turned, listed;
+  f32 *left, *sums, *spare, *zeros;
   Ahead ahead;
 };
 

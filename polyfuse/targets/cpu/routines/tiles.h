@@ -18,6 +18,18 @@ struct Matrix {
   PF_INLINE Matrix from(i64 row, i64 column) const { return {at(row, column), stride}; }
 };
 
+// The rows of a left operand, each `taps` runs of `run` elements. A row is one run of `matrix`,
+// unless there is a table, whose lines list where the runs of each row start.
+struct Rows {
+  Matrix matrix;
+  i64 run, taps = 1;
+  const f32* const* table = nullptr;
+  i64 table_stride = 0;
+
+  PF_INLINE const f32* start(i64 row, i64 tap) const { return table ? table[row * table_stride + tap] : matrix.at(row, 0); }
+  PF_INLINE Rows from(i64 row) const { return {matrix.from(row, 0), run, taps, table + row * table_stride, table_stride}; }
+};
+
 PF_INLINE i64 rounded_up(i64 count, i64 unit) { return blocks(count, unit) * unit; }
 
 // The size of even blocks of at most about `most`, in whole multiples of `unit`.
@@ -55,9 +67,9 @@ PF_INLINE void accumulate(V& total, V a, V b) {
 // A run of tiles. Each is `sums = a b`, or `sums += a b`, and the three then move on by their steps.
 // Each element of `a` is broadcast from where it lies; `panel` holds the rows of b, PANEL apart.
 struct Tiles {
-  Matrix sums, a;
+  Matrix sums;
+  Rows a;
   const f32* panel;
-  i64 depth;
   bool adds;
   i64 count, sums_step, a_step, panel_step;
 };
@@ -69,12 +81,11 @@ template <int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& n
     const f32 *panel = t.panel + number * t.panel_step, *rows[ROWS];
 #pragma GCC unroll 6
     for (int row = 0; row < ROWS; ++row) {
-      rows[row] = t.a.at(row, number * t.a_step + t.depth);
 #pragma GCC unroll 4
       for (int column = 0; column < VECTORS * LANES; column += LINE) __builtin_prefetch(sums + row * t.sums.stride + column);
     }
     V total[ROWS][VECTORS] = {};
-    i64 at = -t.depth;
+    i64 at;
     const auto step = [&](int k) PF_LAMBDA {
       V b[VECTORS];
 #pragma GCC unroll 4
@@ -87,13 +98,18 @@ template <int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& n
       }
       asm volatile("" ::: "memory");  // Overlapping the steps would spill the sums.
     };
+    i64 tap = 0;
+    do {
+#pragma GCC unroll 6
+      for (int row = 0; row < ROWS; ++row) rows[row] = t.a.start(number * t.a_step + row, tap) + t.a.run;
 #pragma GCC unroll 1
-    for (; at <= -4; at += 4, panel += 4 * PANEL) {
-      ahead.fetch();
-      step(0), step(1), step(2), step(3);
-    }
+      for (at = -t.a.run; at <= -4; at += 4, panel += 4 * PANEL) {
+        ahead.fetch();
+        step(0), step(1), step(2), step(3);
+      }
 #pragma GCC unroll 1
-    for (; at < 0; ++at, panel += PANEL) step(0);
+      for (; at < 0; ++at, panel += PANEL) step(0);
+    } while (++tap < t.a.taps);
     const auto each = [&](auto finish) PF_LAMBDA {
       f32* line = sums;
       const i64 stride = t.sums.stride;
@@ -120,17 +136,17 @@ PF_INLINE void run_tiles(i64 rows, i64 columns, const Tiles& t, Ahead& ahead) {
 }
 
 // All the rows of `a` against one panel.
-PF_INLINE void tiles_down(Matrix sums, bool adds, Matrix a, i64 rows, const f32* panel, i64 columns, i64 depth, Ahead& ahead) {
+PF_INLINE void tiles_down(Matrix sums, bool adds, Rows a, i64 rows, const f32* panel, i64 columns, Ahead& ahead) {
   const i64 whole = rows / TILE_ROWS, done = whole * TILE_ROWS;
-  run_tiles(TILE_ROWS, columns, {sums, a, panel, depth, adds, whole, TILE_ROWS * sums.stride, TILE_ROWS * a.stride, 0}, ahead);
-  run_tiles(rows - done, columns, {sums.from(done, 0), a.from(done, 0), panel, depth, adds, 1}, ahead);
+  run_tiles(TILE_ROWS, columns, {sums, a, panel, adds, whole, TILE_ROWS * sums.stride, TILE_ROWS, 0}, ahead);
+  run_tiles(rows - done, columns, {sums.from(done, 0), a.from(done), panel, adds, 1}, ahead);
 }
 
 // One tile's rows of `a` against panels that lie `step` apart.
-PF_INLINE void tiles_across(Matrix sums, bool adds, Matrix a, i64 rows, const f32* panels, i64 step, i64 columns, i64 depth, Ahead& ahead) {
+PF_INLINE void tiles_across(Matrix sums, bool adds, Rows a, i64 rows, const f32* panels, i64 step, i64 columns, Ahead& ahead) {
   const i64 whole = columns / PANEL, done = whole * PANEL;
-  run_tiles(rows, PANEL, {sums, a, panels, depth, adds, whole, PANEL, 0, step}, ahead);
-  run_tiles(rows, columns - done, {sums.from(0, done), a, panels + whole * step, depth, adds, 1}, ahead);
+  run_tiles(rows, PANEL, {sums, a, panels, adds, whole, PANEL, 0, step}, ahead);
+  run_tiles(rows, columns - done, {sums.from(0, done), a, panels + whole * step, adds, 1}, ahead);
 }
 
 // `to[r][c] = from[r * down + c * across]`, with zeros up to the end of each row's last vector.

@@ -1,0 +1,27 @@
+"""Stores whose lanes take turns in memory, which are woven into whole vectors."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+from polyfuse.sdk import Loop, Store
+from polyfuse.targets.cpu.lanes import Lanes, Pattern
+
+
+def weaves(nest: Loop, lanes: Lanes) -> Iterator[list[Store]]:
+    """Each set of stores that leaves no gap, by address. They can all wait for the last of them."""
+    stores = [touch for touch in nest.body if isinstance(touch, Store)]
+    for buffer in dict.fromkeys(store.buffer for store in stores):
+        touches = [touch for touch in nest.accesses if touch.buffer is buffer]
+        own = [store for store in stores if store.buffer is buffer]
+        if len(own) < 2 or touches[-len(own) :] != own:
+            continue
+        own.sort(key=lambda store: store.address.constant)
+        if all(
+            store.mask is None
+            and lanes.pattern(store) is Pattern.SHUFFLED
+            and lanes.stride(store.address) == len(own)
+            and store.address - own[0].address == number
+            for number, store in enumerate(own)
+        ):
+            yield own
