@@ -18,6 +18,9 @@ from polyfuse.core.lowering.tensor import Point, Spec, Tensor
 
 _FEW_CHANNELS = 16
 
+# The stride, the padding and the dilation of each dimension.
+Geometry = Sequence[Sequence[Index | int]]
+
 
 def _channels_last(shape: Point) -> Point:
     batch, *spatial, _ = row_major((shape[0], *shape[2:], shape[1]))
@@ -54,14 +57,8 @@ def _with_margins(graph: Graph, x: Tensor, margins: Sequence[Index | int]) -> Te
     return graph.pointwise(shape, element, strides=_channels_last(shape))
 
 
-def _in_loops(
-    graph: Graph,
-    x: Buffer,
-    weight: Buffer,
-    out: Buffer,
-    geometry: Sequence[Sequence[Index | int]],
-) -> None:
-    """All three are channels-last. `geometry` has each dimension's stride, padding and dilation."""
+def _in_loops(graph: Graph, x: Buffer, weight: Buffer, out: Buffer, geometry: Geometry) -> None:
+    """All three are channels-last."""
     images, filters, *places = out.shape
     channels = x.shape[1]
     weight = products.sized(graph, weight, (filters, channels, *weight.shape[2:]))
@@ -81,24 +78,38 @@ def _in_loops(
         builder.store(out, [image, filter_, *place], total)
 
 
+def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> Buffer | None:
+    """The result of a plain convolution, if it is to be a kernel."""
+    shape = graph.result.shape
+    sides = product([shape[0], *shape[2:]]), shape[1], weight.shape[1] * weight.shape[-1]
+    if not graph.capabilities.channels_last or not products.is_generated(
+        graph, [x, weight], *sides
+    ):
+        return None
+    out = graph.empty(shape, x.dtype, _channels_last(shape))
+    if x.shape[1].hint < _FEW_CHANNELS:
+        x = _with_margins(graph, x, [padding for _, padding, _ in geometry])
+        geometry = [(stride, 0, dilation) for stride, _, dilation in geometry]
+    image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
+    _in_loops(graph, image, filters, out, geometry)
+    return out
+
+
+def _plain_geometry(x: Tensor, settings: Sequence[Any]) -> Geometry | None:
+    """None for a transposed or a grouped convolution. One setting may serve all dimensions."""
+    *given, transposed, _, groups = settings
+    if transposed or groups != 1:
+        return None
+    return [[setting[dim % len(setting)] for setting in given] for dim in range(x.rank - 2)]
+
+
 @lowers(aten.convolution)
 def convolution(
     graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> Tensor:
-    layouts = _Convolution(graph, x)
-    *geometry, transposed, _, groups = settings
-    shape = graph.result.shape
-    sides = product([shape[0], *shape[2:]]), shape[1], weight.shape[1] * weight.shape[-1]
-    plain = x.rank == 4 and not transposed and groups == 1 and layouts.channels_last
-    if plain and products.is_generated(graph, [x, weight], *sides):
-        out = graph.empty(shape, x.dtype, _channels_last(shape))
-        ends = [[setting[end] for setting in geometry] for end in (0, -1)]  # One may serve both.
-        if x.shape[1].hint < _FEW_CHANNELS:
-            x = _with_margins(graph, x, [padding for _, padding, _ in ends])
-            ends = [[stride, 0, dilation] for stride, _, dilation in ends]
-        image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
-        _in_loops(graph, image, filters, out, ends)
-    else:
+    layouts, geometry = _Convolution(graph, x), _plain_geometry(x, settings)
+    out = _generated(graph, x, weight, geometry) if geometry else None
+    if out is None:
         out = layouts.result(graph.result)
         args = [layouts.operand(x), layouts.operand(weight), None, *settings]
         graph.library("aten.convolution.default", args, results=[out])

@@ -111,7 +111,7 @@ def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar
         left = a.reindex(whole, lambda at: (*at[:-2], at[-1]))
         right = b.reindex(whole, lambda at: (*at[:-3], at[-1], at[-2]))
         return _product_in_loops(graph, left, right, *bias, **scales)
-    if products.is_generated(graph, operands, *shape[-2:], a.shape[-1]):
+    if products.is_generated(graph, operands, *shape, a.shape[-1]):
         finish = _scaled(graph, bias, **scales)
         return products.matrix_product(graph, matrix(graph, a), matrix(graph, b), finish)
     if a.rank == 2 and all(x.shape == shape[1:] for x in bias):

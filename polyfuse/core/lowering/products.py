@@ -17,17 +17,16 @@ _FEWEST_MULTIPLICATIONS = 1 << 18
 
 
 def is_generated(graph: Graph, operands: Sequence[Tensor], *sides: Index) -> bool:
-    """Whether a product with these rows, columns and depth (of one run) is to be a kernel."""
-    rows, columns, depth = sides
-    dtype = graph.result.dtype
-    work = product(graph.result.shape).hint * depth.hint
+    """Whether to make a kernel of a product of these batches, rows, columns and depth of a run."""
+    *_, rows, columns, depth = sides
+    dtype = operands[0].dtype
     return (
         dtype in graph.capabilities.products
-        and all(operand.dtype is dtype for operand in operands)
+        and all(operand.dtype is dtype and operand.numel != 0 for operand in operands)
         and not graph.options.checked  # A check on each access would make it many times slower.
         and rows.hint > 1
         and min(columns.hint, depth.hint) >= _SHORTEST_SIDE
-        and work >= _FEWEST_MULTIPLICATIONS
+        and product(sides).hint >= _FEWEST_MULTIPLICATIONS
     )
 
 

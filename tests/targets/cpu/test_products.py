@@ -114,6 +114,20 @@ def test_convolutions(dynamic):
 
 
 @own
+@pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
+def test_convolutions_of_one_and_three_dimensions(dynamic):
+    def convolve(sound, filters, video, cubes):
+        strided = F.conv1d(sound, filters, stride=2)
+        mono = F.conv1d(sound[:, :1], filters[:, :1], padding=4, dilation=2)
+        return strided, mono, F.conv3d(video, cubes, stride=(1, 2, 1), padding=(1, 0, 2))
+
+    shapes = (3, 21, 700), (37, 21, 10), (2, 17, 7, 12, 13), (19, 17, 3, 2, 4)
+    inputs = [whole_numbers(*shape) for shape in shapes]
+    (program,) = check(convolve, *inputs, target="cpu", dynamic=dynamic, exact=True)
+    assert multiplies_itself(program) == 3
+
+
+@own
 def test_an_infinity_stays_in_its_row_and_column():
     x, w = torch.randn(20, 300), torch.randn(259, 300)
     x[19, 199] = w[258, 0] = torch.inf
