@@ -38,10 +38,9 @@ def main() -> int:
     variant, right = ", no page faults" * (os.environ.get("MALLOC_MMAP_MAX_") == "0"), True
     for suite in suites:
         kind, _, mode = suite.partition(":")
-        contenders = ["eager", *(f"{name}:{mode}".rstrip(":") for name in ("inductor", "polyfuse"))]
         rows = {}
         for name, builder in getattr(workloads, kind.upper()).items():
-            times = list(race.race(builder, contenders, "cpu").values())
+            times = list(race.race(builder, tables.contenders(mode), "cpu").values())
             rows[name] = times + floors.work_of(name, race.Runner("eager", builder, "cpu"))
             print(f"{name:24}", *(f"{seconds * 1e3:12.4f}" for seconds in times), flush=True)
             right &= times[2] > 0

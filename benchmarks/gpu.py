@@ -38,13 +38,9 @@ LONGEST_TURN_SECONDS = 60
 Job = tuple[str, str]
 
 
-def contenders(mode: str) -> list[str]:
-    return ["eager", *(f"{name}:{mode}".rstrip(":") for name in ("inductor", "polyfuse"))]
-
-
 def compiled(builder: workloads.Builder, mode: str) -> list[race.Runner]:
     with torch.device("cuda"):  # Drawing a model's weights on the CPU takes longer than the race.
-        runners = [race.Runner(name, builder, "cuda") for name in contenders(mode)]
+        runners = [race.Runner(name, builder, "cuda") for name in tables.contenders(mode)]
     for runner in runners[1:]:
         torch.cuda.empty_cache()  # The other workloads need the room while this one compiles.
         runner.first_call()

@@ -20,6 +20,11 @@ _BLOCK = r"(<!-- {0} -->\n)(.*?)(<!-- end -->)"
 Results = dict[str, Any]
 
 
+def contenders(mode: str) -> list[str]:
+    """Those of a table's columns, as `race.py` names them."""
+    return ["eager", *(f"{name}:{mode}".rstrip(":") for name in ("inductor", "polyfuse"))]
+
+
 def _cell(seconds: float) -> str:
     return f"{seconds * 1e3:#.3g}".rstrip(".") if 0 < seconds < 1 else f"{seconds * 1e3:.0f}"
 

@@ -80,14 +80,14 @@ class PostponedBuilds:
         if self._rehearsing:
             self._waiting.append(kernel)
 
-        def launch(*arguments: Any, **keywords: Any) -> object:
+        def launch(*arguments: Any) -> object:
             if kernel.built is None:
                 if self._rehearsing:
                     raise _NotBuilt
                 self._build([kernel])
             if not callable(kernel.built):
                 raise BuildError(f"{source.name} failed to build: {kernel.built}")
-            return kernel.built(*arguments, **keywords)
+            return kernel.built(*arguments)
 
         return launch
 

@@ -10,7 +10,7 @@ import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 
 from polyfuse.core.runtime.compiler import CompiledProgram
-from polyfuse.core.runtime.image import RestoredProgram
+from polyfuse.core.runtime.image import RestoredProgram, named_for_profiler
 from polyfuse.core.runtime.kernels import KernelStep
 from polyfuse.core.target.interface import Launcher, Runner
 
@@ -38,8 +38,7 @@ def _profiled(compiled: CompiledProgram | RestoredProgram) -> Runner:
 
 
 def _launch_by_name(step: KernelStep, launch: Launcher, arguments: Sequence[Any]) -> None:
-    with torch.profiler.record_function(f"polyfuse::{step.kernel.name}"):
-        launch(*arguments)
+    named_for_profiler(step.kernel.name, launch)(*arguments)
 
 
 def direct(

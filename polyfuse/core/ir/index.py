@@ -396,6 +396,11 @@ def unravel(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(coordinates)
 
 
+def matched(coordinates: Sequence[Index], at: Sequence[Index]) -> dict[Any, Index]:
+    """The substitution that takes `coordinates`, each an axis or 0, to `at`."""
+    return {c.atom: i for c, i in zip(coordinates, at, strict=True) if c.terms}
+
+
 def ceil_divide(dividend: Index | int, divisor: Index | int) -> Index:
     return (as_index(dividend) + divisor - 1) // divisor
 

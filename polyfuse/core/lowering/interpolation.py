@@ -48,7 +48,7 @@ from polyfuse.core.lowering.tensor import Point, Tensor
 
 # The inputs that an output is made of, each with its weight.
 Taps = list[tuple[Index, Value]]
-_CUBIC_SHARPNESS = -0.75
+CUBIC_SHARPNESS = -0.75
 _SMOOTH_CUBIC_SHARPNESS = -0.5
 
 
@@ -124,11 +124,11 @@ def _linear(resize: _Resize, output: Index) -> Taps:
     return [(resize.input(whole), 1 - share), (resize.input(whole, 1), share)]
 
 
-def _near(x: Value, a: float = _CUBIC_SHARPNESS) -> Value:
+def cubic_near(x: Value, a: float = CUBIC_SHARPNESS) -> Value:
     return ((a + 2) * x - (a + 3)) * x * x + 1
 
 
-def _far(x: Value, a: float = _CUBIC_SHARPNESS) -> Value:
+def cubic_far(x: Value, a: float = CUBIC_SHARPNESS) -> Value:
     return ((a * x - 5 * a) * x + 8 * a) * x - 4 * a
 
 
@@ -136,7 +136,7 @@ def _cubic(resize: _Resize, output: Index) -> Taps:
     centre = resize.centre(output)
     whole = apply("floor", centre)
     share = centre - whole
-    weights = _far(share + 1), _near(share), _near(1 - share), _far(2 - share)
+    weights = cubic_far(share + 1), cubic_near(share), cubic_near(1 - share), cubic_far(2 - share)
     return [(resize.input(whole, step), weight) for step, weight in enumerate(weights, -1)]
 
 
@@ -263,7 +263,7 @@ class _Filter:
     def _weight(self, output: Index, tap: Index) -> Value:
         centre, place = self._locate(output, tap)
         x, a = abs((place - centre + 0.5) / self._stretch), _SMOOTH_CUBIC_SHARPNESS
-        curve = 1 - x if self._radius == 1 else select(x < 1, _near(x, a), _far(x, a))
+        curve = 1 - x if self._radius == 1 else select(x < 1, cubic_near(x, a), cubic_far(x, a))
         return select(self.source(output, tap)[1] & (x < self._radius), curve, 0)
 
 

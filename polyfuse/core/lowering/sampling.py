@@ -11,6 +11,7 @@ from polyfuse.core.lowering.common import all_of, aten, is_wanted, like, positio
 from polyfuse.core.lowering.folding import fold, simple
 from polyfuse.core.lowering.gathers import occupied
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.interpolation import CUBIC_SHARPNESS, cubic_far, cubic_near
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.scatters import summed_into
 from polyfuse.core.lowering.tensor import Point, Tensor
@@ -18,7 +19,6 @@ from polyfuse.core.lowering.tensor import Point, Tensor
 _LINEAR, _NEAREST, _CUBIC = range(3)
 _ZEROS, _BORDER, _REFLECTION = range(3)
 _TAPS = {_LINEAR: 2, _NEAREST: 1, _CUBIC: 4}
-_SHARPNESS = -0.75  # of Keys's cubic
 
 
 class _Axis:
@@ -78,8 +78,8 @@ class _Axis:
         x, speed = select(behind, ahead, -ahead), select(behind, self._speed[at], -self._speed[at])
         if self._mode == _LINEAR:
             return 1 - x, -speed
-        near, a = at_least(offset, 0) & at_least(1, offset), _SHARPNESS
-        weight = select(near, ((a + 2) * x - (a + 3)) * x * x + 1, (((x - 5) * x + 8) * x - 4) * a)
+        near, a = at_least(offset, 0) & at_least(1, offset), CUBIC_SHARPNESS
+        weight = select(near, cubic_near(x), cubic_far(x))
         slope = select(near, (3 * (a + 2) * x - 2 * (a + 3)) * x, ((3 * x - 10) * x + 8) * a)
         return weight, slope * speed
 

@@ -14,6 +14,7 @@ from polyfuse.core.ir.index import (
     Index,
     as_indices,
     dot,
+    matched,
     product,
     recombine,
     row_major,
@@ -62,7 +63,7 @@ class Tensor:
     def locate(self, at: Sequence[Index | int]) -> Point:
         """The index in the buffer of the element `at`, which broadcasts against this shape."""
         own = as_indices(at[len(at) - self.rank :])
-        places = {c.atom: i for c, i in zip(self.coordinates, own, strict=True) if c.terms}
+        places = matched(self.coordinates, own)
         return tuple([recombine(part.substitute(places)) for part in self.index])
 
     def load(self, at: Sequence[Index | int], mask: Value | None = None) -> Value:

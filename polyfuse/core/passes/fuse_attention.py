@@ -15,7 +15,7 @@ from polyfuse.core.ir.attention import as_attention, needed_for
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, make_axes
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Index, Indirect, recombine
+from polyfuse.core.ir.index import ZERO, Index, Indirect, matched, recombine
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store, loaded
 from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, load, select
@@ -194,7 +194,7 @@ class _Search:
             store = step.accesses[-1]
             if place is not None and isinstance(store, Store) and _is_simple(step):
                 if (source := loaded(store.value)) is not None and source.mask is None:
-                    places = {c.atom: i for c, i in zip(store.index, place, strict=True) if c.terms}
+                    places = matched(store.index, place)
                     if not any(isinstance(s, Indirect) for s in source.address.symbols):
                         moved = tuple([recombine(i.substitute(places)) for i in source.index])
                         return self._narrowed(source.buffer, moved)
@@ -206,7 +206,7 @@ class _Search:
         nest = step.nests[0]
         *body, store = nest.body
         assert isinstance(store, Store)
-        places = {c.atom: i for c, i in zip(store.index, place, strict=True) if c.terms}
+        places = matched(store.index, place)
         expander = _Expander(self.builder, places, self._element)
         if not nest.stages:
             expander.copy(body)

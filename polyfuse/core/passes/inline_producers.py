@@ -11,7 +11,7 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
-from polyfuse.core.ir.index import Index, Indirect
+from polyfuse.core.ir.index import Index, Indirect, matched
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.program import Program, Step
@@ -152,7 +152,7 @@ class _Inliner(Copier):
         if key not in self.expanded:
             *body, store = producer.nest.body
             assert isinstance(store, Store)
-            places = {c.atom: i for c, i in zip(store.index, index, strict=True) if c.terms}
+            places = matched(store.index, index)
             inner = _Inliner(self.builder, places, self.inlined, self.expanded, mask)
             inner.copy(body)
             self.expanded[key] = inner.value(store.value)

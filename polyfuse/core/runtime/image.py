@@ -140,9 +140,8 @@ class RestoredProgram:
     ) -> None:
         self.selected, self._options, self._use = selected, options, use
         self._optimised, target = image["optimised"], selected.target
-        sources = sources_of(image)[: len(image["sources"])]
-        self._names = [source.name for source in sources]
-        self._launchers = [next(launchers) for _ in sources]
+        self._names = [name for name, *_ in image["sources"]]
+        self._launchers = [next(launchers) for _ in self._names]
         listing = parse(image["executable"])
         *inputs, record = listing.inputs
         assert record is None or isinstance(record, Buffer)
@@ -168,7 +167,7 @@ class RestoredProgram:
 
     def profiled(self) -> Runner:
         """A function like `run` that tells `torch.profiler` the name of each kernel."""
-        named = list(map(_named, self._names, self._launchers))
+        named = list(map(named_for_profiler, self._names, self._launchers))
         return self._linker.reporting_faults(self._function(named))
 
     def _function(self, launchers: Sequence[Launcher]) -> Runner:
@@ -196,7 +195,7 @@ def _as_launch(call: Call) -> KernelCall:
     return KernelCall(kernel, buffers, tuple(size.atom for size in sizes), numbers, takes_addresses)
 
 
-def _named(name: str, launch: Launcher) -> Callable[..., object]:
+def named_for_profiler(name: str, launch: Launcher) -> Callable[..., object]:
     def named(*arguments: Any) -> object:
         with torch.profiler.record_function(f"polyfuse::{name}"):
             return launch(*arguments)
