@@ -18,8 +18,8 @@ from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.runtime.children import Child
 from polyfuse_conformance.records import Outcome, Settings, Status
 
-# Dynamo and loaded kernels keep memory that only a new process gives back.
-_CASES_FOR_ONE_PROCESS = 2000
+# Dynamo, drivers and loaded kernels keep memory that only a new process gives back.
+_CASES_FOR_ONE_PROCESS = 800
 _STARTING_SECONDS = 600.0
 _OUTPUT_KEPT = 3000
 _PROGRESS = ...  # sent in place of an answer, and itself after pickling

@@ -180,8 +180,11 @@ class _Writer:
             self.lines.append(f"{name} = {self._object(constant)}")
         for size, (position, reader) in input_sizes(executable.inputs).items():
             self.lines.append(f"{self._define(size)} = {names[position]}{reader}")
+        used = {buffer.root for step in executable.steps for buffer in step.buffers}
+        used |= {x.root for x in leaves(executable.outputs) if isinstance(x, Buffer)}
         for item in executable.inputs[:given] if executable.inputs_were_saved else ():
-            if isinstance(item, Buffer) and item.shape:
+            # One that is not used may be None, as the token of a graph's effects is.
+            if isinstance(item, Buffer) and item.shape and item in used:
                 self._conform(item, "a saved tensor's unpacking hook", alignment=1)
         self._check_reach()
         read = [x for x in executable.inputs if isinstance(x, Buffer) and x in self._addressed]

@@ -196,3 +196,11 @@ def test_autocast_is_applied_once():
 
     with torch.autocast("cpu", torch.bfloat16):
         check(mixed, torch.randn(4, 5), torch.randn(5, 6))
+
+
+def test_a_backward_graph_may_have_effects():
+    """That of `eigvals` checks a solver's status."""
+    x = torch.randn(5, 5, requires_grad=True)
+    fast, _ = compiled(lambda x: torch.linalg.eigvals(x).abs().sum(), strict=False)
+    got, want = (torch.autograd.grad(y, x) for y in (fast(x), torch.linalg.eigvals(x).abs().sum()))
+    torch.testing.assert_close(got, want)
