@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import gc
 import inspect
 from collections.abc import Callable, Sequence
+from types import FunctionType, ModuleType
 from typing import Any
 
 import torch
@@ -12,7 +14,6 @@ from torch import nn
 
 from polyfuse.api.compiling import Watcher, compile_with, uncompiled
 from polyfuse.api.settings import KEYWORDS, Settings
-from polyfuse.core.capture.frames import named_tensors
 from polyfuse.core.diagnose.collector import Collector
 from polyfuse.core.diagnose.inspector import Found, Inspector
 from polyfuse.core.diagnose.report import Report
@@ -72,9 +73,21 @@ def _refuse_misspelt(model: Function, named: dict[str, Any]) -> None:
             raise TypeError(f"{name!r} is neither an option nor an argument of the model{hint}")
 
 
+def _tensors_in(value: Any) -> list[torch.Tensor]:
+    """Those in any containers and attributes, but not those that code or a module keeps."""
+    reached, pending = {}, [value]
+    while pending:
+        item = pending.pop()
+        if id(item) not in reached:
+            reached[id(item)] = item
+            if not isinstance(item, (torch.Tensor, nn.Module, type, ModuleType, FunctionType)):
+                pending += gc.get_referents(item)
+    return [item for item in reached.values() if isinstance(item, torch.Tensor)]
+
+
 def _run_backward(result: Any, inputs: Any) -> None:
-    outputs = [tensor for _, tensor in named_tensors("", result) if tensor.grad_fn is not None]
-    sources = [tensor for _, tensor in named_tensors("", inputs) if tensor.requires_grad]
+    outputs = [tensor for tensor in _tensors_in(result) if tensor.grad_fn is not None]
+    sources = [tensor for tensor in _tensors_in(inputs) if tensor.requires_grad]
     seen = {tensor.grad_fn for tensor in sources}
     pending: list[Any] = [tensor.grad_fn for tensor in outputs]
     while pending:

@@ -7,6 +7,7 @@ import functools
 import os
 import runpy
 import sys
+import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -20,25 +21,51 @@ from polyfuse.api.settings import Settings
 from polyfuse.core.errors import PolyfuseError
 
 
-def run_script(path: str, arguments: Sequence[str], watcher: Watcher) -> int:
-    """Run it as `python` would, and give its exit status."""
+def run_script(
+    path: str, arguments: Sequence[str], watcher: Watcher, finish: Callable[[int], int]
+) -> int:
+    """Run it as `python` would. However it ends, `finish` turns its exit status into ours."""
     if not os.path.exists(path):
         raise PolyfuseError(f"there is no script {path}")
+    process, exit_now = os.getpid(), os._exit
+
+    def exit_after_finishing(status: int) -> None:
+        exit_now(finish(status) if os.getpid() == process else status)
+
     search_path = [os.path.dirname(os.path.abspath(path)), *sys.path]
-    with _redirected(watcher), mock.patch.multiple(sys, argv=[path, *arguments], path=search_path):
+    with (
+        _redirected(watcher),
+        mock.patch.multiple(sys, argv=[path, *arguments], path=search_path),
+        mock.patch.object(os, "_exit", exit_after_finishing),
+    ):
         try:
-            runpy.run_path(path, run_name="__main__")
-        except SystemExit as request:
-            if request.code is None or isinstance(request.code, int):
-                return request.code or 0
-            print(request.code, file=sys.stderr)
-            return 1
+            earlier = set(threading.enumerate())
+            status = _status_of(path)
+            while running := [x for x in set(threading.enumerate()) - earlier if _is_awaited(x)]:
+                running[0].join()
         except KeyboardInterrupt:  # A training loop is often ended so, and its report is wanted.
-            return 130
-        except Exception:
-            traceback.print_exc()
-            return 1
+            status = 130
+    return finish(status)
+
+
+def _status_of(path: str) -> int:
+    try:
+        runpy.run_path(path, run_name="__main__")
+    except SystemExit as request:
+        if request.code is None or isinstance(request.code, int):
+            return request.code or 0
+        print(request.code, file=sys.stderr)
+        return 1
+    except Exception:
+        traceback.print_exc()
+        return 1
     return 0
+
+
+def _is_awaited(thread: threading.Thread) -> bool:
+    """Python waits for all but daemons. An executor's threads end only when Python does."""
+    work = getattr(thread, "_target", None) or thread
+    return not thread.daemon and not str(getattr(work, "__module__", "")).startswith("concurrent.")
 
 
 @contextlib.contextmanager

@@ -10,26 +10,30 @@ import argparse
 import os
 import sys
 
+from polyfuse.cli._script import add_script
 from polyfuse.core.errors import PolyfuseError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("-o", "--output", default="polyfuse-report.html", help="the page to write")
-    parser.add_argument("script")
-    parser.add_argument("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    add_script(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     output = os.path.abspath(arguments.output)
     if os.path.isdir(output) or not os.access(os.path.dirname(output), os.W_OK):
         raise PolyfuseError(f"cannot write the page to {output}")
+    if os.path.realpath(output) == os.path.realpath(arguments.script):
+        raise PolyfuseError(f"the page would replace the script {output}; choose another with -o")
 
     from polyfuse.api.scripts import run_script
     from polyfuse.core.diagnose.collector import Collector
 
+    def finish(status: int) -> int:
+        report = collector.report()
+        report.save(output)
+        print(f"polyfuse: {report.summary()}\npolyfuse: wrote {output}", file=sys.stderr)
+        return status
+
     collector = Collector(timed=True)
-    status = run_script(arguments.script, arguments.args, collector)
-    report = collector.report()
-    report.save(output)
-    print(f"polyfuse: {report.summary()}\npolyfuse: wrote {output}", file=sys.stderr)
-    return status
+    return run_script(arguments.script, arguments.args, collector, finish)

@@ -64,7 +64,7 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
 
     from polyfuse.core.diagnose import replay
     from polyfuse.core.ir.kernel import Kernel
-    from polyfuse.core.runtime.bundle import load
+    from polyfuse.core.runtime.bundle import SHRUNK, load
     from polyfuse.core.runtime.flight import Flight
 
     bundle, flight = load(Path(arguments.bundle)), Flight(Path(arguments.note))
@@ -73,7 +73,8 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
     selected = replay.choose_target(bundle, arguments.target)
     if not deadly:
         print(f"was: {bundle.message}")
-        print(f"now, on {selected.name} ({selected.status.detail}):", flush=True)
+        how = f"{selected.status.availability.value}: {selected.status.detail}"
+        print(f"now, on {selected.name} ({how}):", flush=True)
     if not isinstance(bundle.code, Kernel):
         if arguments.show or arguments.shrink or arguments.source:
             raise PolyfuseError("--show, --shrink and --source need the bundle of a kernel")
@@ -89,7 +90,7 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
         for name in arguments.show or ():
             _show(kernel, name)
     if arguments.shrink and outcome.failure is not None:
-        folder = kernel.shrunk(outcome).save(Path(arguments.bundle, "shrunk"), bundle.has_data)
+        folder = kernel.shrunk(outcome).save(Path(arguments.bundle, SHRUNK), bundle.has_data)
         print(f"shrunk to {folder}:\n{(folder / 'code.ir').read_text(encoding='utf-8')}")
     return outcome
 

@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from polyfuse.cli._child import Ending, add_timeout, run_apart
+from polyfuse.cli._script import add_script
 from polyfuse.core.errors import PolyfuseError
 
 if TYPE_CHECKING:
@@ -28,16 +29,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--calls", type=int, default=1, help="how many calls of each graph to check (default: 1)")
     add("--no-data", action="store_true", help="leave the real tensors out of the bundle")
     add_timeout(parser)
-    add("script")
-    add("args", nargs=argparse.REMAINDER, help="the script's own arguments")
+    add_script(parser)
 
 
 def run(arguments: argparse.Namespace) -> int:
     if arguments.calls < 1:
         raise PolyfuseError("--calls must be at least 1")
     output = Path(arguments.output).absolute()
-    if output.exists() and not (output / "bundle.json").exists():
-        if not output.is_dir() or any(output.iterdir()):
+    if output.exists():
+        from polyfuse.core.runtime.bundle import is_replaceable
+
+        if not is_replaceable(output):
             raise PolyfuseError(f"{output} exists, and is not a bundle; choose another with -o")
     if not os.access(output.parent, os.W_OK):
         raise PolyfuseError(f"cannot write a bundle in {output.parent}; choose a place with -o")
@@ -67,19 +69,24 @@ def work(arguments: argparse.Namespace) -> int:
             sys.stdout.flush()
             os._exit(1)
 
+    def finish(status: int) -> int:
+        if not (result := inspector.result()).ok:
+            return 1
+        if inspector.left_calls_unchecked:
+            result.notes.append("later calls of a graph were not checked; --calls N checks more")
+        ending = f"the script ended with status {status}. Until then, " if status else ""
+        _say(f"{ending}{result}")
+        return status or (0 if inspector.graphs else 2)
+
     own = flight.current(Path(arguments.note))
     inspector = Inspector(arguments.calls, own, not arguments.no_data, report)
     try:
-        status = run_script(arguments.script, arguments.args, inspector)
+        return run_script(arguments.script, arguments.args, inspector, finish)
     except Found:
         return 1
     except PolyfuseError as error:
         _say(str(error))
         return 2
-    if not (result := inspector.result()).ok:
-        return 1
-    _say(f"the script ended with status {status}. Until then, {result}" if status else str(result))
-    return status or (0 if inspector.graphs else 2)
 
 
 def _report_death(ending: Ending, folder: Path, arguments: argparse.Namespace) -> None:

@@ -1,6 +1,7 @@
 import re
 from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import faulty_targets
 import pytest
@@ -287,3 +288,24 @@ def test_attention_may_round_its_weights(dtype):
     assert "reduce attend" in polyfuse.explain(capped, *inputs, target="cuda").graphs[0].ir
     result = polyfuse.verify(capped, *inputs, target="cuda")
     assert result.ok, result
+
+
+def test_the_backward_pass_starts_from_tensors_in_any_object():
+    wrong = type("WrongCosine", (faulty_targets.Wrong,), {"word": "cos("})
+    x = torch.randn(4, requires_grad=True)
+    assert verify(wrong, lambda x: SimpleNamespace(loss=x.sin()), x).culprit.graph == "backward"
+
+
+def test_eager_s_own_loss_of_precision_raises_no_alarm():
+    """Its bf16 gradient of an embedding stops growing at 512."""
+    table = torch.ones(2, 4, dtype=torch.bfloat16, requires_grad=True)
+    rows = torch.zeros(700, dtype=torch.int64)
+    result = polyfuse.verify(
+        lambda w: F.embedding(rows, w).float().sum(), table, target="reference"
+    )
+    assert result.ok, result
+
+
+def test_a_solver_s_check_of_its_status_does_not_stop_the_comparison():
+    result = polyfuse.verify(lambda x: x.inverse() * 2, torch.eye(3), target="reference")
+    assert result.ok and not result.notes

@@ -61,6 +61,39 @@ def test_explain_reports_on_an_unchanged_script(tmp_path, capsys):
     assert data["graphs"][0]["steps"][0]["seconds"] is not None
 
 
+def test_explain_passes_arguments_on_as_they_are_and_waits_for_threads(tmp_path, capsys):
+    app = """
+        import sys, threading, torch
+        from concurrent.futures import ThreadPoolExecutor
+        assert sys.argv[1:] == ["--", "-x"]
+        sys.idle = ThreadPoolExecutor(1)
+        sys.idle.submit(int)
+        fast = torch.compile(torch.sin, backend="polyfuse", options={"target": "reference"})
+        threading.Timer(0.2, fast, [torch.ones(3)]).start()
+    """
+    page = str(tmp_path / "page.html")
+    assert main(["explain", "-o", page, str(script(tmp_path, app)), "--", "-x"]) == 0
+    assert "1 graph, 1 kernel" in capsys.readouterr().err
+
+
+def test_explain_does_not_write_over_the_script(tmp_path):
+    app = script(tmp_path, "pass")
+    assert main(["explain", "-o", str(app), str(app)]) == 2 and app.read_text() == "pass"
+
+
+def test_verify_leaves_a_folder_with_another_bundle_json_alone(tmp_path, capsys):
+    (tmp_path / "bundle.json").write_text('{"name": "web assets"}')
+    assert main(["verify", "-o", str(tmp_path), "app.py"]) == 2
+    assert "is not a bundle" in capsys.readouterr().err
+
+
+@pytest.mark.slow
+def test_verify_reports_on_a_script_that_exits_at_once(tmp_path):
+    app = script(tmp_path, APP + "    fast(torch.ones(2, 4))\n    import os; os._exit(0)")
+    printed = polyfuse("verify", app, "reference", cwd=tmp_path).stderr
+    assert "polyfuse: ok" in printed and "later calls of a graph were not checked" in printed
+
+
 def test_a_missing_script_is_named(capsys, tmp_path):
     assert main(["explain", "-o", str(tmp_path / "page.html"), "absent.py"]) == 2
     assert "no script absent.py" in capsys.readouterr().err

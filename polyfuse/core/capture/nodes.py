@@ -65,7 +65,7 @@ def operator_name(target: Any) -> str:
 
 def origin_of(node: Node) -> Origin:
     """The operator that the user called, its module's path, and the user's innermost line."""
-    called = node.meta.get("original_aten", node.target)
+    called = node.meta.get("original_aten") or wrapped_operator(node) or node.target
     if isinstance(called, torch._ops.OpOverload):
         name = str(called.overloadpacket)
     else:

@@ -49,6 +49,7 @@ class Inspector:
         self._unlaunched: set[tuple[CompiledProgram, str]] = set()
         self._survived: set[BuiltKernel] = set()
         self.graphs = 0
+        self.left_calls_unchecked = False
 
     def graph(self, compiled: CompiledProgram, kind: str) -> None:
         self.graphs += 1
@@ -58,6 +59,7 @@ class Inspector:
 
         def run(inputs: list[Any]) -> Sequence[Any]:
             if next(numbers) > self._calls or not self._result.ok:
+                self.left_calls_unchecked = True
                 return unchecked(inputs)
             try:
                 return self._call(compiled, kind, checked, unchecked, inputs)
@@ -120,6 +122,7 @@ class Inspector:
         if comparison.is_random:
             notes.append(f"the {kind} graph draws random numbers, so its lowering was not checked")
         message: str | None = None
+        earlier_nan = self._result.first_nan
         try:
             found = stages.results(compiled.lowered, run, inputs)
             faults.synchronize()
@@ -130,6 +133,7 @@ class Inspector:
                     self._result.culprit = replace(culprit, stage=wrong.stage)
             raise
         except IndexError as error:
+            self._result.first_nan = earlier_nan  # What a bad index reads is NaN by design.
             if comparison.has_bad_index():
                 raise
             message = str(error).removesuffix(faults.ADVICE)

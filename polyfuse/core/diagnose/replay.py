@@ -105,9 +105,11 @@ class KernelReplay:
         self._flight, self._deadly = flight, deadly
         self._target, self._options = selected.target, Options.resolve()
         self._is_own_target = selected.name == bundle.facts["target"]
-        self.case = _case(bundle.code, bundle.inputs, self._target.device)
-        if not self._is_own_target:
-            self.case = _fitted(self.case, self._target.capabilities())
+        self._as_stored = _case(bundle.code, bundle.inputs, self._target.device)
+        self.case = self._for_target(self._as_stored)
+
+    def _for_target(self, case: Case) -> Case:
+        return case if self._is_own_target else _fitted(case, self._target.capabilities())
 
     def run(self, case: Case, timed: bool = False) -> Outcome:
         if to_text(case.kernel) in self._deadly:
@@ -133,7 +135,7 @@ class KernelReplay:
 
     def shown(self, name: str) -> list[tuple[torch.Tensor, torch.Tensor]]:
         """A buffer or a named value, as the device computes it and as the reference does."""
-        case = self.case
+        case = self._as_stored  # Fitting it to another target renames its values.
         for buffer in case.kernel.buffers:
             if buffer.name == name:
                 if buffer not in case.outputs:
@@ -181,7 +183,10 @@ class KernelReplay:
         return seconds[0]
 
     def _launched(self, case: Case) -> Tensors:
-        return Fenced(case, self._target).launch(self._noting(case, self._launcher(case.kernel)))
+        fitted = self._for_target(case)
+        launch = self._noting(fitted, self._launcher(fitted.kernel))
+        named = {b.name: x for b, x in Fenced(fitted, self._target).launch(launch).items()}
+        return {buffer: named[buffer.name] for buffer in case.outputs}
 
     def _schedule(self, kernel: Kernel) -> Schedule:
         offered = self._target.schedules(kernel)

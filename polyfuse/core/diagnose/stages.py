@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.diagnose.trial import nudged
+from polyfuse.core.diagnose.widening import Widening
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Store
 from polyfuse.core.ir.program import Call, Program, Step
@@ -32,6 +33,7 @@ _CHUNK = 1 << 20
 _NUDGES = 3
 _NOISE_MARGIN = 8
 _LEAST_TOLERANCE = 1e-3
+_STATUS_CHECK = "aten._linalg_check_errors"
 
 
 @dataclass(frozen=True)
@@ -138,7 +140,8 @@ class Comparison:
                     if (message := departure(number, found[number], expected, allowed)) is None:
                         break
                 else:
-                    return message
+                    if departure(number, found[number], self._exact[number], allowed):
+                        return message
         return None
 
     def first_wrong(self) -> Wrong | None:
@@ -209,6 +212,14 @@ class Comparison:
         return self.seeded(self._model)
 
     @cached_property
+    def _exact(self) -> list[Any]:
+        graph = self._compiled.use.eager
+        if isinstance(graph, torch.fx.GraphModule) and not self.is_random:
+            with contextlib.suppress(RuntimeError):  # as on a device with no float64
+                return self.seeded(lambda given: Widening(graph).boxed_run(given))
+        return self._expected
+
+    @cached_property
     def _model(self) -> Runner:
         graph = self._compiled.use.eager
         assert graph is not None
@@ -273,7 +284,8 @@ def _ordered(program: Program) -> Iterator[Call]:
         inner = [operand for operand in call.operands if isinstance(operand, Program)]
         for subprogram in inner:
             yield from _ordered(subprogram)
-        if call.ordered and not inner and "assert" not in call.op:
+        checks = "assert" in call.op or (call.origin and call.origin.operator == _STATUS_CHECK)
+        if call.ordered and not inner and not checks:
             yield call
 
 

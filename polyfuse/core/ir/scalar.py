@@ -27,8 +27,9 @@ class Origin:
     line: str = ""
 
     def __str__(self) -> str:
-        both = self.module and self.line
-        place = f"{self.module} ({self.line})" if both else self.module or self.line
+        place = self.line
+        if self.module:
+            place = f"{self.module} ({self.line})" if self.line else f"the module {self.module}"
         return f"{self.operator}, from {place}" if place else self.operator
 
 

@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TypeVar
@@ -61,11 +61,23 @@ def preparing(target: Target, options: Options) -> Iterator[None]:
     with ThreadPoolExecutor(_MOST_JOBS, "polyfuse-prepare") as pool:
         try:
             for workshop in workshops:
-                pool.submit(prepare, workshop)  # What fails here will fail again in a build.
+                _submitted(pool, prepare, workshop)  # What fails here will fail again in a build.
             yield
         finally:
             for workshop in workshops:
                 workshop.abort()
+
+
+def _submitted(pool: ThreadPoolExecutor, work: Callable[..., _T], *arguments: object) -> Future[_T]:
+    """Once the main thread has ended, as a server's may, pools take no work, so it is done here."""
+    with contextlib.suppress(RuntimeError):
+        return pool.submit(work, *arguments)
+    done: Future[_T] = Future()
+    try:
+        done.set_result(work(*arguments))
+    except Exception as error:
+        done.set_exception(error)
+    return done
 
 
 def artifacts(selected: Selected, sources: Sequence[Source], options: Options) -> list[bytes]:
@@ -163,7 +175,7 @@ class _Builder:
 
     def _start(self, pool: ThreadPoolExecutor, batch: Batch) -> None:
         workshop = Workshop(self._timeout)
-        self._pending[pool.submit(self._build_batch, batch, workshop)] = batch, workshop
+        self._pending[_submitted(pool, self._build_batch, batch, workshop)] = batch, workshop
 
     def _finish(self, pool: ThreadPoolExecutor, future: Future[Outcomes]) -> Outcomes:
         batch, _ = self._pending.pop(future)

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import hashlib
 import json
 import os
 import platform
+import re
 import shlex
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
@@ -31,6 +33,9 @@ from polyfuse.core.target.interface import Schedule, Source
 
 FORMAT = 1
 MANIFEST, IR_FILE, DATA_FILE, SCRIPT = "bundle.json", "code.ir", "data.safetensors", "repro.py"
+SHRUNK = "shrunk"
+_SOURCE_FILE = re.compile(r"source-\d+\.(txt|bin)")
+_KEYS = frozenset({"format", "kind", "target", "inputs"})
 _LARGEST_TEXT = 1 << 26
 
 
@@ -135,13 +140,28 @@ def settings_of(schedule: Schedule) -> list[Any]:
     return settings
 
 
+def is_replaceable(folder: Path) -> bool:
+    """Whether the folder is absent, empty or a bundle, if only a half-written one."""
+    if not folder.exists() or (folder.is_dir() and not any(folder.iterdir())):
+        return True
+    try:
+        text = _text(folder / MANIFEST)
+        return not text or _KEYS.issubset(dict(json.loads(text)))
+    except (BadBundle, ValueError, TypeError, RecursionError):
+        return False
+
+
 def remove(folder: Path) -> None:
-    """Remove the files of a bundle. A folder that holds something else is refused."""
-    if folder.exists() and any(folder.iterdir()) and not (folder / MANIFEST).exists():
+    """Remove a bundle's own files, and those of its shrunk form. Any other folder is refused."""
+    if not is_replaceable(folder):
         raise BadBundle(f"{folder} is not empty, and is not a bundle; choose another folder")
-    for pattern in IR_FILE, DATA_FILE, SCRIPT, "source-*.txt", "source-*.bin", MANIFEST:
-        for path in folder.glob(pattern):
-            path.unlink()
+    if (shrunk := folder / SHRUNK).is_dir() and is_replaceable(shrunk):
+        remove(shrunk)
+        with contextlib.suppress(OSError):
+            shrunk.rmdir()
+    sources = [x.name for x in folder.glob("source-*") if _SOURCE_FILE.fullmatch(x.name)]
+    for name in IR_FILE, DATA_FILE, SCRIPT, *sources, MANIFEST:
+        (folder / name).unlink(missing_ok=True)
 
 
 def load(folder: Path) -> Bundle:
@@ -249,6 +269,8 @@ def _code(path: Path, kind: str) -> Kernel | Program:
 def _storages(path: Path, digest: str | None) -> dict[str, torch.Tensor]:
     if digest is None:
         return {}
+    if not path.exists():
+        raise BadBundle(f"{path} is missing; `verify --no-data` makes a bundle that needs none")
     try:
         if _digest(path) != digest:
             raise BadBundle(f"{path} is truncated or altered: its checksum is not {MANIFEST}'s")

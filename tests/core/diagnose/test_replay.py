@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -196,3 +197,25 @@ def test_shrinking_leaves_only_what_the_failure_needs(wrong, tmp_path):
     small = bundle.load(tmp_path)
     assert to_text(small.code).split("\n")[-3:] == ["  parallel:", "    y[0] = tanh(x[0])", ""]
     assert outcome(small, wrong).failure
+
+
+def test_saving_again_removes_shrunk_data_but_no_file_of_the_user_s(folder):
+    shutil.copytree(SAMPLE, folder / "shrunk")
+    (folder / "source-0-fixed.txt").write_text("mine")
+    rows_bundle(torch.ones(2, 70)).save(folder, data=False)
+    kept = {path.name for path in folder.rglob("*")}
+    assert kept == {"bundle.json", "code.ir", "repro.py", "source-0-fixed.txt"}
+
+
+def test_a_value_keeps_its_name_on_a_target_that_expands_operations():
+    text = """kernel k(x: f32[5]) -> (y: f32[5]):
+  parallel i < 5:
+    t = tanh(x[i])
+    u = t * 2
+    y[i] = u * u
+"""
+    x, kernel = torch.linspace(-1, 1, 5), parse(text).steps[0]
+    (name,) = re.findall(r"(v\d+) = .* \* 2\.0", to_text(kernel))
+    stored = Bundle(kernel, [x, torch.empty(5, device="meta")], "", {"target": "reference"})
+    ((got, want),) = KernelReplay(stored, registry.select("example", registry.HOST)).shown(name)
+    assert_close((got, want), (x.tanh() * 2,) * 2)

@@ -3,7 +3,7 @@ import threading
 from dataclasses import replace
 
 import pytest
-from processes import eventually, is_running
+from processes import eventually, is_running, python, script
 from shell_target import ShellTarget
 
 from polyfuse import BuildError, TargetError
@@ -143,3 +143,17 @@ def test_ctrl_c_ends_the_compilers_and_is_not_remembered_as_a_crash(options, tmp
         signal.signal(signal.SIGINT, handler)
     eventually(lambda: not is_running(int(pid.read_text())))
     assert build(new_process(), options, text) == ["done"]
+
+
+def test_a_thread_can_build_after_the_main_one_has_ended(tmp_path):
+    app = """
+        import threading, torch, polyfuse
+        fast = polyfuse.compile(torch.sin, target="reference", dynamic=False)
+        fast(torch.zeros(2))
+        def serve():
+            threading.main_thread().join()
+            print(fast(torch.zeros(3)).tolist())
+        threading.Thread(target=serve).start()
+    """
+    done = python(script(tmp_path, app), env={"POLYFUSE_CACHE_DIR": str(tmp_path / "cache")})
+    assert done.stdout == "[0.0, 0.0, 0.0]\n", done.stderr
