@@ -18,6 +18,7 @@ BUILD_OPTIONS = {
     "opencl": "-cl-fp32-correctly-rounded-divide-sqrt",
     "level_zero": "-ze-fp32-correctly-rounded-divide-sqrt -ze-opt-greater-than-4GB-buffer-required",
 }
+_UNOPTIMISED = {"opencl": " -cl-opt-disable", "level_zero": " -ze-opt-disable"}
 _TBB_LEAVE_POLICY = [2023, 2]  # The oldest release known to have it.
 _QUEUE_CAPSULE = b"SyclQueueRef"  # A capsule keeps a pointer to its name.
 
@@ -80,24 +81,25 @@ def borrow_queue(address: int) -> Any:
     return dpctl.SyclQueue(capsule(address, _QUEUE_CAPSULE, None))
 
 
-def build_options(queue: Any) -> str:
-    return BUILD_OPTIONS[queue.sycl_device.backend.name]
+def build_options(queue: Any, plain: bool = False) -> str:
+    backend = queue.sycl_device.backend.name
+    return BUILD_OPTIONS[backend] + (_UNOPTIMISED[backend] if plain else "")
 
 
-def build(queue: Any, module: bytes, entry: str) -> Any:
+def build(queue: Any, module: bytes, entry: str, plain: bool = False) -> Any:
     """Compile a module in this process, which a bad one may not survive, and give its kernel."""
     from dpctl import program
 
     # dpctl is retiring the second name.
     create = getattr(program, "create_kernel_bundle_from_spirv", None)
     create = create or program.create_program_from_spirv
-    return create(queue, module, build_options(queue)).get_sycl_kernel(entry)
+    return create(queue, module, build_options(queue, plain)).get_sycl_kernel(entry)
 
 
-def rehearse(device: str, module: bytes, entry: str) -> None:
+def rehearse(device: str, module: bytes, entry: str, plain: bool = False) -> None:
     """Build a module and drop it: what a worker does to show that the compiler survives it."""
     os.environ.setdefault("DPCTL_VERBOSITY", "error")
-    build(queue(device), module, entry)
+    build(queue(device), module, entry, plain)
 
 
 @functools.cache

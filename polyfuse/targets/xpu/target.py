@@ -134,11 +134,11 @@ class XpuTarget(Target):
             if os.environ.get(_VALIDATE_VARIABLE, "0") not in ("", "0"):
                 (workshop.folder / "module.spv").write_bytes(source.binary)
                 workshop.run(["spirv-val", "--target-env", "spv1.2", "module.spv"])
-            workshop.call(f"{sycl.__name__}:rehearse", device, source.binary, source.facts["entry"])
+            workshop.call(f"{sycl.__name__}:rehearse", device, source.binary, *_entry(source))
         return [source.binary for source in sources]
 
     def load(self, source: Source, artifact: Path) -> Launcher:
-        kernel = sycl.build(self._queue, artifact.read_bytes(), source.facts["entry"])
+        kernel = sycl.build(self._queue, artifact.read_bytes(), *_entry(source))
         queue = self._queue.addressof_ref if self.is_emulated else self._current_stream
         # torch's CPU operators know nothing of the queue, so an emulated launch waits.
         return make_launcher(kernel, source.facts, queue, wait=self.is_emulated)
@@ -150,3 +150,8 @@ class XpuTarget(Target):
     def synchronize(self) -> None:
         if not self.is_emulated:
             torch.xpu.synchronize(self.device)
+
+
+def _entry(source: Source) -> tuple[str, bool]:
+    """The kernel's name in its module, and whether this is a retry, to be left unoptimised."""
+    return source.facts["entry"], bool(source.facts.get("plain"))

@@ -202,3 +202,19 @@ def test_grid_formulas_survive_json_and_an_empty_divisor():
         assert formulas.evaluate(formula, sizes) == index.evaluate(
             dict(zip("mn", sizes, strict=True))
         )
+
+
+@emulated
+def test_a_retry_turns_the_driver_s_optimiser_off(monkeypatch, tmp_path):
+    """A plainer schedule alone still meets a crash in Intel's vectoriser."""
+    build, options, used = XpuTarget.build, sycl.build_options, []
+
+    def only_plain(self, sources, workshop):
+        if not sources[0].facts.get("plain"):
+            raise BuildError("it crashed")
+        return build(self, sources, workshop)
+
+    monkeypatch.setattr(XpuTarget, "build", only_plain)
+    monkeypatch.setattr(sycl, "build_options", lambda *x: used.append(options(*x)) or used[-1])
+    (y,) = support.run_ir(DOUBLE, "xpu", torch.arange(77.0), cache_dir=tmp_path)
+    assert torch.equal(y, torch.arange(77.0) * 2) and "-cl-opt-disable" in used[-1]
