@@ -92,6 +92,7 @@ _HOST_LAYOUTS: dict[Rule, list[Any]] = {
     _in_format_of_input: [
         aten.channel_shuffle.default,
         aten.max_unpool2d.default,
+        aten.native_group_norm.default,
         aten.reflection_pad3d.default,
         aten.replication_pad3d.default,
         aten._native_batch_norm_legit.default,
