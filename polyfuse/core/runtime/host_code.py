@@ -180,12 +180,8 @@ class _Writer:
             self.lines.append(f"{name} = {self._object(constant)}")
         for size, (position, reader) in input_sizes(executable.inputs).items():
             self.lines.append(f"{self._define(size)} = {names[position]}{reader}")
-        used = {buffer.root for step in executable.steps for buffer in step.buffers}
-        used |= {x.root for x in leaves(executable.outputs) if isinstance(x, Buffer)}
-        for item in executable.inputs[:given] if executable.inputs_were_saved else ():
-            # One that is not used may be None, as the token of a graph's effects is.
-            if isinstance(item, Buffer) and item.shape and item in used:
-                self._conform(item, "a saved tensor's unpacking hook", alignment=1)
+        if executable.inputs_were_saved:
+            self._conform_saved(executable.inputs[:given])
         self._check_reach()
         read = [x for x in executable.inputs if isinstance(x, Buffer) and x in self._addressed]
         broken = [f"{self._index(index)} < 0" for index in executable.assumptions]
@@ -207,6 +203,14 @@ class _Writer:
                 f"arena = {self._allocate}(({length},), (1,), {self._object(torch.uint8)})"
             )
             self.lines.append("start = arena.data_ptr()")
+
+    def _conform_saved(self, inputs: Sequence[Any]) -> None:
+        """An input that is not used may be None, as the token of a graph's effects is."""
+        used = {buffer.root for step in self.executable.steps for buffer in step.buffers}
+        used |= {x.root for x in leaves(self.executable.outputs) if isinstance(x, Buffer)}
+        for item in inputs:
+            if isinstance(item, Buffer) and item.shape and item in used:
+                self._conform(item, "a saved tensor's unpacking hook", alignment=1)
 
     def _check_reach(self) -> None:
         """Views that reach past the end of an input must still lie within its storage."""

@@ -27,7 +27,7 @@ from polyfuse.sdk import (
     dependencies,
 )
 
-_CACHE_LINE = 64
+CACHE_LINE = 64
 _SHUFFLED_STRIDES = (-1, 0, 2, 3, 4)
 
 
@@ -131,7 +131,7 @@ class Lanes:
         if shuffled:
             return Pattern.SHUFFLED
         apart = 0 if stride.varies else abs(stride.hint) * touch.buffer.dtype.itemsize
-        return Pattern.DISTANT if apart > _CACHE_LINE else Pattern.STRIDED
+        return Pattern.DISTANT if apart > CACHE_LINE else Pattern.STRIDED
 
     def _follows_data(self, touch: Load | Store) -> bool:
         """Positions that are only computed, as a resampling's are, tend to lie close together."""

@@ -17,13 +17,13 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
+from polyfuse.targets.cpu.lanes import CACHE_LINE
 from polyfuse.targets.cpu.loops import Level
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place
 
 # A tile's rows are a cache line longer than they need be, so that they fall on different sets.
 _TILE_PADDING = 16
-_LINE_BYTES = 64
 
 
 def local_arrays(nest: Loop) -> list[Buffer]:
@@ -131,7 +131,7 @@ class Memory:
             return False
         hints = {s: as_index(s.hint) for s in store.address.symbols if isinstance(s, Size)}
         start = store.address.substitute({**hints, axis: as_index(0)})
-        return access.divisor(start) * store.buffer.dtype.itemsize % _LINE_BYTES == 0
+        return access.divisor(start) * store.buffer.dtype.itemsize % CACHE_LINE == 0
 
     def is_plain(self, touch: Load | Store) -> bool:
         """Whether an access goes straight to its buffer, by way of the caches."""

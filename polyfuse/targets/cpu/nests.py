@@ -9,10 +9,9 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 
 from polyfuse.sdk import (
-    Axis,
     Indirect,
     Load,
     Loop,
@@ -29,7 +28,14 @@ from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.collisions import ordered_stores
 from polyfuse.targets.cpu.expressions import scalar_index, value_type
 from polyfuse.targets.cpu.folds import FoldTypes
-from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, sweep, task_count
+from polyfuse.targets.cpu.loops import (
+    Level,
+    plain_loops,
+    shared_loops,
+    steps_of_block,
+    sweep,
+    task_count,
+)
 from polyfuse.targets.cpu.memory import Memory, local_arrays
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.prefetches import Prefetcher
@@ -213,7 +219,8 @@ class NestWriter:
 
     def _write_vectors(self) -> None:
         self.memory.transpose(Load)
-        with self._across_tile(self.plan.across):
+        across = self.plan.across
+        with nullcontext() if across is None else steps_of_block(self.out, Level(across)):
             rest = self._write_ahead(self.nest.body)
             self.prefetcher.look_ahead(self.nest)
             with sweep(self.out, self.lanes, self._blocks, self.plan.turns(self.nest)):
@@ -228,15 +235,6 @@ class NestWriter:
                     else:
                         self.statements.write(statement, self.lanes)
         self.memory.transpose(Store)
-
-    @contextmanager
-    def _across_tile(self, axis: Axis | None) -> Iterator[None]:
-        if axis is None:
-            yield
-            return
-        first, last = Level(axis).first, Level(axis).last
-        with self.out.block(f"for (i64 {axis} = {first}; {axis} < {last}; ++{axis}) {{", "}"):
-            yield
 
     def _write_tile(self) -> None:
         assert self._blocks is not None

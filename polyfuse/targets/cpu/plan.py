@@ -37,11 +37,18 @@ class Plan:
         inner = sum(stage.extent.hint * cycles for stage, cycles in self.stage_cycles.items())
         return max(self.nest.extent.hint, 1) * (self.row_cycles + inner)
 
+    def lanes(self, loop: Loop) -> Lanes:
+        """Those of the nest itself, or of one of its stages."""
+        return self.stages.get(loop, self.rows)
+
+    def iterations(self, loop: Loop) -> int:
+        """How often that loop's body typically runs in the whole nest."""
+        return self.nest.extent.hint * (1 if loop is self.nest else loop.extent.hint)
+
     def turns(self, loop: Loop) -> int:
         """How often to unroll a vector loop: where counting its steps costs as much as its work,
         and it runs long enough to repay the compiler's time."""
-        lanes = self.stages.get(loop, self.rows)
-        iterations = self.nest.extent.hint * (1 if loop is self.nest else loop.extent.hint)
+        lanes, iterations = self.lanes(loop), self.iterations(loop)
         long = lanes.steps() >= 4 * tuning.TURNS and iterations >= tuning.UNROLLED_ITERATIONS
         light = not loop.stages and lanes.cycles(loop.body) <= tuning.UNROLLED_STEP_CYCLES
         return tuning.TURNS if long and light else 1

@@ -24,7 +24,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import parameter_name, scalar_index
-from polyfuse.targets.cpu.lanes import Lanes, Pattern
+from polyfuse.targets.cpu.lanes import Pattern
 from polyfuse.targets.cpu.memory import Memory, typical_bytes, variable
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place, StatementWriter
@@ -45,7 +45,7 @@ class Prefetcher:
 
     def look_ahead(self, loop: Loop) -> None:
         """Before the vector loop of `loop`, compute the rows that its indices pick next."""
-        lanes = self._lanes(loop)
+        lanes = self._plan.lanes(loop)
         axis = next((axis for axis in reversed(loop.axes) if axis is not lanes.axis), None)
         picked = dict.fromkeys(k for touch in self._large(loop) for k in _indirects(touch))
         if axis is None or not picked or not tuning.PREFETCH_GATHERED_ROWS:
@@ -71,7 +71,9 @@ class Prefetcher:
         lines = {(buffer, at - at.constant % 16): None for buffer, at in wanted}
         for buffer, address in lines:
             pointer = Place(parameter_name(buffer), address).pointer()
-            self._statements.out.line(f"prefetch<{self._lanes(loop).count}>({pointer}, where);")
+            self._statements.out.line(
+                f"prefetch<{self._plan.lanes(loop).count}>({pointer}, where);"
+            )
 
     def _picked_later(self, loop: Loop) -> Iterator[tuple[Buffer, Index]]:
         upcoming = self._upcoming.get(loop, {})
@@ -119,12 +121,9 @@ class Prefetcher:
     def _jammed(self, loop: Loop) -> int:
         return self._plan.jammed(loop) if self._tile_width > self._plan.rows.count else 1
 
-    def _lanes(self, loop: Loop) -> Lanes:
-        return self._plan.stages.get(loop, self._plan.rows)
-
     def _large(self, loop: Loop) -> Iterator[Load | Store]:
         """The contiguous accesses of `loop` that are the nest's first to a large buffer."""
-        nest, lanes = self._plan.nest, self._lanes(loop)
+        nest, lanes = self._plan.nest, self._plan.lanes(loop)
         if lanes.axis is None or loop.stages:
             return
         earlier = () if loop is nest else nest.stages[: nest.stages.index(loop)]
@@ -137,8 +136,7 @@ class Prefetcher:
                     yield touch
 
     def _streams(self, loop: Loop) -> Iterator[Load | Store]:
-        nest = self._plan.nest
-        iterations = nest.extent.hint * (1 if loop is nest else loop.extent.hint)
+        iterations = self._plan.iterations(loop)
         for touch in self._large(loop):
             if not _indirects(touch) and touch.buffer.span.hint * _REUSED > iterations:
                 yield touch
