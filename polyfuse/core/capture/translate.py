@@ -57,6 +57,7 @@ class Translator:
         self._caller = Caller(self)
         self._lowered: dict[tuple[Any, ...], Any] = {}
         self._updates = nodes.input_updates(module.graph)
+        self._returned = set(map(nodes.storage_owner, module.graph.output_node().all_input_nodes))
 
     def program(self, input_names: Sequence[str] = ()) -> Program:
         placeholders = self.module.graph.find_nodes(op="placeholder")
@@ -176,7 +177,8 @@ class Translator:
                     arguments[tensor] = spec
         specs = tuple([self.spec(result) for result in results])
         origin = nodes.origin_of(node)
-        return Operator(node.name, origin, specs, tuple(wanted), arguments, node in self._updates)
+        uses = node in self._updates, node in self._returned
+        return Operator(node.name, origin, specs, tuple(wanted), arguments, *uses)
 
     def require_native(self, node: Node) -> None:
         """Decline a node that touches tensors which the target cannot."""

@@ -30,7 +30,8 @@ class Operator:
     `results` has an entry for each tensor that it returns, and `wanted` says which are used.
     `arguments` holds the spec of each tensor argument. `updates_input` says that the result will
     be written back over the graph input that the first argument is, or was derived from in the
-    same way, so that lowering it as a copy and a partial store lets the copy disappear.
+    same way, so that lowering it as a copy and a partial store lets the copy disappear. `returned`
+    says that the caller gets the result or a view of it, and so needs it in eager's layout.
     """
 
     name: str
@@ -39,6 +40,7 @@ class Operator:
     wanted: tuple[bool, ...] = ()
     arguments: Mapping[Tensor, Spec] = field(default_factory=dict)
     updates_input: bool = False
+    returned: bool = False
 
 
 class Graph:

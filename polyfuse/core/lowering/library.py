@@ -9,17 +9,15 @@ from typing import Any
 import torch
 
 from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.index import Index, ceil_divide, nonnegative, row_major
-from polyfuse.core.ir.scalar import Value, at_least
-from polyfuse.core.lowering import products
+from polyfuse.core.ir.index import nonnegative, row_major
+from polyfuse.core.ir.scalar import Value
+from polyfuse.core.lowering import odd_rows, products
 from polyfuse.core.lowering.arithmetic import add, multiply
-from polyfuse.core.lowering.common import all_of, aten, widened
+from polyfuse.core.lowering.common import aten, widened
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.pooling import fold_windows
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
-
-_WORTH_PADDING = 256
 
 _PRODUCTS = """
     addbmm _addmm_activation _int_mm _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm
@@ -115,54 +113,16 @@ def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar
         finish = _scaled(graph, bias, **scales)
         return products.matrix_product(graph, matrix(graph, a), matrix(graph, b), finish)
     if a.rank == 2 and all(x.shape == shape[1:] for x in bias):
-        m, k, n = _aligned_extents(graph, a, b)
-        a, b = _padded(graph, a, (m, k)), _padded(graph, b, (k, n))
-        bias = [_padded(graph, x, (n,)) for x in bias]
+        if not bias and (direct := odd_rows.unpadded_product(graph, a, b)):
+            return direct
+        m, k, n = odd_rows.aligned_extents(graph, a, b)
+        a, b = odd_rows.padded(graph, a, (m, k)), odd_rows.padded(graph, b, (k, n))
+        bias = [odd_rows.padded(graph, x, (n,)) for x in bias]
     room = (*a.shape[:-1], b.shape[-1]) if a.rank == 2 else shape
     out = graph.empty(room, graph.result.dtype, row_major(room))
     args = [*[graph.as_buffer(x) for x in bias], matrix(graph, a), matrix(graph, b)]
     graph.library(f"aten.{name}.out", args, scales, out=out)
     return Tensor.of(out) if room == shape else Tensor.of(out).reindex(shape, lambda at: at)
-
-
-def _is_by_columns(x: Tensor) -> bool:
-    layout = x.layout()
-    return x.rank == 2 and layout is not None and layout[0][0] == 1 and layout[0][1] != 1
-
-
-def _aligned_extents(graph: Graph, a: Tensor, b: Tensor) -> tuple[Index, Index, Index]:
-    """The product's M, K and N, where each that is contiguous in memory is rounded up.
-
-    Some libraries are several times slower on half-precision rows of an odd number of bytes, such
-    as a vocabulary's, which for large matrices costs far more than copying them.
-    """
-    (m, k), n = a.shape, b.shape[1]
-    unit = graph.capabilities.matrix_alignment // a.dtype.itemsize
-    if unit <= 1 or not a.dtype.is_half or min(m.hint, k.hint, n.hint) < _WORTH_PADDING:
-        return m, k, n
-
-    def aligned(extent: Index, contiguous: bool) -> Index:
-        return ceil_divide(extent, unit) * unit if contiguous and not extent.terms else extent
-
-    depth = aligned(k, not _is_by_columns(a) or _is_by_columns(b))
-    return aligned(m, _is_by_columns(a)), depth, aligned(n, True)
-
-
-def _padded(graph: Graph, x: Tensor, shape: Point) -> Tensor:
-    """`x` with zeros appended, in its own order, so that a gradient's two products share a copy."""
-    if all(new == old or new.terms or old.terms for new, old in zip(shape, x.shape, strict=True)):
-        return x
-    if _is_by_columns(x):
-        return _padded(graph, x.permute([1, 0]), shape[::-1]).permute([1, 0])
-
-    def element(at: Point) -> Value:
-        return x.load(at, all_of(at_least(n - 1, i) for i, n in zip(at, x.shape, strict=True)))
-
-    copies: dict[Any, Tensor] = graph.shared.setdefault("padded", {})
-    key = x.buffer, x.shape, x.index, shape
-    if key not in copies:
-        copies[key] = graph.pointwise(shape, element, strides=row_major(shape))
-    return copies[key]
 
 
 for _name in ("mm", "addmm", "bmm", "baddbmm"):

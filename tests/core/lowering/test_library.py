@@ -25,11 +25,30 @@ def test_transposed_and_sliced_matrices_are_multiplied_without_a_copy():
     assert not support.kernels_of(compiled)
 
 
-def test_large_half_precision_products_are_padded_where_the_library_wants_it(monkeypatch):
+@pytest.fixture
+def wants_aligned_rows(monkeypatch):
     usual = ReferenceTarget.capabilities
     monkeypatch.setattr(
         ReferenceTarget, "capabilities", lambda t: replace(usual(t), matrix_alignment=16)
     )
+
+
+@pytest.mark.parametrize("columns", [257, 258, 260, 263])
+def test_a_returned_product_is_written_into_its_odd_rows_with_no_copy(wants_aligned_rows, columns):
+    def program(x, weight):
+        logits = F.linear(x[1:], weight[2:])
+        return logits, logits.amax(-1)
+
+    x, weight = torch.randint(-2, 3, (3, 128, 256)), torch.randint(-1, 2, (columns + 2, 256))
+    (compiled,) = support.check(program, x.half(), weight.half())
+    assert library_calls(compiled) == ["aten.mm.out", "aten.mm.out", "aten.bmm.out"]
+    calls = [step for step in compiled.program.steps if isinstance(step, Call)]
+    for matrix in (x for call in calls for x in call.buffers):
+        assert all(s == 1 or s.static % 8 == 0 for s in (*matrix.strides, matrix.offset))
+    assert calls[-1].mutates[0].root is compiled.program.outputs[0].root
+
+
+def test_large_half_precision_products_are_padded_where_the_library_wants_it(wants_aligned_rows):
     shapes = (257, 259), (261, 259), (261,)
     inputs = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in shapes]
     for compiled in support.check(lambda *xs: F.linear(*xs), *inputs, grad=True):
