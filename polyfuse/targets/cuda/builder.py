@@ -54,6 +54,8 @@ def wake() -> None:
 def build(name: str, text: str, facts: Mapping[str, Any], capabilities: Sequence[int]) -> bytes:
     """An artifact: a line of JSON that lists the cubins, then the cubins."""
     triton.knobs.runtime.interpret = False
+    # Triton's cache is thrown away, so its key need not hash all of Triton, which takes a second.
+    triton.runtime.cache.triton_key = lambda: ""
     listing, cubins = [], []
     for capability in capabilities:
         for kernel in compile_kernel(name, text, facts, capability):
