@@ -50,9 +50,24 @@ def _execute(text: str, name: str, **modules: Any) -> SimpleNamespace:
     tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     jit = SimpleNamespace(jit=lambda function: function)
     scope = {"triton": jit, "tl": tl, "gpu": _Intrinsics, "libdevice": _Libdevice, **modules}
-    scope["range"] = _range
+    scope |= {"range": _range, _as_bools.__name__: _as_bools}
+    tree = ast.fix_missing_locations(_ComparisonsGiveBools().visit(tree))
     exec(compile(tree, f"<triton {name}>", "exec"), scope)
     return SimpleNamespace(**scope)
+
+
+class _ComparisonsGiveBools(ast.NodeTransformer):
+    """The interpreter gives a comparison its operands' type, and would broadcast it as that."""
+
+    def visit_Compare(self, node: ast.Compare) -> ast.AST:
+        self.generic_visit(node)
+        return ast.Call(ast.Name(_as_bools.__name__, ast.Load()), [node], [])
+
+
+def _as_bools(compared: Any) -> Any:
+    if isinstance(compared, tl.tensor):
+        compared.handle.dtype = tl.int1
+    return compared
 
 
 def _range(*bounds: Any) -> range:
@@ -66,8 +81,6 @@ def _library() -> SimpleNamespace:
 
 
 def _tile(data: Any, dtype: Any, scalar: bool = False) -> Any:
-    if dtype == tl.int1:
-        data = data.astype(bool)  # Triton broadcasts a comparison's result in its operands' type.
     handle = TensorHandle(np.ascontiguousarray(data).reshape(-1 if scalar else data.shape), dtype)
     return tl.tensor(handle, dtype if scalar else tl.block_type(dtype, list(data.shape)))
 

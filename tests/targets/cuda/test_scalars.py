@@ -130,3 +130,12 @@ kernel k(x: f32[70], $s, $t) -> (y: f32[70], z: f64[70], w: i64[70]):
     w[i] = index(i * 86400000 + (i - 9) // 4 + (i - 9) % 4, i64) + i64($t)
 """
     agrees(text, device, (torch.randn(70), 0.1, 2**40 + 1), (torch.randn(70), 1e300, -3))
+
+
+def test_a_comparison_of_scalars_joins_one_of_tiles(agrees, device):
+    text = """
+kernel k(x: f32[5], z: f32[1]) -> (y: bool[5]):
+  parallel i < 5:
+    y[i] = (z[0] < 0.5) | (x[i] < z[0])
+"""
+    agrees(text, device, *((torch.arange(5.0), torch.tensor([z])) for z in (0.0, 2.0)))
