@@ -13,6 +13,7 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
+from torch._subclasses.fake_impls import op_implementations_dict
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
@@ -310,6 +311,10 @@ def keeping_operators_whole() -> Iterator[None]:
             stack.enter_context(_traced_as(backward, {DispatchKey.Meta: _resize_gradient_like}))
         for operator, kernels in eager_rules.tracing_kernels():
             stack.enter_context(_traced_as(operator, kernels))
+        for operator, rule in eager_rules.FAKE_TYPES.items():
+            usual = op_implementations_dict[operator]
+            stack.callback(op_implementations_dict.update, {operator: usual})
+            op_implementations_dict[operator] = partial(rule, usual)
         yield
 
 

@@ -131,6 +131,29 @@ def _usual(operator: Any, key: DispatchKey) -> Rule:
     return kernel
 
 
+def _with_integer_counts(usual: Rule, *args: Any, **kwargs: Any) -> Any:
+    values, *counts = usual(*args, **kwargs)
+    return values, *(x.long() for x in counts)
+
+
+def _with_type_of_weights(
+    usual: Rule, mode: Any, operator: Any, x: Tensor, weights: Any = None, minlength: int = 0
+) -> Any:
+    totals = usual(mode, operator, x, weights, minlength)
+    if weights is None:
+        return totals.long()
+    return totals.float() if weights.dtype is torch.float32 else totals.double()
+
+
+# For operators whose fake results have their input's type in torch 2.11.
+FAKE_TYPES: dict[Any, Rule] = {
+    aten._unique2.default: _with_integer_counts,
+    aten.unique_dim.default: _with_integer_counts,
+    aten.unique_consecutive.default: _with_integer_counts,
+    aten.bincount.default: _with_type_of_weights,
+}
+
+
 def _sum_of_halves(operator: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
     """The host rounds a number or a 0-d tensor to half precision before it adds it."""
     operands = [x for x in (a, b) if isinstance(x, Tensor)]

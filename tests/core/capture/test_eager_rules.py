@@ -99,3 +99,12 @@ def test_an_unreduced_loss_has_eagers_strides(loss):
         return [loss(x, y, w, reduction="none") for x, y in pairs for w in (None, y)]
 
     support.check(program, torch.rand(5, 3).t(), torch.rand(3, 5))
+
+
+def test_counts_and_positions_have_their_own_type():
+    def program(x):
+        flags = {"return_inverse": True, "return_counts": True}
+        counted = x.unique(**flags), x.unique(dim=0, **flags), x.unique_consecutive(**flags)
+        return counted, counted[0][2] * 100, x.bincount(minlength=2) * 100
+
+    support.check(program, torch.tensor([3, 3, 0, 3, 5], dtype=torch.int8), strict=False)
