@@ -100,6 +100,8 @@ def _run(build: Callable[[], Model], use: str, bench: Bench) -> None:
     torch.manual_seed(0)
     module, x = build()
     module.to(bench.device).train(use == "backward").requires_grad_(use == "backward")
+    if use == "dynamic" and isinstance(module, nn.TransformerEncoderLayer):
+        module.train()  # Torch 2.11 cannot capture the path for inference with symbolic sizes.
 
     # With the state among the inputs, its gradients and its updates are compared too.
     def function(state: dict[str, Tensor], x: Tensor) -> Any:
