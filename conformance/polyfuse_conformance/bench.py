@@ -127,6 +127,8 @@ def _device(settings: Settings) -> torch.device:
 def opened(settings: Settings) -> Iterator[Bench]:
     """The bench for an installed target, or for a class that is named as `module:Class`."""
     with contextlib.ExitStack() as stack:
+        # TF32 keeps ten bits, so two right ways to one convolution differ by more than is allowed.
+        stack.enter_context(torch.backends.cudnn.flags(enabled=True, allow_tf32=False))
         if ":" in settings.target:
             try:
                 target_class = pkgutil.resolve_name(settings.target)

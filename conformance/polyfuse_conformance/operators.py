@@ -129,9 +129,13 @@ class _OperatorTest:
             before = _generator_state(bench.device)
             try:
                 with unseeded_operators():
-                    trial.observe(function, inputs)
+                    seen = trial.observe(function, inputs)
             except Exception as error:
                 self._excuse = f"eager raises {one_line(error)}"
+                continue
+            tensors = [x for x in (*seen["input"], *seen["output"]) if isinstance(x, torch.Tensor)]
+            if tensors and all(x.device != bench.device for x in tensors):
+                self._excuse = f"no sample has a tensor on {bench.device}"
                 continue
             trial.values = before == _generator_state(bench.device) and "empty" not in entry.name
             yield _Sample(f"sample {number}: {sample.summary()}", trial, inputs)

@@ -95,10 +95,9 @@ def _in_two(graph: Graph, number: Scalar) -> tuple[Value, Value]:
 
 
 def _evenly_spaced(
-    graph: Graph, start: Operand, end: Operand, steps: Int, at: Point, ends: DType
+    graph: Graph, start: Operand, end: Operand, steps: Int, at: Point, ends: DType, dtype: DType
 ) -> Value:
     """Each half is counted from its own end, so that both ends are exact."""
-    dtype = ends.arithmetic if ends.is_float else DType.F64
     require_types(graph, dtype)
     first, last = (widened(read(graph, x, (), ends)).to(dtype) for x in (start, end))
     step = (last - first) / index_value(maximum(steps - 1, 1), dtype)
@@ -108,9 +107,14 @@ def _evenly_spaced(
 
 
 @lowers(aten.linspace)
-def linspace(graph: Graph, start: Operand, end: Operand, steps: Int, **_: Any) -> Tensor:
+def linspace(
+    graph: Graph, start: Operand, end: Operand, steps: Int, device: Any = None, **_: Any
+) -> Tensor:
     dtype = graph.result.dtype
-    return result(graph, lambda at: _evenly_spaced(graph, start, end, steps, at, dtype))
+    # Eager steps between integers in double precision on the host, and in single on a GPU.
+    between_integers = DType.F64 if device is None or device.type == "cpu" else DType.F32
+    inner = dtype.arithmetic if dtype.is_float else between_integers
+    return result(graph, lambda at: _evenly_spaced(graph, start, end, steps, at, dtype, inner))
 
 
 @lowers(aten.logspace)
@@ -122,7 +126,7 @@ def logspace(
         raise Unsupported("truncating a power needs eager's very digits")
 
     def element(at: Point) -> Value:
-        exponent = _evenly_spaced(graph, start, end, steps, at, dtype.arithmetic)
+        exponent = _evenly_spaced(graph, start, end, steps, at, dtype.arithmetic, dtype.arithmetic)
         return power(graph.scalar(base, exponent.dtype), exponent)
 
     return result(graph, element)

@@ -118,3 +118,12 @@ def test_a_users_own_triton_kernel_runs(gpu, form):
     for count in (1000, 1000, 1000, 333):
         x, y = torch.randn(count, device=gpu), torch.randn(count, device=gpu)
         support.assert_same(fast(x, y), (x.sin() + 0.5 * y) * 2)
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.int64])
+def test_evenly_spaced_integers_are_truncated_as_on_their_device(device, dtype):
+    def program(x):
+        ends = (4.3, -3), (0, 7), (-20, 100)
+        return [torch.linspace(a, b, 50, dtype=dtype, device=x.device) + x for a, b in ends]
+
+    support.check(program, torch.zeros(50, dtype=dtype, device=device), target="cuda", exact=True)
