@@ -38,10 +38,10 @@ conform-%: setup
 	OMP_WAIT_POLICY=passive $(BIN)/python -m polyfuse conform --target $* --quick $(ARGS)
 
 test-five-failures: setup
-	$(PYTEST) tests/diagnosis/check_five_failures.py $(ARGS)
+	$(PYTEST) tests/core/diagnose/check_five_failures.py $(ARGS)
 
 test-no-false-alarm: setup
-	$(PYTEST) tests/diagnosis/check_no_false_alarm.py --durations=0 $(ARGS)
+	$(PYTEST) tests/core/diagnose/check_no_false_alarm.py --durations=0 $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"

@@ -17,7 +17,7 @@ from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
 from polyfuse.core.runtime.compiler import compile_program
 
-SUITE = Path(__file__).parents[1] / "conformance" / "faulty_targets.py"
+SUITE = Path(__file__).parents[2] / "conformance" / "faulty_targets.py"
 FAULTY = runpy.run_path(str(SUITE))
 
 

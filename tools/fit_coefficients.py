@@ -5,7 +5,7 @@ import mpmath as mp
 mp.mp.dps = 120
 HEADER = '''"""Polynomials of the expansions, constant term first.
 
-Printed by tests/core/target/fit_coefficients.py, which says what each one approximates.
+Printed by tools/fit_coefficients.py, which says what each one approximates.
 """
 
 from polyfuse.core.ir.dtypes import DType
