@@ -14,7 +14,7 @@ import torch
 from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import plugins, registry
+from polyfuse.core.runtime import image, plugins, registry
 from polyfuse.core.target.interface import Availability, Source
 from polyfuse_conformance.postponed import Attempt, PostponedBuilds
 from polyfuse_conformance.records import Outcome, Settings
@@ -100,6 +100,8 @@ class Bench:
             "runs": status.availability.value,
             "hardware": status.detail,
             "toolchain": self.target.toolchain(),
+            "source": image.maker(self.target),
+            "samples": "all" if self.settings.all_samples else "some",
             "platform": platform.platform(),
             "python": platform.python_version(),
             "torch": str(torch.__version__),

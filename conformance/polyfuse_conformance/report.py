@@ -74,7 +74,7 @@ class Report:
     def coverage(self) -> str:
         names = [name for name in self.results if fnmatchcase(name, "operators/*/float32")]
         compiled = sum(self.results[name].status in PASSES for name in names)
-        return f"{compiled} of {len(names)} float32 operators ran with no fallback" * bool(names)
+        return f"{compiled} of {len(names)} float32 operators ran with no fallback" if names else ""
 
     def counts(self) -> dict[str, dict[str, int]]:
         """For each level that ran, how many cases have each status."""
@@ -188,7 +188,8 @@ class Journal:
         """Take what did not fail. A line that a kill has cut short is left out."""
         header, *lines = self._path.read_text(errors="replace").splitlines() or [""]
         if header != json.dumps(report.environment):
-            raise PolyfuseError(f"cannot resume {self._path}: its target or environment differs")
+            problem = "its target, source code or environment differs"
+            raise PolyfuseError(f"cannot resume {self._path}: {problem}")
         for line in lines:
             try:
                 name, fields = json.loads(line)
