@@ -36,10 +36,11 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
     variants = [aligned, aligned + facts["round_sizes"]] if facts["round_sizes"] else [aligned]
     options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": facts["stages"]}
     compiled = []
-    with triton.knobs.cache.scope(), triton.knobs.compilation.scope():
+    with triton.knobs.cache.scope(), triton.knobs.compilation.scope(), triton.knobs.nvidia.scope():
         # Polyfuse has its own cache, and the file that line numbers would point to is temporary.
         triton.knobs.cache.dir = str(path.with_name("triton"))
         triton.knobs.compilation.disable_line_info = True
+        triton.knobs.nvidia.disable_ptxas_opt = bool(facts.get("plain"))
         for promises in variants:
             attributes = {(at,): [["tt.divisibility", factor]] for at, factor in promises}
             source = ASTSource(function, signature, attrs=attributes)

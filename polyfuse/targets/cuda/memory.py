@@ -105,10 +105,10 @@ class Memory:
         elif store.mode == "add" or (store.mode != "mul" and dtype.is_integer):
             scope.out.line(f'tl.atomic_{store.mode}({arguments}, sem="relaxed")')
         else:
-            self._exchange(store, pointer, value, mask, shape)
+            self._exchange(store, value, mask, shape)
 
     def _exchange(
-        self, store: Store, pointer: Tile, value: Tile, mask: Tile | None, shape: tuple[int, ...]
+        self, store: Store, value: Tile, mask: Tile | None, shape: tuple[int, ...]
     ) -> None:
         """Accumulate by compare-and-swap, until every lane has had its turn.
 

@@ -66,7 +66,9 @@ def schedule(kernel: Kernel, processors: int, style: Style) -> Schedule:
     return [
         Launch(
             replace(
-                kernel, name=kernel.name + f"_{at}" * (at > 0), nests=tuple(p.nest for p in pieces)
+                kernel,
+                name=f"{kernel.name}_{at}" if at else kernel.name,
+                nests=tuple(p.nest for p in pieces),
             ),
             {
                 "warps": warps,

@@ -46,6 +46,14 @@ def _has_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
 
+def _age_problem(index: int) -> str:
+    """Why that GPU cannot be used; empty if it can."""
+    gpu = torch.cuda.get_device_properties(index)
+    if 10 * gpu.major + gpu.minor >= _OLDEST_CAPABILITY:
+        return ""
+    return f"{gpu.name} is too old: polyfuse-cuda needs sm_{_OLDEST_CAPABILITY} or later"
+
+
 class CudaTarget(Target):
     sdk_version = 1
     device_type = "cuda"
@@ -63,14 +71,17 @@ class CudaTarget(Target):
             gpu = torch.cuda.get_device_properties(device)
             self._capabilities = [10 * gpu.major + gpu.minor]
             self._processors = gpu.multi_processor_count
-            if self._capabilities[0] < _OLDEST_CAPABILITY:
-                raise TargetError(f"{gpu.name} is too old: polyfuse-cuda needs sm_80 or later")
+            if problem := _age_problem(device.index):
+                raise TargetError(problem)
 
     @classmethod
     def status(cls) -> Status:
         if importlib.util.find_spec("triton") is None:
             return Status(Availability.UNAVAILABLE, "Triton is missing: pip install triton")
         if _has_gpu():
+            problems = [_age_problem(index) for index in range(torch.cuda.device_count())]
+            if all(problems):
+                return Status(Availability.UNAVAILABLE, problems[0])
             return Status(Availability.NATIVE, torch.cuda.get_device_name())
         return Status(Availability.EMULATED, "Triton's interpreter; also built for sm_80 and sm_90")
 
@@ -134,9 +145,8 @@ class CudaTarget(Target):
     def load(self, source: Source, artifact: Path) -> Launcher:
         if self._native:
             return self._driver.load(source, artifact.read_bytes())
-        from polyfuse.targets.cuda import (
-            interpreter,
-        )  # It imports Triton, which a GPU run need not.
+        # It imports Triton, which a GPU run need not.
+        from polyfuse.targets.cuda import interpreter
 
         return interpreter.load(source)
 

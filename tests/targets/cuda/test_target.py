@@ -2,6 +2,7 @@ import subprocess
 import sys
 import threading
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import support
@@ -43,6 +44,28 @@ def test_round_sizes_get_16_byte_accesses_and_nothing_is_contracted(source, tmp_
     assert "ld.global.v4.b32" in special.asm["ptx"] and "st.global.v4.b32" in special.asm["ptx"]
     assert ".v4." not in general.asm["ptx"]
     assert "fma" not in special.asm["ptx"] and ".ftz" not in special.asm["ptx"]
+
+
+def test_a_plain_source_is_built_without_the_optimiser(source, tmp_path, monkeypatch):
+    sizes = []
+    for plain in (False, True):
+        (folder := tmp_path / str(plain)).mkdir()
+        monkeypatch.chdir(folder)
+        facts = {**source.facts, "plain": plain}
+        sizes.append(
+            len(builder.compile_kernel(source.name, source.text, facts, 90)[0].asm["cubin"])
+        )
+    assert sizes[0] < sizes[1]
+
+
+@pytest.mark.parametrize(("majors", "expected"), [((7,), "unavailable"), ((7, 8), "native")])
+def test_the_target_is_unavailable_if_every_gpu_is_too_old(monkeypatch, majors, expected):
+    gpus = [SimpleNamespace(name="A GPU", major=major, minor=5) for major in majors]
+    monkeypatch.setattr(torch.version, "cuda", "13.0")
+    monkeypatch.setattr(torch.cuda, "device_count", lambda: len(gpus))
+    monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A GPU")
+    assert registry.plugin("cuda").target_class.status().availability.value == expected
 
 
 def test_build_workers_do_not_import_torch():
