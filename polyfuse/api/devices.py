@@ -16,18 +16,7 @@ from polyfuse.core.runtime import registry
 
 def device(name: str | torch.device, *, target: str | None = None) -> torch.device:
     """The torch device that inputs belong on for `compile(device=name)`: the CPU, if emulated."""
-    return place(name, Options.resolve({"target": target}).target)[0]
-
-
-def place(name: str | torch.device, target: str | None) -> tuple[torch.device, str | None]:
-    """The device, with its index as tensors report it, and the target that this choice implies."""
-    try:
-        asked = torch.device(name)
-    except RuntimeError as error:
-        hint = "; to pick a plugin by name, use target=" if name in registry.names() else ""
-        raise TargetError(f"{name!r} is not a torch device{hint} ({error})") from None
-    found, target = registry.place(asked, target)
-    return torch.empty(0, device=found).device, target
+    return registry.place(name, Options.resolve({"target": target}).target)[0]
 
 
 def check_arguments(

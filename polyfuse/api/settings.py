@@ -8,7 +8,6 @@ from typing import Any
 
 import torch
 
-from polyfuse.api import devices
 from polyfuse.core.options import Options, suggestion
 from polyfuse.core.runtime import registry
 
@@ -33,7 +32,7 @@ class Settings:
         dynamic, fullgraph = _flag(rest, "dynamic"), _flag(rest, "fullgraph")
         options = Options.resolve(rest)
         if device is not None:
-            device, target = devices.place(device, options.target)
+            device, target = registry.place(device, options.target)
             options = replace(options, target=target)
             registry.select(target, device)
         elif options.target:

@@ -64,7 +64,7 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
 
     from polyfuse.core.diagnose import replay
     from polyfuse.core.ir.kernel import Kernel
-    from polyfuse.core.runtime.bundle import SHRUNK, load
+    from polyfuse.core.runtime.bundle import IR_FILE, SHRUNK, load
     from polyfuse.core.runtime.flight import Flight
 
     bundle, flight = load(Path(arguments.bundle)), Flight(Path(arguments.note))
@@ -91,7 +91,7 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
             _show(kernel, name)
     if arguments.shrink and outcome.failure is not None:
         folder = kernel.shrunk(outcome).save(Path(arguments.bundle, SHRUNK), bundle.has_data)
-        print(f"shrunk to {folder}:\n{(folder / 'code.ir').read_text(encoding='utf-8')}")
+        print(f"shrunk to {folder}:\n{(folder / IR_FILE).read_text(encoding='utf-8')}")
     return outcome
 
 

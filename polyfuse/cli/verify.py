@@ -109,7 +109,9 @@ def _report_death(ending: Ending, folder: Path, arguments: argparse.Namespace) -
 
 
 def _say_saved(arguments: argparse.Namespace) -> None:
-    has_data = Path(arguments.output, "data.safetensors").exists()
+    from polyfuse.core.runtime.bundle import DATA_FILE
+
+    has_data = Path(arguments.output, DATA_FILE).exists()
     privacy = ", which holds your data (--no-data leaves it out)" if has_data else ""
     command = f"polyfuse replay {shlex.quote(arguments.output)}"
     _say(f"saved a bundle{privacy}. To run it alone:\n  {command}")

@@ -12,6 +12,8 @@ from torch import nn
 
 import polyfuse
 from polyfuse.core.export import archive
+from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.core.runtime import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is emulated")
 SAMPLE = Path(__file__).with_name("export_format_1.pf")
@@ -240,6 +242,27 @@ def test_a_failed_export_says_why_and_keeps_the_old_file(tmp_path, function, key
     with pytest.raises((TypeError, ValueError, polyfuse.PolyfuseError), match=message):
         round_trip(function, torch.ones(3, 1), tmp_path, **keywords)
     assert [file.read_text() for file in tmp_path.iterdir()] == ["old"]
+
+
+def test_strict_refuses_a_stored_fallback(tmp_path):
+    x = torch.rand(5)
+    polyfuse.export(lambda x: torch.special.airy_ai(x) + 1, (x,), tmp_path / "model.pf")
+    loaded = polyfuse.load(tmp_path / "model.pf")
+    assert not loaded.rebuilt and torch.equal(loaded(x), torch.special.airy_ai(x) + 1)
+    with pytest.raises(polyfuse.FallbackError, match="airy_ai"):
+        polyfuse.load(tmp_path / "model.pf", strict=True)
+
+
+def test_a_kernel_that_was_built_plainly_is_not_stored(tmp_path):
+    class Fussy(ReferenceTarget):
+        def build(self, sources, workshop):
+            if not all(source.facts.get("plain") for source in sources):
+                raise polyfuse.BuildError("refused")
+            return super().build(sources, workshop)
+
+    with registry.supplied("fussy", Fussy), pytest.warns(match="plainest form.*\nrefused"):
+        polyfuse.export(torch.tanh, (torch.ones(4),), tmp_path / "model.pf", target="fussy")
+    assert archive.read(tmp_path / "model.pf").manifest["built"] is None
 
 
 def test_a_bad_index_in_a_function_names_no_line_of_polyfuse(tmp_path):

@@ -169,6 +169,20 @@ def test_a_faulty_pass_is_named_and_its_bundle_replays(after, monkeypatch, tmp_p
     assert replayed().failure is None
 
 
+def test_a_wrong_freeze_is_named_and_replayed(monkeypatch, tmp_path):
+    def freeze(program, capabilities, weights):
+        return parse(to_text(program).replace("tanh(", "sin("))
+
+    net, reference = Net(), registry.select("reference", registry.HOST)
+    with monkeypatch.context() as patch, torch.no_grad():
+        patch.setattr(pipeline, "freeze", freeze)
+        result = polyfuse.verify(net, torch.randn(3, 6), target="reference", freezing=True)
+        assert result.culprit.stage == "freeze"
+        result.save(tmp_path)
+        assert "should be" in replay.run_program(bundle.load(tmp_path), reference).failure
+    assert replay.run_program(bundle.load(tmp_path), reference).failure is None
+
+
 def kept_by(error):
     return bundle.load(Path(str(error).rpartition("polyfuse replay ")[2]))
 

@@ -1,1 +1,1 @@
-"""From Dynamo to a lowered program. The core uses torch's private API here alone."""
+"""From Dynamo to a lowered program. Most of the core's use of torch's private API is here."""

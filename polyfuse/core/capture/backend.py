@@ -17,7 +17,8 @@ from torch.fx import GraphModule
 
 from polyfuse.core.capture import entry, nodes
 from polyfuse.core.capture.attention import densify_masks
-from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
+from polyfuse.core.capture.decompositions import decomposition_table
+from polyfuse.core.capture.dispatch import keeping_operators_whole
 from polyfuse.core.capture.flex import write_out_flex_attention
 from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.partition import partition
@@ -33,7 +34,7 @@ from polyfuse.core.target.interface import Capabilities, Runner
 Observer = Callable[[CompiledProgram, str], None]
 
 _NAME_NOISE = re.compile(r"^l_(fn_+)?(self_+)?|(modules|parameters|buffers)_|_$", re.IGNORECASE)
-_NAME_LENGTH = 40
+NAME_LENGTH = 40
 _LARGE_GRAPH = 200
 
 
@@ -87,7 +88,7 @@ class Backend:
     ) -> tuple[Callable[..., Any], Collection[int]]:
         """The function, and the inputs that it may write."""
         names = [
-            _NAME_NOISE.sub("", node.name)[-_NAME_LENGTH:].strip("_")
+            _NAME_NOISE.sub("", node.name)[-NAME_LENGTH:].strip("_")
             for node in module.graph.find_nodes(op="placeholder")
         ]
         write_out_flex_attention(module)

@@ -14,7 +14,7 @@ from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.index import Index, Size
-from polyfuse.core.ir.program import Call, CallKind, Host, Program, leaves
+from polyfuse.core.ir.program import OPAQUE, Call, CallKind, Host, Program, leaves
 from polyfuse.core.lowering.library import LIBRARY_OPERATORS
 from polyfuse.core.lowering.tensor import Tensor
 from polyfuse.core.runtime.operators import is_nameable
@@ -103,7 +103,7 @@ class Caller:
         named = tuple([(name, _frozen(value)) for name, value in kwargs.items()])
         plain = all(isinstance(x, _OPERANDS) for x in leaves((args, named)))
         if not (plain and is_nameable(op)):
-            op, args, named = "call", self._closure(node, operands), ()
+            op, args, named = OPAQUE, self._closure(node, operands), ()
         mutates = [operands[source] for source in written if isinstance(operands[source], Buffer)]
         ordered = kind in (CallKind.FALLBACK, CallKind.USER) or _has_effects(node)
         return self._add(node, op, kind, args, named, tuple(mutates), ordered, reason)

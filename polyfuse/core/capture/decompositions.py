@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._C import DispatchKey
 from torch._decomp import get_decompositions
 from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_impls import op_implementations_dict
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from polyfuse.core.capture import eager_rules
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.lowering.interpolation import RESIZE_OPERATORS
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import registry
@@ -39,7 +35,6 @@ _STOCK = """
     _chunk_cat _euclidean_dist affine_grid_generator block_diag dist linalg_cross
     mvlgamma rot90 rrelu_with_noise_backward trace
 """
-_EXPANDING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
 # Past this many, eager's sort beats comparing each element with each choice.
 _FEW_CHOICES = 256
 _PADDING_MASK = 1
@@ -293,70 +288,3 @@ for _operator in (aten.nll_loss_forward.default, aten.nll_loss2d_forward.default
     _OWN[_operator] = partial(_likelihood, _operator)
 for _operator in (aten.nll_loss_backward.default, aten.nll_loss2d_backward.default):
     _OWN[_operator] = partial(_likelihood_gradient, _operator)
-
-
-@contextmanager
-def keeping_operators_whole() -> Iterator[None]:
-    """Trace resizing as the operators that eager runs, and others by `eager_rules`.
-
-    PyTorch's tracing dispatcher expands resizes before any table is consulted, into dozens of
-    nodes that get some sizes wrong. It is off outside tracing, so eager sees no change.
-    """
-    with ExitStack() as stack:
-        for name in RESIZE_OPERATORS:
-            packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
-            sized = partial(_resize_to_size, packet.default)
-            stack.enter_context(_traced_as(packet.default, dict.fromkeys(_EXPANDING)))
-            stack.enter_context(_traced_as(packet.vec, dict.fromkeys(_EXPANDING, sized)))
-            stack.enter_context(_traced_as(backward, {DispatchKey.Meta: _resize_gradient_like}))
-        for operator, kernels in eager_rules.tracing_kernels():
-            stack.enter_context(_traced_as(operator, kernels))
-        for operator, rule in eager_rules.FAKE_TYPES.items():
-            usual = op_implementations_dict[operator]
-            stack.callback(op_implementations_dict.update, {operator: usual})
-            op_implementations_dict[operator] = partial(rule, usual)
-        yield
-
-
-@contextmanager
-def _traced_as(operator: Any, kernels: dict[Any, Any]) -> Iterator[None]:
-    """Replace some of an operator's Python kernels for a while; None removes one."""
-
-    def install(table: dict[Any, Any]) -> None:
-        operator.py_kernels.clear()
-        operator.py_kernels.update({key: run for key, run in table.items() if run is not None})
-        operator._dispatch_cache.clear()
-
-    usual = dict(operator.py_kernels)
-    install(usual | kernels)
-    try:
-        yield
-    finally:
-        install(usual)
-
-
-def _resize_to_size(operator: Any, x: Tensor, size: Any, *settings: Any) -> Any:
-    """The overload that takes a size or scales, without fixing symbolic sizes as eager's does."""
-    *flags, scales = settings
-    if size is None:
-        size = [_scaled_extent(n, scale) for n, scale in zip(x.shape[2:], scales, strict=True)]
-    if scales and x.is_cpu and operator.name().rstrip("123d").endswith("linear"):
-        # The host's linear kernels copy along a dimension that keeps its size.
-        kept = [guard_or_false(m == n) for m, n in zip(size, x.shape[2:], strict=True)]
-        scales = [None if same else scale for same, scale in zip(kept, scales, strict=True)]
-    return operator(x, size, *flags, *(scales or ()))
-
-
-def _scaled_extent(extent: Any, scale: float) -> Any:
-    whole = extent * int(scale)
-    if int(scale) == scale:
-        return whole
-    scaled = torch.sym_int(extent * scale)
-    # Eager has shortcuts for a size that stays or doubles, so the lowering must see those.
-    return whole if int(scale) in (1, 2) and guard_or_false(scaled == whole) else scaled
-
-
-def _resize_gradient_like(grad: Tensor, size: Any, shape: Sequence[int], *_: Any) -> Any:
-    """Most of eager's shape rules for these gradients take no symbolic sizes."""
-    layout = suggest_memory_format(grad)
-    return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout)

@@ -11,7 +11,6 @@ from __future__ import annotations
 import collections
 import contextlib
 import functools
-import re
 import sys
 import types
 import warnings
@@ -28,13 +27,13 @@ from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils import _pytree
 
+from polyfuse.core.capture.nodes import source_lines
 from polyfuse.core.capture.warm.frames import Shortcut
 from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
 
 Function = Callable[..., Any]
 _ARGUMENT_DEPTH = 3  # a frame's variables, `**kwargs`, and a batch that is a dict
 _NO_LIMIT = 1 << 30
-_FRAME = re.compile(r'File "(.*)", line (\d+)')
 
 
 class Listener(Protocol):
@@ -249,8 +248,7 @@ def _context(backend: Function, tracing: Tracing) -> Any:
 
 
 def _telling_lines(listener: Listener, backend: Function, graph: Any, inputs: Any) -> Any:
-    traces = {node.meta.get("stack_trace") or "" for node in graph.graph.nodes}
-    for path, number in {frame for trace in traces for frame in _FRAME.findall(trace)}:
+    for path, number in {line for node in graph.graph.nodes for line in source_lines(node)}:
         listener.source_line(path, int(number))
     return backend(graph, inputs)
 

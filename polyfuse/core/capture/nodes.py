@@ -73,7 +73,7 @@ def origin_of(node: Node) -> Origin:
     modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
     path = str(next(reversed(modules.values()))[0]) if modules else ""
     path = _MODULE_ITEM.sub(lambda m: f".{m[1]}" if m[1] else "", _MODULE_ROOT.sub("", path))
-    frames = _FRAME.findall(node.meta.get("stack_trace") or "")
+    frames = source_lines(node)
     outside_torch = [frame for frame in frames if not frame[0].startswith(_TORCH_FOLDER)] or frames
     line = "{}:{}".format(*outside_torch[-1]) if frames else ""
     return Origin(
@@ -150,3 +150,8 @@ def input_updates(graph: torch.fx.Graph) -> set[Node]:
         if node is write.args[0]:
             found.update(chain)
     return found
+
+
+def source_lines(node: Node) -> list[tuple[str, str]]:
+    """The file and the line number of each frame that the node was traced in, outermost first."""
+    return _FRAME.findall(node.meta.get("stack_trace") or "")

@@ -78,7 +78,7 @@ def _combine(function: str, parts: list[Index]) -> Index | None:
         return product(parts)
     if function in ("Min", "Max"):
         return functools.reduce(minimum if function == "Min" else maximum, parts)
-    if function in ("Pow", "PowByNatural") and 0 <= (parts[1].static or -1) <= 8:
+    if function in ("Pow", "PowByNatural") and parts[1].static in range(9):
         return product([parts[0]] * parts[1].constant)
     if function in _DIVISIONS and nonnegative(parts[1]):
         return _DIVISIONS[function](*parts)

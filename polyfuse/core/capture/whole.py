@@ -19,8 +19,9 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from polyfuse.core.capture import nodes
-from polyfuse.core.capture.backend import main_device
-from polyfuse.core.capture.decompositions import decomposition_table, keeping_operators_whole
+from polyfuse.core.capture.backend import NAME_LENGTH, main_device
+from polyfuse.core.capture.decompositions import decomposition_table
+from polyfuse.core.capture.dispatch import keeping_operators_whole
 from polyfuse.core.capture.translate import Translator
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.program import Program
@@ -28,7 +29,6 @@ from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
 
 _EXTENT = re.compile(r"L\['(\d+) (\d+)'\]")
-_NAME_LENGTH = 40
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ class WholeGraph:
     def lowered(self, capabilities: Capabilities) -> tuple[Program, list[Any]]:
         """The program, and its constants."""
         names = [
-            f"input{x}" if isinstance(x, int) else re.sub(r"\W", "_", x[0][-_NAME_LENGTH:])
+            f"input{x}" if isinstance(x, int) else re.sub(r"\W", "_", x[0][-NAME_LENGTH:])
             for x in self.inputs
         ]
         translator = Translator(self.module, self.device, capabilities, self.options)

@@ -155,7 +155,8 @@ class Inspector:
             ir=to_text(compiled.lowered),
         )
         given = [*comparison.inputs, *compiled.use.constants]
-        facts = circumstances(compiled.selected, compiled.options)
+        frozen = compiled.use.frozen(compiled.options)
+        facts = circumstances(compiled.selected, compiled.options, frozen)
         expected = comparison.expectations()
         self._stop(culprit, Bundle(compiled.lowered, given, str(culprit), facts, expected))
 

@@ -13,11 +13,10 @@ import torch
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Kernel, Reduce, Scan, Store, dependencies
+from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.scalar import Const, Load, Op, Value
 
-# In units in the last place: what the IR allows a target, and two for the reference.
-_FUNCTIONS = dict.fromkeys("exp log sin cos rsqrt expm1 log1p tanh erf atan2".split(), 6.0)
-_FUNCTIONS |= {"erfc": 20.0, "pow": math.inf}
+_REFERENCE_ULPS = 2
 _NEVER_ROUND = ("min", "max", "select", "neg", "abs")
 
 
@@ -59,7 +58,8 @@ def may_pick_either_zero(kernel: Kernel) -> bool:
 def _of_operation(op: Op, given: list[float]) -> float:
     unit = torch.finfo(op.dtype.torch).eps if op.dtype.is_float else math.inf
     if not any(given):
-        return _FUNCTIONS[op.op] * unit if op.op in _FUNCTIONS else 0.0
+        ulps = OPERATIONS[op.op].ulps
+        return (ulps + _REFERENCE_ULPS) * unit if ulps else 0.0
     if op.op in ("neg", "abs") or (op.op == "select" and not given[0]):
         return max(given)
     if op.op in ("mul", "div") or (op.op == "add" and all(map(_is_positive, op.args))):

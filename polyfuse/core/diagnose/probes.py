@@ -79,9 +79,8 @@ def source_of_nan(case: Case) -> Statement | None:
         return buffer in case.tensors and bool(case.tensors[buffer].isnan().any())
 
     def holding_nan(statement: Statement) -> Statement | None:
-        if (
-            isinstance(statement, Reduce) and statement in factors
-        ):  # A product has far too many terms to look at each.
+        # A product has far too many terms to look at each.
+        if isinstance(statement, Reduce) and statement in factors:
             return next((x for x in factors[statement] if holds_nan(x.buffer)), None)
         if isinstance(statement, Load) and statement.buffer in case.kernel.locals:
             statement = local_stores[statement.buffer]

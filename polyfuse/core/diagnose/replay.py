@@ -25,9 +25,11 @@ from polyfuse.core.runtime.bundle import BadBundle, Bundle, circumstances, setti
 from polyfuse.core.runtime.cases import Case, Tensors
 from polyfuse.core.runtime.compiler import compile_program
 from polyfuse.core.runtime.emitting import emit
+from polyfuse.core.runtime.executable import Use
 from polyfuse.core.runtime.fences import Fenced
 from polyfuse.core.runtime.flight import Flight
 from polyfuse.core.runtime.kernels import schedule_launcher
+from polyfuse.core.runtime.operators import retyped
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Capabilities, Launcher, Schedule, Source
 
@@ -49,10 +51,10 @@ def choose_target(bundle: Bundle, name: str | None) -> Selected:
     if name != bundle.facts["target"] and target_class is not None:
         wanted = target_class.device_type
     try:
-        device = registry.place(torch.device(wanted), name)[0]
+        device = registry.place(wanted, name)[0]
     except TargetError:
         device = registry.HOST
-    return registry.select(name, torch.empty(0, device=device).device)
+    return registry.select(name, device)
 
 
 def run_program(bundle: Bundle, selected: Selected, flight: Flight | None = None) -> Outcome:
@@ -63,9 +65,11 @@ def run_program(bundle: Bundle, selected: Selected, flight: Flight | None = None
     if bundle.expected and len(bundle.inputs) != len(program.inputs):
         raise BadBundle(f"the program takes {len(program.inputs)} inputs, not {len(bundle.inputs)}")
     inputs = [_on_device(x, target.device) for x in bundle.inputs]
-    options = Options.resolve({"checked": bool(bundle.facts["options"].get("checked"))})
+    frozen = frozenset(bundle.facts["frozen"]).intersection(range(len(program.inputs)))
+    checked = bool(bundle.facts["options"].get("checked"))
+    options = Options.resolve({"checked": checked, "freezing": bool(frozen)})
     try:
-        run: Any = compile_program(program, selected, options).run
+        run: Any = compile_program(program, selected, options, Use(stable=frozen)).run
         if not bundle.expected:  # It failed to compile, so it was never called.
             return Outcome(None)
         run = flight.noting(run, target, "the program") if flight else run
@@ -272,5 +276,5 @@ def _on_device(item: Any, device: torch.device) -> Any:
         if not item.is_floating_point():
             made_up = (made_up > 0) & (item.dtype is torch.bool)
         return made_up.to(device, item.dtype)[item.storage_offset() :].view(item.shape)
-    whole = torch.empty(0, dtype=item.dtype).set_(item.untyped_storage()).to(device)
+    whole = retyped(item, item.dtype).to(device)
     return whole.as_strided(item.shape, item.stride(), item.storage_offset())

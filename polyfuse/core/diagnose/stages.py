@@ -148,7 +148,8 @@ class Comparison:
         """The first stage whose program is wrong when interpreted."""
         compiled = self._compiled
         capabilities, earlier = compiled.selected.target.capabilities(), None
-        for name, program in pipeline.stages(self._lowered, capabilities, compiled.options):
+        frozen = compiled.use.frozen(compiled.options)
+        for name, program in pipeline.stages(self._lowered, capabilities, compiled.options, frozen):
             if earlier is not None and program.steps == earlier.steps:
                 continue
             earlier = program
@@ -203,7 +204,7 @@ class Comparison:
         inputs = self._copies(self.inputs, everything=True)
         for x in inputs:
             if _is_plain(x) and x.is_floating_point():
-                memory = _whole(x.untyped_storage(), x.dtype)
+                memory = operators.retyped(x, x.dtype)
                 memory.copy_(nudged(memory, generator, self._coarsest))
         return self.seeded(self._model, inputs)
 
@@ -274,7 +275,7 @@ class Comparison:
         def copied(x: Any) -> Any:
             if not _is_plain(x) or (memory := copies.get(x.untyped_storage().data_ptr())) is None:
                 return x
-            return _whole(memory, x.dtype).as_strided(x.shape, x.stride(), x.storage_offset())
+            return x.new_empty(0).set_(memory, x.storage_offset(), x.shape, x.stride())
 
         return [copied(x) for x in inputs]
 
@@ -338,7 +339,3 @@ def _size(errors: Tensor, expected: Tensor) -> float:
 
 def _is_plain(x: Any) -> bool:
     return isinstance(x, Tensor) and x.layout is torch.strided and x.numel() > 0
-
-
-def _whole(storage: torch.UntypedStorage, dtype: torch.dtype) -> Tensor:
-    return torch.empty(0, dtype=dtype, device=storage.device).set_(storage)

@@ -56,20 +56,16 @@ def load(
 def _place(
     device: str | torch.device | None, target: str | None, manifest: Mapping[str, Any]
 ) -> tuple[torch.device, str | None]:
-    try:
-        asked = torch.device(manifest["device"] if device is None else device)
-    except RuntimeError as error:
-        raise TargetError(f"{device!r} is not a torch device ({error})") from None
-    if target is None and asked.type == manifest["device"]:
+    asked = manifest["device"] if device is None else device
+    if target is None and str(asked).partition(":")[0] == manifest["device"]:
         target = manifest["target"]
     try:
-        place, target = registry.place(asked, target)
+        return registry.place(asked, target)
     except TargetError as error:
         if device is not None:
             raise
         advice = "pass device= to run it on another"
         raise TargetError(f"the program was exported for {asked}; {advice} ({error})") from None
-    return torch.empty(0, device=place).device, target
 
 
 def _restored(

@@ -73,12 +73,8 @@ def save(
     stored, constants = graph.lowered(Capabilities())
     _refuse_nameless(stored)
     program, own_constants = graph.lowered(selected.target.capabilities())
-    for name, dimensions, shape in zip(leaves, varying, graph.shapes(), strict=True):
-        if dynamic is not True and (fixed := [d for d in dimensions if shape[d] is not None]):
-            raise ValueError(
-                f"dimension {fixed[0]} of {name} cannot be dynamic: the model fixes it at "
-                f"{shape[fixed[0]]} (TORCH_LOGS=dynamic shows where)"
-            )
+    if dynamic is not True:
+        _require_varying(dict(zip(leaves, varying, strict=True)), graph)
     weights = frozenset(at for at, item in enumerate(graph.inputs) if not isinstance(item, int))
     unchecked = replace(options, checked=False)  # That is for `load` to ask for.
     compiled = compile_program(program, selected, unchecked, Use(stable=weights))
@@ -87,24 +83,11 @@ def save(
 
     constant_inputs = [(f"constant.{number}", tensor) for number, tensor in enumerate(constants)]
     slots, values = _slots([*graph.inputs, *constant_inputs], device)
-    tensors = [
-        {
-            "name": name,
-            "dtype": str(example.dtype).removeprefix("torch."),
-            "shape": shape,
-            "order": order,
-            "device": _elsewhere(example, device),
-            "written": number in graph.written,
-        }
-        for number, (name, example, shape, order) in enumerate(
-            zip(leaves, examples, graph.shapes(), orders, strict=True)
-        )
-    ]
     manifest = {
         "signature": {
             "positional": positional,
             "arguments": arguments,
-            "tensors": tensors,
+            "tensors": _tensor_facts(dict(zip(leaves, examples, strict=True)), orders, graph),
             "conditions": graph.conditions(),
         },
         "inputs": slots,
@@ -116,6 +99,33 @@ def save(
         "built": built,
     }
     archive.write(archive.Archive(manifest, artifacts, values), path)
+
+
+def _require_varying(varying: Mapping[str, list[int]], graph: whole.WholeGraph) -> None:
+    for (name, dimensions), shape in zip(varying.items(), graph.shapes(), strict=True):
+        if fixed := [d for d in dimensions if shape[d] is not None]:
+            raise ValueError(
+                f"dimension {fixed[0]} of {name} cannot be dynamic: the model fixes it at "
+                f"{shape[fixed[0]]} (TORCH_LOGS=dynamic shows where)"
+            )
+
+
+def _tensor_facts(
+    examples: Mapping[str, torch.Tensor], orders: list[list[int]], graph: whole.WholeGraph
+) -> list[dict[str, Any]]:
+    """What each tensor argument is checked against at a call."""
+    shapes = graph.shapes()
+    return [
+        {
+            "name": name,
+            "dtype": str(example.dtype).removeprefix("torch."),
+            "shape": shapes[number],
+            "order": orders[number],
+            "device": _elsewhere(example, graph.device),
+            "written": number in graph.written,
+        }
+        for number, (name, example) in enumerate(examples.items())
+    ]
 
 
 def _positional_names(
@@ -181,7 +191,7 @@ def _dynamic_dimensions(dynamic: Dynamic, tensors: Mapping[str, torch.Tensor]) -
 
 def _refuse_nameless(program: Program) -> None:
     for call in (step for step in program.steps if isinstance(step, Call)):
-        if call.op == "call":
+        if call.is_opaque:
             raise PolyfuseError(f"cannot export {call.origin}: it can only be run through Python")
         for operand in call.operands:
             if isinstance(operand, Program):

@@ -21,6 +21,9 @@ from polyfuse.core.ir.index import (
 )
 from polyfuse.core.ir.index import row_major as row_major_strides
 
+# The name of the buffer in which kernels record failed checks; no other buffer is given it.
+FAULT_RECORD = "fault_record"
+
 
 class Role(enum.Enum):
     """Who provides a buffer's memory."""

@@ -4,6 +4,7 @@ Operands of one operation have one type, except where noted. Integers wrap. Floa
 NaN, infinities and signed zeros are kept, and nothing is contracted or reassociated.
 """
 
+import math
 from dataclasses import dataclass
 
 from polyfuse.core.ir.dtypes import DType
@@ -18,17 +19,23 @@ ANY = frozenset(DType)
 
 @dataclass(frozen=True)
 class Operation:
-    """`cost` is roughly in additions. A target may leave a `derived` one to the SDK's expansion."""
+    """`cost` is roughly in additions. A target may leave a `derived` one to the SDK's expansion.
+
+    `ulps` is the error that a target may make; with 0, there is one right result.
+    """
 
     arity: int
     accepts: frozenset[DType]
     meaning: str
     cost: int = 1
     derived: bool = False
+    ulps: float = 0
 
 
-def _library(arity: int, name: str, cost: int = 30, derived: bool = True) -> Operation:
-    return Operation(arity, FLOATS, f"C's `{name}`, to within 4 ulp", cost, derived)
+def _library(
+    arity: int, name: str, cost: int = 30, derived: bool = True, ulps: int = 4
+) -> Operation:
+    return Operation(arity, FLOATS, f"C's `{name}`, to within {ulps} ulp", cost, derived, ulps)
 
 
 COMPARISONS = frozenset({"eq", "ne", "lt", "le"})
@@ -77,13 +84,15 @@ OPERATIONS: dict[str, Operation] = {
     "log": _library(1, "log", 16, derived=False),
     "sin": _library(1, "sin", derived=False),
     "cos": _library(1, "cos", derived=False),
-    "rsqrt": Operation(1, FLOATS, "1 / sqrt(a), to within 2 ulp", 12, derived=True),
+    "rsqrt": Operation(1, FLOATS, "1 / sqrt(a), to within 2 ulp", 12, derived=True, ulps=2),
     "mulhi": Operation(2, frozenset({DType.U32}), "the upper half of a * b", 3, derived=True),
     "expm1": _library(1, "expm1"),
     "log1p": _library(1, "log1p"),
     "tanh": _library(1, "tanh", 20),
     "erf": _library(1, "erf", 20),
-    "erfc": Operation(1, FLOATS, "C's `erfc`, to within 16 ulp", 40, derived=True),
+    "erfc": _library(1, "erfc", 40, ulps=16),
     "atan2": _library(2, "atan2", 40),
-    "pow": Operation(2, FLOATS, "C's `pow`; the error may grow with |b * log(a)|", 40, True),
+    "pow": Operation(
+        2, FLOATS, "C's `pow`; the error may grow with |b * log(a)|", 40, True, math.inf
+    ),
 }

@@ -13,6 +13,8 @@ from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.scalar import Origin
 
+OPAQUE = "call"
+
 
 @dataclass(frozen=True)
 class Host:
@@ -52,6 +54,11 @@ class Call:
     ordered: bool = False
     reason: str = ""
     origin: Origin | None = None
+
+    @property
+    def is_opaque(self) -> bool:
+        """Whether it calls its first argument, a Python function that no text can name."""
+        return self.op == OPAQUE
 
     @property
     def is_collective(self) -> bool:

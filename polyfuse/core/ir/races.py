@@ -1,4 +1,4 @@
-"""The proof that no two iterations of a kernel meet in memory (guarantee 2)."""
+"""The proof that no two iterations of a kernel meet in memory."""
 
 from __future__ import annotations
 

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
-from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.buffer import FAULT_RECORD, Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
 from polyfuse.core.ir.dtypes import DType, Number
 from polyfuse.core.ir.index import Index, as_indices, row_major
@@ -51,7 +51,7 @@ class Graph:
         self.steps: list[Step] = []
         self.operator = Operator("input", Origin("input"))
         self.shared: dict[str, Any] = {}  # what lowerings keep for the whole graph, such as a seed
-        self._names = {"fault_record": 0}
+        self._names = {FAULT_RECORD: 0}
 
     @property
     def result(self) -> Spec:

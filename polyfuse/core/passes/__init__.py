@@ -1,1 +1,1 @@
-"""Program-to-program rewrites, one a file; `pipeline` lists them in order."""
+"""Program-to-program rewrites, each in its own file, and their helpers. See `pipeline`."""

@@ -19,8 +19,8 @@ def batch_kernels(program: Program, capabilities: Capabilities) -> Program:
         if not isinstance(step, Kernel) or not _is_pointwise(step):
             continue
         small = _result_bytes(step) <= _SMALL_RESULT_BYTES
-        batch = batches.get(small and not writes_input(step))
-        batches[small and not writes_input(step)] = node
+        is_minor = small and not writes_input(step)  # Those are batched apart from the rest.
+        batch, batches[is_minor] = batches.get(is_minor), node
         if batch is None or not 0 < node.position - batch.position <= (REACH if small else 1):
             continue
         assert isinstance(batch.step, Kernel)
@@ -30,7 +30,7 @@ def batch_kernels(program: Program, capabilities: Capabilities) -> Program:
             continue
         between = graph.between(batch, node)
         if between is not None and not between and batch not in node.needs:
-            batches[small and not writes_input(step)] = graph.merge(batch, node, both, between)
+            batches[is_minor] = graph.merge(batch, node, both, between)
     return graph.program(program)
 
 

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Collection, Iterator
 
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.program import Program
 from polyfuse.core.ir.verifier import verify
 from polyfuse.core.options import Options
 from polyfuse.core.passes.batch_kernels import batch_kernels
+from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.fuse import fuse
 from polyfuse.core.passes.fuse_attention import fuse_attention
 from polyfuse.core.passes.inline_producers import inline_producers
@@ -49,10 +51,16 @@ PIPELINE: tuple[Pass, ...] = (
 
 
 def stages(
-    program: Program, capabilities: Capabilities, options: Options
+    program: Program, capabilities: Capabilities, options: Options, frozen: Collection[int] = ()
 ) -> Iterator[tuple[str, Program]]:
-    """The program as lowered and then after each pass, with the name of what produced it."""
+    """The program as lowered and then after each pass, with the name of what produced it.
+
+    `frozen` are the positions of the inputs that `freezing` takes for constants.
+    """
     yield "lowering", program
+    if frozen:
+        program = freeze(program, capabilities, frozen)
+        yield freeze.__name__, program
     for run in PIPELINE:
         if options.checked and run is fuse_attention:
             continue  # Its operands cannot be checked one element at a time.
@@ -61,17 +69,19 @@ def stages(
         yield run.__name__, program
 
 
-def optimise(program: Program, capabilities: Capabilities, options: Options) -> Program:
+def optimise(
+    program: Program, capabilities: Capabilities, options: Options, frozen: Collection[int] = ()
+) -> Program:
     """Run every pass. The result is verified; if it is invalid, the error names the pass."""
     if not options.checked:
-        *_, (_, result) = stages(program, capabilities, options)
+        _, result = deque(stages(program, capabilities, options, frozen), maxlen=1).pop()
         try:
             verify(result)
         except InvalidIR:
             pass  # Going through again finds the first stage that is wrong.
         else:
             return result
-    for name, result in stages(program, capabilities, options):
+    for name, result in stages(program, capabilities, options, frozen):
         try:
             verify(result)
         except InvalidIR as error:

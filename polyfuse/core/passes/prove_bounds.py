@@ -1,4 +1,4 @@
-"""Prove each access in bounds, or else mask it and check it at run time (guarantee 1)."""
+"""Prove each access in bounds, or else mask it and check it at run time."""
 
 from __future__ import annotations
 

@@ -9,7 +9,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.buffer import FAULT_RECORD, Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index
@@ -59,7 +59,7 @@ def record_faults(program: Program) -> tuple[Program, Buffer | None, list[FaultS
     count = sum(len(kernel.checks) for kernel in kernels)
     if not count:
         return program, None, []
-    record = Buffer.dense("fault_record", DType.I64, [record_length(count)], Role.INPUT)
+    record = Buffer.dense(FAULT_RECORD, DType.I64, [record_length(count)], Role.INPUT)
     sites: list[FaultSite] = []
     steps: list[Step] = []
     for step in program.steps:

@@ -213,7 +213,7 @@ def _load(
     results: dict[str, Launcher | BuildError] = {}
     paths: dict[bytes, Path] = {}
     forbids_code = os.statvfs(tempfile.gettempdir()).f_flag & getattr(os, "ST_NOEXEC", 0)
-    parent = cache.folder if forbids_code and os.access(cache.folder, os.W_OK) else None
+    parent = cache.private_folder() if forbids_code else None
     with tempfile.TemporaryDirectory(prefix="polyfuse-load-", dir=parent) as folder:
         for key, artifact in outcomes.items():
             if isinstance(artifact, BuildError):

@@ -10,7 +10,7 @@ import os
 import platform
 import re
 import shlex
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass, field
 from importlib import metadata, resources
 from pathlib import Path
@@ -111,7 +111,9 @@ class Bundle:
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, default=dict))
 
 
-def circumstances(selected: Selected, options: Options) -> dict[str, Any]:
+def circumstances(
+    selected: Selected, options: Options, frozen: Collection[int] = ()
+) -> dict[str, Any]:
     """The `facts` of a bundle that is made here and now."""
     return {
         "target": selected.name,
@@ -120,6 +122,7 @@ def circumstances(selected: Selected, options: Options) -> dict[str, Any]:
         "toolchain": selected.target.toolchain(),
         "threads": torch.get_num_threads(),
         "options": {**asdict(options), "cache_dir": None},
+        "frozen": sorted(frozen),
         "versions": _versions(),
     }
 
@@ -180,6 +183,7 @@ def load(folder: Path) -> Bundle:
                 "device": torch.device(manifest["device"]).type,
                 "threads": max(int(manifest["threads"]), 1),
                 "options": dict(manifest["options"]),
+                "frozen": list(map(int, manifest.get("frozen", ()))),
             },
             [x and (_unpack(x[0], storages), float(x[1])) for x in manifest["expected"]],
             list(manifest["settings"]),

@@ -79,6 +79,10 @@ class Cache:
             shutil.rmtree(old, ignore_errors=True)
         return self._root / "bundles" / key[:16]
 
+    def private_folder(self) -> Path | None:
+        """Where this user alone can write, if the cache has such a place."""
+        return self._root if self._is_private and os.access(self._root, os.W_OK) else None
+
     def usage(self) -> Usage:
         sizes = [size for shard in self._root.glob("??") for _, size, _ in _entries(shard)]
         return Usage(len(sizes), sum(sizes))

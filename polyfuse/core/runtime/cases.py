@@ -9,13 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.buffer import FAULT_RECORD, Buffer
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.reference.interpreter import run_kernel
 
 Tensors = dict[Buffer, Tensor]
 
-_FAULT_RECORD = "fault_record"
 _ALLOCATOR_ALIGNMENT = 64
 _INTEGER_OF_SIZE = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -51,7 +50,7 @@ class Case:
     def outputs(self) -> list[Buffer]:
         """The fault record comes last, because what is in it follows from the other values."""
         written = [buffer for buffer in self.kernel.buffers if buffer.root in self.kernel.writes]
-        return sorted(written, key=lambda buffer: buffer.name == _FAULT_RECORD)
+        return sorted(written, key=lambda buffer: buffer.name == FAULT_RECORD)
 
     def length(self, buffer: Buffer) -> int:
         return buffer.span.evaluate(self.numbers)
@@ -83,7 +82,7 @@ class Case:
 
     def met_bad_index(self, outputs: Tensors) -> bool:
         """Whether a launch with these outputs set the flag of the fault record."""
-        return any(b.name == _FAULT_RECORD and bool(x[0] == 1) for b, x in outputs.items())
+        return any(b.name == FAULT_RECORD and bool(x[0] == 1) for b, x in outputs.items())
 
     def stored(self, data: bool = True) -> list[Any]:
         """Arguments for a bundle: just the kernel's own elements, and no data for pure outputs."""

@@ -7,17 +7,16 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyfuse.core.errors import FallbackError, InvalidIR
+from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.index import Index
-from polyfuse.core.ir.program import Call, CallKind, Program
+from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
-from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.runtime import bundle, checked, progress
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.kernels import Build, KernelStep, build_program, schedule_launcher
-from polyfuse.core.runtime.linking import Linker
+from polyfuse.core.runtime.linking import Linker, refuse_fallbacks
 from polyfuse.core.runtime.recording import replayed
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Runner
@@ -29,16 +28,15 @@ Interceptor = Callable[[KernelStep, Launcher, Sequence[Any]], None]
 def compile_program(
     program: Program, selected: Selected, options: Options, use: Use | None = None
 ) -> CompiledProgram:
-    _refuse_fallbacks(program, options)
-    use, capabilities, optimised = use or Use(), selected.target.capabilities(), program
-    # A recorded graph could not ask whether the weights have changed.
-    if options.freezing and use.stable and not (use.trains or options.replays or options.checked):
-        optimised = freeze(program, capabilities, use.stable)
+    refuse_fallbacks(program, options)
+    use = use or Use()
+    frozen = use.frozen(options)
     try:
         with progress.doing(f"optimising {len(program.steps)} steps"):
-            optimised = optimise(optimised, capabilities, options)
+            optimised = optimise(program, selected.target.capabilities(), options, frozen)
     except InvalidIR as error:
-        kept = bundle.Bundle(program, (), str(error), bundle.circumstances(selected, options))
+        facts = bundle.circumstances(selected, options, frozen)
+        kept = bundle.Bundle(program, (), str(error), facts)
         raise InvalidIR(f"{error}\n{kept.keep(options)}") from None
     with progress.doing("tuning kernels" if options.tunes else "writing kernels"):
         return CompiledProgram(program, optimised, selected, options, use)
@@ -132,10 +130,3 @@ def _strongest(assumptions: list[Index]) -> tuple[Index, ...]:
         if not any((index - other).interval[0] >= 0 for other in kept):
             kept.append(index)
     return tuple(kept)
-
-
-def _refuse_fallbacks(program: Program, options: Options) -> None:
-    fallbacks = [s for s in program.steps if isinstance(s, Call) and s.kind is CallKind.FALLBACK]
-    if options.strict and fallbacks:
-        lines = dict.fromkeys(f"\n  {c.op}: {c.reason}\n    in {c.origin}" for c in fallbacks)
-        raise FallbackError(f"`strict` is set, and these would run in eager:{''.join(lines)}")

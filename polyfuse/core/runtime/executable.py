@@ -10,6 +10,7 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.program import Call, Host
 from polyfuse.core.ir.scalar import Argument
+from polyfuse.core.options import Options
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,12 @@ class Use:
     @property
     def trains(self) -> bool:
         return self.is_backward or bool(self.saved_outputs)
+
+    def frozen(self, options: Options) -> frozenset[int]:
+        """The inputs that `freezing` applies to."""
+        # A recorded graph could not ask whether the weights have changed.
+        applies = options.freezing and not (self.trains or options.replays or options.checked)
+        return self.stable if applies else frozenset()
 
 
 @dataclass(frozen=True, eq=False)

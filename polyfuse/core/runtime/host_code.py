@@ -326,7 +326,7 @@ class _Writer:
             return
         names = ["_" if result is None else self._define(result) for result in step.results]
         unpack = self._object(operators.result_leaves)
-        if len(names) == 1 and isinstance(step.results[0], Host) and step.op == "call":
+        if len(names) == 1 and isinstance(step.results[0], Host) and step.is_opaque:
             self.lines.append(f"{names[0]} = {call}")  # Nothing is known of what it holds.
         else:
             self.lines.append(f"[{', '.join(names)}] = {unpack}({call}); _ = None")

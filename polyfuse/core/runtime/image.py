@@ -27,7 +27,7 @@ from polyfuse.core.ir.scalar import Argument, Origin
 from polyfuse.core.options import Options
 from polyfuse.core.passes.record_faults import FaultSite
 from polyfuse.core.runtime.executable import KernelCall, Use
-from polyfuse.core.runtime.linking import Linker, replacements
+from polyfuse.core.runtime.linking import Linker, refuse_fallbacks, replacements
 from polyfuse.core.runtime.recording import replayed
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Runner, Source, Target
@@ -68,8 +68,8 @@ def is_savable(compiled: CompiledProgram) -> bool:
     """Whether every kernel was built as planned, and every operator has a name."""
     calls = [step for step in compiled.executable.steps if isinstance(step, Call)]
     return (
-        all(step.built.failure is None for step in compiled.kernels)
-        and all(call.op != "call" for call in calls)
+        not any(step.built.was_retried for step in compiled.kernels)
+        and not any(call.is_opaque for call in calls)
         and all(map(is_savable, compiled.subprograms.values()))
     )
 
@@ -143,6 +143,7 @@ class RestoredProgram:
         self._names = [name for name, *_ in image["sources"]]
         self._launchers = [next(launchers) for _ in self._names]
         listing = parse(image["executable"])
+        refuse_fallbacks(listing, options)
         *inputs, record = listing.inputs
         assert record is None or isinstance(record, Buffer)
         calls = [step for step in listing.steps if isinstance(step, Call)]

@@ -29,7 +29,8 @@ from polyfuse.core.target.interface import Launch, Launcher, Schedule, Source, T
 class BuiltKernel:
     """A flat kernel and its launches. Equal kernels of one program share one of these.
 
-    If the build failed, `failure` says why, and the reference interpreter runs the kernel.
+    A failed build is retried in a plainer form. If that fails too, `failure` says why, and the
+    reference interpreter runs the kernel.
     """
 
     kernel: Kernel
@@ -37,6 +38,7 @@ class BuiltKernel:
     schedule: Schedule = ()
     sources: list[Source] = field(default_factory=list)
     launchers: list[Launcher] = field(default_factory=list)
+    was_retried: bool = False
     failure: str | None = None
 
 
@@ -128,9 +130,9 @@ def build_program(
     chosen = tuner.choose([kernel.kernel for kernel in kernels], selected, options)
     load(dict(zip(kernels, chosen, strict=True)))
     # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
-    failed = [kernel for kernel in kernels if kernel.failure is not None]
+    failed = {kernel: kernel.failure for kernel in kernels if kernel.failure is not None}
     load({kernel: target.schedules(kernel.kernel)[-1] for kernel in failed}, plain=True)
-    notes = [_after_failure(kernel, selected, options) for kernel in failed]
+    notes = [_after_retry(kernel, cause, selected, options) for kernel, cause in failed.items()]
     return Build(steps, replacements(program.steps, target), notes)
 
 
@@ -150,11 +152,13 @@ def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[K
         yield KernelStep(flat, unique.setdefault(fingerprint(flat.kernel), built), fresh)
 
 
-def _after_failure(kernel: BuiltKernel, selected: Selected, options: Options) -> str:
+def _after_retry(kernel: BuiltKernel, cause: str, selected: Selected, options: Options) -> str:
     """Have the reference run a kernel that failed again, and give a note on what happened."""
-    name = kernel.kernel.name
+    name, kernel.was_retried = kernel.kernel.name, True
     if kernel.failure is None:
-        return f"{name} was built in its plainest form"
+        note = f"{name} was built in its plainest form"
+        warnings.warn(f"{note}, which is slower:\n{cause}", PolyfuseWarning, stacklevel=2)
+        return note
     message = _with_bundle(kernel.failure, kernel, selected, options)
     if options.strict:
         raise BuildError(message)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from polyfuse.core.errors import FallbackError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, CallKind, Program
@@ -15,6 +16,16 @@ from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
 from polyfuse.core.runtime.memory import plan_arena
 from polyfuse.core.target.interface import Launcher, Runner, Target
+
+
+def refuse_fallbacks(program: Program, options: Options) -> None:
+    fallbacks = [s for s in program.steps if isinstance(s, Call) and s.kind is CallKind.FALLBACK]
+    if options.strict and fallbacks:
+        lines = dict.fromkeys(
+            f"\n  {call.op}: {call.reason}" + (f"\n    in {call.origin}" if call.origin else "")
+            for call in fallbacks
+        )
+        raise FallbackError(f"`strict` is set, and these would run in eager:{''.join(lines)}")
 
 
 def replacements(steps: Sequence[object], target: Target) -> dict[Call, Launcher]:

@@ -12,6 +12,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from polyfuse.core.errors import InvalidIR, PolyfuseError
+from polyfuse.core.ir.program import OPAQUE
 from polyfuse.core.target.interface import Runner
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge and_ or_ xor not_"
@@ -50,7 +51,7 @@ class _Once:
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cond": _cond,
     "while_loop": _while_loop,
-    "call": operator.call,
+    OPAQUE: operator.call,
     **{f"operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},
     **{f"math.{name}": getattr(math, name) for name in ("ceil", "floor", "trunc", "sqrt")},
     **{f"torch.{name}": getattr(torch, name) for name in _SYMBOLIC.split()},

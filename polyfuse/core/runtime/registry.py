@@ -86,10 +86,18 @@ class Registry:
                 return Selected(plugin.name, cls(device), status)
         return self.select(name, device)
 
-    def place(self, device: torch.device, name: str | None) -> tuple[torch.device, str | None]:
-        """Where the tensors go, and which target runs, when the user asks for `device`."""
+    def place(self, asked: str | torch.device, name: str | None) -> tuple[torch.device, str | None]:
+        """Where the tensors go, and which target runs, when the user asks for a device.
+
+        The device has the index that its tensors report.
+        """
+        try:
+            device = torch.device(asked)
+        except RuntimeError as error:
+            hint = "; to pick a plugin by name, use target=" if asked in self.names() else ""
+            raise TargetError(f"{asked!r} is not a torch device{hint} ({error})") from None
         if _is_present(device):
-            return device, name
+            return torch.empty(0, device=device).device, name
         plugin = self.plugin(name) if name else self._default(device.type)
         absent = f"torch finds no {device} device on this machine"
         if plugin is None:

@@ -25,6 +25,7 @@ from polyfuse.core.runtime.bundle import Bundle, circumstances, described, setti
 from polyfuse.core.runtime.cache import Cache, key_of
 from polyfuse.core.runtime.emitting import emit
 from polyfuse.core.runtime.registry import Selected
+from polyfuse.core.runtime.workshop import CompilerDied
 from polyfuse.core.target.interface import Launcher, Schedule, Source, Target
 
 _ROUNDS = 7
@@ -53,8 +54,8 @@ def choose(kernels: Sequence[Kernel], selected: Selected, options: Options) -> l
         if len(schedules) > 1:
             contest = _contest(position, kernel, schedules, selected)
             match cache.get(contest.key):
-                case {"winner": int(winner)}:
-                    chosen[position] = schedules[winner]
+                case {"winner": int(known)}:
+                    chosen[position] = schedules[known]
                 case _:
                     undecided.append(contest)
     # Every build ends before the first measurement, so that none disturbs it.
@@ -66,7 +67,11 @@ def choose(kernels: Sequence[Kernel], selected: Selected, options: Options) -> l
             winner = _decide(contest, built, selected, options)
         except torch.OutOfMemoryError:
             continue
-        cache.put(contest.key, {"winner": winner})
+        if winner is None:
+            continue
+        # A compiler that was killed or ran out of time may yet build a faster one.
+        if not any(isinstance(result, CompilerDied) for group in built for result in group):
+            cache.put(contest.key, {"winner": winner})
         chosen[contest.position] = contest.schedules[winner]
     return chosen
 
@@ -87,7 +92,8 @@ def _decide(
     built: list[list[Launcher | BuildError]],
     selected: Selected,
     options: Options,
-) -> int:
+) -> int | None:
+    """The number of the fastest schedule, or None if none could be run."""
     target, facts = selected.target, circumstances(selected, options)
     bench = _Bench(contest.kernel, target)
     runs: dict[int, Callable[[], None]] = {}
@@ -106,7 +112,7 @@ def _decide(
             runs[number] = bench.bind(schedule, launchers)
     trusted = _majority(contest.kernel, {n: partial(announced, n) for n in runs}, bench)
     if len(trusted) < 2:
-        return trusted[0] if trusted else 0
+        return trusted[0] if trusted else None
     rounds = [[target.seconds(runs[number]) for number in trusted] for _ in range(_ROUNDS)]
     times = dict(zip(trusted, map(statistics.median, zip(*rounds, strict=True)), strict=True))
     times[trusted[0]] *= _WORTHWHILE

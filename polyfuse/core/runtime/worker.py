@@ -11,9 +11,12 @@ from multiprocessing.connection import Connection
 from typing import Any
 
 
-def serve(connection: Connection[Any, Any]) -> None:
-    """Answer each request with (True, result) or (False, traceback), until the parent leaves."""
-    while True:
+def serve(connection: Connection[Any, Any], patience: float) -> None:
+    """Answer each request with (True, result) or (False, traceback).
+
+    It ends when the parent leaves, or has asked nothing for `patience` seconds.
+    """
+    while connection.poll(patience):
         try:
             function, arguments, folder, path, variables = connection.recv()
         except EOFError:
@@ -42,4 +45,4 @@ if __name__ == "__main__":
     descriptor = int(sys.argv[1])
     # If the programs that a compiler starts held it too, the parent would not see a crash.
     os.set_inheritable(descriptor, False)
-    serve(Connection(descriptor))
+    serve(Connection(descriptor), float(sys.argv[2]))

@@ -11,6 +11,7 @@ import signal
 import sys
 import tempfile
 import threading
+import time
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,7 @@ from polyfuse.core.errors import BuildError
 from polyfuse.core.runtime.children import Child
 
 _LONGEST_OUTPUT = 8000
+IDLE_SECONDS = 120  # Then a worker ends, and gives back the memory of the compiler that it holds.
 # A driver such as g++ outlives the compiler proper, and reports its death with an ordinary status.
 _DEATH = re.compile(
     "internal compiler error|signal terminated program|frontend command failed"
@@ -128,7 +130,9 @@ class _Worker:
     def __init__(self) -> None:
         self._connection, theirs = multiprocessing.Pipe()
         self._variables = dict(os.environ)
-        command = [sys.executable, "-P", "-m", f"{__package__}.worker", str(theirs.fileno())]
+        self._last_answer = time.monotonic()
+        command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
+        command += [str(theirs.fileno()), str(IDLE_SECONDS)]
         variables = {**self._variables, "PYTHONPATH": os.pathsep.join(_import_path())}
         with theirs:
             self.child = Child(command, Path("/"), variables, [theirs.fileno()])
@@ -140,7 +144,8 @@ class _Worker:
                 worker = _idle_workers.pop()
             except IndexError:
                 return _Worker()
-            if worker.child.process.poll() is None:
+            may_end_soon = time.monotonic() - worker._last_answer > IDLE_SECONDS / 2
+            if worker.child.process.poll() is None and not may_end_soon:
                 return worker
             worker.close()
 
@@ -154,6 +159,7 @@ class _Worker:
         except (EOFError, ConnectionError):
             self.child.process.wait()
             raise _failure(function, self.child) from None
+        self._last_answer = time.monotonic()
         return answer
 
     def close(self) -> None:

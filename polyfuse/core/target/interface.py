@@ -176,7 +176,7 @@ class Target(abc.ABC):
     def prepare(self, workshop: Workshop) -> None:
         """Do early what builds will need, while a new model is traced and lowered.
 
-        It is called once for each build job, at the same time, and may be cut short.
+        Several threads call it at once. It may be cut short, or not called at all.
         """
         return None
 

@@ -24,7 +24,8 @@ def test_a_kernel_that_crashes_the_optimiser_is_built_without_it(monkeypatch, tm
     monkeypatch.setenv("CXX", str(compiler))
     inputs, crashes = (torch.randn(64, 70), torch.randn(70, 90) / 8), []
     for _ in "first process", "second process":
-        with registry.supplied("fresh", registry.plugin("cpu").target_class):
+        fresh = registry.supplied("fresh", registry.plugin("cpu").target_class)
+        with fresh, pytest.warns(polyfuse.PolyfuseWarning, match="plainest form.*\\n.*failed"):
             report = polyfuse.explain(model, *inputs, target="fresh", strict=True)
             assert polyfuse.verify(model, *inputs, target="fresh", strict=True).ok
         assert len(report.notes) == len(report.kernels) and "plainest form" in report.notes[0]

@@ -6,6 +6,7 @@ from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import registry, tuner
+from polyfuse.core.runtime.workshop import CompilerDied
 from polyfuse.sdk import Launch, Source
 
 TEXT = """
@@ -33,6 +34,8 @@ def racing(*candidates):
         def build(self, sources, workshop):
             if any(source.facts["flaw"] == "unbuildable" for source in sources):
                 raise BuildError("refused")
+            if any(source.facts["flaw"] == "hangs" for source in sources):
+                raise CompilerDied("did not finish", 300)
             return super().build(sources, workshop)
 
         def load(self, source, artifact):
@@ -54,10 +57,10 @@ def racing(*candidates):
     return Racing
 
 
-def winner(target, folder, mode="max-autotune"):
+def winner(target, folder, mode="max-autotune", **more):
     with registry.supplied("racing", target):
         selected = registry.select("racing", torch.device("cpu"))
-        options = Options(mode=mode, cache_dir=str(folder))
+        options = Options(mode=mode, cache_dir=str(folder), **more)
         ((launch,),) = tuner.choose(parse(TEXT).steps, selected, options)
     return launch.settings["cost"]
 
@@ -88,3 +91,12 @@ def test_tuning_draws_none_of_the_users_random_numbers(tmp_path):
     state = torch.get_rng_state()
     winner(racing((2, None), (1, None)), tmp_path)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("flaws", [(None, "hangs"), ("unbuildable", "unbuildable")])
+def test_a_contest_that_some_could_not_enter_is_held_again(tmp_path, flaws):
+    candidates = list(zip((5, 1), flaws, strict=True))
+    assert winner(racing(*candidates), tmp_path) == 5
+    mended = racing(*candidates)
+    mended.build = ReferenceTarget.build
+    assert winner(mended, tmp_path, build_timeout=1000) == 1

@@ -48,6 +48,14 @@ def test_a_worker_is_reused_and_imports_no_torch(workshop):
     assert python("-c", f"{fresh}print(w.call('builtins:eval', {code!r}))").stdout == "False\n"
 
 
+def test_an_idle_worker_ends_and_another_takes_its_place(workshop, monkeypatch):
+    monkeypatch.setattr(f"{Workshop.__module__}._idle_workers", [])
+    monkeypatch.setattr(f"{Workshop.__module__}.IDLE_SECONDS", 2)
+    first = workshop.call("os:getpid")
+    eventually(lambda: not is_running(first))
+    assert workshop.call("os:getpid") != first
+
+
 def test_a_worker_follows_the_parents_environment(workshop, monkeypatch):
     assert workshop.call("os:getenv", "SOME_FLAG") is None
     monkeypatch.setenv("SOME_FLAG", "1")
