@@ -21,7 +21,8 @@ def losses(
 ) -> torch.Tensor:
     device, labels = model.device.type, torch.tensor([1, 0, 1, 0], device=model.device)
     if model.main_input_name == "pixel_values":
-        optimizer = torch.optim.SGD(model.parameters(), lr=1e-3, momentum=0.9)
+        rate = 1e-4 if model.name_or_path else 1e-3  # Trained weights need smaller steps.
+        optimizer = torch.optim.SGD(model.parameters(), lr=rate, momentum=0.9)
     else:
         optimizer = torch.optim.AdamW(model.parameters(), lr=0.05 / model.config.dim)
     scaler = torch.amp.GradScaler(device, enabled=dtype is torch.float16)
@@ -42,8 +43,17 @@ def losses(
     return torch.stack(history)
 
 
+def start_blocks_as_identities(resnet: Any) -> None:
+    """Otherwise a change of one ulp in a random ResNet-50's input moves its loss by a tenth."""
+    for stage in resnet.resnet.encoder.stages:
+        for block in stage.layers:
+            torch.nn.init.zeros_(block.layer[-1].normalization.weight)
+
+
 def fine_tune(name: str, dtype: torch.dtype, setup: Setup, checkpointed: bool = False) -> float:
     model = zoo.model(name, setup).train()
+    if (name, setup.size) == ("resnet", "full"):
+        start_blocks_as_identities(model)
     if checkpointed:
         model.gradient_checkpointing_enable()
     batches = [
