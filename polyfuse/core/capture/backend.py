@@ -63,7 +63,7 @@ class Backend:
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         slot = found = None
         if self.observer is None and setting.is_wanted(self.options):
-            with setting.attempt("finding a graph in the cache"):
+            with setting.attempt("find a graph in the cache"):
                 device = main_device(module, self.device)
                 slot = graphs.Slot(module, example_inputs, self.options, device)
                 found = slot.take()

@@ -141,7 +141,7 @@ def test_damage_to_any_entry_leaves_a_right_result(start, tmp_path):
 def test_the_reason_for_tracing_again_is_logged(start, caplog):
     with caplog.at_level(logging.INFO, "polyfuse"):
         start(ids=(1, 2, 3), target="reference")
-    assert "L['ids'] has changed" in caplog.text
+    assert "cannot skip the tracing of Lookup.forward: L['ids'] has changed" in caplog.text
 
 
 def test_a_deleted_model_is_freed_after_a_warm_start(start):

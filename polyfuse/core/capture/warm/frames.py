@@ -38,7 +38,9 @@ from polyfuse.core.runtime import progress
 from polyfuse.core.runtime.cache import Cache, key_of
 
 _MOST_VERSIONS = 16
-_GRAPH, _BUILTINS = "<graph>", "<builtins>"
+_GRAPH, _BUILTINS, _NAMED_TUPLE = "<graph>", "<builtins>", "<namedtuple>"
+# All that the `__new__` of a named tuple uses of the globals that `collections` makes for it.
+_NAMED_TUPLE_SCOPE = {"_tuple_new": tuple.__new__}
 
 
 @dataclass
@@ -76,10 +78,11 @@ class Shortcut:
         if not setting.is_wanted(self.options) or _is_skipped(frame.f_code):
             return convert()
         place = None
-        with setting.attempt(f"skipping the tracing of {frame.f_code.co_qualname}"):
+        with setting.attempt(f"skip the tracing of {frame.f_code.co_qualname}"):
             place = _Place(frame, self.options, self.manner)
-            if (found := place.take(frame_state)) is not None:
-                return found
+            found = place.take(frame_state)
+            setting.LOG.info("%s starts warm, with no tracing", frame.f_code.co_qualname)
+            return found
         token = _notes.set(notes := _Notes())
         try:
             with progress.doing(f"tracing {frame.f_code.co_name}"):
@@ -87,7 +90,7 @@ class Shortcut:
         finally:
             _notes.reset(token)
         if place is not None and notes.ticket is not None and result.guarded_code is not None:
-            with setting.attempt(f"saving the trace of {frame.f_code.co_qualname}"):
+            with setting.attempt(f"save the trace of {frame.f_code.co_qualname}"):
                 place.save(result.guarded_code.code, notes.ticket, notes.output, notes.guards)
         return result
 
@@ -122,7 +125,8 @@ class _Place:
             devices.append(torch.cuda.current_device())
         return key_of(setting.of_process(self._options), hooks, devices)
 
-    def take(self, frame_state: Any) -> ConvertFrameReturn | None:
+    def take(self, frame_state: Any) -> ConvertFrameReturn:
+        """Raises `Unportable`, with what is wrong with the latest version, if none fits."""
         reasons = []
         for stamp in self._cache.get(self._key) or ():
             if (record := self._cache.get(key_of(self._key, stamp))) is None:
@@ -132,9 +136,7 @@ class _Place:
                 return self._restore(record, frame_state)
             except Exception as error:  # Reading a value that is no longer there, for one.
                 reasons.append(str(error) if isinstance(error, Unportable) else repr(error))
-        if reasons:
-            raise Unportable("; ".join(reasons))
-        return None
+        raise Unportable(reasons[0] if reasons else "no trace of it is saved")
 
     def _check(self, record: dict[str, Any]) -> None:
         ticket = graphs.Ticket(**record["ticket"])
@@ -233,12 +235,15 @@ def _is_hooks(name: str) -> bool:
 
 
 def _meaning(name: str, frame: Any) -> str:
-    """What a global that Dynamo made up stands for: the graph, the builtins, or a module."""
+    """What a global that Dynamo made up stands for: the graph, a module, or a known scope."""
     value = frame.f_globals[name]
     if name.startswith("__compiled_fn"):
         return _GRAPH
     if value is frame.f_builtins:
         return _BUILTINS
+    if type(value) is dict and value.get("_tuple_new") is tuple.__new__:
+        if value.keys() <= {*_NAMED_TUPLE_SCOPE, "__builtins__", "__name__"}:
+            return _NAMED_TUPLE
     if isinstance(value, types.ModuleType) and sys.modules.get(value.__name__) is value:
         return value.__name__
     raise Unportable(f"its bytecode needs {name}")
@@ -253,6 +258,8 @@ class _Globals(dict[str, Any]):
     def __missing__(self, name: str) -> Any:
         if (meaning := self._meanings.get(name)) is None:
             return self._frame.f_globals[name]
+        if meaning == _NAMED_TUPLE:
+            return _NAMED_TUPLE_SCOPE
         return self._frame.f_builtins if meaning == _BUILTINS else importlib.import_module(meaning)
 
 

@@ -165,7 +165,7 @@ class Slot:
         """Note the forward or inference program, and then any backward one."""
         run._fx_graph_cache_key = self.ticket.key  # type: ignore[attr-defined]
         self._programs.append(None)
-        with setting.attempt("saving a program"), unset_fake_temporarily():
+        with setting.attempt("save a program"), unset_fake_temporarily():
             plain = all(type(x) is torch.Tensor for x in compiled.use.constants)
             here = compiled.selected is registry.select(self._options.target, self._device)
             if not (is_ordinary and plain and here and image.is_savable(compiled)):
@@ -188,7 +188,7 @@ class Slot:
         (is_direct, mutated), description = self._outcome, copy.copy(self._description)
         programs = [program for program in self._programs if program is not None]
         expected = 1 if description.compiled_bw is None else 2
-        with setting.attempt("saving a graph"), unset_fake_temporarily():
+        with setting.attempt("save a graph"), unset_fake_temporarily():
             if not len(programs) == len(self._programs) == expected:
                 raise Unportable("one of its programs could not be saved")
             if mutated and self._shares_memory:

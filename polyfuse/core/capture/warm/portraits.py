@@ -13,6 +13,7 @@ import functools
 import hashlib
 import logging
 import os
+import re
 import sysconfig
 import types
 from collections.abc import Iterable, Iterator, Mapping
@@ -143,6 +144,8 @@ class Portraits:
             return self.loose(value)
         if isinstance(value, (property, staticmethod, classmethod, functools._lru_cache_wrapper)):
             return self.loose(value)
+        if isinstance(value, re.Pattern):
+            return f"pattern {value.pattern!r} {value.flags}"
         if isinstance(value, logging.Logger):
             return f"logger {value.name}"
         return self._instance(value)
@@ -154,7 +157,7 @@ class Portraits:
         *classes, _ = type(value).__mro__
         plain = all(c.__flags__ & _HEAP_TYPE and not vars(c).get("__slots__") for c in classes)
         is_made_plainly = not any("__new__" in vars(c) for c in classes)
-        if not (plain and classes and is_made_plainly):
+        if not (plain and is_made_plainly and hasattr(value, "__dict__")):
             _refuse(value)
         if id(value) in self._open or len(self._open) == _DEPTH:
             _refuse(value)

@@ -24,7 +24,7 @@ from polyfuse.core.options import Options
 from polyfuse.core.runtime import image, registry
 from polyfuse.core.runtime.cache import key_of
 
-_LOG = logging.getLogger("polyfuse.warm")
+LOG = logging.getLogger("polyfuse.warm")
 _WITHOUT_EFFECT = ("cache_dir", "build_jobs", "build_timeout")
 _PLACES = ("debug_dir_root", "base_dir")
 _SWITCHES = """
@@ -42,9 +42,7 @@ def attempt(what: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        _LOG.info("%s: %s", what, error, exc_info=not isinstance(error, Unportable))
-    else:
-        _LOG.debug("%s: no obstacle", what)
+        LOG.info("cannot %s: %s", what, error, exc_info=not isinstance(error, Unportable))
 
 
 def is_wanted(options: Options) -> bool:
