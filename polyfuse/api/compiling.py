@@ -16,6 +16,7 @@ from polyfuse.api.settings import Settings
 from polyfuse.core.capture import frames
 from polyfuse.core.capture.backend import Backend
 from polyfuse.core.capture.warm.frames import Shortcut
+from polyfuse.core.export.loading import Exported
 from polyfuse.core.runtime.compiler import CompiledProgram
 
 Function = Callable[..., Any]
@@ -61,8 +62,7 @@ def compile(
 
 def compile_with(model: Function, settings: Settings, watcher: Watcher | None = None) -> Function:
     model, _ = uncompiled(model)
-    if isinstance(model, torch.export.ExportedProgram):
-        model = model.module()
+    model = traceable(model)
     if not isinstance(model, nn.Module):
         if isinstance(model, type) or not callable(model):
             raise TypeError(f"Polyfuse compiles a module or a function, not {model!r}")
@@ -75,6 +75,13 @@ def compile_with(model: Function, settings: Settings, watcher: Watcher | None = 
         model.to(settings.device)
     forward = _compile_function(uncompiled(model.forward)[0], settings, watcher)
     return twins.twin(model, forward, compile_with, settings, watcher)
+
+
+def traceable(model: Any) -> Any:
+    """The model, or the module that stands for it if it is a `torch.export` program."""
+    if isinstance(model, Exported):
+        raise TypeError("a program from polyfuse.load is compiled already; pass the model itself")
+    return model.module() if isinstance(model, torch.export.ExportedProgram) else model
 
 
 def uncompiled(model: Function) -> tuple[Function, Settings | None]:

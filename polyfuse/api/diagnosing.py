@@ -27,8 +27,9 @@ Function = Callable[..., Any]
 def explain(model: Function, /, *inputs: Any, timed: bool = False, **keywords: Any) -> Report:
     """Compile `model` afresh, call it once, and report what it became.
 
-    A keyword is an option if `compile` has one of that name, and else an input. If the result needs
-    gradients the backward pass runs too, but no `.grad` changes. `timed` also times each kernel.
+    A keyword is an option if `compile` has one of that name and it is no tensor, and else an input.
+    If the result needs gradients the backward pass runs too, but no `.grad` changes. `timed` also
+    times each kernel.
     """
     collector = Collector(timed)
     _run_watched(model, inputs, keywords, collector)
@@ -50,8 +51,8 @@ def _run_watched(
     model: Function, inputs: Sequence[Any], keywords: dict[str, Any], watcher: Watcher
 ) -> None:
     model, earlier = uncompiled(model)
-    options = {name: value for name, value in keywords.items() if name in KEYWORDS}
-    named = {name: value for name, value in keywords.items() if name not in KEYWORDS}
+    options = {k: v for k, v in keywords.items() if k in KEYWORDS and not torch.is_tensor(v)}
+    named = {name: value for name, value in keywords.items() if name not in options}
     _refuse_misspelt(model, named)
     settings = Settings.resolve((earlier.keywords() if earlier else {}) | options)
     result = compile_with(model, settings, watcher)(*inputs, **named)

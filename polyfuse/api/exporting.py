@@ -10,7 +10,7 @@ from typing import Any
 import torch
 
 from polyfuse.api import devices
-from polyfuse.api.compiling import uncompiled
+from polyfuse.api.compiling import traceable, uncompiled
 from polyfuse.api.settings import Settings
 from polyfuse.core.export import saving
 from polyfuse.core.runtime import progress
@@ -30,7 +30,7 @@ def export(
     True, for every size that the model lets vary, or such as `{"x": [0]}` for those that must.
     `device`, `target` and the other options are those of `compile`.
     """
-    model, earlier = uncompiled(model)
+    model, earlier = uncompiled(traceable(model))
     if isinstance(model, type) or not callable(model):
         raise TypeError(f"Polyfuse exports a module or a function, not {model!r}")
     if not isinstance(inputs, (torch.Tensor, tuple, Mapping)):

@@ -10,7 +10,11 @@ from polyfuse.core.runtime.cache import Cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("action", choices=("info", "clear"))
+    parser.add_argument(
+        "action",
+        choices=("info", "clear"),
+        help="`info` gives its folder and size, and `clear` empties it",
+    )
 
 
 def run(arguments: argparse.Namespace) -> int:

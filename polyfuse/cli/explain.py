@@ -15,7 +15,12 @@ from polyfuse.core.errors import PolyfuseError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("-o", "--output", default="polyfuse-report.html", help="the page to write")
+    parser.add_argument(
+        "-o",
+        "--output",
+        default="polyfuse-report.html",
+        help="the page to write (default: %(default)s)",
+    )
     add_script(parser)
 
 

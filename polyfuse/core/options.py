@@ -58,7 +58,7 @@ class Options:
 def suggestion(wrong: str, names: Iterable[str]) -> str:
     """The end of a message about a misspelt name."""
     names = list(names)
-    nearest = difflib.get_close_matches(wrong, names, n=1, cutoff=0.5)
+    nearest = difflib.get_close_matches(wrong, names, n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else f"; choose from {', '.join(names)}"
 
 

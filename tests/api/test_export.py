@@ -116,7 +116,7 @@ def test_weights_are_safetensors_aligned_and_stored_once(tiny):
         (lambda i, k: (i.int(), k, 0.5), TypeError, "ids must be torch.int64, not torch.int32"),
         (lambda i, k: (i, k[0], 0.5), ValueError, r"keep must have the shape \[any, any\], not"),
         (lambda i, k: (i, k[:2], 0.5), ValueError, r"keep has the shape \[2, 5\].*ids.shape\[0\]"),
-        (lambda i, k: (*batch(2, 17), 0.5), ValueError, r"ids has .*ids.shape\[1\].*16"),
+        (lambda i, k: (*batch(2, 17), 0.5), ValueError, r"ids has .*ids.shape\[1\] <= 16"),
         (lambda i, k: (i, k, 2.0), ValueError, "scale was fixed at 0.5"),
         (lambda i, k: (i, None, 0.5), TypeError, "keep must be a tensor"),
         (
@@ -153,6 +153,62 @@ def test_takes_any_strides_and_writes_to_inputs_and_buffers(tmp_path):
     assert torch.equal(turned, state.t())
     with pytest.raises(ValueError, match=r"state is written to.*steps\['by'\]\[0\]"):
         loaded(state, {"by": [state[0]]})
+
+
+@pytest.mark.parametrize(
+    ("function", "cause"),
+    [
+        (lambda x: x.contiguous().mul_(2) + x, "after `contiguous`"),
+        (lambda x: x.reshape(-1).add_(1).sum(), "after `reshape`"),
+        (lambda x: [(y := x + 1).flatten(), y.zero_()][0], "after `flatten`"),
+        (lambda x: x + 1 if x.is_contiguous() else x - 1, "calls `is_contiguous`"),
+        (lambda x: x.as_strided([3], [1]) + 1, "calls `as_strided`"),
+    ],
+)
+def test_refuses_other_strides_if_they_would_change_the_meaning(tmp_path, function, cause):
+    x = torch.arange(4.0).view(2, 2)
+    loaded = round_trip(function, x.clone(), tmp_path)
+    assert torch.equal(loaded(x.clone()), function(x.clone()))
+    with pytest.raises(ValueError, match=rf"x has the strides \[1, 2\].*contiguous.*{cause}"):
+        loaded(x.t())
+
+
+def test_other_strides_are_taken_if_nothing_writes_to_a_reshaped_tensor(tmp_path):
+    def function(x):
+        return (x.reshape(-1) + 1).relu_()
+
+    x = torch.arange(4.0).view(2, 2)
+    assert torch.equal(round_trip(function, x, tmp_path)(x.t()), function(x.t()))
+
+
+def test_a_bad_call_is_told_the_order_that_binds(tmp_path):
+    inputs = dict.fromkeys("dba", torch.ones(2))
+    loaded = round_trip(lambda a, b, c=1, d=2: a - b + d, inputs, tmp_path)
+    with pytest.raises(TypeError, match=r"takes \(a, b, \*, d\)"):
+        loaded(torch.ones(2))
+
+
+def test_fields_of_a_result_read_as_the_original_s(tmp_path):
+    @dataclasses.dataclass
+    class Output(dict):
+        values: torch.Tensor
+        loss: torch.Tensor | None = None
+
+        def __post_init__(self):
+            self["values"] = self.values
+
+    result = round_trip(lambda x: Output(x + 1), torch.ones(()), tmp_path)(torch.ones(()))
+    for found in (result, copy.deepcopy(result)):
+        assert (found.values, found.loss, found.to_tuple(), found[0]) == (2, None, (2,), 2)
+        assert list(found) == ["values"]
+
+
+def test_takes_a_torch_export_program_and_is_not_compiled_again(tmp_path):
+    x = torch.randn(3)
+    loaded = round_trip(torch.export.export(nn.ReLU(), (x,)), x, tmp_path)
+    assert torch.equal(loaded(x), x.relu())
+    with pytest.raises(TypeError, match="compiled already"):
+        polyfuse.verify(loaded, x)
 
 
 def test_refuses_a_size_of_one_that_would_be_squeezed(tmp_path):

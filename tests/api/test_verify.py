@@ -183,6 +183,11 @@ def test_a_wrong_freeze_is_named_and_replayed(monkeypatch, tmp_path):
     assert replay.run_program(bundle.load(tmp_path), reference).failure is None
 
 
+def test_a_tensor_is_an_input_even_under_an_option_s_name():
+    x = torch.randn(4)
+    assert polyfuse.verify(lambda x, target: x - target, x, target=x + 1).kernels == 1
+
+
 def kept_by(error):
     return bundle.load(Path(str(error).rpartition("polyfuse replay ")[2]))
 

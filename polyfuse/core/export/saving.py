@@ -13,6 +13,7 @@ import torch
 from polyfuse.core.capture import whole
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.export import archive, effects, loading, neutral, structure
+from polyfuse.core.export.strides import StrideWatch
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options, suggestion
@@ -25,23 +26,26 @@ Dynamic = bool | Mapping[str, int | Collection[int]]
 
 
 class _Flat(torch.nn.Module):
-    """The model as a function of tensors alone. It notes the form of the result."""
+    """The model as a function of tensors alone, which notes what the graph will not show."""
 
     def __init__(self, model: Callable[..., Any], given: tuple[Any, Any]) -> None:
         super().__init__()
         self.model = model
         forms: list[structure.Node] = []
+        dependences: list[str | None] = []
 
         def call(*tensors: torch.Tensor) -> tuple[Any, ...]:
             args, kwargs = structure.refill(given, iter(tensors))
             leaves: dict[str, Any] = {}
-            with effects.watched(self.model, args, kwargs):
+            with effects.watched(self.model, args, kwargs), StrideWatch() as strides:
                 result = self.model(*args, **kwargs)
+            dependences.append(strides.dependence())
             forms.append(structure.describe("the result", result, leaves))
             return tuple(leaves.values())
 
         # In closures, because tracing restores a module's attributes when it ends.
         self.call, self.result = call, lambda: forms[-1]
+        self.stride_dependence = lambda: dependences[-1]
 
     def run(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
         return self.call(*tensors)
@@ -89,6 +93,7 @@ def save(
             "arguments": arguments,
             "tensors": _tensor_facts(dict(zip(leaves, examples, strict=True)), orders, graph),
             "conditions": graph.conditions(),
+            "stride_dependence": flat.stride_dependence(),
         },
         "inputs": slots,
         "result": flat.result(),
@@ -106,7 +111,8 @@ def _require_varying(varying: Mapping[str, list[int]], graph: whole.WholeGraph) 
         if fixed := [d for d in dimensions if shape[d] is not None]:
             raise ValueError(
                 f"dimension {fixed[0]} of {name} cannot be dynamic: the model fixes it at "
-                f"{shape[fixed[0]]} (TORCH_LOGS=dynamic shows where)"
+                f"{shape[fixed[0]]}, or ties it to a dimension that `dynamic` leaves out "
+                "(TORCH_LOGS=dynamic shows where)"
             )
 
 

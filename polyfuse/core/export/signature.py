@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import re
 from collections.abc import Mapping, Sequence
@@ -15,6 +16,7 @@ from polyfuse.core.export import structure
 
 # In a condition, dimension `d` of tensor argument `t` is spelt `shapes[t][d]`.
 _EXTENT = re.compile(r"shapes\[(\d+)\]\[(\d+)\]")
+_AT_MOST = re.compile(r"^(.+) == min\((\d+), \1\)$")  # What slicing a table leaves.
 _SHAPES_REMEMBERED = 256
 
 
@@ -35,6 +37,7 @@ class Signature:
         self._arguments: dict[str, structure.Node] = facts["arguments"]
         self._tensors: list[dict[str, Any]] = facts["tensors"]
         self._conditions: list[str] = facts["conditions"]
+        self._stride_dependence: str | None = facts.get("stride_dependence")
         self._dtypes = [getattr(torch, tensor["dtype"]) for tensor in self._tensors]
         self._devices = [torch.device(tensor["device"] or device) for tensor in self._tensors]
         self.written = [number for number, tensor in enumerate(self._tensors) if tensor["written"]]
@@ -51,7 +54,7 @@ class Signature:
         if len(given) != len(args) + len(kwargs) or given.keys() != self._arguments.keys():
             got = [*(self._positional + ["another"] * len(args))[: len(args)], *kwargs]
             raise TypeError(
-                f"the exported program takes ({', '.join(self._arguments)}), "
+                f"the exported program takes ({self._parameters()}), "
                 f"but was given ({', '.join(got)})"
             )
         found: list[Any] = [None] * len(self._tensors)
@@ -60,6 +63,8 @@ class Signature:
         for number, tensor in enumerate(found):
             self._check_kind(number, tensor)
         self._check_shapes(tuple([tensor.shape for tensor in found]))
+        for number, tensor in enumerate(found):
+            self._check_strides(number, tensor)
         for number in self.written:
             self._check_apart(number, found)
         return found
@@ -67,6 +72,21 @@ class Signature:
     def laid_out(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         pairs = zip(tensors, self._tensors, strict=True)
         return [laid_out(tensor, facts["order"]) for tensor, facts in pairs]
+
+    def _parameters(self) -> str:
+        """Those after a parameter that the example left out can be given only by name."""
+        leading = list(itertools.takewhile(self._arguments.__contains__, self._positional))
+        named = [name for name in self._arguments if name not in leading]
+        return ", ".join([*leading, "*", *named] if named else leading)
+
+    def _check_strides(self, number: int, tensor: torch.Tensor) -> None:
+        name, order = self._tensors[number]["name"], self._tensors[number]["order"]
+        if self._stride_dependence and not tensor.permute(tuple(order)).is_contiguous():
+            layout = "contiguous" if order == sorted(order) else f"dense in the order {order}"
+            raise ValueError(
+                f"the argument {name} has the strides {list(tensor.stride())}, but must be "
+                f"{layout}, because the model {self._stride_dependence}"
+            )
 
     def _check_kind(self, number: int, tensor: torch.Tensor) -> None:
         name, dtype = self._tensors[number]["name"], self._dtypes[number]
@@ -107,6 +127,7 @@ def _check_shapes(
             named = dict.fromkeys(int(number) for number, _ in _EXTENT.findall(condition))
             given = [f"{tensors[n]['name']} has the shape {list(shapes[n])}" for n in named]
             need = _EXTENT.sub(lambda m: f"{tensors[int(m[1])]['name']}.shape[{m[2]}]", condition)
+            need = _AT_MOST.sub(r"\1 <= \2", need)
             raise ValueError(f"the argument {' and '.join(given)}, but the export needs {need}")
 
 

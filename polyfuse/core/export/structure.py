@@ -1,6 +1,7 @@
 """Nests of containers around tensors, as JSON data that needs none of the user's classes.
 
 A node is ["tensor", number], ["value", literal], or a kind of container and its (key, node) pairs.
+Then may come the names of a tuple's fields, or those of a dataclass that it has no item for.
 """
 
 from __future__ import annotations
@@ -19,15 +20,30 @@ _COMPUTED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
 
 
 class Fields(dict[str, Any]):
-    """Stands for a named tuple, a dataclass or the like: read by key, attribute or position."""
+    """Stands for a dataclass or the like: read by key, attribute or position.
+
+    As in a `transformers` output, the `absent` fields are no keys, and None as attributes.
+    """
+
+    def __init__(self, fields: Mapping[str, Any], absent: Sequence[str] = ()) -> None:
+        super().__init__(fields)
+        vars(self).update(dict.fromkeys(absent))
+
+    def __getattribute__(self, name: str) -> Any:
+        """A field comes before a dict's method of its name, such as `values`."""
+        return self[name] if name in self else super().__getattribute__(name)
 
     def __getattr__(self, name: str) -> Any:
-        if name not in self:
-            raise AttributeError(f"there is no field {name!r}, only {', '.join(self)}")
-        return self[name]
+        raise AttributeError(f"there is no field {name!r}, only {', '.join(self)}")
 
     def __getitem__(self, key: Any) -> Any:
-        return super().__getitem__(key) if isinstance(key, str) else tuple(self.values())[key]
+        return super().__getitem__(key) if isinstance(key, str) else Fields.to_tuple(self)[key]
+
+    def __reduce__(self) -> Any:
+        return Fields, (dict(dict.items(self)), list(vars(self)))
+
+    def to_tuple(self) -> tuple[Any, ...]:
+        return tuple(super().values())
 
 
 def _parts(value: Any) -> tuple[str, dict[Any, Any]] | None:
@@ -55,6 +71,8 @@ def describe(name: str, value: Any, leaves: dict[str, Any]) -> Node:
         )
     kind, parts = found
     pairs = [[key, describe(_path(name, kind, key), part, leaves)] for key, part in parts.items()]
+    if kind == "fields":
+        return [kind, pairs, [f.name for f in dataclasses.fields(value) if f.name not in parts]]
     fields = getattr(value, "_fields", None) or getattr(type(value), "__match_args__", None)
     return [kind, pairs, list(fields)] if kind == "tuple" and fields else [kind, pairs]
 
@@ -82,11 +100,13 @@ def build(node: Node, leaves: Sequence[Any]) -> Any:
     if kind in ("tensor", "value"):
         return leaves[content] if kind == "tensor" else content
     parts = {key: build(part, leaves) for key, part in content}
+    if kind == "fields":
+        return Fields(parts, *fields)
     if fields:
         return _named_tuple(tuple(fields[0]))(*parts.values())
     if kind in ("tuple", "list"):
         return tuple(parts.values()) if kind == "tuple" else list(parts.values())
-    return Fields(parts) if kind == "fields" else parts
+    return parts
 
 
 @functools.cache
