@@ -11,6 +11,7 @@ from polyfuse.core.ir.index import ONE, Index, product, row_major
 from polyfuse.core.ir.scalar import Value, in_range, load
 from polyfuse.core.lowering import products
 from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, result_spec
+from polyfuse.core.lowering.depthwise import Depthwise
 from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import lowers
@@ -103,21 +104,28 @@ def _plain_geometry(x: Tensor, settings: Sequence[Any]) -> Geometry | None:
     return [[setting[dim % len(setting)] for setting in given] for dim in range(x.rank - 2)]
 
 
-@lowers(aten.convolution)
-def convolution(
-    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
-) -> Tensor:
+def _dense(graph: Graph, x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Buffer:
     layouts, geometry = _Convolution(graph, x), _plain_geometry(x, settings)
     out = _generated(graph, x, weight, geometry) if geometry else None
     if out is None:
         out = layouts.result(graph.result)
         args = [layouts.operand(x), layouts.operand(weight), None, *settings]
         graph.library("aten.convolution.default", args, results=[out])
-    y = Tensor.of(out)
+    return out
+
+
+@lowers(aten.convolution)
+def convolution(
+    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
+) -> Tensor:
+    if depthwise := Depthwise.of(graph, x, weight, graph.result.shape, settings):
+        y = depthwise.result()
+    else:
+        y = Tensor.of(_dense(graph, x, weight, settings))
     if bias is None:
         return y
     # Added here, the bias costs nothing in the kernel that follows.
-    strides = out.strides if out.is_dense else None
+    strides = y.buffer.strides if y.buffer.is_dense else None
     return graph.pointwise(y.shape, lambda at: y[at] + bias[at[1:2]], y.dtype, strides)
 
 
@@ -126,14 +134,19 @@ def convolution_gradient(
     graph: Graph, grad: Tensor, x: Tensor, weight: Tensor, bias_shape: Any, *rest: Any
 ) -> Sequence[Tensor | None]:
     *settings, mask = rest
-    layouts = _Convolution(graph, x)
     wanted = [mask[which] and is_wanted(graph, which) for which in range(3)]
-    outs = [layouts.result(result_spec(graph, n)) if wanted[n] else None for n in (0, 1)]
-    if wanted[0] or wanted[1]:
+    of_input = of_weight = None
+    if depthwise := Depthwise.of(graph, x, weight, grad.shape, settings):
+        of_input = depthwise.input_gradient(grad) if wanted[0] else None
+        of_weight = depthwise.weight_gradient(grad) if wanted[1] else None
+    elif wanted[0] or wanted[1]:
+        layouts = _Convolution(graph, x)
+        outs = [layouts.result(result_spec(graph, n)) if wanted[n] else None for n in (0, 1)]
         args = [*map(layouts.operand, (grad, x, weight)), None, *settings, [*wanted[:2], False]]
         graph.library("aten.convolution_backward.default", args, results=[*outs, None])
+        of_input, of_weight = (None if out is None else Tensor.of(out) for out in outs)
     of_bias = None
     if wanted[2]:
         channels = Reduction(graph, grad.shape, [0, *range(2, grad.rank)], keepdim=False)
         of_bias = result(graph, channels.of("add", grad.dtype, grad.load).load, 2)
-    return *[None if out is None else Tensor.of(out) for out in outs], of_bias
+    return of_input, of_weight, of_bias

@@ -64,6 +64,12 @@ class Sliding:
         )
         return output, hits & in_range(output, 0, self.outputs)
 
+    def reader(self, position: Index, k: Index) -> Tap:
+        """The output whose tap `k` is this input."""
+        start = position + self.padding - k * self.dilation
+        output = start // self.stride
+        return output, at_least(0, start % self.stride) & in_range(output, 0, self.outputs)
+
     def offset(self, position: Index, output: Index) -> Index:
         """Which tap of an output's window an input is."""
         return (position + self.padding - output * self.stride) // self.dilation

@@ -115,6 +115,25 @@ def test_convolutions(dynamic):
 
 @own
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
+def test_depthwise_convolutions_and_their_gradients_are_kernels(dynamic):
+    def convolve(x, square, bias, sound, line):
+        torch._check(square.shape[2:] == (3, 3) and line.shape[2] == 11)  # as a module's would be
+        last = x.contiguous(memory_format=torch.channels_last)
+        return (
+            F.conv2d(x, square, bias, padding=1, groups=19).relu(),
+            F.conv2d(last, square, stride=(2, 3), padding=(2, 0), dilation=(2, 1), groups=19),
+            F.conv1d(sound, line, bias, padding=10, groups=19)[..., :50],
+        )
+
+    shapes = (2, 19, 13, 22), (19, 1, 3, 3), (19,), (3, 19, 50), (19, 1, 11)
+    inputs = [whole_numbers(*shape).requires_grad_() for shape in shapes]
+    programs = check(convolve, *inputs, target="cpu", dynamic=dynamic, grad=True)
+    calls = [s.op for p in programs for s in p.program.steps if isinstance(s, Call)]
+    assert not any("convolution" in op for op in calls)
+
+
+@own
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_convolutions_of_one_and_three_dimensions(dynamic):
     def convolve(sound, filters, video, cubes):
         strided = F.conv1d(sound, filters, stride=2)

@@ -1,0 +1,97 @@
+"""Convolutions with one small filter for each channel, on a target that does its own multiplying.
+
+They are weighted poolings, which take any layout and fuse with their neighbours.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.index import ZERO
+from polyfuse.core.ir.scalar import Value, const, in_range, load, select
+from polyfuse.core.lowering.common import all_of
+from polyfuse.core.lowering.folding import Reduction, short_window
+from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.tensor import Point, Tensor
+from polyfuse.core.lowering.windows import Sliding, sliding, tapped
+
+# Beyond these the library wins, by keeping its operands in registers from one pixel to the next.
+_MOST_TAPS, _MOST_TAPS_IN_A_LINE = 9, 32
+
+
+@dataclass(frozen=True)
+class Depthwise:
+    graph: Graph
+    x: Tensor
+    weight: Tensor
+    shape: Point  # the result's
+    windows: Sequence[Sliding]
+    taps: Sequence[Point]
+
+    @staticmethod
+    def of(
+        graph: Graph, x: Tensor, weight: Tensor, shape: Point, settings: Sequence[Any]
+    ) -> Depthwise | None:
+        """None if it is another kind of convolution, or is better left to the library."""
+        stride, padding, dilation, transposed, _, groups = settings
+        window = weight.shape[2:]
+        taps = short_window(window, _MOST_TAPS_IN_A_LINE if len(window) == 1 else _MOST_TAPS)
+        is_depthwise = not transposed and shape[1] == x.shape[1] == groups
+        if not (is_depthwise and taps and x.dtype in graph.capabilities.products and x.numel != 0):
+            return None
+        windows = sliding(x.shape[2:], shape[2:], window, stride, padding, dilation)
+        return Depthwise(graph, x, weight, shape, windows, taps)
+
+    def result(self) -> Tensor:
+        filters = self._filters()
+
+        def element(at: Point) -> Value:
+            terms = [self._input(at, k) * load(filters, [*k, at[1]]) for k in self.taps]
+            return sum(terms, const(0, self.x.dtype))
+
+        return self.graph.pointwise(self.shape, element)
+
+    def input_gradient(self, grad: Tensor) -> Tensor:
+        filters = self._filters()
+
+        def term(at: Point, k: Point) -> Value:
+            parts = zip(self.windows, at[2:], k, strict=True)
+            places = [window.reader(position, tap) for window, position, tap in parts]
+            output = (*at[:2], *[place for place, _ in places])
+            return grad.load(output, all_of(hit for _, hit in places)) * load(filters, [*k, at[1]])
+
+        zero = const(0, grad.dtype)
+        return self.graph.pointwise(
+            self.x.shape, lambda at: sum((term(at, k) for k in self.taps), zero)
+        )
+
+    def weight_gradient(self, grad: Tensor) -> Tensor:
+        def term(k: Point, at: Point) -> Value:
+            return grad[at] * self._input(at, k)
+
+        channels = Reduction(self.graph, self.shape, [0, *range(2, grad.rank)], keepdim=False)
+        sums = [channels.of("add", grad.dtype, partial(term, k)) for k in self.taps]
+
+        def element(at: Point) -> Value:
+            chosen: Value = const(0, grad.dtype)
+            for tap, total in zip(self.taps, sums, strict=True):
+                here = all_of(in_range(i, k, k + 1) for i, k in zip(at[2:], tap, strict=True))
+                chosen = select(here, total[at[:1]], chosen)
+            return chosen
+
+        return self.graph.pointwise(self.weight.shape, element)
+
+    def _input(self, at: Point, tap: Point) -> Value:
+        return self.x.load(*tapped(self.windows, at, tap))
+
+    def _filters(self) -> Buffer:
+        """The weights by tap and then by channel, as a channels-last image needs them."""
+        weight, graph = self.weight, self.graph
+        shape = (*weight.shape[2:], weight.shape[0])
+        rows = graph.pointwise(shape, lambda at: weight[at[-1], ZERO, *at[:-1]]).buffer
+        # Passes neither inline a buffer that has a view, nor lay it out afresh.
+        return rows.view(graph.name(rows.name), rows.shape, rows.strides)
