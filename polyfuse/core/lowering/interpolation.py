@@ -6,6 +6,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from fractions import Fraction
 from functools import partial
 from typing import Any
 
@@ -43,6 +44,7 @@ from polyfuse.core.lowering.folding import Reduction, fold, simple
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.pooling import fold_windows
 from polyfuse.core.lowering.registry import Unsupported, lowers
+from polyfuse.core.lowering.resize_gradient import Readers, gathered
 from polyfuse.core.lowering.scatters import scattered, summed_into
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -74,6 +76,19 @@ class _Resize:
         if gaps[0].static is not None and gaps[1].static:
             return const(gaps[0].static / gaps[1].static, self.dtype)
         return index_value(gaps[0], self.dtype) / index_value(gaps[1], self.dtype)
+
+    @property
+    def exact_ratio(self) -> Fraction | None:
+        """`ratio` before rounding, if it is known now and has a small denominator."""
+        inputs, outputs = self.inputs.static, self.outputs.static
+        if inputs is None or outputs is None or outputs < 2:
+            return None
+        if self.align_corners:
+            return Fraction(inputs - 1, outputs - 1)
+        if self.scale is None or self.scale <= 0:
+            return Fraction(inputs, outputs)
+        near = Fraction(1 / self.scale).limit_denominator(1000)
+        return near if math.isclose(near * self.scale, 1) else None
 
     def repeats(self, offset: float) -> int | None:
         """How often nearest interpolation repeats each input, if that is so despite rounding."""
@@ -197,7 +212,15 @@ def _resize_gradient(
             return grad[(*at[:2], *[i * count + step for i, count, step in parts])]
 
         return fold_windows(graph, "add", as_indices(repeats), term)
-    # Which outputs read an input depends on rounding, so the outputs say where they read.
+    if runs := _readers(method, resizes):
+        # The innermost dimension goes last, when the least data is left for its strided loads.
+        for dim, resize in enumerate(resizes, 2):
+            if method is not _linear or resize.inputs != resize.outputs:
+                grad = gathered(
+                    graph, grad, dim, runs[dim - 2], partial(method, resize), resize.dtype
+                )
+        return conformed(graph, grad)
+    # Otherwise the outputs say where they read.
     counts = [len(method(resize, ZERO)) for resize in resizes]
 
     def chosen(at: Point) -> Taps:
@@ -214,6 +237,24 @@ def _resize_gradient(
         return (*at[:2], *[position for position, _ in chosen(at)]), TRUE
 
     return summed_into(graph, (*grad.shape, *as_indices(counts)), place, value)
+
+
+def _readers(method: Method, resizes: Sequence[_Resize]) -> list[Readers] | None:
+    """For each dimension, the outputs that may read an input, if the sizes tell that."""
+    if isinstance(method, _Nearest):
+        return None
+    radius, found = 1 if method is _linear else 2, []
+    for resize in resizes:
+        inputs, outputs, ratio = resize.inputs.static, resize.outputs.static, resize.exact_ratio
+        if not (inputs and outputs and ratio):
+            return None
+        origin = Fraction(0) if resize.align_corners else (ratio - 1) / 2
+        if origin + (outputs - 1) * ratio > inputs:
+            return None  # Any number of outputs may read the last input.
+        # The linear rule moves a centre that is before the first input onto it.
+        below = radius - min(origin, Fraction(0)) * (method is _linear)
+        found.append(Readers.of(inputs, ratio, origin, below, radius))
+    return found
 
 
 def _pick(taps: Taps, k: Index, resize: _Resize) -> tuple[Index, Value]:
@@ -240,8 +281,8 @@ class _Filter:
             gaps = maximum(resize.outputs - int(resize.align_corners), 1)
             reach = ceil_divide(resize.inputs * radius, gaps)
         self.taps = maximum(reach, radius) * 2 + 1
-        raw = graph.pointwise((resize.outputs, self.taps), lambda at: self._weight(*at))
-        total = Reduction(graph, raw.shape, [1]).of("add", raw.dtype, raw.load)
+        raw = graph.pointwise((self.taps, resize.outputs), lambda at: self._weight(at[1], at[0]))
+        total = Reduction(graph, raw.shape, [0]).of("add", raw.dtype, raw.load)
         self.weights = graph.pointwise(
             raw.shape, lambda at: select(total[at].eq(0), 0, raw[at] / total[at])
         )
@@ -272,7 +313,7 @@ def _filtered(graph: Graph, x: Tensor, dim: int, resize: _Resize, radius: int) -
 
     def terms(at: Point, k: Point) -> list[Value]:
         source, inside = window.source(at[dim], *k)
-        return [select(inside, x[replaced(at, dim, source)] * window.weights[at[dim], *k], 0)]
+        return [select(inside, x[replaced(at, dim, source)] * window.weights[*k, at[dim]], 0)]
 
     shape = replaced(x.shape, dim, resize.outputs)
     return fold(graph, shape, [window.taps], simple("add", resize.dtype), terms)[0]
@@ -286,7 +327,7 @@ def _spread(graph: Graph, grad: Tensor, dim: int, resize: _Resize, radius: int) 
         return replaced(at[:-1], dim, source), inside
 
     def share(at: Point) -> Value:
-        return grad[at[:-1]] * window.weights[at[dim], at[-1]]
+        return grad[at[:-1]] * window.weights[at[-1], at[dim]]
 
     zeros = filled(graph, replaced(grad.shape, dim, resize.inputs), const(0, resize.dtype))
     return scattered(graph, zeros, (*grad.shape, window.taps), place, share, "add")
@@ -297,7 +338,8 @@ def _antialiased(radius: int, backward: bool, graph: Graph, x: Tensor, *rest: An
         raise Unsupported("eager resizes integers in fixed point")
     shapes = (graph.result.shape, x.shape) if backward else (x.shape, graph.result.shape)
     resizes = _resizes(_cubic, *shapes, x.dtype, rest[1 + backward :])
-    for dim in (3, 2):
+    # Along a row the taps are gathered, which is best done where there are fewest rows.
+    for dim in (2, 3) if graph.result.shape[2].hint < x.shape[2].hint else (3, 2):
         if resizes[dim - 2].inputs != resizes[dim - 2].outputs:
             x = (_spread if backward else _filtered)(graph, x, dim, resizes[dim - 2], radius)
     return conformed(graph, x)

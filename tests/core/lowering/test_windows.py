@@ -75,6 +75,28 @@ def test_a_scale_that_barely_changes_the_size_gives_eagers_result(mode):
     support.check(program, images().double().detach().requires_grad_(), grad=True, strict=False)
 
 
+@pytest.mark.parametrize("mode", ["linear", "bicubic"])
+def test_a_resize_s_gradient_gathers_from_just_the_outputs_that_read_an_input(mode):
+    pairs = [(2, 9), (7, 14), (7, 21), (5, 80), (13, 5), (12, 4), (9, 10), (3, 2), (1499, 2999)]
+    rank = 1 if mode == "linear" else 2
+    backward = getattr(torch.ops.aten, f"upsample_{mode}{rank}d_backward")
+    jobs = [(n, m, aligned) for n, m in pairs for aligned in (False, True)]
+
+    def program(*grads):
+        return [
+            backward(grad, grad.shape[2:], (*grad.shape[:2], *[3] * (rank - 1), n), aligned)
+            for grad, (n, _, aligned) in zip(grads, jobs, strict=True)
+        ]
+
+    dtype = torch.float32 if mode == "linear" else torch.float64  # A cubic magnifies rounding.
+    grads = [torch.randn(2, 1, *[4] * (rank - 1), m, dtype=dtype) for _, m, _ in jobs]
+    for grad in grads:
+        grad[1, ..., 0] = grad[1, ..., -1] = math.nan
+    (compiled,) = support.check(program, *grads)
+    stores = [a for kernel in support.kernels_of(compiled) for a in kernel.accesses]
+    assert all(getattr(store, "mode", "set") == "set" for store in stores)
+
+
 def test_tracing_leaves_the_resize_operators_as_they_were():
     operator = torch.ops.aten.upsample_bilinear2d.vec
     before = dict(operator.py_kernels)
