@@ -140,11 +140,16 @@ def sample_gradient(
     taps, rank = _Grid(graph, x, grid, mode, padding, corners), x.rank
     of_x = None
     if mask[0] and is_wanted(graph, 0):
+
+        def split(at: Point) -> tuple[Point, Point]:
+            return (*at[:2], *at[rank:]), at[2:rank]
+
+        # With the taps outside, the innermost loop runs along a row of the grid.
         of_x = summed_into(
             graph,
-            (*grad.shape, *taps.window),
-            lambda at: taps.tap(at[:rank], at[rank:]),
-            lambda at: grad[at[:rank]] * taps.weight(at[:rank], at[rank:]),
+            (*grad.shape[:2], *taps.window, *grad.shape[2:]),
+            lambda at: taps.tap(*split(at)),
+            lambda at: grad[split(at)[0]] * taps.weight(*split(at)),
         )
     if not is_wanted(graph, 1):
         return of_x, None

@@ -13,11 +13,20 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
-from polyfuse.core.ir.index import Axis, Index, exact_quotient, nonnegative, row_major
+from polyfuse.core.ir.index import (
+    Axis,
+    Index,
+    Indirect,
+    dot,
+    exact_quotient,
+    nonnegative,
+    row_major,
+)
 from polyfuse.core.ir.kernel import Kernel, Loop, Store, indices
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.passes.dataflow import BufferSwap, Usage, swap_buffers
-from polyfuse.core.passes.loops import Piece, fastest_axis, footprint, joined, whole
+from polyfuse.core.passes.loops import Access, Piece, fastest_axis, footprint, joined, whole
+from polyfuse.core.target.access import dependence
 from polyfuse.core.target.interface import Capabilities
 
 # A contiguous loop shorter than this wastes more of a vector than a division costs.
@@ -57,32 +66,53 @@ def _ordered(
         if not (cuts := _cuts(nest, free)):
             break
         nest = _relooped(nest, cuts, lambda buffer: buffer)
-    orders = {loop: _sorted_axes(loop, free) for loop in (nest, *nest.stages)}
+    walks = _walks(nest)
+    orders = {loop: _sorted_axes(loop, free, walks) for loop in (nest, *nest.stages)}
     changed = any(order != list(loop.axes) for loop, order in orders.items())
     for loop in (nest, *nest.stages):
         order = orders[nest] if loop is nest else orders[nest] + orders[loop]
         for store in (s for s in loop.body if isinstance(s, Store) and s.buffer in free):
             if loop is not nest:
-                order = _sorted_axes(Loop(tuple(order), loop.body), free)
+                order = _sorted_axes(Loop(tuple(order), loop.body), free, walks)
             if (buffer := _laid_out(store, order)) is not store.buffer:
                 relaid[store.buffer], changed = buffer, True
             free.discard(store.buffer)
     return _relooped(nest, {k: whole(v) for k, v in orders.items()}, swap) if changed else nest
 
 
-def _weighted(loop: Loop, free: set[Buffer]) -> list[tuple[Index, float]]:
+def _walks(nest: Loop) -> dict[Access, Index]:
+    """Each access's address, if the positions that data picks went up in order with their axes.
+
+    With those left out, a gather along rows would seem to walk down the columns.
+    """
+    walks = {access: access.address for access in nest.accesses}
+    if not any(isinstance(statement, Indirect) for statement in nest.statements()):
+        return walks
+    sources, axes = dependence(nest), [a for loop in (nest, *nest.stages) for a in loop.axes]
+    for access, address in walks.items():
+        places = {}
+        for picked in (symbol for symbol in address.symbols if isinstance(symbol, Indirect)):
+            own = [a for a in axes if a in sources[picked] and a not in address.symbols]
+            places[picked] = dot([a.index for a in own], row_major([a.extent for a in own]))
+        walks[access] = address.substitute(places)
+    return walks
+
+
+def _weighted(
+    loop: Loop, free: set[Buffer], walks: Mapping[Access, Index]
+) -> list[tuple[Index, float]]:
     """A buffer that can be laid out afresh only breaks ties; a store outweighs an equal load."""
     return [
-        (a.address, 1e-3 if a.buffer in free else footprint(a) * (1 + isinstance(a, Store) / 8))
+        (walks[a], 1e-3 if a.buffer in free else footprint(a) * (1 + isinstance(a, Store) / 8))
         for a in loop.accesses
     ]
 
 
-def _sorted_axes(loop: Loop, free: set[Buffer]) -> list[Axis]:
+def _sorted_axes(loop: Loop, free: set[Buffer], walks: Mapping[Access, Index]) -> list[Axis]:
     if len(loop.axes) < 2:
         return list(loop.axes)
-    weighted = _weighted(loop, free)
-    fixed = [access.address for access in loop.accesses if access.buffer not in free]
+    weighted = _weighted(loop, free, walks)
+    fixed = [walks[access] for access in loop.accesses if access.buffer not in free]
     left = [axis for axis in loop.axes if any(axis in address.symbols for address in fixed)]
     order: list[Axis] = []
     while left:
@@ -103,7 +133,7 @@ def _cuts(nest: Loop, free: set[Buffer]) -> dict[Loop, list[Piece]]:
         divisions = [c for part in parts for c in part.compounds() if c.op in ("//", "%")]
         if not divisions or not loop.axes or loop.kind == "scan":
             continue
-        fastest = fastest_axis(loop.axes, _weighted(loop, free))
+        fastest = fastest_axis(loop.axes, _weighted(loop, free, _walks(nest)))
         pieces: list[Piece] = []
         for piece in whole(loop.axes):
             for division in divisions:

@@ -78,3 +78,12 @@ def test_searches_count_ties_on_the_side_asked_for():
     support.check(
         program, torch.tensor([0.0, 1, 1, 2, 3]), x, torch.tensor([2, 0, 0, 1, 3, 0, 1, 2])
     )
+
+
+def test_a_gather_along_rows_walks_along_them():
+    def program(x, picks):
+        return x.index_select(2, picks).cumsum(0)
+
+    (compiled,) = support.check(program, torch.randn(9, 40, 300), torch.randint(300, (50,)))
+    (nest,) = [n for k in support.kernels_of(compiled) for n in k.nests if n.stages]
+    assert [axis.extent for axis in nest.axes] == [40, 50]
