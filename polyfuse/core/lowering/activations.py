@@ -153,14 +153,21 @@ def softplus_gradient(grad: Value, x: Value, beta: Value, limit: Value) -> Value
     return select(x * beta > limit, grad, grad * grown / (grown + 1))
 
 
+def _mish_gate(x: Value) -> Value:
+    """tanh(log(1 + exp(x))), with one exponential. It is 1 long before that would overflow."""
+    grown = exp(select(x > 40, 40, x))
+    square_less_one = grown * (grown + 2)
+    return square_less_one / (square_less_one + 2)
+
+
 @elementwise(aten.mish)
 def mish(x: Value) -> Value:
-    return x * tanh(log1p(exp(x)))
+    return x * _mish_gate(x)
 
 
 @elementwise(aten.mish_backward)
 def mish_gradient(grad: Value, x: Value) -> Value:
-    gate = tanh(log1p(exp(x)))
+    gate = _mish_gate(x)
     return grad * (gate + x * sigmoid(x) * (1 - gate * gate))
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.combiners import Combiner, State
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.scalar import const, index_value
+from polyfuse.core.ir.scalar import const, index_value, select
 from polyfuse.core.lowering.common import (
     at_least_1d,
     aten,
@@ -80,7 +80,20 @@ lowers(aten.cumprod.default)(partial(_running, partial(simple, "mul")))
 lowers(aten.logcumsumexp.default, aten._logcumsumexp)(partial(_running, _log_sum))
 
 
-def _running_extreme(op: str, graph: Graph, x: Tensor, dim: int) -> list[Tensor]:
+@cache
+def _latest_extreme(op: str, dtype: DType) -> Combiner:
+    """Unlike the plain "max" or "min", it is sure to take the later of -0 and +0, as eager does."""
+
+    def join(a: State, b: State) -> State:
+        wins = a[0] <= b[0] if op == "max" else b[0] <= a[0]
+        return [select(wins | b[0].isnan(), b[0], a[0])]
+
+    return Combiner.of(f"latest_{op}", simple(op, dtype).identity, join)
+
+
+def _running_extreme(op: str, graph: Graph, x: Tensor, dim: int) -> Sequence[Tensor | None]:
+    if x.dtype.is_float and not graph.operator.wanted[1]:
+        return _running(partial(_latest_extreme, op), graph, x, dim), None
     line, dim = at_least_1d(x), dimension(dim, x.rank)
     dtype, position = ordered_type(x.dtype), position_type(line.shape[dim])
     parts = scan(

@@ -29,6 +29,11 @@ def test_reductions_over_short_and_long_dimensions(dtype):
     support.check(program, random(dtype, 3, 11, 13))
 
 
+def test_a_running_extreme_without_positions_keeps_nans_and_the_later_zero():
+    x = torch.tensor([[0.0, -0.0, 0.0, -0.0, 1, math.nan, 5], [-math.inf, 2, 1, 3, -0.0, 0.0, 4]])
+    support.check(lambda x: (1 / x.cummax(1)[0], 1 / x.cummin(1)[0]), x, exact=True)
+
+
 def test_nan_wins_every_extreme_and_the_first_one_is_reported():
     def program(x):
         return x.argmax(1), x.argmin(1), x.argmax(0), x.argmax(), *x.max(1), *x.cummax(1), x.amin(0)
