@@ -74,7 +74,8 @@ def operation(op: Op, args: Sequence[str], vector: bool) -> str:
     """`op` on operands that are all scalars or all vectors, but for a select's condition."""
     name, source = op.op, op.args[-1].dtype
     if name in _INFIX or (name == "div" and source.is_float):
-        return f"{args[0]} {_INFIX.get(name, '/')} {args[1]}"
+        text = f"{args[0]} {_INFIX.get(name, '/')} {args[1]}"
+        return f"settled({text})" if vector and _is_nested_logic(op) else text
     if name in _COMPARISONS:
         text = f"{args[0]} {_COMPARISONS[name]} {args[1]}"
         return f"mask({text})" if vector else text
@@ -89,6 +90,11 @@ def operation(op: Op, args: Sequence[str], vector: bool) -> str:
     if name in ("min", "max") and isinstance(op.args[1], Const):
         args = args[::-1]  # The first operand's test for NaN then folds away.
     return f"{name}({', '.join(args)})"
+
+
+def _is_nested_logic(op: Op) -> bool:
+    operands = (arg for arg in op.args if isinstance(arg, Op))
+    return op.dtype.is_bool and any(arg.op in ("and", "or", "xor") for arg in operands)
 
 
 def _cast(text: str, source: DType, target: DType) -> str:

@@ -45,6 +45,7 @@ class Memory:
         self._out, self._plan, self._rows_at_once = out, plan, rows_at_once
         self._tiles = {touch: f"tile{n}" for n, touch in enumerate(plan.transposed)}
         self._sums = {buffer: f"sums{n}" for n, buffer in enumerate(plan.summed)}
+        self._records = {rows.buffer: (f"records{n}", rows) for n, rows in enumerate(plan.records)}
         self._streamed = {s for s in plan.nest.accesses if self._is_streamed(s)}
 
     def tile_shape(self) -> tuple[int, int]:
@@ -62,6 +63,8 @@ class Memory:
         for touch, name in self._tiles.items():
             width, length = self.tile_shape()
             self._array(name, touch.buffer, width * (length + _TILE_PADDING))
+        for name, rows in self._records.values():
+            self._array(name, rows.buffer, rows.length * self._plan.rows.count)
         for buffer, name in self._sums.items():
             total = "f64" if buffer.dtype.is_float else buffer.dtype
             count = scalar_index(buffer.span)
@@ -94,6 +97,9 @@ class Memory:
             if self._rows_at_once > plan.rows.count:
                 address += axis.index - variable(Level(axis).first)
             return Place(parameter_name(buffer), address, contiguous=True)
+        if buffer in self._records:
+            name, rows = self._records[buffer]
+            return Place(name, rows.columns[touch] * plan.rows.count, contiguous=True)
         if touch in self._tiles:
             assert axis is not None and plan.across is not None
             row, column = (a.index - variable(Level(a).first) for a in (plan.across, axis))
@@ -116,12 +122,21 @@ class Memory:
             parts = (tile, memory, length, width) if kind is Load else (memory, tile, width, length)
             self._out.line(f"transpose({', '.join(parts)});")
 
+    def transpose_records(self, kind: type[Load | Store]) -> None:
+        """Within a vector loop, bring in the rows that it loads, or put out those it stores."""
+        for name, rows in self._records.values():
+            if rows.has(kind):
+                function = "load_records" if kind is Load else "store_records"
+                start = Place(parameter_name(rows.buffer), rows.start).pointer()
+                shape = f"{self._plan.rows.count}, {rows.length}"
+                self._out.line(f"{function}<{shape}>({start}, {name}, where);")
+
     def _is_streamed(self, touch: Load | Store) -> bool:
         if not isinstance(touch, Store) or touch.mode != "set" or touch.buffer.role is Role.LOCAL:
             return False
         alone = all(a is touch or a.buffer is not touch.buffer for a in self._plan.nest.accesses)
         large = typical_bytes(touch.buffer) > tuning.STREAM_ABOVE_BYTES
-        return alone and large and self._fills_lines(touch)
+        return alone and large and touch.buffer not in self._records and self._fills_lines(touch)
 
     def _fills_lines(self, store: Store) -> bool:
         """Whether each run of its lanes typically starts a cache line. Parts of one are slow."""

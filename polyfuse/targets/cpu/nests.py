@@ -76,7 +76,8 @@ class NestWriter:
         """How many vectors of rows are in progress together; 0 if the nest has no tiles."""
         lanes, nest = self.lanes, self.nest
         lengths = [stage.extent.static for stage in nest.stages]
-        if lanes.axis is None or all(n is not None and n <= tuning.SHORT_STAGE for n in lengths):
+        short = all(n is not None and n <= tuning.SHORT_STAGE for n in lengths)
+        if lanes.axis is None or short or self.plan.records:
             return 0
         folds = (s for s in nest.statements() if isinstance(s, (Reduce, Scan)))
         state = sum(value.dtype.itemsize for fold in folds for value in fold.values)
@@ -225,6 +226,7 @@ class NestWriter:
             self.prefetcher.look_ahead(self.nest)
             with sweep(self.out, self.lanes, self._blocks, self.plan.turns(self.nest)):
                 self.prefetcher.write(self.nest)
+                self.memory.transpose_records(Load)
                 woven = {store: all_ for all_ in weaves(self.nest, self.lanes) for store in all_}
                 for statement in rest:
                     if isinstance(statement, Loop):
@@ -234,6 +236,7 @@ class NestWriter:
                             self.statements.write_woven(stores, self.lanes)
                     else:
                         self.statements.write(statement, self.lanes)
+                self.memory.transpose_records(Store)
         self.memory.transpose(Store)
 
     def _write_tile(self) -> None:

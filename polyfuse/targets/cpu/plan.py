@@ -9,6 +9,7 @@ from polyfuse.sdk import Axis, Buffer, Load, Loop, Reduce, Store
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.collisions import is_disjoint, ordered_stores, summed_across_rows
 from polyfuse.targets.cpu.lanes import Lanes, Pattern
+from polyfuse.targets.cpu.records import Records, find_records
 
 _LOOP_CYCLES = 4  # entering and leaving a vector loop
 _ACROSS_LANES_JOINS = 10  # the shuffles and joins that end a reduction along the lanes
@@ -30,6 +31,7 @@ class Plan:
     stage_cycles: Mapping[Loop, float]  # for each iteration
     across: Axis | None = None  # with the lanes' axis, it spans the transposing tiles
     transposed: tuple[Load | Store, ...] = ()
+    records: tuple[Records, ...] = ()
 
     @property
     def cycles(self) -> float:
@@ -75,7 +77,10 @@ class _Planner:
     def plans(self) -> Iterator[Plan]:
         if not self.summed:
             for axis in _lane_axes(self.nest, self.shared):
-                yield self._with_tiles(self._along_rows(axis))
+                plan = self._along_rows(axis)
+                yield self._with_tiles(plan)
+                if records := tuple(find_records(self.nest, plan.rows)):
+                    yield _with_records(plan, records)
         yield self._along_stages()
 
     def _along_rows(self, axis: Axis) -> Plan:
@@ -121,6 +126,22 @@ class _Planner:
         )
         cycles = plan.row_cycles - saved / 16
         return replace(plan, row_cycles=cycles, across=across, transposed=groups[across])
+
+
+def _with_records(plan: Plan, records: tuple[Records, ...]) -> Plan:
+    lanes = plan.rows
+    assert lanes.axis is not None
+    vectors_per_row = lanes.steps() / max(lanes.axis.extent.hint, 1)
+
+    def saved(loop: Loop) -> float:
+        own = [touch for rows in records for touch in rows.columns if touch in loop.body]
+        gains = (lanes.pattern(touch).value - Pattern.CONTIGUOUS.value for touch in own)
+        return sum(gains) * lanes.count / 16 * vectors_per_row
+
+    added = sum(rows.cycles(lanes.count) for rows in records) * vectors_per_row
+    row_cycles = plan.row_cycles + added - saved(plan.nest)
+    inner = {stage: cycles - saved(stage) for stage, cycles in plan.stage_cycles.items()}
+    return replace(plan, row_cycles=row_cycles, stage_cycles=inner, records=records)
 
 
 def _lane_axes(loop: Loop, accesses: Sequence[Load | Store]) -> list[Axis]:

@@ -30,6 +30,7 @@ ONLINE_SOFTMAX_ABOVE = 512 * KB  # elements; a shorter row is still in cache for
 # A transposing tile, in elements: along the lanes, and across them.
 TRANSPOSE_LENGTH = 256
 TRANSPOSE_WIDTH = 128
+LONGEST_RECORD = 32  # elements of a row that may be transposed into a lane; see records.py
 
 # Memory.
 PREFETCH_ABOVE_BYTES = 512 * KB  # a smaller buffer is likely to be in a core's own cache

@@ -52,6 +52,9 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
         ("scatter_rows", "store<Add>", "scatter<"),
         ("norm_backward", "RowSums", "scatter"),
         ("row_scans", "Running<", "gather"),
+        ("short_rows", "store_records<{lanes}, 10>(b_y", "across_lanes"),
+        ("short_rows_in_place", "store_records<{lanes}, 21>(b_x", "scatter"),
+        ("short_wide_rows", ", 5>(b_x", ", 6>(b_gaps"),
         ("many_nests", "void nest2", "void nest3"),
     ],
 )

@@ -4,3 +4,4 @@
 #include "functions.h"
 #include "product.h"
 #include "team.h"
+#include "transpose.h"

@@ -198,6 +198,14 @@ template <class T, class V> PF_INLINE auto bits_as(V v) { return bit_cast<Vec<T,
 // The result of a comparison, whose lanes are as wide as what was compared, as a mask.
 template <class V> PF_INLINE auto mask(V truth) { return cast<Element<Mask<lanes_of<V>>>>(truth); }
 
+// GCC can merge nested logic on masks into a form that it then computes one bit at a time.
+template <class M> PF_INLINE M settled(M m) {
+#if PF_AVX512 && !defined(__clang__)
+  asm("" : "+v"(m));
+#endif
+  return m;
+}
+
 template <class M, class V> PF_INLINE V select(M m, V a, V b) {
   if constexpr (same<M, bool>) return m ? a : b;
   else return cast<Int<Element<V>>>(m) ? a : b;

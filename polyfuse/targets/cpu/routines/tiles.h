@@ -1,6 +1,7 @@
 // The innermost loop of a matrix product: a tile of sums that stays in registers.
 #pragma once
 #include "product.h"
+#include "transpose.h"
 
 namespace pf {
 
