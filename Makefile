@@ -73,6 +73,7 @@ models: setup
 
 bench: setup
 	$(BIN)/python benchmarks/cpu.py kernels models models:freezing
+	$(BIN)/python benchmarks/bandwidth.py
 	$(BIN)/python benchmarks/decoding.py --size full 1
 	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python benchmarks/cpu.py kernels
 

@@ -61,13 +61,17 @@ def _least_seconds(work: Callable[[], object], device: str) -> float:
     return min(times)
 
 
-def rates(device: str) -> list[float]:
-    """Bytes a second of a copy into used memory, and FLOPs a second of a large product."""
+def copies(device: str) -> list[Callable[[], object]]:
+    """Eager's copy into used memory, and Polyfuse's. The faster one counts."""
     source, target = (torch.ones(COPIED_BYTES[device] // 4, device=device) for _ in range(2))
+    return [lambda: target.copy_(source), polyfuse.compile(lambda: target.copy_(source))]
+
+
+def rates(device: str) -> list[float]:
+    """Bytes a second of a copy, and FLOPs a second of a large product."""
     side = MATRIX_SIDE[device]
     a, b = (workloads.randn(device, side, side) for _ in range(2))
-    copy = polyfuse.compile(lambda: target.copy_(source))
     multiply = polyfuse.compile(lambda: a @ b)
-    copying = min(_least_seconds(f, device) for f in (lambda: target.copy_(source), copy))
+    copying = min(_least_seconds(f, device) for f in copies(device))
     multiplying = min(_least_seconds(f, device) for f in (lambda: a @ b, multiply))
-    return [2 * source.nbytes / copying, 2 * side**3 / multiplying]
+    return [2 * COPIED_BYTES[device] / copying, 2 * side**3 / multiplying]
