@@ -48,8 +48,10 @@ def processes(tmp_path_factory):
 def test_a_second_process_skips_what_it_safely_can_and_is_never_stale(processes, name):
     cold, warm, changed = (process[f"case_{name}"] for process in processes)
     assert cold == "nothing", cold
-    assert warm == CASES[name][0], warm
     assert changed in ("trace", "compile", "nothing"), changed
+    # Torch 2.11 breaks the graph at `find_spec`, and the rest is plain code.
+    breaks = name == "installed_packages" and torch.__version__ < "2.12"
+    assert warm == ("trace" if breaks else CASES[name][0]), warm
 
 
 class Lookup(nn.Module):

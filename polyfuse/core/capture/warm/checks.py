@@ -18,6 +18,7 @@ from typing import Any
 
 import torch
 from torch._dynamo.guards import _get_closure_vars
+from torch._dynamo.source import AttrSource, NNModuleSource
 from torch._guards import ChainedSource, Guard
 from torch.fx.experimental.symbolic_shapes import SYMPY_INTERP
 from torch.utils import _pytree as pytree
@@ -82,6 +83,14 @@ def _questions(
             continue
         if kind not in _FACT_OF and kind not in _NEED_NO_FACT:
             raise Unportable(f"{guard.name} has a guard of the kind {kind}")
+        if kind == "HASATTR" and not hasattr(guard.create_fn, "keywords"):
+            # Torch 2.11 puts this guard on the attribute, which may not be there.
+            attribute = source.base if isinstance(source, NNModuleSource) else source
+            if not isinstance(attribute, AttrSource):
+                raise Unportable(f"{guard.name} is no attribute")
+            yield from ((name, "class", None) for name in _path(attribute.base))
+            yield source_name(attribute.base), "has_attribute", attribute.member
+            continue
         if guard.name:
             yield from ((name, "class", None) for name in _path(source))
         if (fact := _FACT_OF.get(kind)) == "tensor":
