@@ -25,7 +25,7 @@ import torch
 from torch._dynamo import convert_frame, pgo, utils
 from torch._dynamo.guards import CheckFunctionManager
 from torch._dynamo.output_graph import OutputGraphCommon, OutputGraphGuardsState
-from torch._dynamo.source import ShapeEnvSource
+from torch._dynamo.source import DefaultsSource, ShapeEnvSource
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch._dynamo.types import ConvertFrameReturn, GuardedCode, wrap_guarded_code
 from torch._guards import Guard, GuardsSet, TracingContext, tracing
@@ -314,6 +314,8 @@ class _Pickler(pickle.Pickler):
         if isinstance(item, types.CodeType):
             literal([x for x in item.co_consts if not isinstance(x, types.CodeType)])
             return _code, (marshal.dumps(item.replace(co_consts=())), item.co_consts, item.co_names)
+        if isinstance(item, DefaultsSource):  # Torch 2.11 cannot load its own pickle of one.
+            return DefaultsSource, (item.base, item.idx_key, item.is_kw)
         if isinstance(item, (torch.Tensor, torch.nn.Module)):
             raise Unportable(f"a guard holds a {type(item).__name__}")
         return NotImplemented
