@@ -20,10 +20,13 @@ _AT_MOST = re.compile(r"^(.+) == min\((\d+), \1\)$")  # What slicing a table lea
 _SHAPES_REMEMBERED = 256
 
 
+def _is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
+    return tensor.permute(tuple(order)).is_contiguous()
+
+
 def laid_out(tensor: torch.Tensor, order: Sequence[int]) -> torch.Tensor:
     """The tensor, or a copy, dense in memory with its dimensions in `order` from the slowest."""
-    permuted = tensor.permute(tuple(order))
-    if permuted.is_contiguous() and not (tensor.is_neg() or tensor.is_conj()):
+    if _is_dense(tensor, order) and not (tensor.is_neg() or tensor.is_conj()):
         return tensor
     copy = torch.empty_permuted(tensor.shape, [*order], dtype=tensor.dtype, device=tensor.device)
     return copy.copy_(tensor)
@@ -63,8 +66,9 @@ class Signature:
         for number, tensor in enumerate(found):
             self._check_kind(number, tensor)
         self._check_shapes(tuple([tensor.shape for tensor in found]))
-        for number, tensor in enumerate(found):
-            self._check_strides(number, tensor)
+        if self._stride_dependence:
+            for number, tensor in enumerate(found):
+                self._check_strides(number, tensor)
         for number in self.written:
             self._check_apart(number, found)
         return found
@@ -81,7 +85,7 @@ class Signature:
 
     def _check_strides(self, number: int, tensor: torch.Tensor) -> None:
         name, order = self._tensors[number]["name"], self._tensors[number]["order"]
-        if self._stride_dependence and not tensor.permute(tuple(order)).is_contiguous():
+        if not _is_dense(tensor, order):
             layout = "contiguous" if order == sorted(order) else f"dense in the order {order}"
             raise ValueError(
                 f"the argument {name} has the strides {list(tensor.stride())}, but must be "

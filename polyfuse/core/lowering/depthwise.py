@@ -17,7 +17,7 @@ from polyfuse.core.lowering.common import all_of
 from polyfuse.core.lowering.folding import Reduction, short_window
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.tensor import Point, Tensor
-from polyfuse.core.lowering.windows import Sliding, sliding, tapped
+from polyfuse.core.lowering.windows import Sliding, reading, sliding, tapped
 
 # Beyond these the library wins, by keeping its operands in registers from one pixel to the next.
 _MOST_TAPS, _MOST_TAPS_IN_A_LINE = 9, 32
@@ -58,16 +58,14 @@ class Depthwise:
     def input_gradient(self, grad: Tensor) -> Tensor:
         filters = self._filters()
 
-        def term(at: Point, k: Point) -> Value:
-            parts = zip(self.windows, at[2:], k, strict=True)
-            places = [window.reader(position, tap) for window, position, tap in parts]
-            output = (*at[:2], *[place for place, _ in places])
-            return grad.load(output, all_of(hit for _, hit in places)) * load(filters, [*k, at[1]])
+        def element(at: Point) -> Value:
+            terms = [
+                grad.load(*reading(self.windows, at, k)) * load(filters, [*k, at[1]])
+                for k in self.taps
+            ]
+            return sum(terms, const(0, grad.dtype))
 
-        zero = const(0, grad.dtype)
-        return self.graph.pointwise(
-            self.x.shape, lambda at: sum((term(at, k) for k in self.taps), zero)
-        )
+        return self.graph.pointwise(self.x.shape, element)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
         def term(k: Point, at: Point) -> Value:

@@ -146,3 +146,9 @@ def covering(windows: Sequence[Window], at: Point, k: Point) -> tuple[Point, Val
     """The output that is number `k` of those that may cover the input `at`."""
     parts = zip(windows, at[-len(windows) :], k, strict=True)
     return _joined(at, [window.cover(position, step) for window, position, step in parts])
+
+
+def reading(windows: Sequence[Sliding], at: Point, k: Point) -> tuple[Point, Value]:
+    """The output whose tap `k` is the input `at`."""
+    parts = zip(windows, at[-len(windows) :], k, strict=True)
+    return _joined(at, [window.reader(position, step) for window, position, step in parts])

@@ -38,8 +38,11 @@ class BuiltKernel:
     schedule: Schedule = ()
     sources: list[Source] = field(default_factory=list)
     launchers: list[Launcher] = field(default_factory=list)
-    was_retried: bool = False
     failure: str | None = None
+
+    @property
+    def was_retried(self) -> bool:
+        return any(source.facts.get("plain") for source in self.sources)
 
 
 @dataclass(frozen=True)
@@ -154,7 +157,7 @@ def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[K
 
 def _after_retry(kernel: BuiltKernel, cause: str, selected: Selected, options: Options) -> str:
     """Have the reference run a kernel that failed again, and give a note on what happened."""
-    name, kernel.was_retried = kernel.kernel.name, True
+    name = kernel.kernel.name
     if kernel.failure is None:
         note = f"{name} was built in its plainest form"
         warnings.warn(f"{note}, which is slower:\n{cause}", PolyfuseWarning, stacklevel=2)
