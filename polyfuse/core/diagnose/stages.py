@@ -25,7 +25,7 @@ from polyfuse.core.lowering.random import with_seed
 from polyfuse.core.passes import pipeline
 from polyfuse.core.reference.memory import WildAccess
 from polyfuse.core.runtime import faults, operators, registry
-from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.runtime.compiler import CompiledProgram, product_judge
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Runner
 
@@ -148,8 +148,9 @@ class Comparison:
         """The first stage whose program is wrong when interpreted."""
         compiled = self._compiled
         capabilities, earlier = compiled.selected.target.capabilities(), None
-        frozen = compiled.use.frozen(compiled.options)
-        for name, program in pipeline.stages(self._lowered, capabilities, compiled.options, frozen):
+        options = compiled.options
+        choices = compiled.use.frozen(options), product_judge(compiled.selected, options)
+        for name, program in pipeline.stages(self._lowered, capabilities, options, *choices):
             if earlier is not None and program.steps == earlier.steps:
                 continue
             earlier = program

@@ -5,10 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.index import ONE, Index, product, row_major
-from polyfuse.core.ir.scalar import Value, in_range, load
+from polyfuse.core.ir.products import Geometry, convolution_sum, plain_geometry
+from polyfuse.core.ir.scalar import Value, in_range
 from polyfuse.core.lowering import products
 from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, result_spec
 from polyfuse.core.lowering.depthwise import Depthwise
@@ -18,9 +18,6 @@ from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Spec, Tensor
 
 _FEW_CHANNELS = 16
-
-# The stride, the padding and the dilation of each dimension.
-Geometry = Sequence[Sequence[Index | int]]
 
 
 def _channels_last(shape: Point) -> Point:
@@ -65,17 +62,7 @@ def _in_loops(graph: Graph, x: Buffer, weight: Buffer, out: Buffer, geometry: Ge
     weight = products.sized(graph, weight, (filters, channels, *weight.shape[2:]))
     with graph.nest([images, *places, filters]) as builder:
         image, *place, filter_ = builder.at
-        with builder.stage([*weight.shape[2:], channels]) as (*tap, channel):
-            source = [
-                at * stride - padding + offset * dilation
-                for at, offset, (stride, padding, dilation) in zip(
-                    place, tap, geometry, strict=True
-                )
-            ]
-            inside = all_of(in_range(at, 0, n) for at, n in zip(source, x.shape[2:], strict=True))
-            pixel = load(x, [image, channel, *source], inside)
-            term = pixel * load(weight, [filter_, channel, *tap])
-            (total,) = builder.reduce(combiners.dot(x.dtype), [term])
+        total = convolution_sum(builder, x, weight, geometry)
         builder.store(out, [image, filter_, *place], total)
 
 
@@ -96,16 +83,8 @@ def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> B
     return out
 
 
-def _plain_geometry(x: Tensor, settings: Sequence[Any]) -> Geometry | None:
-    """None for a transposed or a grouped convolution. One setting may serve all dimensions."""
-    *given, transposed, _, groups = settings
-    if transposed or groups != 1:
-        return None
-    return [[setting[dim % len(setting)] for setting in given] for dim in range(x.rank - 2)]
-
-
 def _dense(graph: Graph, x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Buffer:
-    layouts, geometry = _Convolution(graph, x), _plain_geometry(x, settings)
+    layouts, geometry = _Convolution(graph, x), plain_geometry(x.rank, settings)
     out = _generated(graph, x, weight, geometry) if geometry else None
     if out is None:
         out = layouts.result(graph.result)

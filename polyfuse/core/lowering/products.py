@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 
-from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Index, product, row_major
-from polyfuse.core.ir.scalar import Value, load
+from polyfuse.core.ir.products import matrix_sum
+from polyfuse.core.ir.scalar import Value
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -38,11 +38,7 @@ def matrix_product(
     a, b = sized(graph, a, (*batches, rows, depth)), sized(graph, b, (*batches, depth, columns))
     out = graph.empty(shape, a.dtype, row_major(shape))
     with graph.nest(shape) as builder:
-        *batch, row, column = builder.at
-        with builder.stage([depth]) as (k,):
-            term = load(a, [*batch, row, k]) * load(b, [*batch, k, column])
-            (total,) = builder.reduce(combiners.dot(a.dtype), [term])
-        builder.store(out, builder.at, finish(builder.at, total))
+        builder.store(out, builder.at, finish(builder.at, matrix_sum(builder, a, b)))
     return Tensor.of(out)
 
 

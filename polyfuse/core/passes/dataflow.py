@@ -127,22 +127,33 @@ class Merges:
         return self._views[buffer, home]
 
     def apply(self, program: Program) -> Program:
-        if not self._into:
-            return program
+        return _swap_everywhere(program, self.moved) if self._into else program
 
-        def operand(item: Any) -> Any:
-            return self.moved(item) if isinstance(item, Buffer) else item
 
-        steps: list[Step] = []
-        for step in program.steps:
-            if isinstance(step, Kernel):
-                steps.append(swap_buffers(step, self.moved))
-            else:
-                fields = {"args": step.args, "kwargs": step.kwargs, "mutates": step.mutates}
-                steps.append(
-                    replace(step, **{k: map_leaves(v, operand) for k, v in fields.items()})
-                )
-        return replace(program, steps=tuple(steps), outputs=map_leaves(program.outputs, operand))
+def with_role(program: Program, roots: Iterable[Buffer], role: Role) -> Program:
+    """The program, with the memory of these roots provided by someone else."""
+    twins = {root: replace(root, role=role) for root in roots}
+
+    def swap(buffer: Buffer) -> Buffer:
+        if buffer not in twins and buffer.root in twins:
+            twins[buffer] = replace(buffer, role=role, base=twins[buffer.root])
+        return twins.get(buffer, buffer)
+
+    return _swap_everywhere(program, swap) if twins else program
+
+
+def _swap_everywhere(program: Program, swap: Callable[[Buffer], Buffer]) -> Program:
+    def swapped(items: Any) -> Any:
+        return map_leaves(items, lambda item: swap(item) if isinstance(item, Buffer) else item)
+
+    steps = [
+        swap_buffers(s, swap)
+        if isinstance(s, Kernel)
+        else replace(s, args=swapped(s.args), kwargs=swapped(s.kwargs), mutates=swapped(s.mutates))
+        for s in program.steps
+    ]
+    inputs, outputs = swapped((program.inputs, program.outputs))
+    return replace(program, inputs=inputs, steps=tuple(steps), outputs=outputs)
 
 
 def defining_store(kernel: Kernel) -> Store | None:

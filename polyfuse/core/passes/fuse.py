@@ -74,7 +74,7 @@ def _merge_with_best(
         if second.position - first.position > REACH:
             reason = "they are too far apart"
         elif (between := graph.between(first, second)) is not None:
-            result = _fused(first.step, second.step, capabilities)
+            result = fused(first.step, second.step, capabilities)
             if isinstance(result, Kernel):
                 return graph.merge(first, second, result, between)
             reason = result
@@ -126,7 +126,7 @@ def links(first: Kernel, second: Kernel) -> list[tuple[Access, Access]]:
     return sorted(pairs.values(), key=rank, reverse=True)[:_LINKS_TRIED]
 
 
-def _fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel | str:
+def fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel | str:
     """The two as one kernel, or the reason why not."""
     if sum(1 for kernel in (first, second) for _ in kernel.statements()) > _MOST_STATEMENTS:
         return "the kernel would be too long"

@@ -13,6 +13,7 @@ from polyfuse.core.passes.batch_kernels import batch_kernels
 from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.fuse import fuse
 from polyfuse.core.passes.fuse_attention import fuse_attention
+from polyfuse.core.passes.generate_products import Judge, generate_products
 from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
@@ -51,11 +52,16 @@ PIPELINE: tuple[Pass, ...] = (
 
 
 def stages(
-    program: Program, capabilities: Capabilities, options: Options, frozen: Collection[int] = ()
+    program: Program,
+    capabilities: Capabilities,
+    options: Options,
+    frozen: Collection[int] = (),
+    judge: Judge | None = None,
 ) -> Iterator[tuple[str, Program]]:
     """The program as lowered and then after each pass, with the name of what produced it.
 
-    `frozen` are the positions of the inputs that `freezing` takes for constants.
+    `frozen` are the positions of the inputs that `freezing` takes for constants. `judge` says which
+    of the library's products are to become kernels.
     """
     yield "lowering", program
     if frozen:
@@ -64,24 +70,31 @@ def stages(
     for run in PIPELINE:
         if options.checked and run is fuse_attention:
             continue  # Its operands cannot be checked one element at a time.
+        if judge is not None and run is overlap_collectives:
+            program = generate_products(program, capabilities, judge)
+            yield generate_products.__name__, program
         chosen = check_every_access if options.checked and run is prove_bounds else run
         program = chosen(program, capabilities)
         yield run.__name__, program
 
 
 def optimise(
-    program: Program, capabilities: Capabilities, options: Options, frozen: Collection[int] = ()
+    program: Program,
+    capabilities: Capabilities,
+    options: Options,
+    frozen: Collection[int] = (),
+    judge: Judge | None = None,
 ) -> Program:
     """Run every pass. The result is verified; if it is invalid, the error names the pass."""
     if not options.checked:
-        _, result = deque(stages(program, capabilities, options, frozen), maxlen=1).pop()
+        _, result = deque(stages(program, capabilities, options, frozen, judge), 1).pop()
         try:
             verify(result)
         except InvalidIR:
             pass  # Going through again finds the first stage that is wrong.
         else:
             return result
-    for name, result in stages(program, capabilities, options, frozen):
+    for name, result in stages(program, capabilities, options, frozen, judge):
         try:
             verify(result)
         except InvalidIR as error:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer, Role
@@ -22,7 +22,7 @@ def remove_dead(program: Program, capabilities: Capabilities) -> Program:
             if not step.ordered and not any(_is_live(item, live) for item in provides):
                 continue
         else:
-            step = _trimmed(step, live)
+            step = without_unused_stores(step, live)
             if not step.nests:
                 continue
         live.update(step.reads)
@@ -31,11 +31,11 @@ def remove_dead(program: Program, capabilities: Capabilities) -> Program:
     return program.with_steps(kept[::-1])
 
 
-def _is_live(item: Hashable, live: set[Hashable]) -> bool:
+def _is_live(item: Hashable, live: Collection[Hashable]) -> bool:
     return item in live or (isinstance(item, Buffer) and item.role is Role.INPUT)
 
 
-def _trimmed(kernel: Kernel, live: set[Hashable]) -> Kernel:
+def without_unused_stores(kernel: Kernel, live: Collection[Hashable]) -> Kernel:
     while True:
         loaded = {a.buffer.root for a in kernel.accesses if not isinstance(a, Store)}
         written = (*kernel.writes, *kernel.locals)

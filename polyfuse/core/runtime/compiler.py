@@ -11,12 +11,14 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
+from polyfuse.core.passes.generate_products import Judge
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.runtime import bundle, checked, progress
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.kernels import Build, KernelStep, build_program, schedule_launcher
 from polyfuse.core.runtime.linking import Linker, refuse_fallbacks
+from polyfuse.core.runtime.product_races import ProductRaces
 from polyfuse.core.runtime.recording import replayed
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Launcher, Runner
@@ -30,16 +32,25 @@ def compile_program(
 ) -> CompiledProgram:
     refuse_fallbacks(program, options)
     use = use or Use()
-    frozen = use.frozen(options)
+    frozen, judge = use.frozen(options), product_judge(selected, options)
     try:
         with progress.doing(f"optimising {len(program.steps)} steps"):
-            optimised = optimise(program, selected.target.capabilities(), options, frozen)
+            optimised = optimise(program, selected.target.capabilities(), options, frozen, judge)
     except InvalidIR as error:
         facts = bundle.circumstances(selected, options, frozen)
         kept = bundle.Bundle(program, (), str(error), facts)
         raise InvalidIR(f"{error}\n{kept.keep(options)}") from None
     with progress.doing("tuning kernels" if options.tunes else "writing kernels"):
         return CompiledProgram(program, optimised, selected, options, use)
+
+
+def product_judge(selected: Selected, options: Options) -> Judge | None:
+    # A check on each access would make a generated product many times slower.
+    if not options.tunes or options.checked or not selected.target.capabilities().tuned_products:
+        return None
+    return ProductRaces(
+        selected, options, lambda p, given: CompiledProgram(p, p, selected, given, Use()).run
+    )
 
 
 class CompiledProgram:

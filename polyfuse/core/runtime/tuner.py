@@ -5,7 +5,6 @@ Candidates run on made-up data in buffers of the tuner's own, so tuning has no v
 
 from __future__ import annotations
 
-import statistics
 import warnings
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -29,7 +28,7 @@ from polyfuse.core.runtime.workshop import CompilerDied
 from polyfuse.core.target.interface import Launcher, Schedule, Source, Target
 
 _ROUNDS = 7
-_WORTHWHILE = 0.98  # The default stays unless it is beaten by more than the noise.
+_WORTHWHILE = 0.98
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
 _COMPARED_AT_ONCE = 1 << 24
 
@@ -76,14 +75,27 @@ def choose(kernels: Sequence[Kernel], selected: Selected, options: Options) -> l
     return chosen
 
 
+def machine(selected: Selected) -> tuple[str, ...]:
+    """What a measurement holds for."""
+    target = selected.target
+    return selected.name, selected.status.detail, target.device.type, target.toolchain()
+
+
+def fastest(target: Target, runs: Sequence[Callable[[], object]]) -> int:
+    """The position of the fastest. The first stays unless it is beaten by more than the noise."""
+    rounds = [[target.seconds(run) for run in runs] for _ in range(_ROUNDS)]
+    times = [min(own) for own in zip(*rounds, strict=True)]  # Others' work only ever adds time.
+    times[0] *= _WORTHWHILE
+    return times.index(min(times))
+
+
 def _contest(
     position: int, kernel: Kernel, schedules: Sequence[Schedule], selected: Selected
 ) -> _Contest:
     target = selected.target
     sources = [emit(target, schedule) for schedule in schedules]
     texts = [[key_of(s.text, s.binary, s.facts) for s in group] for group in sources]
-    machine = selected.name, selected.status.detail, target.device.type, target.toolchain()
-    key = key_of("tuning", machine, texts, [size.hint for size in kernel.sizes])
+    key = key_of("tuning", machine(selected), texts, [size.hint for size in kernel.sizes])
     return _Contest(position, kernel, schedules, sources, key)
 
 
@@ -113,10 +125,7 @@ def _decide(
     trusted = _majority(contest.kernel, {n: partial(announced, n) for n in runs}, bench)
     if len(trusted) < 2:
         return trusted[0] if trusted else None
-    rounds = [[target.seconds(runs[number]) for number in trusted] for _ in range(_ROUNDS)]
-    times = dict(zip(trusted, map(statistics.median, zip(*rounds, strict=True)), strict=True))
-    times[trusted[0]] *= _WORTHWHILE
-    return min(trusted, key=times.__getitem__)
+    return trusted[fastest(target, [runs[number] for number in trusted])]
 
 
 def _majority(kernel: Kernel, runs: dict[int, Callable[[], None]], bench: _Bench) -> list[int]:
@@ -127,7 +136,7 @@ def _majority(kernel: Kernel, runs: dict[int, Callable[[], None]], bench: _Bench
             outcome = bench.outcome(run)
         except TargetError:
             continue
-        agreeing = next((members for model, members in groups if _agree(outcome, model)), None)
+        agreeing = next((members for model, members in groups if agree(outcome, model)), None)
         if agreeing is None:
             groups.append(([tensor.clone() for tensor in outcome], [number]))
         else:
@@ -140,7 +149,7 @@ def _majority(kernel: Kernel, runs: dict[int, Callable[[], None]], bench: _Bench
     return largest
 
 
-def _agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+def agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     for whole, other in zip(first, second, strict=True):
         for a, b in zip(
             whole.split(_COMPARED_AT_ONCE), other.split(_COMPARED_AT_ONCE), strict=True

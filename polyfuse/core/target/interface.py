@@ -69,6 +69,8 @@ class Capabilities:
     # Matrix products and convolutions of these types come as kernels, with the pointwise work
     # that follows them, and not as library calls. See `Loop.factors`.
     products: frozenset[DType] = frozenset()
+    # Those of these types are library calls, but `max-autotune` also tries them as such kernels.
+    tuned_products: frozenset[DType] = frozenset()
     # Attention on operands of these types comes as one kernel. See `Attention`.
     attention: frozenset[DType] = frozenset()
     # The library's large matrix products are faster when rows are a multiple of this many bytes.
@@ -79,7 +81,7 @@ class Capabilities:
     channels_last: bool = False
 
     def __post_init__(self) -> None:
-        for dtype in (*self.dtypes, *self.products, *self.attention):
+        for dtype in (*self.dtypes, *self.products, *self.tuned_products, *self.attention):
             if not isinstance(dtype, DType):
                 raise TypeError(f"Capabilities takes types such as DType.F32, not {dtype!r}")
 

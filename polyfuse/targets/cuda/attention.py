@@ -8,7 +8,6 @@ from dataclasses import asdict
 from polyfuse.sdk import (
     Attention,
     Axis,
-    Const,
     Kernel,
     Launch,
     Load,
@@ -19,22 +18,20 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.folds import Joins
-from polyfuse.targets.cuda.geometry import Tiling
+from polyfuse.targets.cuda.geometry import PLAIN_ZERO, SHARED_BYTES, SMALLEST_DOT, Tiling
 from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.scope import Scope, Tile, conjunction
 from polyfuse.targets.cuda.tilings import power_above
 
-_SMALLEST_BLOCK = 16  # of any side of `tl.dot`
 # Queries, keys, warps, and blocks of keys in flight. The first that fits is the default.
 _SHAPES = ((128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 4, 3), (128, 128, 8, 2), (64, 32, 4, 2))
 _PLAINEST = (16, 16, 2, 1)
-_SHARED_BYTES = 96 << 10  # what every supported GPU has
 _NOTHING = 'float("-inf")'
 
 
 def _whole(axis: Axis) -> int:
-    return max(power_above(axis.extent.interval[1]), _SMALLEST_BLOCK)
+    return max(power_above(axis.extent.interval[1]), SMALLEST_DOT)
 
 
 def schedules(kernel: Kernel, attention: Attention, processors: int) -> list[Schedule]:
@@ -45,7 +42,7 @@ def schedules(kernel: Kernel, attention: Attention, processors: int) -> list[Sch
     def fits(rows: int, keys: int, warps: int, stages: int) -> bool:
         held = (rows * depth + stages * keys * (depth + width)) * attention.q.dtype.itemsize
         busy = rows <= 64 or (queries >= rows and batches * queries >= rows * processors)
-        return held <= _SHARED_BYTES and busy
+        return held <= SHARED_BYTES and busy
 
     found: list[Schedule] = []
     for rows, keys, warps, stages in [*(shape for shape in _SHAPES if fits(*shape)), _PLAINEST]:
@@ -141,7 +138,7 @@ class AttentionWriter(NestWriter):
             Tile(f"({scope.known[load.buffer]} + {offset})", offset.shape).spread(shape).text
         )
         if masks:
-            arguments += f", {conjunction(masks)}, {scalars.constant(Const(0, load.dtype))}"
+            arguments += f", {conjunction(masks)}, {PLAIN_ZERO}"
         return scope.assign(f"{scope.known[load.buffer]}_at", f"tl.load({arguments})", shape)
 
     def _window(self, rows: Sequence[Tile]) -> str:

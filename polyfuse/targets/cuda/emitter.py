@@ -25,6 +25,7 @@ from polyfuse.targets.cuda.attention import AttentionWriter
 from polyfuse.targets.cuda.folds import Joins
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.nests import NestWriter
+from polyfuse.targets.cuda.products import ProductWriter
 from polyfuse.targets.cuda.scope import Scope, Tile
 
 _IMPORTS = """import triton
@@ -64,7 +65,8 @@ def emit(launch: Launch, overlaps: bool) -> Source:
             if number.dtype is DType.F32:
                 key = number.name, number.dtype
                 scope.known[key] = scope.assign(number.name, f"{known[key]}.to(tl.float32)")
-        grid = _write_nests(kernel, tilings, scope, joins, warps * WARP)
+        writer = ProductWriter if launch.settings.get("products") else NestWriter
+        grid = _write_nests(kernel, tilings, writer, scope, joins, warps * WARP)
     facts = _signature(kernel, grid, launch.settings["vector"]) | {
         "warps": warps,
         "stages": launch.settings.get("stages", 1),
@@ -74,14 +76,19 @@ def emit(launch: Launch, overlaps: bool) -> Source:
 
 
 def _write_nests(
-    kernel: Kernel, tilings: list[Tiling], scope: Scope, joins: Joins, threads: int
+    kernel: Kernel,
+    tilings: list[Tiling],
+    writer: type[NestWriter],
+    scope: Scope,
+    joins: Joins,
+    threads: int,
 ) -> Index:
     program = scope.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (not kernel.narrow))
     if (attention := as_attention(kernel.nests[0])) is not None:
         AttentionWriter(attention, tilings[0], scope, joins, threads).write(program)
         return tilings[0].grid(kernel.nests[0])
     if len(tilings) == 1:
-        NestWriter(kernel.nests[0], tilings[0], scope, joins, threads).write(program)
+        writer(kernel.nests[0], tilings[0], scope, joins, threads).write(program)
         return tilings[0].grid(kernel.nests[0])
     first = as_index(0)
     for nest, tiling in zip(kernel.nests, tilings, strict=True):
@@ -91,7 +98,7 @@ def _write_nests(
         with scope.block(f"if {mine}:"):
             scope.known[number] = program
             own = scope.assign("own", scope.index(number.index - first))
-            NestWriter(nest, tiling, scope, joins, threads).write(own)
+            writer(nest, tiling, scope, joins, threads).write(own)
         first = end
     return first
 

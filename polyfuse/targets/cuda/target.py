@@ -29,7 +29,7 @@ from polyfuse.sdk import (
     Workshop,
     as_attention,
 )
-from polyfuse.targets.cuda import attention, emitter, internals
+from polyfuse.targets.cuda import attention, emitter, internals, products
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.graphs import Recorder, Replayer
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
@@ -39,6 +39,7 @@ _OLDEST_CAPABILITY = 80
 _OVERLAPS_FROM = 90
 _EMULATED_CAPABILITIES = (80, 90)
 _EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
+_HALVES = frozenset({DType.F16, DType.BF16})
 _BUILT_INTO_KERNELS = ("builder.py", "intrinsics.py", "library.py")
 
 
@@ -98,7 +99,8 @@ class CudaTarget(Target):
             max_nests=32,
             max_buffers=128,
             sums_across_rows=True,
-            attention=frozenset({DType.F16, DType.BF16}),
+            tuned_products=_HALVES,
+            attention=_HALVES,
             dense_attention_masks=True,
             channels_last=True,
             matrix_alignment=VECTOR_BYTES,
@@ -123,7 +125,7 @@ class CudaTarget(Target):
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
         if (found := as_attention(kernel.nests[0])) is not None:
             return attention.schedules(kernel, found, self._processors)
-        return Schedules(kernel, self._processors)
+        return products.schedules(kernel, self._processors) or Schedules(kernel, self._processors)
 
     def emit(self, launch: Launch) -> Source:
         return emitter.emit(launch, overlaps=min(self._capabilities) >= _OVERLAPS_FROM)

@@ -1,0 +1,187 @@
+"""Matrix products and convolutions on `tl.dot`: a program sums one tile of the result."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import asdict, replace
+
+from polyfuse.sdk import (
+    Axis,
+    Copier,
+    Index,
+    Indirect,
+    Kernel,
+    Launch,
+    Load,
+    Loop,
+    NestBuilder,
+    Reduce,
+    Schedule,
+    Store,
+    access,
+    ceil_divide,
+    dependencies,
+    needed_for,
+    product,
+    unravel,
+)
+from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.folds import Joins
+from polyfuse.targets.cuda.geometry import PLAIN_ZERO, SHARED_BYTES, SMALLEST_DOT, Tiling
+from polyfuse.targets.cuda.memory import Lanes
+from polyfuse.targets.cuda.nests import NestWriter
+from polyfuse.targets.cuda.scope import Scope, Tile, conjunction
+from polyfuse.targets.cuda.tilings import power_above
+
+# Rows, columns, depth, warps, and blocks of the operands in flight; from large to small.
+_SHAPES = (
+    (128, 256, 64, 8, 3),
+    (128, 128, 64, 8, 3),
+    (128, 128, 64, 4, 3),
+    (128, 128, 32, 4, 4),
+    (128, 64, 64, 4, 4),
+    (64, 128, 64, 4, 3),
+    (64, 128, 128, 4, 4),
+    (64, 64, 64, 4, 3),
+    (64, 64, 128, 4, 5),
+    (64, 32, 128, 4, 5),
+    (64, 16, 256, 4, 4),
+    (32, 32, 128, 4, 5),
+    (16, 32, 256, 2, 4),
+)
+_MOST_TRIED = 7
+_SHORT_SUM = 256
+_Shape = tuple[int, int, int, int, int]
+
+
+def schedules(kernel: Kernel, processors: int) -> list[Schedule]:
+    """None, unless each nest is a product of half-precision matrices."""
+    nests = [nest for nest in map(_as_matrices, kernel.nests) if nest is not None]
+    if len(nests) < len(kernel.nests):
+        return []
+    kernel = replace(kernel, nests=tuple(nests))
+    found: list[Schedule] = []
+    for rows, columns, depth, warps, stages in _shapes(nests, processors):
+        tilings = [Tiling([1] * (len(n.axes) - 2) + [rows, columns], [[depth]]) for n in nests]
+        settings = {"warps": warps, "vector": 8, "stages": stages, "products": True}
+        found.append([Launch(kernel, settings | {"nests": list(map(asdict, tilings))})])
+    return found
+
+
+def _as_matrices(nest: Loop) -> Loop | None:
+    """The nest with one axis for each of its batches, if it has any, its rows and its columns."""
+    if len(nest.stages) != 1 or (factors := nest.stages[0].factors) is None:
+        return None
+    stores = [x for x in nest.accesses if isinstance(x, Store)]
+    if (
+        not all(x.dtype.is_half and x.dtype is factors[0].dtype for x in factors)
+        or any(isinstance(s, Indirect) for x in factors for s in x.address.symbols)
+        or set(nest.stages[0].accesses) != set(factors)
+        or any(store.buffer is x.buffer for store in stores for x in factors)
+        or any(store.mode == "last" for store in stores)
+    ):
+        return None
+    varying = access.dependence(nest)
+    left, right = sorted((varying[x] for x in factors), key=lambda axes: nest.axes[-1] in axes)
+    rows = [axis for axis in nest.axes if axis in left - right]
+    columns = [axis for axis in nest.axes if axis in right - left]
+    if not rows or not columns or not set(nest.stages[0].axes) <= left & right:
+        return None
+    groups = [[axis for axis in nest.axes if axis not in left ^ right], rows, columns]
+    builder = NestBuilder(product(axis.extent for axis in group) for group in groups)
+    copier = Copier(builder, {})
+    for group, position in zip(groups, builder.at, strict=True):
+        copier.symbols.update(zip(group, unravel(position, [a.extent for a in group]), strict=True))
+    if nest.stages[0].extent.hint <= _SHORT_SUM:
+        # Memory is then the limit, so the loads that follow the sum start along with its own.
+        ahead = itertools.takewhile(lambda statement: not isinstance(statement, Store), nest.body)
+        copier.copy(x for x in ahead if isinstance(x, Load) and not dependencies(x))
+    copier.copy(nest.body)
+    return builder.finish()
+
+
+def _shapes(nests: Sequence[Loop], processors: int) -> list[_Shape]:
+    """The largest tiles that keep the GPU busy. The first fits any GPU's shared memory."""
+    sides = [(*(axis.extent.hint for axis in n.axes[-2:]), n.stages[0].extent.hint) for n in nests]
+    limits = [max(power_above(max(side)), SMALLEST_DOT) for side in zip(*sides, strict=True)]
+
+    def clipped(shape: _Shape) -> _Shape:
+        rows, columns, depth = map(min, shape, limits)
+        steps = math.ceil(max(length for *_, length in sides) / depth)
+        warps = min(shape[3], max(rows * columns // 1024, 4))
+        return rows, columns, depth, warps, min(shape[4], max(steps, 2))
+
+    def programs(shape: _Shape) -> int:
+        blocks = [[1] * (len(nest.axes) - 2) + [*shape[:2]] for nest in nests]
+        return sum(Tiling(b).tiles(nest).hint for b, nest in zip(blocks, nests, strict=True))
+
+    shapes = list(dict.fromkeys(map(clipped, _SHAPES)))
+    idle = sum(3 * programs(shape) < processors for shape in shapes)
+    shapes = shapes[min(idle, max(len(shapes) - _MOST_TRIED // 2, 0)) :][:_MOST_TRIED]
+    fitting = (s for s in shapes if 2 * (s[0] + s[1]) * s[2] * s[4] <= SHARED_BYTES)
+    return list(dict.fromkeys([next(fitting, shapes[-1]), *shapes]))
+
+
+class ProductWriter(NestWriter):
+    """The stage is the sum of a tile of rows by columns; the rest is written as in any nest."""
+
+    def __init__(
+        self, nest: Loop, tiling: Tiling, scope: Scope, joins: Joins, threads: int
+    ) -> None:
+        super().__init__(nest, tiling, scope, joins, threads)
+        self._rank, self._contiguous = 2, None
+
+    def _write_stage(self, stage: Loop, rows: Lanes) -> None:
+        scope, (depth,), column = self._scope, self._blocks[stage], self._nest.axes[-1]
+        assert stage.factors is not None
+        varying = access.dependence(self._nest)
+        left, right = sorted(stage.factors, key=lambda load: column in varying[load])
+        (fold,) = (statement for statement in stage.body if isinstance(statement, Reduce))
+        total = scope.assign("total", f"tl.full({list(rows.shape)}, 0, tl.float32)", rows.shape)
+        step = Axis(scope.names.fresh("step"), ceil_divide(stage.extent, depth))
+        steps = scope.typed(step.extent).text
+        if (step.extent.static or 0) > 1:
+            # This 0 hides the count. Written out, the loop would wait for its own instructions.
+            steps += " + tl.program_id(1)"
+        with self._memory.block(f"for {step} in range(0, {steps}):"):
+            scope.known[step] = Tile(step.name)
+            a = self._operand(left, stage, step.index, rows, (rows.shape[0], depth), 1)
+            b = self._operand(right, stage, step.index, rows, (depth, rows.shape[1]), 0)
+            scope.out.line(f"{total} = gpu.dot({a}, {b}, {total})")
+        scope.known[fold.results[0]] = total
+
+    def _operand(
+        self, load: Load, stage: Loop, step: Index, rows: Lanes, shape: tuple[int, int], along: int
+    ) -> Tile:
+        """One block of a factor, with the stage along one dimension, and zeros past its end."""
+        scope, depth = self._scope, shape[along]
+        scope.known = {key: tile for key, tile in scope.known.items() if not isinstance(key, str)}
+        masks = [mask for mask in rows.masks if mask.shape[along] == 1]
+        lane = Axis("lane", depth)
+        text = f"tl.arange(0, {depth}).to({scalars.type_name(scope.index_type)})"
+        place = ("[:, None]", (depth, 1)) if along == 0 else ("[None, :]", (1, depth))
+        scope.known[lane] = scope.assign("lane", text + place[0], place[1])
+        extents = [axis.extent for axis in stage.axes]
+        if access.divisor(extents[-1]) % depth == 0:  # A block then lies within one tap.
+            *at, block = unravel(step, [*extents[:-1], extents[-1] // depth])
+            at.append(block * depth + lane.index)
+        else:
+            position = step * depth + lane.index
+            at = list(unravel(position, extents)) if extents[1:] else [position]
+            masks.append(scope.test(stage.extent - 1 - position))
+        for axis, index in zip(stage.axes, at, strict=True):
+            tile = scope.typed(index)
+            scope.known[axis] = scope.assign(axis.name, tile, tile.shape)
+        if load.mask is not None:
+            for statement in needed_for([load.mask], stage.body):
+                self._write_statement(statement, Lanes(shape))
+            masks.append(scope.value(load.mask))
+        offset = scope.typed(load.address)
+        arguments = (
+            Tile(f"({scope.known[load.buffer]} + {offset})", offset.shape).spread(shape).text
+        )
+        if masks:
+            arguments += f", {conjunction(Tile(f'({m})', m.shape) for m in masks)}, {PLAIN_ZERO}"
+        return scope.assign(f"{scope.known[load.buffer]}_at", f"tl.load({arguments})", shape)
