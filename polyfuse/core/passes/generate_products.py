@@ -49,7 +49,9 @@ Judge = Callable[[Offer], bool]
 
 
 def generate_products(program: Program, capabilities: Capabilities, accepts: Judge) -> Program:
-    taken = [offer for offer in _Survey(program, capabilities).offers() if accepts(offer)]
+    offers = {offer.anchor: offer for offer in _Survey(program, capabilities).offers()}
+    # In the program's order, the kernels that are tuned here are those that will be built.
+    taken = [offers[step] for step in program.steps if step in offers and accepts(offers[step])]
     gone = {step for offer in taken for step in offer.steps}
     kernels = {offer.anchor: offer.kernel for offer in taken}
     steps = [kernels.get(s, s) for s in program.steps if s in kernels or s not in gone]

@@ -171,8 +171,10 @@ class CudaTarget(Target):
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with torch.cuda.device(self.device):
             # This empties the cache, and keeps the GPU busy until the work has been queued.
-            filler = 4 * torch.cuda.get_device_properties(self.device).L2_cache_size
-            torch.zeros(filler, dtype=torch.uint8, device=self.device).max()
+            length = 4 * torch.cuda.get_device_properties(self.device).L2_cache_size
+            filler = torch.zeros(length, dtype=torch.uint8, device=self.device)
+            for _ in range(4):
+                filler.max()
             start.record()
             work()
             end.record()

@@ -170,6 +170,21 @@ def test_training_starts_warm_on_a_gpu(tmp_path, mode):
         assert trace.called == is_cold
 
 
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+def test_attention_starts_warm_on_a_gpu(tmp_path):
+    """Torch changes its order of attention kernels during the first trace, once in a process."""
+    script = tmp_path / "attend.py"
+    script.write_text(
+        "import logging, torch, polyfuse\n"
+        "logging.basicConfig(); logging.getLogger('polyfuse.warm').setLevel('INFO')\n"
+        "def f(x): return torch.nn.functional.scaled_dot_product_attention(x, x, x) * 2\n"
+        "polyfuse.compile(f)(torch.randn(2, 2, 64, 64, device='cuda').half())\n"
+    )
+    runs = [python(script, env={"POLYFUSE_CACHE_DIR": str(tmp_path / "cache")}) for _ in range(2)]
+    assert ["starts warm" in run.stderr for run in runs] == [False, True]
+
+
 @pytest.mark.slow
 def test_one_folder_serves_inductor_too(tmp_path):
     text = """if 1:

@@ -75,7 +75,7 @@ def of_process(options: Options) -> str:
         torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
         [torch.is_inference_mode_enabled(), str(_device.CURRENT_DEVICE)],
         [str(_switch(name)) for name in _SWITCHES],
-        torch._C._get_sdp_priority_order(),
+        _attention_order(),
         configs,
         patches.in_torch(),
     )
@@ -90,6 +90,15 @@ def of_target(options: Options, device: torch.device) -> str:
         fields = {name: _plain(value) for name, value in vars(target.capabilities()).items()}
         identity = selected.name, type(target).__qualname__, selected.status.detail, str(device)
         return key_of(identity, image.maker(target), target.toolchain(), fields)
+
+
+def _attention_order() -> list[int]:
+    """Torch reorders its kernels when it first chooses one on a GPU, so have it choose first."""
+    if torch.cuda.is_initialized():
+        with unset_fake_temporarily(), contextlib.suppress(RuntimeError):  # if none may be used
+            query = torch.empty(1, 1, 8, 64, dtype=torch.float16, device="cuda")
+            torch._fused_sdp_choice(query, query, query)
+    return torch._C._get_sdp_priority_order()
 
 
 def _plain(value: Any) -> str:
