@@ -51,15 +51,23 @@ def test_misaligned(gpu, name):
     check(misaligned(build), options, "polyfuse", "cuda")
 
 
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing(gpu, tool):
+@pytest.mark.parametrize(
+    ("tool", "tests"),
+    [
+        ("memcheck", "test_open_cases.py::test_case"),
+        ("racecheck", "test_open_cases.py::test_case"),
+        ("memcheck", "test_products.py"),
+    ],
+)
+def test_compute_sanitizer_finds_nothing(gpu, tool, tests):
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("compute-sanitizer is not on the PATH")
     # Eager's own kernels have mangled names. With no caching, each tensor has its own bounds.
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
     sanitizer += ["--kernel-name-exclude", "kns=_Z", "--target-processes", "application-only"]
-    command = [*sanitizer, sys.executable, "-m", "pytest", "-q", f"{__file__}::test_case"]
+    command = [*sanitizer, sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
+    command.append(f"{Path(__file__).parent}/{tests}")
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
-    assert f"{len(CASES)} passed" in result.stdout and "SUMMARY: 0 " in result.stdout
+    assert "skipped" not in result.stdout and "SUMMARY: 0 " in result.stdout
