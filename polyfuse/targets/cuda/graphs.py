@@ -8,6 +8,7 @@ hands out copies. Each recording has a memory pool of its own, so none can overw
 
 from __future__ import annotations
 
+import gc
 import threading
 import warnings
 from collections.abc import Collection, Hashable, Iterator, Sequence
@@ -58,6 +59,29 @@ def _bytes_before(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 
 
+@contextmanager
+def _between_calls(caller: torch.cuda.Stream, stream: torch.cuda.Stream) -> Iterator[None]:
+    """A capture starts by zeroing the generator's offset, which the caller's replays also use."""
+    stream.wait_stream(caller)
+    try:
+        with torch.cuda.stream(stream):
+            yield
+    finally:
+        caller.wait_stream(stream)
+
+
+@contextmanager
+def _no_collection() -> Iterator[None]:
+    """Destroying an old graph during a capture would spoil it."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Recorder:
     """Captures a device's graphs, one at a time.
 
@@ -72,9 +96,14 @@ class Recorder:
 
     def capture(self, run: Runner, inputs: list[Any]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
         """Nothing runs during a capture, so one that fails has changed no tensor."""
-        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device).cuda_stream
-        stream = self._streams.setdefault(caller, torch.cuda.Stream(self.device))
-        with self._lock, torch.cuda.stream(stream), warnings.catch_warnings():
+        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
+        stream = self._streams.setdefault(caller.cuda_stream, torch.cuda.Stream(self.device))
+        with (
+            self._lock,
+            _between_calls(caller, stream),
+            _no_collection(),
+            warnings.catch_warnings(),
+        ):
             warnings.filterwarnings("ignore", "The CUDA Graph is empty")
             try:
                 graph.capture_begin(capture_error_mode="thread_local")

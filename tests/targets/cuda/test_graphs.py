@@ -95,8 +95,11 @@ def test_only_so_many_shapes_are_recorded(gpu, replays):
 def test_each_replay_draws_new_random_numbers(gpu, replays):
     fast, _ = recorded(lambda x: F.dropout(x, 0.5))
     x = torch.ones(4096, device=gpu)
-    draws = torch.stack([fast(x) for _ in range(6)])
-    assert len(draws.unique(dim=0)) == 6 and len(replays) == 5
+    draws = [fast(x)]
+    torch.cuda._sleep(200_000_000)  # The recordings are made while earlier replays still wait.
+    draws = torch.stack([*draws, *(fast(x) for _ in range(5))])
+    assert len(replays) == 5
+    assert len(draws.unique(dim=0)) == 6
 
 
 def test_a_bad_index_in_a_replay_is_raised_and_the_next_call_works(gpu, replays):
