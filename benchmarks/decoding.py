@@ -10,6 +10,7 @@ sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import common
 import torch
+import transformers
 import zoo
 
 import polyfuse
@@ -26,11 +27,21 @@ def contenders(model, setup):
     return {"eager": model, "inductor": inductor, "polyfuse": fast}
 
 
-def generated(model, prompt):
+def static_cache(model, prompt):
+    """Allocated here: made in a call that Inductor records, the next replay would overwrite it."""
+    config, (batch, length) = model.config, prompt["input_ids"].shape
+    cache = transformers.StaticCache(config, max_cache_len=length + TOKENS)
+    sizes = batch, config.num_key_value_heads, config.head_dim
+    cache.early_initialization(*sizes, model.dtype, model.device)
+    return cache
+
+
+def generated(model, prompt, cache):
     """The tokens, and the seconds that they took, the prompt's pass included."""
+    cache.reset()
     start = time.perf_counter()
     lengths = {"min_new_tokens": TOKENS, "max_new_tokens": TOKENS}
-    settings = {"do_sample": False, "cache_implementation": "static", "disable_compile": True}
+    settings = {"do_sample": False, "past_key_values": cache, "disable_compile": True}
     tokens = model.generate(**prompt, **lengths, **settings).tolist()  # This waits for a GPU.
     return tokens, time.perf_counter() - start
 
@@ -43,10 +54,11 @@ def main():
         torch.compiler.reset()
         models = contenders(model, setup).values()
         prompt = {key: rows[: BATCHES[name]] for key, rows in sentences.items()}
-        rounds = [[generated(each, prompt) for each in models] for _ in range(2 + ROUNDS)]
+        runs = [(each, prompt, static_cache(model, prompt)) for each in models]
+        rounds = [[generated(*run) for run in runs] for _ in range(2 + ROUNDS)]
         (want, _), *_, (got, _) = rounds[-1]
         assert got == want, "the tokens are not eager's"
-        times = [median(seconds for _, seconds in runs) for runs in zip(*rounds[2:], strict=True)]
+        times = [median(seconds for _, seconds in own) for own in zip(*rounds[2:], strict=True)]
         print(f"{name:<8}", *(f"{BATCHES[name] * TOKENS / t:10.1f}" for t in times), sep="")
 
 
