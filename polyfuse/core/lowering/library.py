@@ -103,7 +103,7 @@ def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar
     *bias, a, b = operands
     shape = graph.result.shape
     # A vector times a matrix is bound by memory, so loops are as fast as a library, and they fuse.
-    own_vector = 1 in shape[-2:] and graph.result.dtype in graph.capabilities.products
+    own_vector = 1 in shape[-2:] and graph.result.dtype in graph.capabilities.vector_products
     if own_vector or nonnegative(1 - a.shape[-1]) or any(extent == 0 for extent in shape):
         whole = (*shape, a.shape[-1])
         left = a.reindex(whole, lambda at: (*at[:-2], at[-1]))

@@ -86,7 +86,7 @@ class ProductRaces:
 
         library, wanted = outcome(linked(offer.steps, (), "default"))
         generated, got = outcome(linked((kernel,), results, self._options.mode))
-        if not tuner.agree(got, wanted):
+        if not tuner.agree(kernel, got, wanted):
             message = f"tuning {kernel.name}: rejected the generated product, whose results"
             warnings.warn(f"{message} disagree with the library's", PolyfuseWarning, stacklevel=1)
             return False

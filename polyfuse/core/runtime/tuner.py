@@ -18,6 +18,7 @@ from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.scalar import Op
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import builds, flight
 from polyfuse.core.runtime.bundle import Bundle, circumstances, described, settings_of
@@ -136,7 +137,8 @@ def _majority(kernel: Kernel, runs: dict[int, Callable[[], None]], bench: _Bench
             outcome = bench.outcome(run)
         except TargetError:
             continue
-        agreeing = next((members for model, members in groups if agree(outcome, model)), None)
+        alike = (members for model, members in groups if agree(kernel, outcome, model))
+        agreeing = next(alike, None)
         if agreeing is None:
             groups.append(([tensor.clone() for tensor in outcome], [number]))
         else:
@@ -149,15 +151,19 @@ def _majority(kernel: Kernel, runs: dict[int, Callable[[], None]], bench: _Bench
     return largest
 
 
-def agree(first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+def agree(kernel: Kernel, first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
+    # What is rounded to a half after a sum may land on either side, and be stored in an f32.
+    rounded = {s.dtype.torch for s in kernel.statements() if isinstance(s, Op)}
+    coarsest = max((_TOLERANCE.get(dtype, 0) for dtype in rounded), default=0)
     for whole, other in zip(first, second, strict=True):
         for a, b in zip(
             whole.split(_COMPARED_AT_ONCE), other.split(_COMPARED_AT_ONCE), strict=True
         ):
-            if (tolerance := _TOLERANCE.get(a.dtype)) is None:
+            if a.dtype not in _TOLERANCE:
                 if not torch.equal(a.view(torch.uint8), b.view(torch.uint8)):
                     return False
                 continue
+            tolerance = max(_TOLERANCE[a.dtype], coarsest)
             # Sums taken in another order differ by a share of their terms, not of their result.
             typical = float(b.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float64)) if len(b) else 0
             if not torch.allclose(a, b, tolerance, tolerance * typical, equal_nan=True):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import abc
 import enum
+import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -71,6 +72,8 @@ class Capabilities:
     products: frozenset[DType] = frozenset()
     # Those of these types are library calls, but `max-autotune` also tries them as such kernels.
     tuned_products: frozenset[DType] = frozenset()
+    # A vector times a matrix of these types comes as an ordinary sum, which fuses like any other.
+    vector_products: frozenset[DType] = frozenset()
     # Attention on operands of these types comes as one kernel. See `Attention`.
     attention: frozenset[DType] = frozenset()
     # The library's large matrix products are faster when rows are a multiple of this many bytes.
@@ -81,7 +84,8 @@ class Capabilities:
     channels_last: bool = False
 
     def __post_init__(self) -> None:
-        for dtype in (*self.dtypes, *self.products, *self.tuned_products, *self.attention):
+        products = self.products, self.tuned_products, self.vector_products
+        for dtype in itertools.chain(self.dtypes, self.attention, *products):
             if not isinstance(dtype, DType):
                 raise TypeError(f"Capabilities takes types such as DType.F32, not {dtype!r}")
 

@@ -52,6 +52,7 @@ class CpuTarget(Target):
         multiplies = self.isa is not PORTABLE and _wants_full_precision()
         return Capabilities(
             products=frozenset({DType.F32} if multiplies else ()),
+            vector_products=frozenset({DType.F32} if multiplies else ()),
             attention=frozenset({DType.F32} if multiplies else ()),
             derived_operations=frozenset({"mulhi", "rsqrt", "tanh", "erf"}),
             takes_addresses=True,

@@ -39,6 +39,7 @@ _OLDEST_CAPABILITY = 80
 _OVERLAPS_FROM = 90
 _EMULATED_CAPABILITIES = (80, 90)
 _EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
+_MOST_READS = 128  # of the filler before a measurement: about 10 ms
 _HALVES = frozenset({DType.F16, DType.BF16})
 _BUILT_INTO_KERNELS = ("builder.py", "intrinsics.py", "library.py")
 
@@ -100,6 +101,7 @@ class CudaTarget(Target):
             max_buffers=128,
             sums_across_rows=True,
             tuned_products=_HALVES,
+            vector_products=_HALVES | {DType.F32},
             attention=_HALVES,
             dense_attention_masks=True,
             channels_last=True,
@@ -170,14 +172,19 @@ class CudaTarget(Target):
             return super().seconds(work)
         start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
         with torch.cuda.device(self.device):
-            # This empties the cache, and keeps the GPU busy until the work has been queued.
             length = 4 * torch.cuda.get_device_properties(self.device).L2_cache_size
-            filler = torch.zeros(length, dtype=torch.uint8, device=self.device)
-            for _ in range(4):
-                filler.max()
-            start.record()
-            work()
-            end.record()
+            filler, reads = torch.zeros(length, dtype=torch.uint8, device=self.device), 2
+            while True:
+                # This empties the cache, and keeps the GPU busy until the work has been queued.
+                for _ in range(reads):
+                    filler.max()
+                start.record()
+                work()
+                end.record()
+                # If the clock has already started, the GPU may have had to wait for the host.
+                if not start.query() or reads >= _MOST_READS:
+                    break
+                reads *= 4
         end.synchronize()
         return float(start.elapsed_time(end)) / 1000
 

@@ -87,6 +87,14 @@ def test_a_candidate_that_disagrees_is_rejected_even_if_it_is_the_default(tmp_pa
         assert winner(racing(*candidates), tmp_path) == 4
 
 
+@pytest.mark.parametrize(("value", "agrees"), [("x[i] * 2.0", False), ("f32(bf16(x[i]))", True)])
+def test_results_may_differ_by_the_coarsest_rounding_in_the_kernel(value, agrees):
+    text = f"kernel k(x: f32[4]) -> (y: f32[4]):\n  parallel i < 4:\n    y[i] = {value}\n"
+    (kernel,), y = parse(text).steps, torch.ones(4)
+    assert tuner.agree(kernel, [y], [y + 2**-7]) == agrees
+    assert not tuner.agree(kernel, [y], [y + 0.25])
+
+
 def test_tuning_draws_none_of_the_users_random_numbers(tmp_path):
     state = torch.get_rng_state()
     winner(racing((2, None), (1, None)), tmp_path)

@@ -1,6 +1,7 @@
 import subprocess
 import sys
 import threading
+import time
 import warnings
 from types import SimpleNamespace
 
@@ -90,6 +91,18 @@ def test_every_tuning_candidate_agrees_and_tuning_leaves_no_trace(slow_device):
     with warnings.catch_warnings():
         warnings.filterwarnings("error", "tuning", PolyfuseWarning)
         support.check(step, x, y, counts, target="cuda", mode="max-autotune-no-cudagraphs")
+
+
+def test_a_measurement_leaves_out_the_time_of_a_slow_host(gpu):
+    x = torch.zeros(8, device=gpu)
+
+    def work():
+        x.add_(1)
+        time.sleep(0.002)
+        x.add_(1)
+
+    target = registry.select("cuda", gpu).target
+    assert min(target.seconds(work) for _ in range(20)) < 0.002
 
 
 def test_launches_go_to_the_current_stream_from_any_thread(gpu):
