@@ -78,7 +78,8 @@ bench: setup
 	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python benchmarks/cpu.py kernels
 
 bench-gpu: setup
-	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead $(ARGS)
+	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead models:max-autotune $(ARGS)
+	$(BIN)/python benchmarks/decoding.py --size full --device cuda 1
 
 bench-xpu: setup
 	POLYFUSE_TARGET=xpu OMP_WAIT_POLICY=passive $(RACE) kernels eager polyfuse $(ARGS)
