@@ -131,6 +131,7 @@ def run(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, list[float]]]:
             failed.add(job)
             waiting.append(job)
         else:
+            print(*job, times, file=sys.stderr, flush=True)  # A long run may be cut short.
             yield job, times or [math.nan, math.nan, math.nan, 0, 0]
 
 

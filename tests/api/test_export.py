@@ -70,6 +70,10 @@ def test_gives_eagers_results_at_other_sizes_as_built_or_rebuilt(tiny, options):
     assert loaded.rebuilt == bool(options)
     for sizes in [(3, 5), (1, 16), (7, 2), (2, 2)]:
         ids, keep = batch(*sizes)
+        if 1 in sizes and torch.__version__ < "2.12":  # Its own shape rules assume more than one.
+            with pytest.raises(ValueError, match=r"needs ids.shape\[0\] != 1"):
+                loaded(ids, scale=0.5, keep=keep)
+            continue
         got, want = loaded(ids, scale=0.5, keep=keep), model(ids, keep, 0.5)
         torch.testing.assert_close(got.logits, want.logits)
         torch.testing.assert_close(got["bounds"].high, want.bounds.high)
