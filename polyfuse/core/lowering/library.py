@@ -16,13 +16,13 @@ from polyfuse.core.lowering.arithmetic import add, multiply
 from polyfuse.core.lowering.common import aten, widened
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.pooling import fold_windows
-from polyfuse.core.lowering.registry import lowers
+from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
 _PRODUCTS = """
     addbmm _addmm_activation _int_mm _scaled_mm _scaled_mm_v2 _grouped_mm _scaled_grouped_mm
     _weight_int8pack_mm _weight_int4pack_mm _weight_int4pack_mm_for_cpu _trilinear conv_tbc
-    mm addmm bmm baddbmm
+    mm addmm bmm baddbmm mv addmv
 """
 _ATTENTION = """
     _scaled_dot_product_flash_attention _scaled_dot_product_flash_attention_for_cpu
@@ -99,7 +99,14 @@ def _product_in_loops(
     return fold_windows(graph, "add", a.shape[-1:], term, _scaled(graph, bias, **scales))
 
 
+def _require_plain(operands: Sequence[Tensor], alpha: Scalar = 1, beta: Scalar = 1) -> None:
+    """The library refuses mixed types, and may leave its factors unread if `alpha` is 0."""
+    if len({x.dtype for x in operands}) > 1 or alpha == 0:
+        raise Unsupported("only the library knows what to make of this product")
+
+
 def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
+    _require_plain(operands, **scales)
     *bias, a, b = operands
     shape = graph.result.shape
     # A vector times a matrix is bound by memory, so loops are as fast as a library, and they fuse.
@@ -128,13 +135,13 @@ def _matrix_product(name: str, graph: Graph, *operands: Tensor, **scales: Scalar
 for _name in ("mm", "addmm", "bmm", "baddbmm"):
     lowers(getattr(aten, _name).default)(partial(_matrix_product, _name))
 
-# These are bound by memory, so loops are as fast as a library, and they fuse.
-lowers(aten.dot, aten.vdot, aten.mv)(_product_in_loops)
 
-
-@lowers(aten.addmv)
-def add_matrix_vector(graph: Graph, bias: Tensor, a: Tensor, b: Tensor, **scales: Scalar) -> Tensor:
-    return _product_in_loops(graph, a, b, bias, **scales)
+@lowers(aten.dot, aten.vdot, aten.mv, aten.addmv)
+def vector_product(graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
+    """These are bound by memory, so loops are as fast as a library, and they fuse."""
+    _require_plain(operands, **scales)
+    *bias, a, b = operands
+    return _product_in_loops(graph, a, b, *bias, **scales)
 
 
 @lowers(aten.addr)

@@ -48,7 +48,11 @@ class Offer:
 Judge = Callable[[Offer], bool]
 
 
-def generate_products(program: Program, capabilities: Capabilities, accepts: Judge) -> Program:
+def generate_products(
+    program: Program, capabilities: Capabilities, accepts: Judge | None = None
+) -> Program:
+    if accepts is None:
+        return program
     offers = {offer.anchor: offer for offer in _Survey(program, capabilities).offers()}
     # In the program's order, the kernels that are tuned here are those that will be built.
     taken = [offers[step] for step in program.steps if step in offers and accepts(offers[step])]
@@ -73,6 +77,9 @@ class _Survey:
             offer = self._with_epilogue(at, kernel)
             if offer is not None and offer.anchor not in followers:
                 followers.add(offer.anchor)
+                # No sibling may start before this result, which may now come later.
+                (out,) = kernel.writes
+                bisect.insort(self._usage.writes[out], self._usage.touches[out][1])
                 yield offer
             elif self._is_promising(kernel):
                 alone[at] = kernel

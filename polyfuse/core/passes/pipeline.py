@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.program import Program
@@ -44,6 +45,7 @@ PIPELINE: tuple[Pass, ...] = (
     remove_dead,
     remove_copies,
     unroll_pieces,
+    generate_products,
     overlap_collectives,
     batch_kernels,
     reuse_in_place,
@@ -67,14 +69,14 @@ def stages(
     if frozen:
         program = freeze(program, capabilities, frozen)
         yield freeze.__name__, program
+    variants: dict[Pass, Pass] = {
+        generate_products: partial(generate_products, accepts=judge),
+        prove_bounds: check_every_access if options.checked else prove_bounds,
+    }
     for run in PIPELINE:
         if options.checked and run is fuse_attention:
             continue  # Its operands cannot be checked one element at a time.
-        if judge is not None and run is overlap_collectives:
-            program = generate_products(program, capabilities, judge)
-            yield generate_products.__name__, program
-        chosen = check_every_access if options.checked and run is prove_bounds else run
-        program = chosen(program, capabilities)
+        program = variants.get(run, run)(program, capabilities)
         yield run.__name__, program
 
 

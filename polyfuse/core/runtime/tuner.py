@@ -193,10 +193,13 @@ class _Bench:
         return self._target.allocator()((length,), (1,), buffer.dtype.torch)
 
     def _filled(self, buffer: Buffer) -> Tensor:
-        """Floats are positive, and integers are good indices, so that the usual path is timed."""
+        """Floats are positive, and integers are good indices, so that the usual path is timed.
+
+        The floats are eighths, so that their sums are the same in any order.
+        """
         tensor = self._empty(buffer)
         if buffer.dtype.is_float:
-            return tensor.uniform_(0.25, 1.25, generator=self._generator)
+            return tensor.random_(2, 11, generator=self._generator).div_(8)
         limit = min(self._limit, int(buffer.dtype.highest)) + buffer.dtype.is_bool
         drawn = torch.randint(limit, tensor.shape, generator=self._generator, device=tensor.device)
         return tensor.copy_(drawn)

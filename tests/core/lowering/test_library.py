@@ -68,6 +68,20 @@ def test_products_that_are_bound_by_memory_are_loops():
     assert not library_calls(compiled)
 
 
+@pytest.mark.parametrize("shapes", [((1, 8), (8, 8)), ((4, 1), (1, 8)), ((4, 8), (8,))])
+def test_a_thin_product_of_mixed_types_is_an_error_as_in_eager(shapes):
+    fast, _ = support.compiled(lambda a, b: a @ b, "cpu")
+    with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
+        fast(torch.randn(shapes[0]), torch.randn(shapes[1]).half())
+
+
+def test_an_alpha_of_zero_leaves_the_factors_unread():
+    def program(a, v):
+        return v.addmm(a[:1], a, alpha=0), v.addmm(a, a, alpha=0), v.addmv(a, v, alpha=0)
+
+    support.check(program, torch.full((128, 128), torch.nan), torch.randn(128), target="cpu")
+
+
 @pytest.mark.parametrize("dynamic", [False, True], ids=["static", "symbolic"])
 def test_convolutions_and_their_gradients(dynamic):
     def program(x, weight, bias):

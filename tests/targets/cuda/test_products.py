@@ -5,8 +5,11 @@ import support
 import torch
 import torch.nn.functional as F
 
+from polyfuse.core.ir.products import matrix_sum
 from polyfuse.core.ir.program import Call
+from polyfuse.core.passes import generate_products
 from polyfuse.core.runtime import tuner
+from polyfuse.sdk import PolyfuseWarning
 from polyfuse.targets.cuda import builder, products
 
 pytestmark = pytest.mark.filterwarnings("error:tuning")
@@ -86,6 +89,11 @@ def feeds_its_sibling(x, w):
     return x @ y
 
 
+def feeds_a_sibling_late(x, w):
+    y, first = w @ w, x @ w
+    return first, y.relu(), x @ y
+
+
 def few_channels(x, w):
     x = x.contiguous(memory_format=torch.channels_last)
     return F.conv2d(x, w, stride=2, padding=2)
@@ -97,6 +105,7 @@ CASES = {
     gated: [(33, 32), (32, 48), (32, 48)],
     changes_an_operand: [(33, 32), (32, 48)],
     feeds_its_sibling: [(32, 32), (32, 32)],
+    feeds_a_sibling_late: [(32, 32), (32, 32)],
     few_channels: [(2, 3, 9, 11), (20, 3, 5, 5)],
 }
 
@@ -118,6 +127,26 @@ def test_a_vector_times_a_matrix_is_an_ordinary_sum(check):
 def test_symbolic_sizes_and_gradients(check):
     programs = check(lambda x, w: (x @ w).relu(), (37, 40), (40, 24), dynamic=True, grad=True)
     assert "aten.mm.out" not in calls(programs) and sum(dots(programs)) == 3
+
+
+def test_a_kernel_that_disagrees_with_the_library_is_rejected(check, monkeypatch):
+    monkeypatch.setattr(generate_products, "matrix_sum", lambda *given: matrix_sum(*given) + 1.0)
+    with pytest.warns(PolyfuseWarning, match="disagree with the library's"):
+        programs = check(lambda x, w: x @ w, (32, 32), (32, 32))
+    assert calls(programs) == ["aten.mm.out"]
+
+
+def test_a_race_is_run_once(check, monkeypatch):
+    check(torch.mm, (32, 32), (32, 32))
+    monkeypatch.delattr(tuner, "fastest")
+    assert dots(check(torch.mm, (32, 32), (32, 32))) == [1]
+
+
+@pytest.mark.slow
+def test_tiles_of_any_depth_agree_on_integer_results(check, monkeypatch):
+    monkeypatch.setattr(products, "_SHAPES", [(64, 64, depth, 4, 2) for depth in (16, 64, 256)])
+    programs = check(lambda x, w: (x @ w * 8).int(), (192, 256), (256, 192), dtype=torch.float16)
+    assert dots(programs) == [1]
 
 
 def test_the_library_stays_where_it_wins(check, monkeypatch):

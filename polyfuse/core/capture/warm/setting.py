@@ -94,9 +94,10 @@ def of_target(options: Options, device: torch.device) -> str:
 
 def _attention_order() -> list[int]:
     """Torch reorders its kernels when it first chooses one on a GPU, so have it choose first."""
-    if torch.cuda.is_initialized():
+    gpus = range(torch.cuda.device_count() if torch.cuda.is_initialized() else 0)
+    if (used := next(filter(torch.cuda.memory_reserved, gpus), None)) is not None:
         with unset_fake_temporarily(), contextlib.suppress(RuntimeError):  # if none may be used
-            query = torch.empty(1, 1, 8, 64, dtype=torch.float16, device="cuda")
+            query = torch.empty(1, 1, 8, 64, dtype=torch.float16, device=f"cuda:{used}")
             torch._fused_sdp_choice(query, query, query)
     return torch._C._get_sdp_priority_order()
 
