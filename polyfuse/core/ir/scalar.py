@@ -127,6 +127,9 @@ class Value:
             if source.dtype is dtype or (dtype.is_float and not source.dtype.is_half):
                 if not dtype.is_half or source.dtype is dtype:
                     return source.to(dtype)
+        if isinstance(self, Op) and self.op == "cast" and self.dtype.is_half:
+            if dtype is self.args[0].dtype and _needs_no_rounding(self.args[0], self.dtype):
+                return self.args[0]
         if DType.F32 not in (dtype, self.dtype) and (dtype.is_half or self.dtype.is_half):
             return self.to(DType.F32).to(dtype)
         return Op("cast", (self,), dtype)
@@ -315,6 +318,19 @@ def _without_widening(value: Value, dtype: DType) -> Value | None:
         first, second = map(unwidened, value.args[1:])
         return None if first is None or second is None else select(value.args[0], first, second)
     return unwidened(value)
+
+
+def _needs_no_rounding(value: Value, half: DType, depth: int = 4) -> bool:
+    """Whether this only picks among values of that type, or changes their signs."""
+    match value:
+        case Const():
+            return half.convert(value.value) == value.value
+        case Op("cast", (source,)):
+            return source.dtype is half
+        case Op("abs" | "neg" | "min" | "max" | "select") if depth:
+            choices = value.args[value.op == "select" :]
+            return all(_needs_no_rounding(choice, half, depth - 1) for choice in choices)
+    return False
 
 
 def _is(value: Value, number: Number) -> bool:

@@ -8,7 +8,7 @@ import torch
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.operations import COMPARISONS, OPERATIONS
-from polyfuse.core.ir.scalar import Const, Op, Slot, const, reapply
+from polyfuse.core.ir.scalar import Const, Op, Slot, apply, const, reapply, select
 from polyfuse.core.reference import arithmetic
 
 NUMBERS = [0, 1, -1, 2, 4, 3, 255, -128, 2**24 + 1, 2**31, 2**60 + 2**36 + 1, -(2**63)]
@@ -92,3 +92,15 @@ def test_folding_changes_no_result(seeds):
         both = evaluated(folded(written), inputs), evaluated(written, inputs)
         got, want = (repr(x.tolist()) for x in torch.broadcast_tensors(*both))
         assert got == want, f"seed {seed}: {written}".replace(", origin=None", "")
+
+
+@pytest.mark.parametrize("half", [DType.F16, DType.BF16])
+def test_only_picked_halves_skip_their_rounding(half):
+    other = DType.BF16 if half is DType.F16 else DType.F16
+    x, y, foreign = (Slot(dtype).to(DType.F32) for dtype in (half, half, other))
+    picked = [abs(x), -x, apply("max", x, 0), select(x < y, x, -y), apply("min", x, math.inf)]
+    rounded = [x + y, apply("max", x, 0.1), select(x < y, x, foreign), abs(x * y)]
+    for value in picked:
+        assert value.to(half).to(DType.F32) is value
+    for value in rounded:
+        assert value.to(half).to(DType.F32).args[0].dtype is half
