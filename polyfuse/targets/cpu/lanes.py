@@ -67,7 +67,9 @@ class Lanes:
         statements = [] if axis is None else self._find_varying(list(flattened(body)), axis)
         fits = narrow or all(map(fits_i32, self._vector_indices(statements)))
         self.index_dtype = DType.I32 if fits else DType.I64
-        wide = not fits or any(d.bits == 64 for s in statements for d in _dtypes(s))
+        halved = self._find_halved(statements)
+        whole = (s for s in statements if s not in halved)
+        wide = not fits or any(d.bits == 64 for s in whole for d in _dtypes(s))
         self.count = 1 if axis is None else register_bytes // (8 if wide else 4)
 
     def _find_varying(self, statements: list[Statement], axis: Axis) -> list[Statement]:
@@ -93,6 +95,25 @@ class Lanes:
             elif isinstance(statement, Load) or not self._data.isdisjoint(dependencies(statement)):
                 self._data.add(statement)
         return found
+
+    def _find_halved(self, statements: list[Statement]) -> set[Statement]:
+        """Casts of i32 to i64 that are only stored, and their stores. They take two registers,
+        so that an argmax's result does not halve the lanes of all that computes it."""
+        users: dict[object, list[Statement]] = {s: [] for s in statements if _widens(s)}
+        for statement in statements if users else ():
+            for item in dependencies(statement):
+                users.get(item, []).append(statement)
+        return {
+            statement
+            for cast in filter(_widens, statements)
+            if users[cast] and all(map(self._is_plain_store, users[cast]))
+            for statement in (cast, *users[cast])
+        }
+
+    def _is_plain_store(self, store: Statement) -> bool:
+        if not isinstance(store, Store) or store.buffer.role is Role.LOCAL:
+            return False
+        return store.mode == "set" and store.mask is None and self.stride(store.address) == 1
 
     def _vector_indices(self, statements: Iterable[Statement]) -> Iterator[Index]:
         for statement in statements:
@@ -162,6 +183,12 @@ def _index(statement: Statement) -> Index | None:
     if isinstance(statement, (Load, Store)):
         return statement.address
     return statement.index if isinstance(statement, (IndexValue, IndexTest)) else None
+
+
+def _widens(statement: Statement) -> bool:
+    if not isinstance(statement, Op) or statement.op != "cast":
+        return False
+    return (statement.args[0].dtype, statement.dtype) == (DType.I32, DType.I64)
 
 
 def _dtypes(statement: Statement) -> list[DType]:

@@ -98,10 +98,16 @@ def shared_loops(out: SourceWriter, levels: Sequence[Level], team: str) -> Itera
 
 
 @contextmanager
-def sweep(out: SourceWriter, lanes: Lanes, blocks: Level | None, turns: int = 1) -> Iterator[None]:
+def sweep(
+    out: SourceWriter,
+    lanes: Lanes,
+    blocks: Level | None,
+    turns: int = 1,
+    aligned_row: str | None = None,
+) -> Iterator[None]:
     """The vector loop, over the current one of `blocks` or else over the whole axis.
 
-    Each step of it takes `turns` vectors.
+    Each step of it takes `turns` vectors, or else one that is aligned in `aligned_row`.
     """
     axis = lanes.axis
     if axis is None:
@@ -111,5 +117,8 @@ def sweep(out: SourceWriter, lanes: Lanes, blocks: Level | None, turns: int = 1)
     ragged = "true" if access.divisor(axis.extent) % lanes.count else "false"
     body = f"[&](i64 {axis}, auto where) PF_LAMBDA {{"
     unrolling = f", {turns}" * (turns > 1)
-    with out.block(f"sweep<{lanes.count}, {ragged}{unrolling}>({bounds}, {body}", "});"):
+    opening = f"sweep<{lanes.count}, {ragged}{unrolling}>("
+    if aligned_row is not None:
+        opening = f"sweep_aligned<{lanes.count}>({aligned_row}, "
+    with out.block(f"{opening}{bounds}, {body}", "});"):
         yield

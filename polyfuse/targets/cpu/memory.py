@@ -12,15 +12,13 @@ from polyfuse.sdk import (
     Size,
     SourceWriter,
     Store,
-    access,
-    as_index,
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
-from polyfuse.targets.cpu.lanes import CACHE_LINE
 from polyfuse.targets.cpu.loops import Level
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place
+from polyfuse.targets.cpu.streams import find_streams, row_start
 
 # A tile's rows are a cache line longer than they need be, so that they fall on different sets.
 _TILE_PADDING = 16
@@ -46,7 +44,7 @@ class Memory:
         self._tiles = {touch: f"tile{n}" for n, touch in enumerate(plan.transposed)}
         self._sums = {buffer: f"sums{n}" for n, buffer in enumerate(plan.summed)}
         self._records = {rows.buffer: (f"records{n}", rows) for n, rows in enumerate(plan.records)}
-        self._streamed = {s for s in plan.nest.accesses if self._is_streamed(s)}
+        self._streams = find_streams(plan)
 
     def tile_shape(self) -> tuple[int, int]:
         """The steps of the axis across the lanes, and of that along them, in one tile."""
@@ -85,7 +83,7 @@ class Memory:
     def finish(self) -> None:
         for buffer, name in self._sums.items():
             self._out.line(f"{name}.add_to({parameter_name(buffer)}, team);")
-        if self._streamed:
+        if self._streams.stores:
             self._out.line("finish_streams();")
 
     def place(self, touch: Load | Store) -> Place:
@@ -105,7 +103,15 @@ class Memory:
             row, column = (a.index - variable(Level(a).first) for a in (plan.across, axis))
             address = row * (self.tile_shape()[1] + _TILE_PADDING) + column
             return Place(self._tiles[touch], address, contiguous=True)
-        return Place(parameter_name(buffer), touch.address, streamed=touch in self._streamed)
+        streamed = touch in self._streams.stores
+        return Place(parameter_name(buffer), touch.address, streamed=streamed)
+
+    def aligned_row(self, loop: Loop) -> str | None:
+        """A pointer to the row that the vectors of `loop` must be aligned in, if there is one."""
+        lead, axis = self._streams.leads.get(loop), self._plan.lanes(loop).axis
+        if lead is None or axis is None:
+            return None
+        return self.place(lead).pointer(row_start(lead, axis))
 
     def transpose(self, kind: type[Load | Store]) -> None:
         """Fill the tiles of loads, or empty those of stores."""
@@ -131,28 +137,9 @@ class Memory:
                 shape = f"{self._plan.rows.count}, {rows.length}"
                 self._out.line(f"{function}<{shape}>({start}, {name}, where);")
 
-    def _is_streamed(self, touch: Load | Store) -> bool:
-        if not isinstance(touch, Store) or touch.mode != "set" or touch.buffer.role is Role.LOCAL:
-            return False
-        alone = all(a is touch or a.buffer is not touch.buffer for a in self._plan.nest.accesses)
-        large = typical_bytes(touch.buffer) > tuning.STREAM_ABOVE_BYTES
-        return alone and large and touch.buffer not in self._records and self._fills_lines(touch)
-
-    def _fills_lines(self, store: Store) -> bool:
-        """Whether each run of its lanes typically starts a cache line. Parts of one are slow."""
-        stages = self._plan.stages.items()
-        axis = next((x for stage, x in stages if store in stage.body), self._plan.rows).axis
-        if axis is None:
-            return False
-        hints = {s: as_index(s.hint) for s in store.address.symbols if isinstance(s, Size)}
-        start = store.address.substitute({**hints, axis: as_index(0)})
-        return access.divisor(start) * store.buffer.dtype.itemsize % CACHE_LINE == 0
-
     def is_plain(self, touch: Load | Store) -> bool:
         """Whether an access goes straight to its buffer, by way of the caches."""
-        diverted = touch in self._tiles or touch in self._streamed or touch.buffer in self._sums
-        return not diverted and touch.buffer.role is not Role.LOCAL
-
-
-def typical_bytes(buffer: Buffer) -> int:
-    return buffer.span.hint * buffer.dtype.itemsize
+        diverted = touch in self._tiles or touch in self._streams.stores
+        return (
+            not diverted and touch.buffer not in self._sums and touch.buffer.role is not Role.LOCAL
+        )

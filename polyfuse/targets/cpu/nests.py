@@ -62,11 +62,12 @@ class NestWriter:
         self.shares_rows = self._may_share_rows()
         self.memory = Memory(out, plan, self.lanes.count * max(self.tile, 1))
         self.statements = StatementWriter(out, self.memory.place)
-        self.prefetcher = Prefetcher(
-            plan, self.memory, self.statements, self.lanes.count * self.tile
-        )
         self._numbers = itertools.count()
         self._blocks = self._lane_blocks()
+        is_cut = self._blocks is not None and self._blocks.block == "width"
+        self.prefetcher = Prefetcher(
+            plan, self.memory, self.statements, self.lanes.count * self.tile, is_cut
+        )
         self._kept: dict[Value | Indirect, str] = {}
 
     def fresh(self, stem: str) -> str:
@@ -224,7 +225,8 @@ class NestWriter:
         with nullcontext() if across is None else steps_of_block(self.out, Level(across)):
             rest = self._write_ahead(self.nest.body)
             self.prefetcher.look_ahead(self.nest)
-            with sweep(self.out, self.lanes, self._blocks, self.plan.turns(self.nest)):
+            turns, row = self.plan.turns(self.nest), self.memory.aligned_row(self.nest)
+            with sweep(self.out, self.lanes, self._blocks, turns, row):
                 self.prefetcher.write(self.nest)
                 self.memory.transpose_records(Load)
                 woven = {store: all_ for all_ in weaves(self.nest, self.lanes) for store in all_}

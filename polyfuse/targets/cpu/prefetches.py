@@ -7,11 +7,13 @@ A prefetch never faults, so its address needs no bounds.
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 from polyfuse.sdk import (
+    Argument,
     Axis,
     Buffer,
+    Const,
     Index,
     Indirect,
     Load,
@@ -25,45 +27,59 @@ from polyfuse.sdk import (
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import parameter_name, scalar_index
 from polyfuse.targets.cpu.lanes import Pattern
-from polyfuse.targets.cpu.memory import Memory, typical_bytes, variable
+from polyfuse.targets.cpu.loops import Level
+from polyfuse.targets.cpu.memory import Memory, variable
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place, StatementWriter
+from polyfuse.targets.cpu.streams import typical_bytes
 
 _REUSED = 8  # a buffer that a nest goes through this many times is in cache for most of them
 
 
 class Prefetcher:
-    """`tile_width` is the number of rows in a tile of a column reduction, or 0."""
+    """`tile_width` is the number of rows in a tile of a column reduction, or 0. If `is_cut`,
+    the threads may each take less."""
 
     def __init__(
-        self, plan: Plan, memory: Memory, statements: StatementWriter, tile_width: int
+        self, plan: Plan, memory: Memory, statements: StatementWriter, tile_width: int, is_cut: bool
     ) -> None:
         self._plan, self._memory, self._statements = plan, memory, statements
-        self._tile_width = tile_width
+        self._tile_width, self._is_cut = tile_width, is_cut
         self._busiest = self._busiest_stage()
         self._upcoming: dict[Loop, dict[Indirect, Index]] = {}
 
     def look_ahead(self, loop: Loop) -> None:
         """Before the vector loop of `loop`, compute the rows that its indices pick next."""
-        lanes = self._plan.lanes(loop)
-        axis = next((axis for axis in reversed(loop.axes) if axis is not lanes.axis), None)
+        nest, lanes = self._plan.nest, self._plan.lanes(loop)
         picked = dict.fromkeys(k for touch in self._large(loop) for k in _indirects(touch))
-        if axis is None or not picked or not tuning.PREFETCH_GATHERED_ROWS:
+        source = loop if any(k in loop.body for k in picked) else nest
+        axis = next((axis for axis in reversed(source.axes) if axis is not lanes.axis), None)
+        if axis is None or not picked:
             return
-        needed = _sources(list(picked), loop)
-        if not needed or any(lanes.varies(s) or _is_rewritten(s, self._plan.nest) for s in needed):
+        needed = _sources(list(picked), source)
+        if not needed or any(lanes.varies(s) or _is_rewritten(s, nest) for s in needed):
             return
         out = self._statements.out
         names = {k: f"{k}_later" for k in picked if k in needed}
-        rows = max(tuning.PREFETCH_GATHERED_ROWS, self._jammed(loop))
-        later = f"min<i64>({axis} + {rows}, {scalar_index(axis.extent - 1)})"
+        later = self._later_steps(source, axis, needed)
+        parameters = ", ".join(f"i64 {moved}" for moved in later)
         out.line(f"i64 {', '.join(names.values())};")
-        with out.block(f"[&](i64 {axis}) PF_LAMBDA {{", f"}}({later});"):
+        with out.block(f"[&]({parameters}) PF_LAMBDA {{", f"}}({', '.join(later.values())});"):
             for statement in needed:
                 self._statements.write(statement, lanes)
             for indirect, name in names.items():
                 out.line(f"{name} = {indirect};")
         self._upcoming[loop] = {indirect: variable(name) for indirect, name in names.items()}
+
+    def _later_steps(self, loop: Loop, axis: Axis, needed: list[Statement]) -> dict[Axis, str]:
+        """Where the axes will be in a while. The end of a stage looks on into the next row."""
+        nest, extent = self._plan.nest, axis.extent
+        ahead = f"{axis} + {tuning.PREFETCH_GATHERED_ROWS * self._jammed(loop)}"
+        row = next((a for a in reversed(nest.axes) if a is not self._plan.rows.axis), None)
+        if loop is nest or row is None or not extent.static or not _is_closed(needed):
+            return {axis: f"min<i64>({ahead}, {scalar_index(extent - 1)})"}
+        next_row = f"min<i64>({row} + ({ahead}) / {extent}, {scalar_index(row.extent - 1)})"
+        return {axis: f"({ahead}) % {extent}", row: next_row}
 
     def write(self, loop: Loop) -> None:
         """Within the vector loop of `loop`, ask for the lines that later iterations need."""
@@ -82,41 +98,66 @@ class Prefetcher:
                 yield touch.buffer, touch.address.substitute(upcoming)
 
     def _streamed_later(self, loop: Loop) -> Iterator[tuple[Buffer, Index]]:
-        plan, nest = self._plan, self._plan.nest
+        plan = self._plan
         if self._busiest is not None:
             if loop is self._busiest:
-                yield from self._next_in_row(nest.stages.index(loop))
+                yield from self._next_in_row(loop)
         elif plan.across is not None:
-            yield from self._along(loop, plan.across, tuning.PREFETCH_TILE_ROWS)
+            yield from _along(self._streams(loop), plan.across, tuning.PREFETCH_TILE_ROWS)
         elif plan.rows.axis is not None and 0 < self._tile_width < plan.rows.axis.extent.hint:
             # The run ends where the tile does.
-            yield from self._along(loop, loop.axes[-1], self._jammed(loop))
-        elif tuning.PREFETCH_AHEAD_BYTES:
-            ahead = tuning.PREFETCH_AHEAD_BYTES * self._jammed(loop)
+            yield from _along(self._streams(loop), loop.axes[-1], self._jammed(loop))
+        else:
             for touch in self._streams(loop):
-                yield touch.buffer, touch.address + ahead // touch.buffer.dtype.itemsize
+                yield touch.buffer, self._ahead(touch, loop)
 
-    def _next_in_row(self, busiest: int) -> Iterator[tuple[Buffer, Index]]:
-        """What the later stages need of this row, and what the others need of the next."""
+    def _ahead(self, touch: Load | Store, loop: Loop) -> Index:
+        """Jammed rows are read side by side, but those that lie end to end are fetched in order."""
+        lanes, jammed = self._plan.lanes(loop), self._jammed(loop)
+        ahead = tuning.PREFETCH_AHEAD_BYTES * jammed // touch.buffer.dtype.itemsize
+        if jammed == 1 or lanes.axis is None or self._is_cut:
+            return touch.address + ahead
+        if touch.address.stride(row := loop.axes[-1]) != lanes.axis.extent:
+            return touch.address + ahead
+        first = variable(Level(row).first)
+        in_order = lanes.axis.index * jammed + (row.index - first) * lanes.count
+        start = touch.address.substitute({row: first, lanes.axis: in_order})
+        return start + max(ahead, jammed * lanes.axis.extent.hint)
+
+    def _next_in_row(self, busiest: Loop) -> Iterator[tuple[Buffer, Index]]:
+        """What the stages need of the coming rows; those after the busiest, of a row sooner."""
         nest = self._plan.nest
+        rows = -(-tuning.PREFETCH_AHEAD_BYTES // max(4 * busiest.extent.hint, 1))
         for number, stage in enumerate(nest.stages):
-            yield from self._along(stage, nest.axes[-1], int(number <= busiest))
+            touches = [self._seen_from(busiest, stage, touch) for touch in self._streams(stage)]
+            steps = rows - (number > nest.stages.index(busiest))
+            yield from _along((x for x in touches if x is not None), nest.axes[-1], steps)
 
-    def _along(self, loop: Loop, axis: Axis, steps: int) -> Iterator[tuple[Buffer, Index]]:
-        for touch in self._streams(loop):
-            if (stride := touch.address.stride(axis)) is not None and stride != 0:
-                yield touch.buffer, touch.address + stride * steps
+    def _seen_from(self, busiest: Loop, stage: Loop, touch: Load | Store) -> Load | Store | None:
+        """An access in terms of the axes of `busiest` that covers what `touch` of `stage` does."""
+        lanes = self._plan.lanes(busiest)
+        if stage.axes == busiest.axes and self._plan.lanes(stage).axis is lanes.axis:
+            return touch
+        for own in busiest.accesses:
+            if (
+                own.buffer is touch.buffer
+                and stage.extent == busiest.extent
+                and not _indirects(own)
+            ):
+                if lanes.axis is not None and lanes.pattern(own) is Pattern.CONTIGUOUS:
+                    return own
+        return None
 
     def _busiest_stage(self) -> Loop | None:
-        """The costliest of several stages that all walk a row of moderate length alike."""
+        """The costliest of several stages over a row of moderate length, which fetches for all."""
         plan, stages = self._plan, self._plan.nest.stages
         if plan.rows.axis is not None or len(stages) < 2 or not plan.nest.axes:
             return None
-        if len({(stage.axes, plan.stages[stage].axis) for stage in stages}) > 1:
-            return None
         if stages[0].extent.hint * 4 > tuning.PREFETCH_ROW_BYTES:
             return None
-        return max(stages, key=plan.stage_cycles.__getitem__)
+        busiest = max(stages, key=lambda stage: plan.stage_cycles[stage] * stage.extent.hint)
+        seen = (self._seen_from(busiest, s, touch) for s in stages for touch in self._streams(s))
+        return busiest if all(touch is not None for touch in seen) else None
 
     def _jammed(self, loop: Loop) -> int:
         return self._plan.jammed(loop) if self._tile_width > self._plan.rows.count else 1
@@ -127,7 +168,9 @@ class Prefetcher:
         if lanes.axis is None or loop.stages:
             return
         earlier = () if loop is nest else nest.stages[: nest.stages.index(loop)]
-        cached = {touch.buffer for stage in earlier for touch in stage.accesses}
+        row_bytes = 4 * loop.extent.hint * max(min(self._tile_width, nest.extent.hint), 1)
+        stays = row_bytes <= tuning.PREFETCH_ROW_BYTES
+        cached = {touch.buffer for stage in earlier for touch in stage.accesses if stays}
         for touch in loop.accesses:
             if touch.buffer in cached or not self._memory.is_plain(touch) or touch.mask is not None:
                 continue
@@ -142,6 +185,14 @@ class Prefetcher:
                 yield touch
 
 
+def _along(
+    touches: Iterable[Load | Store], axis: Axis, steps: int
+) -> Iterator[tuple[Buffer, Index]]:
+    for touch in touches:
+        if (stride := touch.address.stride(axis)) is not None and stride != 0:
+            yield touch.buffer, touch.address + stride * steps
+
+
 def _indirects(touch: Load | Store) -> list[Indirect]:
     return [item for item in dependencies(touch) if isinstance(item, Indirect)]
 
@@ -150,6 +201,12 @@ def _sources(indirects: list[Indirect], loop: Loop) -> list[Statement]:
     """The statements of `loop` that compute these indices, in order; none if a fold has a part."""
     needed = needed_for(indirects, loop.body)
     return [] if any(isinstance(x, Slot) for s in needed for x in dependencies(s)) else needed
+
+
+def _is_closed(statements: list[Statement]) -> bool:
+    """Whether they use nothing of the current row's, and so are in bounds for any other."""
+    used = (item for statement in statements for item in dependencies(statement))
+    return all(isinstance(item, (Const, Argument)) or item in statements for item in used)
 
 
 def _is_rewritten(statement: Statement, nest: Loop) -> bool:

@@ -108,7 +108,8 @@ class StageWriter:
             self.nest.prefetcher.look_ahead(self.stage)
             if self.along is not None:
                 turns = self.nest.plan.turns(self.stage)
-                loops.enter_context(sweep(self.out, lanes, self.blocks, turns))
+                row = self.nest.memory.aligned_row(self.stage)
+                loops.enter_context(sweep(self.out, lanes, self.blocks, turns, row))
             elif self.nest.tile and not jammed:
                 loops.enter_context(self.nest.tile_sweep())
             self.nest.prefetcher.write(self.stage)

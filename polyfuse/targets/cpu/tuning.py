@@ -34,11 +34,12 @@ LONGEST_RECORD = 32  # elements of a row that may be transposed into a lane; see
 
 # Memory.
 PREFETCH_ABOVE_BYTES = 512 * KB  # a smaller buffer is likely to be in a core's own cache
-PREFETCH_AHEAD_BYTES = 4 * KB  # 0 leaves streams to the hardware, which stops at each page
+PREFETCH_AHEAD_BYTES = 4 * KB  # the hardware stops at each page
 PREFETCH_TILE_ROWS = 4  # how far ahead the plain accesses of a transposing tile are fetched
-PREFETCH_GATHERED_ROWS = 2  # and rows that an index picks, such as embeddings; 0 for none
+PREFETCH_GATHERED_ROWS = 2  # and rows that an index picks, such as embeddings
 PREFETCH_ROW_BYTES = 512 * KB  # a row up to this long is fetched while the one before is computed
 STREAM_ABOVE_BYTES = 16 * MB  # a larger output is stored past the caches
+SHIFTED_ROW = 2 * KB  # elements; a row this long is streamed even if it starts within a line
 SMALLEST_POOLED_BYTES = 64 * KB
 POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...
 POOL_SHARE_OF_MEMORY = 1 / 8  # ...and the most of the machine's

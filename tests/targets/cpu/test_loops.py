@@ -4,6 +4,8 @@ from pathlib import Path
 
 import pytest
 
+from polyfuse.targets.cpu import tuning
+
 TEXTS = (Path(__file__).parent / "loops.ir").read_text().split("\n\n")[1:]
 NAMES = [text.split("kernel ")[1].split("(")[0] for text in TEXTS]
 SIZES = [(0, 5), (3, 0), (1, 1), (5, 16), (37, 131), (2, 20011), (4099, 19)]
@@ -20,6 +22,20 @@ def test_loop_agrees_with_the_interpreter(kernels, threads, name):
     built = kernels[name]
     for n, m in SIZES if built.kernel.sizes else SIZES[:1]:
         built.check(n=n, m=m, gain=1.5, step=2**40)
+
+
+@pytest.fixture
+def all_large(monkeypatch):
+    """Every buffer is prefetched or streamed, as large ones are."""
+    for threshold in ("PREFETCH_ABOVE_BYTES", "STREAM_ABOVE_BYTES", "SHIFTED_ROW"):
+        monkeypatch.setattr(tuning, threshold, 0)
+
+
+def test_streams_and_prefetches_change_no_result(any_bench, all_large, threads):
+    threads(3)
+    for built in any_bench.build(TEXTS).values():
+        for n, m in SIZES[:5] if built.kernel.sizes else SIZES[:1]:
+            built.check(n=n, m=m, gain=1.5, step=2**40)
 
 
 @pytest.fixture(scope="module")
@@ -56,12 +72,33 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
         ("short_rows_in_place", "store_records<{lanes}, 21>(b_x", "scatter"),
         ("short_wide_rows", ", 5>(b_x", ", 6>(b_gaps"),
         ("many_nests", "void nest2", "void nest3"),
+        ("widened", "sweep<{lanes}", "scatter"),
+        ("column_argmax", "sweep<{lanes}", "gather"),
     ],
 )
 def test_loop_takes_its_fast_form(bench, text_of, name, present, absent):
     code = text_of(name)
     assert present.format(lanes=bench.register_bytes // 4) in code
     assert absent not in code
+
+
+@pytest.mark.parametrize(
+    ("name", "present", "absent"),
+    [
+        ("two_halves", "stream(b_y", "store(b_y"),
+        ("odd_rows", "stream(b_z", "stream(b_h"),
+        ("odd_rows", "sweep_aligned<{lanes}>(b_y", "store(b_y"),
+        ("softmax", "sweep_aligned<{lanes}>(b_y", "store(b_y"),
+        ("row_scans", "Running<", "sweep_aligned"),
+        ("narrow_column_sums", "prefetch<{lanes}>(b_x + 4 * i +", "gather"),
+        ("embedding_mean", "[&](i64 j, i64 i)", "gather"),
+        ("embedding_centred", "k_later, where", "gather"),
+        ("bags_by_number", "k_later, where", "[&](i64 j, i64 i)"),
+        ("groups", "prefetch<{lanes}>(b_x + 40 * c + 120 * i", "gather"),
+    ],
+)
+def test_large_loop_takes_its_fast_form(bench, all_large, text_of, name, present, absent):
+    test_loop_takes_its_fast_form(bench, text_of, name, present, absent)
 
 
 def test_names_and_origins_cannot_break_the_source(bench):

@@ -44,6 +44,16 @@ template <int N, bool RAGGED, int TURNS = 1, class Body> PF_INLINE void sweep(i6
     if (at < last) body(at, Part{int(last - at)});
 }
 
+// The same, but the full vectors start where `target + position` is aligned for them.
+template <int N, class T, class Body> PF_INLINE void sweep_aligned(const T* target, i64 first, i64 last, Body body) {
+  const i64 head = -(reinterpret_cast<u64>(target + first) / sizeof(T)) % N;
+  for (i64 at = first, end = smaller(first + head, last); at < last; end = last) {
+    if (at < end) body(at, Part{int(end - at)});
+#pragma GCC unroll 1
+    for (at = end; at + N <= last; at += N) body(at, Full{});
+  }
+}
+
 // How a store joins its value with what is there.
 struct Set { template <class V> static PF_INLINE V join(V, V value) { return value; } };
 struct Add { template <class V> static PF_INLINE V join(V old, V value) { return old + value; } };
@@ -106,11 +116,19 @@ template <int N, class T, class Where> PF_INLINE Vec<T, N> load(const T* p, Wher
   }
 }
 
+// The lanes from `first` on, as those of a vector of N.
+template <int N> PF_INLINE Full lanes_from(int, Full where) { return where; }
+template <int N> PF_INLINE Part lanes_from(int first, Part where) { return {larger(smaller(where.count - first, N), 0)}; }
+
 template <class Mode = Set, class T, class V, class Where>
 PF_INLINE void store(T* p, V v, Where where) {
   constexpr int N = lanes_of<V>;
   if constexpr (!same<Mode, Set>) store(p, Mode::join(load<N>(p, where), v), where);
-  else if constexpr (same<Where, Full>) __builtin_memcpy(p, &v, sizeof v);
+  else if constexpr (sizeof(V) > REGISTER_BYTES) {
+    const auto [lower, upper] = bit_cast<Halves<V>>(v);
+    store(p, lower, lanes_from<N / 2>(0, where));
+    store(p + N / 2, upper, lanes_from<N / 2>(N / 2, where));
+  } else if constexpr (same<Where, Full>) __builtin_memcpy(p, &v, sizeof v);
   else {
 #if PF_AVX512
     const u16 bits = as_bits<N>(where);
@@ -135,11 +153,15 @@ PF_INLINE void store(T* p, V v, Where where) {
 // A store that bypasses the caches where it can. Call `finish_streams` after the last one.
 template <class T, class V, class Where> PF_INLINE void stream(T* p, V v, Where where) {
 #if PF_AVX
-  if constexpr (same<Where, Full> && sizeof(V) >= 16)
+  if constexpr (same<Where, Full> && sizeof(V) > REGISTER_BYTES) {
+    const auto [lower, upper] = bit_cast<Halves<V>>(v);
+    return stream(p, lower, where), stream(p + lanes_of<V> / 2, upper, where);
+  } else if constexpr (same<Where, Full> && sizeof(V) >= 16) {
     if (reinterpret_cast<u64>(p) % sizeof(V) == 0) {
       asm volatile("vmovntps %1, %0" : "=m"(*reinterpret_cast<V*>(p)) : "v"(v) : "memory");
       return;
     }
+  }
 #endif
   store(p, v, where);
 }

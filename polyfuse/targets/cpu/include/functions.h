@@ -29,7 +29,7 @@ template <class V, class... Rest> PF_INLINE V polynomial(V x, f64 c0, Rest... re
 }
 
 // x = n ln(2) + r, and exp(r) = 1 + r + r^2 curve. The lowest bits of `shifted` hold n with one
-// exponent's bias, for `power`, or with two, for `scaled`.
+// exponent's bias, for `power`, or with two, for 2^n in two factors.
 template <class V, int BIASES = 1> struct Exponential {
   V shifted, n, r, curve;
 
@@ -45,24 +45,25 @@ template <class V, int BIASES = 1> struct Exponential {
                          1. / 3628800, 1. / 39916800, 1. / 479001600, 1. / 6227020800);
   }
   PF_INLINE V power() const { return bit_cast<V>(to_bits(shifted) << MANTISSA<V>); }
-  PF_INLINE V scaled(V y) const {
-#if PF_AVX512
-    PF_FLOAT_ASM("vscalef", "%2, %1, %0", "=v"(y) : "v"(y), "v"(n));
-    return y;
-#else
-    // In two steps, since 2^n itself may be out of range.
-    const auto half = to_bits(shifted) << (MANTISSA<V> - 1) & to_bits(filled<V>(__builtin_inf()));
-    return y * bit_cast<V>(half) * bit_cast<V>(to_bits(power()) - half);
-#endif
-  }
 };
 
+// Underflow takes a microcode assist, and a masked softmax is full of -inf: go around it.
 template <class V> PF_INLINE V vector_exp(V x) {
-  // Underflow takes a microcode assist, and a masked softmax is full of -inf: go around it.
-  const auto vanishes = x < constant<V>(-104, -746);
-  const Exponential<V, 2> e(vanishes ? V{} : smaller(constant<V>(89, 710), x));
-  const V one = filled<V>(1);
-  return vanishes ? V{} : e.scaled(fma(fma(e.curve, e.r, one), e.r, one));
+  const V one = filled<V>(1), lowest = constant<V>(-104, -746), capped = smaller(constant<V>(89, 710), x);
+#if PF_AVX512
+  const Exponential<V> e(capped);
+  V y = fma(fma(e.curve, e.r, one), e.r, one);
+  u16 lasting;
+  PF_FLOAT_ASM("vcmpnlt", "%2, %1, %0", "=k"(lasting) : "v"(x), "v"(lowest));
+  PF_FLOAT_ASM("vscalef", "%2, %1, %0%{%3%}%{z%}", "=v"(y) : "v"(y), "v"(e.n), "Yk"(lasting));
+  return y;
+#else
+  const Exponential<V, 2> e(x < lowest ? V{} : capped);
+  // In two steps, since 2^n itself may be out of range.
+  const auto half = to_bits(e.shifted) << (MANTISSA<V> - 1) & to_bits(filled<V>(__builtin_inf()));
+  const V y = fma(fma(e.curve, e.r, one), e.r, one) * bit_cast<V>(half) * bit_cast<V>(to_bits(e.power()) - half);
+  return x < lowest ? V{} : y;
+#endif
 }
 
 // t / (t + 2), where t = exp(2 |x|) - 1 is formed without cancellation.

@@ -172,12 +172,17 @@ template <class T, class V> PF_INLINE auto resize_integers(V v) {
 }
 #endif
 
+// A vector that takes two registers. It can only be cast from a narrower one, and stored.
+template <class V> struct Halves { Vec<Element<V>, lanes_of<V> / 2> lower, upper; };
+
 template <class T, class V> PF_INLINE Vec<T, lanes_of<V>> cast(V v) {
   constexpr int N = lanes_of<V>, FROM = sizeof(Element<V>), TO = sizeof(T);
   if constexpr (N == 1) return T(v);
   else if constexpr (is_float<T> && !is_float<V> && FROM < 4) return cast<T>(cast<i32>(v));
   else if constexpr (is_float<V> && !is_float<T> && TO < 4) return cast<T>(cast<i32>(v));
 #if PF_AVX && !defined(__clang__)
+  else if constexpr (!is_float<T> && N * TO > REGISTER_BYTES)
+    return bit_cast<Vec<T, N>>(Halves<Vec<T, N>>{cast<T>(slice<0, N / 2>(v)), cast<T>(slice<N / 2, N / 2>(v))});
   else if constexpr (!is_float<T> && !is_float<V> && (TO > FROM || (TO < FROM && REGISTER_BYTES == 64)))
     return resize_integers<T>(v);
   else if constexpr (!is_float<T> && !is_float<V> && TO * 2 < FROM)
