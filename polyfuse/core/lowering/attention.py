@@ -35,14 +35,13 @@ def attention(
     shared, keys, width = v.shape[1:]
     group = exact_quotient(heads, shared)
     if (
-        q.dtype is not F32
-        or F32 not in graph.capabilities.attention
+        q.dtype not in graph.capabilities.attention
         or graph.options.checked
         or dropout_p
         or is_wanted(graph, 1)  # The library's backward pass wants its own statistics.
         or group is None
         or k.shape[0] != images
-        or (attn_mask is not None and attn_mask.dtype is not F32)
+        or (attn_mask is not None and attn_mask.dtype not in (F32, q.dtype))
         or min(side.hint for side in (queries, keys, depth, width)) < _SHORTEST_SIDE
         or 0 in (images, heads)
     ):
@@ -51,7 +50,7 @@ def attention(
     a = _by_group(graph, q, (*batches, queries, depth), own=True)
     b = _by_group(graph, k, (*batches, keys, depth), own=False)
     c = _by_group(graph, v, (*batches, keys, width), own=False)
-    out = graph.empty(graph.result.shape, F32)
+    out = graph.empty(graph.result.shape, q.dtype)
     if scale is None and depth.static is not None:
         scale = 1 / math.sqrt(depth.static)
     with graph.nest([*batches, queries, width]) as builder:
@@ -59,7 +58,7 @@ def attention(
         image, head = batch[0], batch[1] * group + batch[2]
         with builder.stage([keys]) as (key,):
             with builder.stage([depth]) as (d,):
-                term = load(a, [*batch, query, d]) * load(b, [*batch, key, d])
+                term = load(a, [*batch, query, d]).to(F32) * load(b, [*batch, key, d]).to(F32)
                 (score,) = builder.reduce(combiners.dot(F32), [term])
             factor = (
                 1 / apply("sqrt", index_value(depth, F32))
@@ -71,10 +70,10 @@ def attention(
                 score = score + attn_mask[image, head, query, key]
             if is_causal:
                 score = select(at_least(query, key), score, F32.lowest)
-            state = [score, const(1, F32), load(c, [*batch, key, column])]
+            state = [score, const(1, F32), load(c, [*batch, key, column]).to(F32)]
             top, total, mixed = builder.reduce(combiners.attend(F32), state)
         mean = select(top.eq(F32.lowest), mixed, mixed / total)
-        builder.store(out, [image, head, query, column], mean)
+        builder.store(out, [image, head, query, column], mean.to(out.dtype))
     return Tensor.of(out), None
 
 

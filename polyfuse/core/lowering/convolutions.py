@@ -63,7 +63,7 @@ def _in_loops(graph: Graph, x: Buffer, weight: Buffer, out: Buffer, geometry: Ge
     with graph.nest([images, *places, filters]) as builder:
         image, *place, filter_ = builder.at
         total = convolution_sum(builder, x, weight, geometry)
-        builder.store(out, [image, filter_, *place], total)
+        builder.store(out, [image, filter_, *place], total.to(out.dtype))
 
 
 def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> Buffer | None:

@@ -13,7 +13,7 @@ from typing import Any
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import ZERO
 from polyfuse.core.ir.scalar import Value, const, in_range, load, select
-from polyfuse.core.lowering.common import all_of
+from polyfuse.core.lowering.common import all_of, widened
 from polyfuse.core.lowering.folding import Reduction, short_window
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.tensor import Point, Tensor
@@ -50,22 +50,23 @@ class Depthwise:
         filters = self._filters()
 
         def element(at: Point) -> Value:
-            terms = [self._input(at, k) * load(filters, [*k, at[1]]) for k in self.taps]
-            return sum(terms, const(0, self.x.dtype))
+            terms = [self._input(at, k) * widened(load(filters, [*k, at[1]])) for k in self.taps]
+            return sum(terms, const(0, self.x.dtype.arithmetic))
 
-        return self.graph.pointwise(self.shape, element)
+        return self.graph.pointwise(self.shape, element, self.x.dtype)
 
     def input_gradient(self, grad: Tensor) -> Tensor:
         filters = self._filters()
 
         def element(at: Point) -> Value:
             terms = [
-                grad.load(*reading(self.windows, at, k)) * load(filters, [*k, at[1]])
+                widened(grad.load(*reading(self.windows, at, k)))
+                * widened(load(filters, [*k, at[1]]))
                 for k in self.taps
             ]
-            return sum(terms, const(0, grad.dtype))
+            return sum(terms, const(0, grad.dtype.arithmetic))
 
-        return self.graph.pointwise(self.x.shape, element)
+        return self.graph.pointwise(self.x.shape, element, grad.dtype)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
         def term(k: Point, at: Point) -> Value:
@@ -75,16 +76,16 @@ class Depthwise:
         sums = [channels.of("add", grad.dtype, partial(term, k)) for k in self.taps]
 
         def element(at: Point) -> Value:
-            chosen: Value = const(0, grad.dtype)
+            chosen: Value = const(0, grad.dtype.arithmetic)
             for tap, total in zip(self.taps, sums, strict=True):
                 here = all_of(in_range(i, k, k + 1) for i, k in zip(at[2:], tap, strict=True))
                 chosen = select(here, total[at[:1]], chosen)
             return chosen
 
-        return self.graph.pointwise(self.weight.shape, element)
+        return self.graph.pointwise(self.weight.shape, element, grad.dtype)
 
     def _input(self, at: Point, tap: Point) -> Value:
-        return self.x.load(*tapped(self.windows, at, tap))
+        return widened(self.x.load(*tapped(self.windows, at, tap)))
 
     def _filters(self) -> Buffer:
         """The weights by tap and then by channel, as a channels-last image needs them."""

@@ -38,7 +38,7 @@ def matrix_product(
     a, b = sized(graph, a, (*batches, rows, depth)), sized(graph, b, (*batches, depth, columns))
     out = graph.empty(shape, a.dtype, row_major(shape))
     with graph.nest(shape) as builder:
-        builder.store(out, builder.at, finish(builder.at, matrix_sum(builder, a, b)))
+        builder.store(out, builder.at, finish(builder.at, matrix_sum(builder, a, b)).to(out.dtype))
     return Tensor.of(out)
 
 

@@ -61,12 +61,18 @@ def _as_product(step: Step) -> _Product | None:
         plain = step.op in ("aten.mm.out", "aten.bmm.out") and len(step.args) == 2
         return _Product(step.args[0], step.args[1], step.mutates[0]) if plain else None
     match step.nests[0].body:
-        case (Loop(factors=(a, b)) as stage, Store() as store) if len(step.nests) == 1:
-            *batch, row, column = store.index if len(store.index) > 1 else (ZERO, ZERO)
-            k, whole = stage.axes[0].index, store.index == make_axes("i", store.buffer.shape)[1]
-            if a.index == (*batch, row, k) and b.index == (*batch, k, column) and whole:
-                if any(isinstance(s, Reduce) and store.value in s.results for s in stage.body):
-                    return _Product(a.buffer, b.buffer, store.buffer)
+        case (Loop(factors=(a, b)) as stage, Store(value=total) as store):
+            pass
+        case (Loop(factors=(a, b)) as stage, Op("cast", (total,)) as rounded, Store() as store):
+            if store.value is not rounded or rounded.dtype is not a.dtype:
+                return None
+        case _:
+            return None
+    *batch, row, column = store.index if len(store.index) > 1 else (ZERO, ZERO)
+    k, whole = stage.axes[0].index, store.index == make_axes("i", store.buffer.shape)[1]
+    if a.index == (*batch, row, k) and b.index == (*batch, k, column) and whole:
+        if any(isinstance(s, Reduce) and total in s.results for s in stage.body):
+            return _Product(a.buffer, b.buffer, store.buffer) if len(step.nests) == 1 else None
     return None
 
 

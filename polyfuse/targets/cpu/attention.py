@@ -18,7 +18,13 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu.expressions import scalar_index, splat
 from polyfuse.targets.cpu.lanes import Lanes
-from polyfuse.targets.cpu.products import define_axes, plain_statements, start_of, write_run
+from polyfuse.targets.cpu.products import (
+    define_axes,
+    formats,
+    plain_statements,
+    start_of,
+    write_run,
+)
 
 
 class AttentionWriter:
@@ -36,7 +42,7 @@ class AttentionWriter:
         """Write those functions, and `run`."""
         a = self.attention
         moving = [*self._queries, a.key, a.depth, a.column]
-        with self._function("void operands", "const f32** starts"):
+        with self._function("void operands", "const void** starts"):
             for number, operand in enumerate((a.q, a.k, a.v)):
                 self.out.line(f"starts[{number}] = {start_of(operand, moving)};")
         self._write_window()
@@ -47,7 +53,7 @@ class AttentionWriter:
         pairs = (a.q, a.query), (a.q, a.depth), (a.k, a.key), (a.k, a.depth)
         steps = [_step(*pair) for pair in (*pairs, (a.v, a.key), (a.v, a.column))]
         functions = ["operands", "window" if a.window else "nullptr", "score", "finish"]
-        fields = [*map(scalar_index, extents), *steps, *functions]
+        fields = [*map(scalar_index, extents), *steps, *formats(a.q, a.k, a.v), *functions]
         write_run(self.out, self.unpacking, "attend", fields)
 
     @contextmanager

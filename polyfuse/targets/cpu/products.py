@@ -25,6 +25,8 @@ from polyfuse.targets.cpu.expressions import grouped, parameter_name, scalar_ind
 from polyfuse.targets.cpu.lanes import Lanes
 from polyfuse.targets.cpu.statements import Place, StatementWriter, conjuncts
 
+MULTIPLIED = frozenset({DType.F32, DType.F16, DType.BF16})
+
 
 @dataclass(frozen=True)
 class Product:
@@ -62,7 +64,7 @@ def as_product(nest: Loop) -> Product | None:
     *taps, run = stage.axes
     written = {access.buffer for access in nest.accesses if isinstance(access, Store)}
     if (
-        left.dtype is not DType.F32
+        not {left.dtype, right.dtype} <= MULTIPLIED
         or not columns
         or right.mask is not None
         or len(inside) < len(tests)
@@ -105,7 +107,7 @@ class ProductWriter:
         out, p = self.out, self.product
         *taps, run = p.stage.axes
         with out.block(
-            "static const f32* left(const Word* arguments, i64 batch, i64 row, i64 tap) {", "}\n"
+            "static const void* left(const Word* arguments, i64 batch, i64 row, i64 tap) {", "}\n"
         ):
             self._begin()
             define_axes(out, p.rows, "row")
@@ -114,7 +116,7 @@ class ProductWriter:
                 outside = " || ".join(f"{scalar_index(index)} < 0" for index in p.inside)
                 out.line(f"if ({outside}) return nullptr;")
             out.line(f"return {start_of(p.left, [run])};")
-        with out.block("static const f32* right(const Word* arguments, i64 batch) {", "}\n"):
+        with out.block("static const void* right(const Word* arguments, i64 batch) {", "}\n"):
             self._begin()
             out.line(f"return {start_of(p.right, [*p.stage.axes, *p.columns])};")
         parameters = "i64 batch, Range rows, Range columns, const f32* sums, i64 stride"
@@ -125,8 +127,8 @@ class ProductWriter:
             product(axis.extent for axis in axes)
             for axes in (p.batches, p.rows, p.columns, taps, [run])
         ]
-        fields = [*map(scalar_index, [*extents, *p.steps]), "left", "right", "finish"]
-        write_run(out, self.unpacking, "multiply", fields)
+        fields = [*map(scalar_index, [*extents, *p.steps]), *formats(p.left, p.right)]
+        write_run(out, self.unpacking, "multiply", [*fields, "left", "right", "finish"])
 
     def _begin(self) -> None:
         self.out.line(self.unpacking)
@@ -157,6 +159,10 @@ class ProductWriter:
                         if statement is not p.stage:
                             statements.write(statement, lanes)
                 out.line("column += count;")
+
+
+def formats(*operands: Load) -> list[str]:
+    return [f"Format::{operand.dtype}" for operand in operands]
 
 
 def write_run(out: SourceWriter, unpacking: str, routine: str, fields: Sequence[str]) -> None:

@@ -23,6 +23,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.native import RUNTIME, Allocator
+from polyfuse.targets.cpu.products import MULTIPLIED
 from polyfuse.targets.cpu.source import kernel_source
 from polyfuse.targets.cpu.toolchain import PORTABLE, Isa, Toolchain, find_compiler, native_isa
 
@@ -50,10 +51,12 @@ class CpuTarget(Target):
 
     def capabilities(self) -> Capabilities:
         multiplies = self.isa is not PORTABLE and _wants_full_precision()
+        multiplied = MULTIPLIED if multiplies else frozenset()
+        generated = multiplied - _halves_of_the_library()
         return Capabilities(
-            products=frozenset({DType.F32} if multiplies else ()),
-            vector_products=frozenset({DType.F32} if multiplies else ()),
-            attention=frozenset({DType.F32} if multiplies else ()),
+            products=generated,
+            vector_products=multiplied,
+            attention=generated,
             derived_operations=frozenset({"mulhi", "rsqrt", "tanh", "erf"}),
             takes_addresses=True,
             ordered_scatter=True,
@@ -94,3 +97,15 @@ class CpuTarget(Target):
 def _wants_full_precision() -> bool:
     """Otherwise the library may use bf16 units, which are several times faster."""
     return bool(torch.backends.mkldnn.matmul.fp32_precision != "bf16")  # type: ignore[attr-defined]
+
+
+def _halves_of_the_library() -> set[DType]:
+    """Those that oneDNN multiplies on this processor. For the others, torch has only slow loops."""
+    if not torch.backends.mkldnn.is_available():
+        return set()
+    onednn = torch.ops.mkldnn
+    asked = {
+        DType.F16: onednn._is_mkldnn_fp16_supported,
+        DType.BF16: onednn._is_mkldnn_bf16_supported,
+    }
+    return {dtype for dtype, is_supported in asked.items() if is_supported()}

@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from support import check, compiled, kernels_of, run_ir
 
 from polyfuse.core.ir.program import Call
+from polyfuse.targets.cpu import target
 from polyfuse.targets.cpu.toolchain import PORTABLE, native_isa
 
 own = pytest.mark.skipif(native_isa() is PORTABLE, reason="the library multiplies here")
@@ -48,6 +49,93 @@ def test_a_few_rows_as_in_decoding(threads, rows):
     inputs = whole_numbers(rows, 1601), whole_numbers(2100, 1601), whole_numbers(1601, 2100)
     (program,) = check(products, *inputs, target="cpu", exact=True)
     assert multiplies_itself(program) == 2
+
+
+@own
+def test_a_few_rows_of_any_depth_and_layout(threads):
+    def products(x, w, batch):
+        return (
+            F.linear(x, w),
+            F.linear(x.t().contiguous().t(), w),
+            torch.bmm(batch, w[: 2 * 9].view(2, 9, -1).mT),
+        )
+
+    fast, programs = compiled(products, "cpu", dynamic=True)
+    for count, (rows, columns, depth) in enumerate(
+        [(4, 131, 4099), (3, 67, 257), (8, 18, 9001), (5, 129, 300)]
+    ):
+        threads(count % 3 + 1)
+        inputs = [whole_numbers(*s) for s in ((rows, depth), (columns, depth), (2, rows, depth))]
+        assert all(map(torch.equal, fast(*inputs), products(*inputs)))
+    assert multiplies_itself(programs[0]) == 3
+
+
+@pytest.fixture(params=[torch.float16, torch.bfloat16], ids=str)
+def half(request, monkeypatch):
+    """A type that the library is slow at, as on most processors."""
+    monkeypatch.setattr(target, "_halves_of_the_library", set)
+    return request.param
+
+
+def rounded_once(function, inputs):
+    return [result.to(inputs[0].dtype) for result in function(*(x.float() for x in inputs))]
+
+
+@own
+def test_halves_are_summed_in_f32_in_every_layout(half, threads):
+    def products(x, w, bias, by_columns, plain):
+        linear = F.linear(x[:, 1:], w, bias)
+        return linear, x[:, :-1] @ plain, by_columns.t() @ plain, by_columns.t() @ w.t()
+
+    fast, programs = compiled(products, "cpu", dynamic=True)
+    sizes = [(67, 263, 131), (64, 257, 1025), (601, 70, 300), (5, 131, 1601), (2, 3, 5)]
+    for count, (rows, columns, depth) in enumerate(sizes):
+        threads(count % 3 + 1)
+        shapes = (rows, depth + 1), (columns, depth), (columns,), (depth, rows), (depth, columns)
+        inputs = [whole_numbers(*shape).to(half) for shape in shapes]
+        assert all(map(torch.equal, fast(*inputs), rounded_once(products, inputs)))
+    assert {multiplies_itself(program) for program in programs} == {4}
+
+
+@own
+def test_convolutions_and_vector_products_of_halves(half):
+    def convolve(x, wide, square):
+        dense = F.conv2d(x, wide, padding=(1, 2)), F.conv2d(x[:, :3], wide[:, :3], stride=2)
+        vector = x[:1, 0, 0] @ x[1, 1].t()
+        return *dense, F.conv2d(x, square, padding=1, groups=21), vector
+
+    shapes = (3, 21, 27, 30), (37, 21, 3, 5), (21, 1, 3, 3)
+    inputs = [whole_numbers(*shape).to(half) for shape in shapes]
+    fast, programs = compiled(convolve, "cpu")
+    assert all(map(torch.equal, fast(*inputs), rounded_once(convolve, inputs)))
+    assert multiplies_itself(programs[0]) == 2
+
+
+@own
+def test_the_gradients_of_a_depthwise_convolution_of_halves(half):
+    def gradients(x, w, grad):
+        settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 19, [True, True, False]
+        return torch.ops.aten.convolution_backward(grad, x, w, None, *settings)[:2]
+
+    shapes = (2, 19, 13, 22), (19, 1, 3, 3), (2, 19, 13, 22)
+    inputs = [whole_numbers(*shape).to(half) for shape in shapes]
+    fast, programs = compiled(gradients, "cpu")
+    assert all(map(torch.equal, fast(*inputs), rounded_once(gradients, inputs)))
+    assert not any(isinstance(step, Call) for step in programs[0].program.steps)
+
+
+@own
+def test_attention_of_halves_is_one_kernel(half):
+    def attend(q, k, v, mask):
+        written = (q @ k.mT / 8 + mask).softmax(-1) @ v
+        return written, F.scaled_dot_product_attention(q, k, v, mask)
+
+    shapes = (2, 3, 70, 40), (2, 3, 301, 40), (2, 3, 301, 40), (70, 301)
+    inputs = [torch.randn(shape).to(half) for shape in shapes]
+    fast, programs = compiled(attend, "cpu")
+    error = 2 * torch.finfo(half).eps
+    torch.testing.assert_close(fast(*inputs), attend(*inputs), rtol=error, atol=error)
+    assert multiplies_itself(programs[0]) == 2
 
 
 @own

@@ -9,6 +9,9 @@ struct Range {
   PF_INLINE i64 last() const { return first + count; }
 };
 
+// How an operand's elements are stored. They are multiplied as f32.
+enum class Format { f32, f16, bf16 };
+
 // For each batch, `left` (rows by depth) times `right` (depth by columns). The depth is `taps` runs
 // of `run` elements: a convolution finds each run of a row somewhere else, or in its padding.
 struct Product {
@@ -16,8 +19,9 @@ struct Product {
   i64 batches, rows, columns, taps, run;
   i64 left_step, left_row_step;  // The second is 0 if rows are unevenly spaced.
   i64 right_step, right_column_step;
-  const f32* (*left)(const Word*, i64 batch, i64 row, i64 tap);  // null for a run of zeros
-  const f32* (*right)(const Word*, i64 batch);
+  Format left_format, right_format;
+  const void* (*left)(const Word*, i64 batch, i64 row, i64 tap);  // null for a run of zeros
+  const void* (*right)(const Word*, i64 batch);
   // Runs the rest of the kernel on a block of finished sums.
   void (*finish)(const Word*, i64 batch, Range rows, Range columns, const f32* sums, i64 stride);
 };
@@ -27,7 +31,8 @@ struct Attention {
   const Word* arguments;
   i64 batches, rows, keys, depth, width;
   i64 q_row_step, q_step, k_row_step, k_step, v_row_step, v_step;
-  void (*operands)(const Word*, i64 batch, const f32** starts);
+  Format q_format, k_format, v_format;
+  void (*operands)(const Word*, i64 batch, const void** starts);
   Range (*window)(const Word*, i64 batch, Range rows);  // the keys that matter; null for all
   void (*score)(const Word*, i64 batch, Range rows, Range keys, f32* products, i64 stride);
   void (*finish)(const Word*, i64 batch, Range rows, const f32* tops, const f32* totals, const f32* sums, i64 stride);

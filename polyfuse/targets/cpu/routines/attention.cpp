@@ -1,6 +1,6 @@
 // Attention a few queries at a time, with an online softmax, so that scores stay in the cache.
 #include "functions.h"
-#include "tiles.h"
+#include "packing.h"
 
 namespace pf {
 namespace {
@@ -12,12 +12,6 @@ constexpr i64 MANY_ROWS = 16 * TILE_ROWS;  // for keys and values that a core's 
 constexpr i64 CACHED_FLOATS = 1 << 17;
 constexpr f32 NOTHING = -__builtin_inff();
 constexpr f32 VANISHES = -87;  // exp of less is subnormal, which is slow, and adds nothing to 1
-
-template <class W, class Join> PF_INLINE f32 across(W v, Join join) {
-  constexpr int HALF = lanes_of<W> / 2;
-  if constexpr (HALF == 1) return join(f32(v[0]), f32(v[1]));
-  else return across(join(slice<0, HALF>(v), slice<HALF, HALF>(v)), join);
-}
 
 class Attender {
  public:
@@ -35,7 +29,7 @@ class Attender {
 
   void run(i64 batch, Range rows) {
     if (batch != packed) pack_batch(batch);
-    pack(queries, operands[0] + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth);
+    pack(queries, Operand{operands[0], a.q_format} + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth);
     for (i64 row = 0; row < rows.count; ++row) tops[row] = NOTHING, totals[row] = 0;
     __builtin_memset(sums.data, 0, rows.count * wide * sizeof(f32));
     const Range seen = a.window ? a.window(a.arguments, batch, rows) : Range{0, a.keys};
@@ -50,13 +44,13 @@ class Attender {
 
  private:
   void pack_batch(i64 batch) {
-    const f32 *k = operands[1], *v = operands[2];
+    const void *k = operands[1], *v = operands[2];
     a.operands(a.arguments, packed = batch, operands);
     for (i64 key = 0; key < a.keys && k != operands[1]; key += PANEL)
-      pack({keys + key * a.depth, PANEL}, operands[1] + key * a.k_row_step, a.k_step, a.k_row_step, a.depth,
+      pack({keys + key * a.depth, PANEL}, Operand{operands[1], a.k_format} + key * a.k_row_step, a.k_step, a.k_row_step, a.depth,
            smaller(a.keys - key, i64(PANEL)));
     for (i64 column = 0; column < a.width && v != operands[2]; column += PANEL)
-      pack({values + column * a.keys, PANEL}, operands[2] + column * a.v_step, a.v_row_step, a.v_step, a.keys,
+      pack({values + column * a.keys, PANEL}, Operand{operands[2], a.v_format} + column * a.v_step, a.v_row_step, a.v_step, a.keys,
            smaller(a.width - column, i64(PANEL)));
   }
 
@@ -109,7 +103,7 @@ class Attender {
   const Attention& a;
   const i64 wide, deep;
   i64 packed = -1;
-  const f32* operands[3] = {};
+  const void* operands[3] = {};
   f32 *keys, *values, *tops, *totals;
   Matrix scores, sums, queries;
 };

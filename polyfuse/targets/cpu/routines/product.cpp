@@ -2,8 +2,8 @@
 //
 // The left operand is packed a block at a time, and the right one streams past it from memory,
 // fetched ahead by the tiles. An image is read where it lies instead, since packing would copy each
-// pixel once for each tap. Finished sums go to the kernel's own code while they are in cache.
-#include "tiles.h"
+// pixel once for each tap; one of halves must be packed. Finished sums go to the kernel's own code while they are in cache.
+#include "dots.h"
 
 namespace pf {
 namespace {
@@ -26,8 +26,8 @@ class Share {
  public:
   Share(const Product& product, i64 batch, Range rows, Range columns, Meeting* meeting)
       : p(product), batch(batch), rows(rows), columns(columns), depth(p.taps * p.run) {
-    right = p.right(p.arguments, batch);
-    const bool short_runs = p.left_step == 1 && p.run <= CHUNK;
+    right = {p.right(p.arguments, batch), p.right_format};
+    const bool short_runs = p.left_step == 1 && p.run <= CHUNK && p.left_format == Format::f32;
     // With few rows, all the time goes into reading the right operand, so that is read in long runs.
     const bool streams = p.rows <= STREAMING_ROWS && p.right_column_step == 1 && p.taps == 1 && p.run > CHUNK;
     chunk = even_block(depth, !streams ? CHUNK : p.rows <= TILE_ROWS ? LINE : 2 * LINE, LINE);
@@ -61,7 +61,8 @@ class Share {
 
  private:
   static Range within(Range whole, i64 first, i64 most) { return {first, smaller(most, whole.last() - first)}; }
-  const f32* right_at(i64 k, i64 column) const { return right + k * p.right_step + column * p.right_column_step; }
+  Operand left_at(i64 row, i64 tap) const { return {p.left(p.arguments, batch, row, tap), p.left_format}; }
+  Operand right_at(i64 k, i64 column) const { return right + (k * p.right_step + column * p.right_column_step); }
 
   i64 taps_in(i64 count) const { return blocks(count, p.run); }
   const f32** table() const { return reinterpret_cast<const f32**>(left); }
@@ -99,14 +100,14 @@ class Share {
     const Range taps{taps_in(ks.first), taps_in(ks.count)};
     for (i64 row = block.first; row < block.last(); ++row)
       for (i64 tap = taps.first; tap < taps.last(); ++tap) {
-        const f32* start = p.left(p.arguments, batch, row, tap);
+        const f32* start = left_at(row, tap).floats();
         *entry++ = start ? start : zeros;
       }
   }
 
   void pack_left(f32* to, Range block, Range ks) const {
     if (p.left_row_step) {
-      const f32* from = p.left(p.arguments, batch, block.first, 0) + ks.first * p.left_step;
+      const Operand from = left_at(block.first, 0) + ks.first * p.left_step;
       if (!turned) return pack({to, chunk}, from, p.left_row_step, p.left_step, block.count, ks.count);
       for (i64 row = 0; row < block.count; row += PANEL)
         pack({to + row * chunk, PANEL}, from + row * p.left_row_step, p.left_step, p.left_row_step,
@@ -117,12 +118,13 @@ class Share {
     for (i64 row = block.first; row < block.last(); ++row, to += chunk)
       for (i64 done = 0, tap = first_tap, skip = skipped; done < ks.count; ++tap, skip = 0) {
         const i64 count = smaller(p.run - skip, ks.count - done);
-        const f32* from = p.left(p.arguments, batch, row, tap);
-        if (from && p.left_step != 1)
+        const Operand from = left_at(row, tap);
+        if (!from.data) __builtin_memset(to + done, 0, count * sizeof(f32));
+        else if (p.left_step != 1)
           for (i64 k = 0; k < count; ++k) to[done + k] = from[(skip + k) * p.left_step];
         else
-          sweep<LANES, true>(0, count, [&](i64 k, auto where) PF_LAMBDA {
-            store(to + done + k, from ? load<LANES>(from + skip + k, where) : V{}, where);
+          from.with_loads([&](auto vector_at) PF_LAMBDA {
+            sweep<LANES, true>(0, count, [&](i64 k, auto where) PF_LAMBDA { store(to + done + k, vector_at(skip + k, where), where); });
           });
         done += count;
       }
@@ -131,14 +133,14 @@ class Share {
   Ahead left_after(Range block) const {
     const Range next = within(rows, block.last(), height);
     if (next.count <= 0 || !p.left_row_step || p.left_step != 1) return {};
-    return Ahead::of(p.left(p.arguments, batch, next.first, 0), next.count, depth, p.left_row_step);
+    return left_at(next.first, 0).ahead(next.count, depth, p.left_row_step);
   }
 
   Ahead right_ahead(Range some, i64 most, Range ks) const {
-    const f32* start = right_at(ks.first, some.first);
+    const Operand start = right_at(ks.first, some.first);
     const i64 count = smaller(some.count, most);
-    if (p.right_column_step == 1) return Ahead::of(start, ks.count, count, p.right_step);
-    return Ahead::of(start, count, ks.count, p.right_column_step);
+    if (p.right_column_step == 1) return start.ahead(ks.count, count, p.right_step);
+    return start.ahead(count, ks.count, p.right_column_step);
   }
 
   // Vectors run along the columns, which are packed a panel at a time.
@@ -158,11 +160,13 @@ class Share {
   // Vectors run down the rows, and `out` is transposed.
   void multiply_turned(Matrix out, const f32* packed, Range block, Range few, Range ks, Range next, Range next_ks) {
     for (i64 column = few.first; column < few.last(); column += TILE_ROWS) {
-      const Matrix weights{const_cast<f32*>(right_at(ks.first, column)), p.right_column_step};
+      const Operand from = right_at(ks.first, column);
+      const i64 count = within(few, column, TILE_ROWS).count;
+      Matrix weights{const_cast<f32*>(from.floats()), p.right_column_step};
+      if (from.format != Format::f32) pack_runs(weights = {spare, chunk}, from, p.right_column_step, count, ks.count);
       const Range rest = within(few, column + TILE_ROWS, TILE_ROWS);
       ahead = rest.count > 0 ? right_ahead(rest, TILE_ROWS, ks) : right_ahead(next, TILE_ROWS, next_ks);
-      tiles_across(out.from(column - few.first, 0), ks.first > 0, {weights, ks.count}, within(few, column, TILE_ROWS).count,
-                   packed, PANEL * chunk, block.count, ahead);
+      tiles_across(out.from(column - few.first, 0), ks.first > 0, {weights, ks.count}, count, packed, PANEL * chunk, block.count, ahead);
     }
   }
 
@@ -170,7 +174,7 @@ class Share {
   const i64 batch;
   const Range rows, columns;
   const i64 depth;
-  const f32* right;
+  Operand right;
   i64 chunk, span, height, tall, group, width;
   bool keeps, turned, listed;
   f32 *left, *sums, *spare, *zeros;
@@ -205,7 +209,9 @@ void multiply(const Product& p, Team team) {
   for (i64 strip = below.start(p.batches * strips, below.rank); columns.count && strip < last;) {
     const i64 batch = strip / strips, first = strip % strips, count = smaller(strips - first, last - strip);
     const Range rows{first * LANES, smaller(count * LANES, p.rows - first * LANES)};
-    if (p.taps && p.run) {
+    if (suits_dots(p)) {
+      multiply_by_dots(p, batch, columns, team.meeting);
+    } else if (p.taps && p.run) {
       Share(p, batch, rows, columns, team.meeting).run();
     } else {
       void* zeros = team.meeting->scratch(columns.count * sizeof(f32));

@@ -1,7 +1,6 @@
 // The innermost loop of a matrix product: a tile of sums that stays in registers.
 #pragma once
 #include "product.h"
-#include "transpose.h"
 
 namespace pf {
 
@@ -38,20 +37,27 @@ PF_INLINE i64 even_block(i64 extent, i64 most, i64 unit) {
   return rounded_up(blocks(extent, blocks(extent, most)), unit);
 }
 
+template <class W, class Join> PF_INLINE f32 across(W v, Join join) {
+  constexpr int HALF = lanes_of<W> / 2;
+  if constexpr (HALF == 1) return join(f32(v[0]), f32(v[1]));
+  else return across(join(slice<0, HALF>(v), slice<HALF, HALF>(v)), join);
+}
+
 // Cache lines that will be needed next, fetched one at a time while the multipliers are busy.
 struct Ahead {
-  const f32* line = nullptr;
+  const char* line = nullptr;
   i64 runs = 0, run_lines = 0, gap = 0, left = 0;
 
-  static PF_INLINE Ahead of(const f32* start, i64 runs, i64 length, i64 stride) {
-    const bool aligned = reinterpret_cast<u64>(start) % 64 == 0 && stride % LINE == 0;
-    const i64 lines = blocks(length, LINE) + !aligned;
-    return {start, length > 0 ? larger(runs, i64(0)) : 0, lines, stride - lines * LINE, lines};
+  // The length and the stride of the runs are in bytes.
+  static PF_INLINE Ahead of(const void* start, i64 runs, i64 length, i64 stride) {
+    const bool aligned = reinterpret_cast<u64>(start) % 64 == 0 && stride % 64 == 0;
+    const i64 lines = blocks(length, 64) + !aligned;
+    return {static_cast<const char*>(start), length > 0 ? larger(runs, i64(0)) : 0, lines, stride - lines * 64, lines};
   }
   PF_INLINE void fetch() {
     if (runs == 0) return;
     prefetch(line);
-    line += LINE;
+    line += 64;
     if (--left == 0) left = run_lines, line += gap, --runs;
   }
 };
@@ -148,23 +154,6 @@ PF_INLINE void tiles_across(Matrix sums, bool adds, Rows a, i64 rows, const f32*
   const i64 whole = columns / PANEL, done = whole * PANEL;
   run_tiles(rows, PANEL, {sums, a, panels, adds, whole, PANEL, 0, step}, ahead);
   run_tiles(rows, columns - done, {sums.from(0, done), a, panels + whole * step, adds, 1}, ahead);
-}
-
-// `to[r][c] = from[r * down + c * across]`, with zeros up to the end of each row's last vector.
-PF_OUTLINED void pack(Matrix to, const f32* from, i64 down, i64 across, i64 rows, i64 columns) {
-  const i64 whole = columns / LANES * LANES;
-  if (across == 1) {
-    for (i64 r = 0; r < rows; ++r, from += down)
-      sweep<LANES, true>(0, columns, [&](i64 c, auto where) PF_LAMBDA {
-        store(to.at(r, c), load<LANES>(from + c, where), Full{});
-      });
-    return;
-  }
-  if (whole < columns)
-    for (i64 r = 0; r < rows; ++r) store(to.at(r, whole), V{}, Full{});
-  if (down == 1) return transpose(to.data, to.stride, from, across, columns, rows);
-  for (i64 r = 0; r < rows; ++r)
-    for (i64 c = 0; c < columns; ++c) *to.at(r, c) = from[r * down + c * across];
 }
 
 }  // namespace pf
