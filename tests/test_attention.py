@@ -145,7 +145,7 @@ def test_flex_attention_takes_the_same_route(place):
 
     def sloped(q, k, v):
         def score(s, batch, head, query, key):
-            return s + slopes[head] * (key - query)
+            return s * 0.7 + slopes[head] * (key - query) + (key - query) / 64
 
         return flex_attention(q, k, v, score, mask, enable_gqa=True)
 

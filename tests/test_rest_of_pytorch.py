@@ -163,6 +163,13 @@ def test_function_transforms():
     assert_close(strictly(program, fullgraph=True)(w, xs), program(w, xs))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.int32])
+def test_vmap_of_single_elements_with_python_numbers(dtype):
+    program = torch.vmap(lambda x: (x * 0.1, x / 8, 1 - x, x % 3, x > 2.5, x * True))
+    x = torch.arange(6, dtype=dtype)
+    assert_close(strictly(lambda x: program(x), fullgraph=True)(x), program(x))
+
+
 @pytest.mark.parametrize("compiled_first", [False, True])
 def test_a_transform_of_a_compiled_function_is_right(compiled_first):
     fast, x = polyfuse.compile(lambda x: x.sin() * 2), torch.randn(5, 5)

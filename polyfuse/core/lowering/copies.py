@@ -21,6 +21,7 @@ from polyfuse.core.lowering.common import (
     without,
     wrapped,
 )
+from polyfuse.core.lowering.elementwise import Operand, read
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
@@ -31,8 +32,9 @@ _MOST_MASKED_INPUTS = 8
 
 
 @lowers(aten.clone, aten._to_copy, aten.lift_fresh_copy, prims.convert_element_type)
-def clone(graph: Graph, x: Tensor, *_: Any, **__: Any) -> Tensor:
-    return result(graph, x.load)
+def clone(graph: Graph, x: Operand, *_: Any, **__: Any) -> Tensor:
+    """`vmap` converts Python numbers this way too."""
+    return result(graph, lambda at: read(graph, x, at, graph.result.dtype))
 
 
 @lowers(aten.copy.default)
