@@ -28,6 +28,8 @@ from polyfuse.core.ir.program import Program
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
 
+# Torch 2.14's way to state a limit. These texts are shown to users.
+_OWN_MINIMUM = re.compile(r"^(L\[[^]]*\]) == torch\.sym_min\((\d+), \1\)$")
 _EXTENT = re.compile(r"L\['(\d+) (\d+)'\]")
 
 
@@ -72,6 +74,7 @@ class WholeGraph:
         shapes = next(iter(extents.values())).node.shape_env
         with _any_sizes():
             guards = shapes.produce_guards(list(extents.values()), list(map(LocalSource, extents)))
+        guards = [_OWN_MINIMUM.sub(r"\1 <= \2", guard) for guard in guards]
         return [_EXTENT.sub(r"shapes[\1][\2]", guard) for guard in guards]
 
 
