@@ -26,20 +26,33 @@ def _channels_last(shape: Point) -> Point:
 
 
 class _Convolution:
-    """The layouts in which one convolution takes and gives its images and weights."""
+    """The layouts and the type in which the library takes and gives images and weights."""
 
     def __init__(self, graph: Graph, x: Tensor) -> None:
         self._graph = graph
+        self._widens = x.dtype in graph.capabilities.widened_convolutions
         self.channels_last = graph.capabilities.channels_last and x.rank == 4 and x.numel != 0
         if self.channels_last:
             graph.shared["channels_last"] = True
 
     def operand(self, x: Tensor) -> Tensor | Buffer:
+        if self._widens:
+            strides = _channels_last(x.shape) if self.channels_last else None
+            x = self._graph.pointwise(x.shape, x.load, x.dtype.arithmetic, strides)
         return self._graph.as_buffer(x, _channels_last(x.shape)) if self.channels_last else x
 
     def result(self, spec: Spec) -> Buffer:
         strides = _channels_last(spec.shape) if self.channels_last else spec.strides
-        return self._graph.empty(spec.shape, spec.dtype, strides, Role.RESULT)
+        dtype = spec.dtype.arithmetic if self._widens else spec.dtype
+        return self._graph.empty(spec.shape, dtype, strides, Role.RESULT)
+
+
+def _rounded(graph: Graph, out: Buffer, like: Tensor) -> Tensor:
+    """A result of the library, in the type that it was widened from."""
+    y = Tensor.of(out)
+    if out.dtype is like.dtype:
+        return y
+    return graph.pointwise(y.shape, y.load, like.dtype, out.strides)
 
 
 def _with_margins(graph: Graph, x: Tensor, margins: Sequence[Index | int]) -> Tensor:
@@ -100,7 +113,7 @@ def convolution(
     if depthwise := Depthwise.of(graph, x, weight, graph.result.shape, settings):
         y = depthwise.result()
     else:
-        y = Tensor.of(_dense(graph, x, weight, settings))
+        y = _rounded(graph, _dense(graph, x, weight, settings), x)
     if bias is None:
         return y
     # Added here, the bias costs nothing in the kernel that follows.
@@ -123,7 +136,7 @@ def convolution_gradient(
         outs = [layouts.result(result_spec(graph, n)) if wanted[n] else None for n in (0, 1)]
         args = [*map(layouts.operand, (grad, x, weight)), None, *settings, [*wanted[:2], False]]
         graph.library("aten.convolution_backward.default", args, results=[*outs, None])
-        of_input, of_weight = (None if out is None else Tensor.of(out) for out in outs)
+        of_input, of_weight = (None if out is None else _rounded(graph, out, x) for out in outs)
     of_bias = None
     if wanted[2]:
         channels = Reduction(graph, grad.shape, [0, *range(2, grad.rank)], keepdim=False)

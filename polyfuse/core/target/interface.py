@@ -82,10 +82,14 @@ class Capabilities:
     dense_attention_masks: bool = False
     # The library's convolutions are faster on channels-last data.
     channels_last: bool = False
+    # They are so slow on these half types that they are given f32 instead.
+    widened_convolutions: frozenset[DType] = frozenset()
 
     def __post_init__(self) -> None:
         products = self.products, self.tuned_products, self.vector_products
-        for dtype in itertools.chain(self.dtypes, self.attention, *products):
+        for dtype in itertools.chain(
+            self.dtypes, self.attention, self.widened_convolutions, *products
+        ):
             if not isinstance(dtype, DType):
                 raise TypeError(f"Capabilities takes types such as DType.F32, not {dtype!r}")
 

@@ -41,7 +41,12 @@ def find_streams(plan: Plan) -> Streams:
             continue
         large = [s for s in loop.body if isinstance(s, Store) and _may_stream(s, loop, axis, plan)]
         aligned = [s for s in large if _is_whole_lines(row_start(s, axis), s)]
-        if large and not aligned and _may_shift(loop, axis, plan):
+        if (
+            large
+            and not aligned
+            and _may_shift(loop, axis, plan)
+            and _is_long(large[0], loop, plan)
+        ):
             lead = leads[loop] = large[0]
             alike = (s for s in large if s.buffer.dtype.itemsize == lead.buffer.dtype.itemsize)
             aligned = [s for s in alike if _is_whole_lines(s.address - lead.address, s)]
@@ -67,8 +72,14 @@ def _may_stream(store: Store, loop: Loop, axis: Axis, plan: Plan) -> bool:
     ):
         return False
     # Parts of a concatenation should not share lines.
-    apart = axis.extent.hint >= tuning.SHIFTED_ROW or _is_whole_lines(axis.extent, store)
-    return len(touches) == 1 or apart
+    return len(touches) == 1 or _is_long(store, loop, plan) or _is_whole_lines(axis.extent, store)
+
+
+def _is_long(store: Store, loop: Loop, plan: Plan) -> bool:
+    """Whether a row repays its ends. Short vectors mix both kinds of store in a line there."""
+    lanes, size = plan.lanes(loop), store.buffer.dtype.itemsize
+    shortest = tuning.ODD_ROW_BYTES * (1 if lanes.count * size >= CACHE_LINE else 4)
+    return lanes.axis is not None and lanes.axis.extent.hint * size >= shortest
 
 
 def _is_whole_lines(elements: Index, store: Store) -> bool:
@@ -82,5 +93,4 @@ def _may_shift(loop: Loop, axis: Axis, plan: Plan) -> bool:
     """Whether the vectors may start anywhere. A fold's bits must not depend on an address."""
     if axis not in loop.axes or loop.stages or plan.across is not None or plan.records:
         return False
-    folds = any(isinstance(statement, (Reduce, Scan)) for statement in loop.body)
-    return not folds and axis.extent.hint >= tuning.SHIFTED_ROW
+    return not any(isinstance(statement, (Reduce, Scan)) for statement in loop.body)

@@ -66,6 +66,7 @@ class CpuTarget(Target):
             max_buffers=tuning.MOST_BUFFERS,
             sums_across_rows=True,
             channels_last=True,
+            widened_convolutions=generated - {DType.F32},
         )
 
     def toolchain(self) -> str:

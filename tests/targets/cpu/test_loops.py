@@ -27,7 +27,7 @@ def test_loop_agrees_with_the_interpreter(kernels, threads, name):
 @pytest.fixture
 def all_large(monkeypatch):
     """Every buffer is prefetched or streamed, as large ones are."""
-    for threshold in ("PREFETCH_ABOVE_BYTES", "STREAM_ABOVE_BYTES", "SHIFTED_ROW"):
+    for threshold in ("PREFETCH_ABOVE_BYTES", "STREAM_ABOVE_BYTES", "ODD_ROW_BYTES"):
         monkeypatch.setattr(tuning, threshold, 0)
 
 

@@ -125,6 +125,24 @@ def test_the_gradients_of_a_depthwise_convolution_of_halves(half):
 
 
 @own
+def test_the_library_convolves_halves_in_f32(half):
+    def convolve(x, wide, grouped, grad):
+        settings = [1, 1], [1, 1], [1, 1], False, [0, 0], 2, [True, True, False]
+        return (
+            F.conv2d(x, wide, padding=2, groups=6),
+            F.conv_transpose1d(x[:, :, 0], grouped[:, :, 0], stride=2),
+            *torch.ops.aten.convolution_backward(grad, x, grouped, None, *settings)[:2],
+        )
+
+    shapes = (2, 6, 13, 22), (6, 1, 5, 5), (6, 3, 3, 3), (2, 6, 13, 22)
+    inputs = [whole_numbers(*shape).to(half) for shape in shapes]
+    fast, programs = compiled(convolve, "cpu")
+    assert all(map(torch.equal, fast(*inputs), rounded_once(convolve, inputs)))
+    calls = [step for step in programs[0].program.steps if isinstance(step, Call)]
+    assert [call.args[0].dtype.torch for call in calls] == [torch.float32] * 3
+
+
+@own
 def test_attention_of_halves_is_one_kernel(half):
     def attend(q, k, v, mask):
         written = (q @ k.mT / 8 + mask).softmax(-1) @ v
