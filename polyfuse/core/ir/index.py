@@ -5,6 +5,7 @@ Every atom knows its own range, so an expression is simplified as it is made, wi
 
 from __future__ import annotations
 
+import itertools
 import math
 import threading
 import weakref
@@ -308,6 +309,14 @@ class Index:
             return ZERO
         factor, rest = self.split(axis)
         return None if factor.varies or axis in rest.symbols else factor
+
+    def stride_over(self, axes: Sequence[Axis]) -> Index | None:
+        """As `stride`, for a step of the row-major position among `axes`."""
+        for slow, fast in itertools.pairwise(axes):
+            step = self.stride(fast)
+            if step is None or self.stride(slow) != step * fast.extent:
+                return None
+        return self.stride(axes[-1]) if axes else None
 
     def substitute(self, values: Mapping[Any, Index]) -> Index:
         """Replace symbols, all at once, and simplify."""

@@ -5,7 +5,7 @@ That folds a batch norm's statistics, a relative position bias, and a filter's c
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer, Role
@@ -16,6 +16,8 @@ from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.remove_dead import remove_dead
 from polyfuse.core.target.interface import Capabilities
 
+ONCE = "once"
+
 
 def freeze(program: Program, capabilities: Capabilities, weights: Collection[int]) -> Program:
     """`weights` are positions of inputs."""
@@ -23,8 +25,8 @@ def freeze(program: Program, capabilities: Capabilities, weights: Collection[int
     for run in (remove_dead, fuse_attention, inline_producers):
         program = run(program, capabilities)
     usage = Usage(program)
-    given = [x for at in sorted(weights) if isinstance(x := program.inputs[at], Buffer)]
-    fixed = {weight for weight in given if not usage.writes[weight]}
+    given = unwritten_weights(program, weights)
+    fixed = set(given)
     early: dict[Step, None] = {}
     for step in program.steps:
         own = all(
@@ -38,16 +40,29 @@ def freeze(program: Program, capabilities: Capabilities, weights: Collection[int
                 fixed.update(step.writes)
     late = [step for step in program.steps if step not in early]
     needed = {root for step in late for root in step.reads}
-    made = tuple([root for step in early for root in step.writes if root in needed])
-    read = {root for step in early for root in step.reads}
-    inputs = tuple([weight for weight in given if weight in read])
-    if not made or not inputs:
+    made = [root for step in early for root in step.writes if root in needed]
+    kept = {replace(root, name=f"{root.name}__kept", role=Role.RESULT): root for root in made}
+    once = once_call(given, list(early), kept)
+    if not kept or not once.reads:
         return program
     merges = Merges()
-    results = [replace(root, name=f"{root.name}__kept", role=Role.RESULT) for root in made]
-    for root, result in zip(made, results, strict=True):
+    for result, root in kept.items():
         merges.merge(root, result)
-    arguments = Program(inputs, tuple(early), made), inputs
-    once = Call("once", CallKind.CONTROL, arguments, results=tuple(results))
     rest = merges.apply(program.with_steps(late))
     return rest.with_steps([once, *rest.steps])
+
+
+def unwritten_weights(program: Program, weights: Collection[int]) -> list[Buffer]:
+    written = {root for step in program.steps for root in step.writes}
+    given = (program.inputs[at] for at in sorted(weights))
+    return [x for x in given if isinstance(x, Buffer) and x not in written]
+
+
+def once_call(
+    weights: Sequence[Buffer], steps: Sequence[Step], kept: Mapping[Buffer, Buffer]
+) -> Call:
+    """`kept` maps each result of the call to what the steps write."""
+    read = {root for step in steps for root in step.reads}
+    inputs = tuple([weight for weight in weights if weight in read])
+    arguments = Program(inputs, tuple(steps), tuple(kept.values())), inputs
+    return Call(ONCE, CallKind.CONTROL, arguments, results=tuple(kept))

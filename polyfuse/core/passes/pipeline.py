@@ -19,6 +19,7 @@ from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
 from polyfuse.core.passes.overlap_collectives import overlap_collectives
+from polyfuse.core.passes.pack_weights import pack_weights
 from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
 from polyfuse.core.passes.remove_copies import remove_copies
 from polyfuse.core.passes.remove_dead import remove_dead
@@ -46,6 +47,7 @@ PIPELINE: tuple[Pass, ...] = (
     remove_copies,
     unroll_pieces,
     generate_products,
+    pack_weights,
     overlap_collectives,
     batch_kernels,
     reuse_in_place,
@@ -71,6 +73,7 @@ def stages(
         yield freeze.__name__, program
     variants: dict[Pass, Pass] = {
         generate_products: partial(generate_products, accepts=judge),
+        pack_weights: partial(pack_weights, weights=frozen),
         prove_bounds: check_every_access if options.checked else prove_bounds,
     }
     for run in PIPELINE:

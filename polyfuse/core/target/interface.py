@@ -70,6 +70,8 @@ class Capabilities:
     # Matrix products and convolutions of these types come as kernels, with the pointwise work
     # that follows them, and not as library calls. See `Loop.factors`.
     products: frozenset[DType] = frozenset()
+    # If above 0, `freezing` gives such kernels f32 weights as `[panels, depth, panel_width]`.
+    panel_width: int = 0
     # Those of these types are library calls, but `max-autotune` also tries them as such kernels.
     tuned_products: frozenset[DType] = frozenset()
     # A vector times a matrix of these types comes as an ordinary sum, which fuses like any other.

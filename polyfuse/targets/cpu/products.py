@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import dataclass
 
 from polyfuse.sdk import (
     Axis,
+    Buffer,
     DType,
     Index,
     IndexTest,
@@ -40,13 +40,19 @@ class Product:
     columns: tuple[Axis, ...]
     inside: tuple[Index, ...]
     steps: tuple[Index, ...]  # as the routine's `Product` lists them
+    in_panels: bool
 
     @property
     def stage(self) -> Loop:
         return self.nest.stages[0]
 
 
-def as_product(nest: Loop) -> Product | None:
+def panel_width(register_bytes: int) -> int:
+    """`PANEL` in the routines."""
+    return 64 if register_bytes == 64 else register_bytes // 2
+
+
+def as_product(nest: Loop, register_bytes: int) -> Product | None:
     """The nest as a product that the routine can take, if it is one."""
     if len(nest.stages) != 1 or not nest.axes or (factors := nest.stages[0].factors) is None:
         return None
@@ -57,7 +63,10 @@ def as_product(nest: Loop) -> Product | None:
     of_left = left.address.symbols.union(*(index.symbols for index in inside))
     of_right = right.address.symbols
     columns = tuple(axis for axis in nest.axes if axis not in of_left)
-    while len(columns) > 1 and _even_step(right.address, columns) is None:
+    width, own = panel_width(register_bytes), tuple(axis for axis in columns if axis in of_right)
+    if in_panels := _is_in_panels(right, stage, own, width):
+        columns = own
+    while not in_panels and len(columns) > 1 and right.address.stride_over(columns) is None:
         columns = columns[1:]  # Such as a batch that shares one left operand.
     rows = tuple(axis for axis in nest.axes if axis in of_left and axis not in of_right)
     batches = tuple(axis for axis in nest.axes if axis not in (*rows, *columns))
@@ -74,26 +83,35 @@ def as_product(nest: Loop) -> Product | None:
         or ordered_stores(nest.accesses)
     ):
         return None
-    row_step = None if taps or inside else _even_step(left.address, rows)
+    row_step = None if taps or inside else left.address.stride_over(rows)
     steps = (
         left.address.stride(run),
         as_index(0) if row_step is None else row_step,
-        _even_step(right.address, stage.axes),
-        _even_step(right.address, columns),
+        as_index(width) if in_panels else right.address.stride_over(stage.axes),
+        as_index(1) if in_panels else right.address.stride_over(columns),
     )
     known = tuple(step for step in steps if step is not None)
     if len(known) < len(steps):
         return None
-    return Product(nest, left, right, batches, rows, columns, inside, known)
+    return Product(nest, left, right, batches, rows, columns, inside, known, in_panels)
 
 
-def _even_step(address: Index, axes: Sequence[Axis]) -> Index | None:
-    """How far the address moves for each step of the axes' row-major position, if that is fixed."""
-    for slow, fast in itertools.pairwise(axes):
-        step = address.stride(fast)
-        if step is None or address.stride(slow) != step * fast.extent:
-            return None
-    return address.stride(axes[-1]) if axes else None
+def _is_in_panels(right: Load, stage: Loop, columns: Sequence[Axis], width: int) -> bool:
+    """Whether its buffer is `[panels, depth, width]`. The routine then reads whole panels."""
+    count = product(axis.extent for axis in columns).static
+    if right.dtype is not DType.F32 or count is None or count <= width:
+        return False
+    panels = Buffer.dense("", DType.F32, [(count + width - 1) // width, stage.extent, width])
+    column = _position(columns)
+    address = panels.address([column // width, _position(stage.axes), column % width])
+    return right.buffer.numel == panels.numel and right.address == address
+
+
+def _position(axes: Sequence[Axis]) -> Index:
+    position = as_index(0)
+    for axis in axes:
+        position = position * axis.extent + axis.index
+    return position
 
 
 class ProductWriter:
@@ -128,7 +146,8 @@ class ProductWriter:
             for axes in (p.batches, p.rows, p.columns, taps, [run])
         ]
         fields = [*map(scalar_index, [*extents, *p.steps]), *formats(p.left, p.right)]
-        write_run(out, self.unpacking, "multiply", [*fields, "left", "right", "finish"])
+        fields += [str(p.in_panels).lower(), "left", "right", "finish"]
+        write_run(out, self.unpacking, "multiply", fields)
 
     def _begin(self) -> None:
         self.out.line(self.unpacking)

@@ -37,7 +37,7 @@ _INDENT = "  "
 def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
     if len(kernel.nests) == 1 and kernel.nests[0].matrices:
         nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
-        if (form := as_attention(nest) or as_product(nest)) is not None:
+        if (form := as_attention(nest) or as_product(nest, register_bytes)) is not None:
             return _routine_source(kernel, form, register_bytes)
     folds = FoldTypes()
     functions = SourceWriter(indent=_INDENT)

@@ -23,7 +23,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.native import RUNTIME, Allocator
-from polyfuse.targets.cpu.products import MULTIPLIED
+from polyfuse.targets.cpu.products import MULTIPLIED, panel_width
 from polyfuse.targets.cpu.source import kernel_source
 from polyfuse.targets.cpu.toolchain import PORTABLE, Isa, Toolchain, find_compiler, native_isa
 
@@ -55,6 +55,7 @@ class CpuTarget(Target):
         generated = multiplied - _halves_of_the_library()
         return Capabilities(
             products=generated,
+            panel_width=panel_width(self.isa.register_bytes) if generated else 0,
             vector_products=multiplied,
             attention=generated,
             derived_operations=frozenset({"mulhi", "rsqrt", "tanh", "erf"}),

@@ -272,3 +272,78 @@ def test_the_reference_gives_the_same_meaning_to_a_product():
     )
     (built,) = check(program, *inputs, target="cpu")
     assert torch.equal(run_ir(built.program, "reference", *inputs)[0], program(*inputs))
+
+
+class Weighted(torch.nn.Module):
+    def __init__(self, function, *shapes):
+        super().__init__()
+        self.function = function
+        self.weights = torch.nn.ParameterList(whole_numbers(*shape) for shape in shapes)
+
+    def forward(self, *inputs):
+        return self.function(*inputs, *self.weights)
+
+
+def packed_products(program):
+    """How many of the routine's products read panels."""
+    sources = [source for step in program.kernels for source in step.sources]
+    return sum("true, left, right, finish" in source.text for source in sources)
+
+
+@own
+@torch.no_grad()
+@pytest.mark.parametrize("columns, depth", [(263, 131), (576, 1601), (70, 300)])
+def test_frozen_weights_are_read_in_panels_with_ragged_edges(threads, columns, depth):
+    def products(x, by_columns, w, bias, plain):
+        return F.linear(x, w[:, 1:], bias).relu(), x @ plain, by_columns.t() @ plain
+
+    model = Weighted(products, (columns, depth + 1), (columns,), (depth, columns))
+    fast, programs = compiled(model, "cpu", freezing=True, dynamic=True)
+    for count, rows in [(1, 67), (2, 601), (2, 2), (2, 17), (5, 295), (5, 7)]:
+        threads(count)
+        inputs = whole_numbers(rows, depth), whole_numbers(depth, rows)
+        assert all(map(torch.equal, fast(*inputs), model(*inputs)))
+        model.weights[0].neg_()
+    assert {packed_products(program) for program in programs} == {3}
+    assert len(programs[0].program.steps[0].results) == 2
+
+
+@own
+@torch.no_grad()
+@pytest.mark.parametrize("head", [8, 32, 40, 64, 96, 128])
+def test_panels_are_read_when_heads_split_the_columns(head):
+    def project(x, w):
+        return F.linear(x, w).view(2, 45, 3, 5, head).permute(2, 0, 3, 1, 4).contiguous()
+
+    model, x = Weighted(project, (15 * head, 70)), whole_numbers(2, 45, 70)
+    fast, programs = compiled(model, "cpu", freezing=True)
+    assert torch.equal(fast(x), model(x))
+    assert packed_products(programs[0]) == 1
+
+
+@own
+@torch.no_grad()
+@pytest.mark.parametrize("channels", [21, 300])
+def test_frozen_filters_are_kept_only_as_panels(threads, channels):
+    def convolve(x, wide, point):
+        return F.conv2d(x, wide, padding=2), F.conv2d(x, point, stride=2)
+
+    threads(2)
+    model = Weighted(convolve, (100, channels, 3, 5), (150, channels, 1, 1))
+    x = whole_numbers(2, channels, 19, 18)
+    fast, programs = compiled(model, "cpu", freezing=True)
+    assert all(map(torch.equal, fast(x), model(x)))
+    assert packed_products(programs[0]) == len(programs[0].program.steps[0].results) == 2
+
+
+@own
+@torch.no_grad()
+def test_no_copy_is_kept_of_what_is_written_or_meets_few_rows():
+    def products(x, steady, changing):
+        return F.linear(x[:4], steady), F.linear(x, changing.add_(1))
+
+    model, x = Weighted(products, (300, 400), (300, 400)), whole_numbers(50, 400)
+    fast, programs = compiled(model, "cpu", freezing=True)
+    for _ in range(2):
+        assert torch.equal(fast(x)[1], F.linear(x, model.weights[1]))
+    assert multiplies_itself(programs[0]) == 2

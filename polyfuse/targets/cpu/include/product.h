@@ -20,6 +20,7 @@ struct Product {
   i64 left_step, left_row_step;  // The second is 0 if rows are unevenly spaced.
   i64 right_step, right_column_step;
   Format left_format, right_format;
+  bool in_panels;  // `right` is packed already, as whole panels of f32.
   const void* (*left)(const Word*, i64 batch, i64 row, i64 tap);  // null for a run of zeros
   const void* (*right)(const Word*, i64 batch);
   // Runs the rest of the kernel on a block of finished sums.

@@ -29,23 +29,24 @@ class Share {
     right = {p.right(p.arguments, batch), p.right_format};
     const bool short_runs = p.left_step == 1 && p.run <= CHUNK && p.left_format == Format::f32;
     // With few rows, all the time goes into reading the right operand, so that is read in long runs.
-    const bool streams = p.rows <= STREAMING_ROWS && p.right_column_step == 1 && p.taps == 1 && p.run > CHUNK;
+    const bool streams = !p.in_panels && p.rows <= STREAMING_ROWS && p.right_column_step == 1 && p.taps == 1 && p.run > CHUNK;
     chunk = even_block(depth, !streams ? CHUNK : p.rows <= TILE_ROWS ? LINE : 2 * LINE, LINE);
     if (short_runs && p.taps > 1) chunk = even_block(p.taps, CHUNK / p.run, 1) * p.run;
-    span = even_block(depth, SPAN, chunk);
+    direct = p.in_panels && p.left_row_step && p.left_step == 1 && p.left_format == Format::f32;
+    span = direct ? depth : even_block(depth, SPAN, chunk);
     keeps = rows.count > HEIGHT && span >= depth && depth * columns.count <= KEPT_FLOATS;
     // A linear layer's weights need no packing if the vectors run down the rows instead.
     const bool fills_vectors = rows.count <= LANES || rounded_up(rows.count, LANES) - rows.count <= PACKING_COST;
     turned = !keeps && p.right_step == 1 && p.left_row_step && fills_vectors && depth >= CHUNK;
-    listed = short_runs && !turned && (p.taps > 1 || columns.count <= FEW_COLUMNS);
+    listed = short_runs && !turned && !direct && (p.taps > 1 || p.in_panels || columns.count <= FEW_COLUMNS);
     height = even_block(rows.count, keeps ? KEPT_HEIGHT : HEIGHT, turned ? LANES : TILE_ROWS);
     group = turned ? TURNED_GROUP : even_block(columns.count, streams ? UNFINISHED : keeps ? KEPT_GROUP : GROUP, PANEL);
     width = span < depth ? even_block(columns.count, UNFINISHED, group) : columns.count;
     tall = rounded_up(height, turned ? PANEL : 1);
     const i64 table_floats = rounded_up(tall * taps_in(span) * sizeof(f32*) / sizeof(f32), LINE);
-    const i64 left_floats = listed ? table_floats + CHUNK : rounded_up(tall * span, LINE), group_floats = tall * group;
+    const i64 left_floats = direct ? 0 : listed ? table_floats + CHUNK : rounded_up(tall * span, LINE), group_floats = tall * group;
     const i64 sums_floats = span < depth ? tall * width : group_floats;
-    const i64 panel_floats = keeps ? span * rounded_up(columns.count, PANEL) : chunk * PANEL;
+    const i64 panel_floats = keeps && !p.in_panels ? span * rounded_up(columns.count, PANEL) : chunk * PANEL;
     const i64 floats = left_floats + sums_floats + larger(panel_floats, group_floats);
     left = static_cast<f32*>(meeting->scratch(floats * sizeof(f32)));
     sums = left + left_floats, spare = sums + sums_floats;
@@ -62,14 +63,17 @@ class Share {
  private:
   static Range within(Range whole, i64 first, i64 most) { return {first, smaller(most, whole.last() - first)}; }
   Operand left_at(i64 row, i64 tap) const { return {p.left(p.arguments, batch, row, tap), p.left_format}; }
-  Operand right_at(i64 k, i64 column) const { return right + (k * p.right_step + column * p.right_column_step); }
+  Operand right_at(i64 k, i64 column) const {
+    if (p.in_panels) return right + ((column / PANEL * depth + k) * PANEL + column % PANEL);
+    return right + (k * p.right_step + column * p.right_column_step);
+  }
 
   i64 taps_in(i64 count) const { return blocks(count, p.run); }
   const f32** table() const { return reinterpret_cast<const f32**>(left); }
 
   void run_block(Range block, Range wide, Range ks) {
     if (listed) list_left(block, ks);
-    else
+    else if (!direct)
       for (i64 k = ks.first; k < ks.last(); k += chunk)
         pack_left(left + (k - ks.first) * tall, block, within(ks, k, chunk));
     ahead = keeps && block.first > rows.first ? left_after(block) : Ahead{};
@@ -81,18 +85,21 @@ class Share {
         const bool more = part.last() < ks.last();
         const Range next_ks = within(ks, more ? part.last() : ks.first, chunk);
         const Range next = more ? few : within(columns, few.last(), group);
-        f32* packed = left + (k - ks.first) * tall;
-        if (turned) multiply_turned({own, tall}, packed, block, few, part, next, next_ks);
-        else if (!listed) multiply_upright({own, group}, {{packed, chunk}, part.count}, block, few, part, next, next_ks);
-        else {
-          const Rows runs{{}, p.run, taps_in(part.count), table() + taps_in(k - ks.first), taps_in(ks.count)};
-          multiply_upright({own, group}, runs, block, few, part, next, next_ks);
-        }
+        const Rows a = left_rows(block, ks, part);
+        if (turned) multiply_turned({own, tall}, a.matrix.data, block, few, part, next, next_ks);
+        else if (p.in_panels) multiply_panels({own, group}, a, block, few, part, next, next_ks);
+        else multiply_upright({own, group}, a, block, few, part, next, next_ks);
       }
-      if (ks.last() < depth) continue;
+      if (ks.last() < depth || p.in_panels) continue;
       if (turned) transpose(spare, group, own, tall, few.count, rounded_up(block.count, LANES));
       p.finish(p.arguments, batch, block, few, turned ? spare : own, group);
     }
+  }
+
+  Rows left_rows(Range block, Range ks, Range part) const {
+    if (direct) return {{const_cast<f32*>(left_at(block.first, 0).floats()) + part.first, p.left_row_step}, part.count};
+    if (listed) return {{}, p.run, taps_in(part.count), table() + taps_in(part.first - ks.first), taps_in(ks.count)};
+    return {{left + (part.first - ks.first) * tall, chunk}, part.count};
   }
 
   void list_left(Range block, Range ks) const {
@@ -157,6 +164,21 @@ class Share {
     }
   }
 
+  // The last chunk's rows are finished a tile at a time, so that their stores overlap the next tile.
+  void multiply_panels(Matrix out, Rows a, Range block, Range few, Range ks, Range next, Range next_ks) {
+    if (!keeps || block.first == rows.first)
+      ahead = right_at(next_ks.first, next.first / PANEL * PANEL).ahead(blocks(next.count, PANEL), next_ks.count * PANEL, depth * PANEL);
+    const bool is_last = ks.last() == depth;
+    const i64 strip = is_last ? TILE_ROWS : block.count;
+    for (i64 row = 0; row < block.count; row += strip) {
+      const Range some = within(block, block.first + row, strip);
+      for (i64 column = few.first; column < few.last(); column += PANEL)
+        tiles_down(out.from(row, column - few.first), ks.first > 0, a.from(row), some.count,
+                   right_at(ks.first, column).floats(), within(few, column, PANEL).count, ahead);
+      if (is_last) p.finish(p.arguments, batch, some, few, out.at(row, 0), out.stride);
+    }
+  }
+
   // Vectors run down the rows, and `out` is transposed.
   void multiply_turned(Matrix out, const f32* packed, Range block, Range few, Range ks, Range next, Range next_ks) {
     for (i64 column = few.first; column < few.last(); column += TILE_ROWS) {
@@ -176,7 +198,7 @@ class Share {
   const i64 depth;
   Operand right;
   i64 chunk, span, height, tall, group, width;
-  bool keeps, turned, listed;
+  bool keeps, turned, listed, direct;
   f32 *left, *sums, *spare, *zeros;
   Ahead ahead;
 };
@@ -212,7 +234,10 @@ void multiply(const Product& p, Team team) {
     if (suits_dots(p)) {
       multiply_by_dots(p, batch, columns, team.meeting);
     } else if (p.taps && p.run) {
-      Share(p, batch, rows, columns, team.meeting).run();
+      // A thread's columns may start inside a panel.
+      const i64 head = p.in_panels ? smaller(rounded_up(columns.first, PANEL) - columns.first, columns.count) : 0;
+      if (head) Share(p, batch, rows, {columns.first, head}, team.meeting).run();
+      if (head < columns.count) Share(p, batch, rows, {columns.first + head, columns.count - head}, team.meeting).run();
     } else {
       void* zeros = team.meeting->scratch(columns.count * sizeof(f32));
       __builtin_memset(zeros, 0, columns.count * sizeof(f32));

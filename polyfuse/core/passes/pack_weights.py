@@ -1,0 +1,130 @@
+"""For `freezing`: lay weights out once in the order in which a target's products read them.
+
+A product's right operand becomes `[panels, depth, width]`, with zeros past its last column. The
+copies are made by the call that `freeze` leaves at the start of the program.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
+from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.index import ZERO, Axis, Index, ceil_divide, dot, product, row_major
+from polyfuse.core.ir.kernel import Kernel, Loop
+from polyfuse.core.ir.program import Call, Program, Step, leaves
+from polyfuse.core.ir.scalar import Load, Value, at_least, load
+from polyfuse.core.passes.freeze import ONCE, once_call, unwritten_weights
+from polyfuse.core.target.interface import Capabilities
+
+# With fewer rows, the time goes into reading the weights, whatever their order.
+_FEWEST_ROWS = 16
+
+
+def pack_weights(
+    program: Program, capabilities: Capabilities, weights: Collection[int] = ()
+) -> Program:
+    """`weights` are positions of inputs."""
+    if not weights or not capabilities.panel_width:
+        return program
+    steps, early = list(program.steps), Program((), (), ())
+    kept: dict[Any, Buffer] = {}
+    for call in [step for step in steps if isinstance(step, Call) and step.op == ONCE]:
+        steps.remove(call)
+        early = call.args[0]
+        kept = dict(zip(call.results, early.outputs, strict=True))
+    given = unwritten_weights(program, weights)
+    packer = _Packer({**dict(zip(given, given, strict=True)), **kept}, capabilities.panel_width)
+    steps = [packer.repointed(step) for step in steps]
+    if not packer.kernels:
+        return program
+    needed = {root for step in steps for root in step.reads}
+    needed.update(x.root for x in leaves(program.outputs) if isinstance(x, Buffer))
+    kept = {result: made for result, made in (kept | packer.kept).items() if result in needed}
+    return program.with_steps([once_call(given, [*early.steps, *packer.kernels], kept), *steps])
+
+
+class _Packer:
+    """`fixed` maps each root that never changes to its name inside the call that is made once."""
+
+    def __init__(self, fixed: Mapping[Buffer, Buffer], width: int) -> None:
+        self._fixed, self._width = fixed, width
+        self._packed: dict[Hashable, Buffer] = {}
+        self.kernels: list[Kernel] = []
+        self.kept: dict[Buffer, Buffer] = {}
+
+    def repointed(self, step: Step) -> Step:
+        if not isinstance(step, Kernel) or len(step.nests) != 1:
+            return step
+        (nest,) = step.nests
+        if len(nest.stages) != 1 or not nest.axes or nest.stages[0].factors is None:
+            return step
+        left, right = sorted(nest.matrices, key=lambda x: nest.axes[-1] in x.address.symbols)
+        columns = [axis for axis in nest.axes if axis in right.address.symbols]
+        if not left.address.symbols.isdisjoint(columns):
+            return step
+        matrix = self._as_matrix(right, nest.stages[0], columns)
+        if matrix is None:
+            return step
+        if (
+            count := matrix.shape[1].hint
+        ) <= self._width or nest.extent.hint < _FEWEST_ROWS * count:
+            return step
+        column, depth = _position(columns), _position(nest.stages[0].axes)
+        at = column // self._width, depth, column % self._width
+        return replace(step, nests=(rewrite(nest, _Repointer, right, self._panels(matrix), at),))
+
+    def _as_matrix(self, right: Load, stage: Loop, columns: Sequence[Axis]) -> Buffer | None:
+        """What is loaded as `[depth, columns]`, if it is fixed and evenly spaced."""
+        source, axes = self._fixed.get(right.buffer.root), [*stage.axes, *columns]
+        if source is None or right.mask is not None or right.dtype is not DType.F32:
+            return None
+        steps = [right.address.stride_over(some) for some in (stage.axes, columns)]
+        strides = [step for step in steps if step is not None]
+        shape = stage.extent, product(axis.extent for axis in columns)
+        start = right.address.substitute(dict.fromkeys(axes, ZERO))
+        if len(strides) < 2 or any(x.static is None for x in (*shape, *strides, start)):
+            return None
+        return source.view(f"{source.name}__matrix", shape, strides, start, right.dtype)
+
+    def _panels(self, matrix: Buffer) -> Buffer:
+        key = matrix.root, matrix.shape, matrix.strides, matrix.offset
+        if key in self._packed:
+            return self._packed[key]
+        (depth, columns), name = matrix.shape, f"{matrix.root.name}__panels{len(self._packed)}"
+        shape = ceil_divide(columns, self._width), depth, self._width
+        made, builder = Buffer.dense(name, matrix.dtype, shape), NestBuilder(shape)
+        panel, k, lane = builder.at
+        column, matrix = panel * self._width + lane, replace(matrix, name=f"{name}__source")
+        builder.store(made, builder.at, load(matrix, [k, column], at_least(columns - 1, column)))
+        self.kernels.append(Kernel(name, (builder.finish(),)))
+        self._packed[key] = result = replace(made, name=f"{name}__kept", role=Role.RESULT)
+        self.kept[result] = made
+        return result
+
+
+class _Repointer(Copier):
+    """Copies a nest, with one load taken from another buffer."""
+
+    def __init__(
+        self,
+        builder: NestBuilder,
+        symbols: Mapping[Any, Index],
+        old: Load,
+        buffer: Buffer,
+        at: Sequence[Index],
+    ) -> None:
+        super().__init__(builder, symbols)
+        self._old, self._buffer, self._at = old, buffer, at
+
+    def load(self, old: Load, index: tuple[Index, ...], mask: Value | None) -> Value:
+        if old is not self._old:
+            return super().load(old, index, mask)
+        return load(self._buffer, [self.index(part) for part in self._at])
+
+
+def _position(axes: Sequence[Axis]) -> Index:
+    return dot([axis.index for axis in axes], row_major([axis.extent for axis in axes]))
