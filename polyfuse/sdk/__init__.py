@@ -19,6 +19,7 @@ from polyfuse.core.ir.index import (
     maximum,
     nonnegative,
     product,
+    ravel,
     row_major,
     unravel,
 )
@@ -134,6 +135,7 @@ __all__ = [
     "operands",
     "plain",
     "product",
+    "ravel",
     "row_major",
     "select",
     "split_reduction",

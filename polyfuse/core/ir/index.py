@@ -394,6 +394,11 @@ def row_major(shape: Sequence[Index]) -> tuple[Index, ...]:
     return tuple(reversed(strides))
 
 
+def ravel(axes: Sequence[Axis]) -> Index:
+    """The row-major position among `axes`."""
+    return dot([axis.index for axis in axes], row_major([axis.extent for axis in axes]))
+
+
 def unravel(position: Index, shape: Sequence[Index]) -> tuple[Index, ...]:
     """The coordinates of the element at a row-major `position`."""
     if any(extent == 0 for extent in shape):

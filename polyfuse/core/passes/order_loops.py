@@ -17,9 +17,9 @@ from polyfuse.core.ir.index import (
     Axis,
     Index,
     Indirect,
-    dot,
     exact_quotient,
     nonnegative,
+    ravel,
     row_major,
 )
 from polyfuse.core.ir.kernel import Kernel, Loop, Store, indices
@@ -93,7 +93,7 @@ def _walks(nest: Loop) -> dict[Access, Index]:
         places = {}
         for picked in (symbol for symbol in address.symbols if isinstance(symbol, Indirect)):
             own = [a for a in axes if a in sources[picked] and a not in address.symbols]
-            places[picked] = dot([a.index for a in own], row_major([a.extent for a in own]))
+            places[picked] = ravel(own)
         walks[access] = address.substitute(places)
     return walks
 

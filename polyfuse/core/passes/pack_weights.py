@@ -13,7 +13,7 @@ from typing import Any
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Axis, Index, ceil_divide, dot, product, row_major
+from polyfuse.core.ir.index import ZERO, Axis, Index, ceil_divide, product, ravel
 from polyfuse.core.ir.kernel import Kernel, Loop
 from polyfuse.core.ir.program import Call, Program, Step, leaves
 from polyfuse.core.ir.scalar import Load, Value, at_least, load
@@ -67,13 +67,10 @@ class _Packer:
         if not left.address.symbols.isdisjoint(columns):
             return step
         matrix = self._as_matrix(right, nest.stages[0], columns)
-        if matrix is None:
+        count = product(axis.extent for axis in columns).hint
+        if matrix is None or count <= self._width or nest.extent.hint < _FEWEST_ROWS * count:
             return step
-        if (
-            count := matrix.shape[1].hint
-        ) <= self._width or nest.extent.hint < _FEWEST_ROWS * count:
-            return step
-        column, depth = _position(columns), _position(nest.stages[0].axes)
+        column, depth = ravel(columns), ravel(nest.stages[0].axes)
         at = column // self._width, depth, column % self._width
         return replace(step, nests=(rewrite(nest, _Repointer, right, self._panels(matrix), at),))
 
@@ -124,7 +121,3 @@ class _Repointer(Copier):
         if old is not self._old:
             return super().load(old, index, mask)
         return load(self._buffer, [self.index(part) for part in self._at])
-
-
-def _position(axes: Sequence[Axis]) -> Index:
-    return dot([axis.index for axis in axes], row_major([axis.extent for axis in axes]))

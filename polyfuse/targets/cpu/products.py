@@ -19,6 +19,7 @@ from polyfuse.sdk import (
     Store,
     as_index,
     product,
+    ravel,
 )
 from polyfuse.targets.cpu.collisions import ordered_stores
 from polyfuse.targets.cpu.expressions import grouped, parameter_name, scalar_index
@@ -102,16 +103,9 @@ def _is_in_panels(right: Load, stage: Loop, columns: Sequence[Axis], width: int)
     if right.dtype is not DType.F32 or count is None or count <= width:
         return False
     panels = Buffer.dense("", DType.F32, [(count + width - 1) // width, stage.extent, width])
-    column = _position(columns)
-    address = panels.address([column // width, _position(stage.axes), column % width])
+    column = ravel(columns)
+    address = panels.address([column // width, ravel(stage.axes), column % width])
     return right.buffer.numel == panels.numel and right.address == address
-
-
-def _position(axes: Sequence[Axis]) -> Index:
-    position = as_index(0)
-    for axis in axes:
-        position = position * axis.extent + axis.index
-    return position
 
 
 class ProductWriter:

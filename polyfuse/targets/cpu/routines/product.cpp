@@ -2,7 +2,8 @@
 //
 // The left operand is packed a block at a time, and the right one streams past it from memory,
 // fetched ahead by the tiles. An image is read where it lies instead, since packing would copy each
-// pixel once for each tap; one of halves must be packed. Finished sums go to the kernel's own code while they are in cache.
+// pixel once for each tap; one of halves must be packed. Frozen weights come as panels, and then
+// f32 rows are read in place too. Finished sums go to the kernel's own code while they are in cache.
 #include "dots.h"
 
 namespace pf {
