@@ -13,7 +13,7 @@ from torch import Tensor
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, dot, product, row_major
+from polyfuse.core.ir.index import ZERO, product, ravel
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Statement, Store, operands
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
@@ -30,7 +30,7 @@ def values(case: Case, value: Value, run: Callable[[Case], Tensors]) -> Tensor:
     axes = [axis for loop in _definition(case.kernel, value)[0] for axis in loop.axes]
     extents = [axis.extent for axis in axes]
     probe = Buffer.dense("polyfuse_probe", value.dtype, [product(extents)])
-    address = dot([axis.index for axis in axes], row_major(extents))
+    address = ravel(axes)
     shape = [extent.evaluate(case.numbers) for extent in extents]
     if case.length(probe) > _MOST_SHOWN:
         raise PolyfuseError(f"the value has the shape {shape}, too large to keep; --shrink first")

@@ -9,7 +9,7 @@ from polyfuse.core.ir.attention import as_attention
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Index, Indirect, Size, dot, row_major
+from polyfuse.core.ir.index import Axis, Index, Indirect, Size, ravel
 from polyfuse.core.ir.kernel import (
     ACCUMULATIONS,
     STORE_MODES,
@@ -215,8 +215,7 @@ def _verify_locals(nest: Loop) -> None:
             raise InvalidIR(f"the local array {statement.buffer} is accessed outside a stage")
     writers: dict[Buffer, Loop] = {}
     for stage in nest.stages:
-        extents = [axis.extent for axis in stage.axes]
-        own = dot([axis.index for axis in stage.axes], row_major(extents))
+        own = ravel(stage.axes)
         for access in stage.accesses:
             local = access.buffer
             if local.role is not Role.LOCAL:

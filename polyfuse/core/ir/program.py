@@ -14,6 +14,7 @@ from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.scalar import Origin
 
 OPAQUE = "call"
+ONCE = "once"
 
 
 @dataclass(frozen=True)

@@ -9,14 +9,12 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.program import Call, CallKind, Program, Step
+from polyfuse.core.ir.program import ONCE, Call, CallKind, Program, Step
 from polyfuse.core.passes.dataflow import Merges, Usage, numbers_used
 from polyfuse.core.passes.fuse_attention import fuse_attention
 from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.remove_dead import remove_dead
 from polyfuse.core.target.interface import Capabilities
-
-ONCE = "once"
 
 
 def freeze(program: Program, capabilities: Capabilities, weights: Collection[int]) -> Program:

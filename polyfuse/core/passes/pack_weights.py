@@ -15,9 +15,9 @@ from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import ZERO, Axis, Index, ceil_divide, product, ravel
 from polyfuse.core.ir.kernel import Kernel, Loop
-from polyfuse.core.ir.program import Call, Program, Step, leaves
+from polyfuse.core.ir.program import ONCE, Call, Program, Step
 from polyfuse.core.ir.scalar import Load, Value, at_least, load
-from polyfuse.core.passes.freeze import ONCE, once_call, unwritten_weights
+from polyfuse.core.passes.freeze import once_call, unwritten_weights
 from polyfuse.core.target.interface import Capabilities
 
 # With fewer rows, the time goes into reading the weights, whatever their order.
@@ -41,8 +41,7 @@ def pack_weights(
     steps = [packer.repointed(step) for step in steps]
     if not packer.kernels:
         return program
-    needed = {root for step in steps for root in step.reads}
-    needed.update(x.root for x in leaves(program.outputs) if isinstance(x, Buffer))
+    needed = program.returned | {root for step in steps for root in step.reads}
     kept = {result: made for result, made in (kept | packer.kept).items() if result in needed}
     return program.with_steps([once_call(given, [*early.steps, *packer.kernels], kept), *steps])
 
@@ -67,8 +66,10 @@ class _Packer:
         if not left.address.symbols.isdisjoint(columns):
             return step
         matrix = self._as_matrix(right, nest.stages[0], columns)
-        count = product(axis.extent for axis in columns).hint
-        if matrix is None or count <= self._width or nest.extent.hint < _FEWEST_ROWS * count:
+        if matrix is None:
+            return step
+        count = matrix.shape[1].hint
+        if count <= self._width or nest.extent.hint < _FEWEST_ROWS * count:
             return step
         column, depth = ravel(columns), ravel(nest.stages[0].axes)
         at = column // self._width, depth, column % self._width

@@ -12,7 +12,7 @@ import torch
 from torch.utils.weak import WeakIdKeyDictionary
 
 from polyfuse.core.errors import InvalidIR, PolyfuseError
-from polyfuse.core.ir.program import OPAQUE
+from polyfuse.core.ir.program import ONCE, OPAQUE
 from polyfuse.core.target.interface import Runner
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge and_ or_ xor not_"
@@ -77,7 +77,7 @@ def is_nameable(op: str) -> bool:
 
 
 def resolve(op: str) -> Callable[..., Any]:
-    if op == "once":
+    if op == ONCE:
         return _Once()
     if (function := _FUNCTIONS.get(op) or _BINDINGS.get(op)) is not None:
         return function

@@ -18,6 +18,7 @@ from polyfuse.sdk import (
     SourceWriter,
     Store,
     as_index,
+    ceil_divide,
     product,
     ravel,
 )
@@ -102,7 +103,7 @@ def _is_in_panels(right: Load, stage: Loop, columns: Sequence[Axis], width: int)
     count = product(axis.extent for axis in columns).static
     if right.dtype is not DType.F32 or count is None or count <= width:
         return False
-    panels = Buffer.dense("", DType.F32, [(count + width - 1) // width, stage.extent, width])
+    panels = Buffer.dense("", DType.F32, [ceil_divide(count, width), stage.extent, width])
     column = ravel(columns)
     address = panels.address([column // width, ravel(stage.axes), column % width])
     return right.buffer.numel == panels.numel and right.address == address
