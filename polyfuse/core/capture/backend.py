@@ -16,7 +16,7 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from polyfuse.core.capture import entry, nodes
-from polyfuse.core.capture.attention import densify_masks
+from polyfuse.core.capture.attention import simplify_masks
 from polyfuse.core.capture.decompositions import decomposition_table
 from polyfuse.core.capture.dispatch import keeping_operators_whole
 from polyfuse.core.capture.flex import write_out_flex_attention
@@ -92,7 +92,7 @@ class Backend:
             for node in module.graph.find_nodes(op="placeholder")
         ]
         write_out_flex_attention(module)
-        densify_masks(module, lambda device: self._capabilities(device).dense_attention_masks)
+        simplify_masks(module, lambda device: self._capabilities(device).dense_attention_masks)
         inference: list[tuple[Runner, CompiledProgram]] = []
 
         def compile_as(kind: str) -> Callable[[GraphModule, Sequence[Any]], Runner]:

@@ -80,7 +80,7 @@ class Capabilities:
     attention: frozenset[DType] = frozenset()
     # The library's large matrix products are faster when rows are a multiple of this many bytes.
     matrix_alignment: int = 1
-    # The library's fused attention refuses a mask whose last stride is not 1.
+    # The library's fused attention is slower with a mask, and refuses one of last stride not 1.
     dense_attention_masks: bool = False
     # The library's convolutions are faster on channels-last data.
     channels_last: bool = False

@@ -1,4 +1,4 @@
-"""A strided attention mask is made dense, and the result stays eager's."""
+"""An attention mask is made dense or left out, and the result stays eager's."""
 
 import dataclasses
 
@@ -10,6 +10,7 @@ from support import check
 from polyfuse.core.ir.program import Call
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import registry
+from polyfuse.targets.cpu.target import CpuTarget
 
 
 class Choosy(ReferenceTarget):
@@ -51,3 +52,106 @@ def test_a_gpu_keeps_its_fused_attention(which):
     q, k, v = (torch.randn(2, 4, 16, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3))
     (program,) = check(attend, q, k, v, masks("cuda", torch.bfloat16)[which], target="cuda")
     assert len(attention_calls(program)) == 1
+
+
+KEYS = 256
+ON_BOTH = [
+    "cpu",
+    pytest.param(
+        "cuda",
+        marks=[pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")],
+    ),
+]
+
+
+class ChoosyCpu(CpuTarget):
+    def capabilities(self):
+        changes = {"dense_attention_masks": True, "attention": frozenset()}
+        return dataclasses.replace(super().capabilities(), **changes)
+
+
+def operands(device, shared_heads=4, grad=False):
+    dtype = torch.float32 if device == "cpu" else torch.float16
+    shapes = [(2, KEYS, heads, 16) for heads in (4, shared_heads, shared_heads)]
+    made = [torch.randn(shape, device=device, dtype=dtype).transpose(1, 2) for shape in shapes]
+    return [x.requires_grad_(grad) for x in made]
+
+
+def masked_by(make_mask, **settings):
+    def program(q, k, v):
+        mask = make_mask(torch.arange(KEYS, device=q.device), q)
+        return F.scaled_dot_product_attention(q, k, v, mask, **settings)
+
+    return program
+
+
+def library_call(program, *inputs, **options):
+    """Checks the program against eager, and gives its forward graph's call of attention."""
+    with registry.supplied("choosy", ChoosyCpu):
+        target = "cuda" if inputs[0].is_cuda else "choosy"
+        forward, *_ = check(program, *inputs, target=target, **options)
+    (call,) = attention_calls(forward)
+    return call
+
+
+def has_mask(call):
+    given = [*call.args, *dict(call.kwargs).values()]
+    return sum(hasattr(x, "strides") for x in given) > 3
+
+
+def everything(at, q):
+    return (at[None, None, :, None] >= 0).expand(2, 1, KEYS, KEYS)
+
+
+def the_past(at, q):
+    return at <= at[:, None]
+
+
+def the_past_in_place(at, q):
+    mask = torch.zeros(KEYS, KEYS, device=q.device, dtype=q.dtype)
+    return mask.masked_fill_(at > at[:, None], -torch.inf)
+
+
+@pytest.mark.parametrize("device", ON_BOTH)
+@pytest.mark.parametrize("grad", [False, True])
+@pytest.mark.parametrize("make_mask", [everything, the_past, the_past_in_place])
+def test_a_mask_that_the_library_can_do_without_is_left_out(make_mask, grad, device):
+    assert not has_mask(library_call(masked_by(make_mask), *operands(device, grad=grad), grad=grad))
+
+
+def a_window(at, q):
+    return (at <= at[:, None]) & (at[:, None] - at < 200)
+
+
+def a_bias(at, q):
+    return torch.where(at <= at[:, None], at / 100, -torch.inf).to(q.dtype)
+
+
+def changed_by_an_input(at, q):
+    mask = at <= at[:, None]
+    mask[5:, 3].logical_and_(q[0, 0, 5:, 0] > 0)
+    return mask
+
+
+@pytest.mark.parametrize("make_mask", [a_window, a_bias, changed_by_an_input])
+def test_any_other_mask_stays(make_mask):
+    assert has_mask(library_call(masked_by(make_mask), *operands("cpu")))
+
+
+def test_a_random_mask_stays_even_if_one_draw_hides_nothing():
+    program = masked_by(lambda at, q: torch.rand(KEYS, KEYS) < 2)
+    assert has_mask(library_call(program, *operands("cpu")))
+
+
+def test_a_bad_index_in_a_fixed_mask_is_raised_by_the_call():
+    program = masked_by(lambda at, q: (at >= 0)[at + 1].expand(KEYS, KEYS))
+    with pytest.raises(IndexError, match="256"):
+        library_call(program, *operands("cpu"))
+
+
+@pytest.mark.parametrize("device", ON_BOTH)
+@pytest.mark.parametrize("shared_heads", [4, 2])
+def test_a_nan_or_an_infinite_value_passes_a_causal_mask_as_in_eager(shared_heads, device):
+    q, k, v = operands(device, shared_heads)
+    k[0, 0, 250, 1], v[0, 1, 240, 2], v[1, 1, 255, 3] = torch.nan, torch.nan, torch.inf
+    assert not has_mask(library_call(masked_by(the_past, enable_gqa=True), q, k, v))

@@ -1,0 +1,79 @@
+"""The values of tensors that a graph computes from nothing, such as a mask made with `arange`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch._subclasses.functional_tensor import FunctionalTensor
+from torch.fx import Graph, Node
+from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
+from torch.fx.node import map_arg
+from torch.utils._python_dispatch import _disable_current_modes
+
+from polyfuse.core.capture import nodes
+
+_MOST_ELEMENTS = 1 << 28
+
+
+def without_inputs(graph: Graph) -> set[Node]:
+    """The nodes with no input among their ancestors. In Dynamo's graph they may yet be mutated."""
+    found: set[Node] = set()
+    for node in graph.nodes:
+        if node.op not in ("placeholder", "get_attr") and found.issuperset(node.all_input_nodes):
+            found.add(node)
+    return found
+
+
+def holds(test: Callable[[torch.Tensor], bool], tensor: torch.Tensor) -> bool:
+    """Whether a tensor that AOTAutograd is recording passes the test in every run.
+
+    That record has no mutations, so the tensor's ancestors in it are all that decides its value.
+    """
+    mode = get_proxy_mode()
+    if mode is None or not isinstance(tensor, FunctionalTensor):
+        return False
+    slot = get_proxy_slot(tensor.from_functional(), mode.tracer, None)
+    if slot is None:
+        return False
+    node = slot.proxy.node
+    key = f"polyfuse_{test.__name__}"  # Every layer asks about the same mask.
+    if key not in node.meta:
+        with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+            value = _value(node)
+            node.meta[key] = value is not None and test(value)
+    return bool(node.meta[key])
+
+
+def _value(wanted: Node) -> torch.Tensor | None:
+    ancestors, waiting = {wanted}, [wanted]
+    while waiting:
+        node = waiting.pop()
+        if not _is_repeatable(node):
+            return None
+        waiting += [source for source in node.all_input_nodes if source not in ancestors]
+        ancestors.update(node.all_input_nodes)
+    values: dict[Node, Any] = {}
+    for node in sorted(ancestors):
+        args, kwargs = map_arg((node.args, node.kwargs), values.__getitem__)
+        # On the host, where a bad index is an exception and not the end of a GPU's context.
+        place = {"device": "cpu"} if "device" in kwargs else {}
+        try:
+            values[node] = node.target(*args, **(kwargs | place))  # type: ignore[operator]
+        except (IndexError, RuntimeError):
+            return None  # The compiled program reports it, with the user's line.
+    result: torch.Tensor = values[wanted]
+    return result
+
+
+def _is_repeatable(node: Node) -> bool:
+    """Whether the node is pure, and cheap enough to run while compiling."""
+    if node.target is operator.getitem:
+        return True
+    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+        return False
+    sizes = [x.numel() for x in nodes.example_leaves(node) if isinstance(x, torch.Tensor)]
+    small = all(isinstance(size, int) and size <= _MOST_ELEMENTS for size in sizes)
+    return small and torch.Tag.nondeterministic_seeded not in node.target.tags
