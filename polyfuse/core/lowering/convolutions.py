@@ -14,6 +14,7 @@ from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, resul
 from polyfuse.core.lowering.depthwise import Depthwise
 from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.library import matrix
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Spec, Tensor
 
@@ -96,9 +97,36 @@ def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> B
     return out
 
 
+def _of_patches(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> Buffer | None:
+    """The result as one matrix product, if the windows tile an image of few channels.
+
+    A library pads so few channels of halves, and then takes ten times as long as the product.
+    """
+    shape, (filters, channels, *window) = graph.result.shape, weight.shape
+    is_fast_half = x.dtype.is_half and x.dtype not in graph.capabilities.widened_convolutions
+    if not is_fast_half or channels.hint >= _FEW_CHANNELS or 0 in (x.numel, weight.numel):
+        return None
+    if any(tuple(along) != (n, 0, 1) for along, n in zip(geometry, window, strict=True)):
+        return None
+
+    def pixel(at: Point) -> Point:
+        (image, *place), (channel, *tap) = at[: x.rank - 1], at[x.rank - 1 :]
+        return (image, channel, *(i * n + t for i, n, t in zip(place, window, tap, strict=True)))
+
+    rows, depth = (shape[0], *shape[2:]), channels * product(window)
+    patches = x.reindex((*rows, channels, *window), pixel)
+    a = Tensor.of(graph.as_buffer(patches, row_major(patches.shape)))
+    a, b = a.reshape([product(rows), depth]), weight.reshape([filters, depth]).permute([1, 0])
+    out = graph.empty(shape, x.dtype, _channels_last(shape))
+    flat = out.view(graph.name(), (product(rows), filters), (filters, ONE), out.offset)
+    graph.library("aten.mm.out", [matrix(graph, a), matrix(graph, b)], out=flat)
+    return out
+
+
 def _dense(graph: Graph, x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Buffer:
-    layouts, geometry = _Convolution(graph, x), plain_geometry(x.rank, settings)
-    out = _generated(graph, x, weight, geometry) if geometry else None
+    layouts, out = _Convolution(graph, x), None
+    if geometry := plain_geometry(x.rank, settings):
+        out = _generated(graph, x, weight, geometry) or _of_patches(graph, x, weight, geometry)
     if out is None:
         out = layouts.result(graph.result)
         args = [layouts.operand(x), layouts.operand(weight), None, *settings]

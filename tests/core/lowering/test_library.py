@@ -94,6 +94,21 @@ def test_convolutions_and_their_gradients(dynamic):
     support.check(program, *inputs, dynamic=dynamic, grad=True)
 
 
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("size", "window"), [((17,), (4,)), ((13, 9), (4, 3)), ((4, 6, 7), (2, 3, 3))]
+)
+def test_patches_of_few_channels_are_one_matrix_product(size, window, dynamic):
+    def embed(x, weight, bias):
+        return torch.convolution(x, weight, bias, weight.shape[2:], [0], [1], False, [0], 1)
+
+    shapes = (2, 3, *size), (5, 3, *window), (5,)
+    inputs = [(torch.randint(-4, 5, shape) / 8).bfloat16() for shape in shapes]
+    inputs[1] = torch.nn.Parameter(inputs[1], requires_grad=False)
+    (program,) = support.check(embed, *inputs, dynamic=dynamic, exact=True)
+    assert library_calls(program) == ["aten.mm.out"]
+
+
 def test_weight_norm_and_its_gradient():
     def program(v, rows, columns):
         return torch._weight_norm(v, rows, 0), torch._weight_norm(v, columns, 2)

@@ -99,6 +99,10 @@ def few_channels(x, w):
     return F.conv2d(x, w, stride=2, padding=2)
 
 
+def patches(x, w):
+    return F.conv2d(x, w, stride=4).flatten(2).transpose(1, 2) + 1
+
+
 CASES = {
     scaled: [(3, 1, 20), (3, 33, 40), (3, 40, 20)],
     ignores_its_bias: [(20,), (33, 40), (40, 20)],
@@ -107,6 +111,7 @@ CASES = {
     feeds_its_sibling: [(32, 32), (32, 32)],
     feeds_a_sibling_late: [(32, 32), (32, 32)],
     few_channels: [(2, 3, 9, 11), (20, 3, 5, 5)],
+    patches: [(2, 3, 17, 20), (20, 3, 4, 4)],
 }
 
 
