@@ -9,6 +9,7 @@ import torch
 import torch.nn.functional as F
 from processes import python, script
 from torch import nn
+from torch.nn.attention.flex_attention import flex_attention
 
 import polyfuse
 from polyfuse.core.export import archive
@@ -264,6 +265,19 @@ def test_keeps_control_flow_sizes_from_data_and_randomness(tmp_path):
         for run in (loaded, rebuilt):
             torch.testing.assert_close(run(x)[:2], function(x)[:2])
             assert not torch.equal(run(x)[2], run(x)[2])
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+def test_flex_attention_is_exported(tmp_path):
+    def attend(q, k, v):
+        def score(s, batch, head, query, key):
+            return torch.where(key <= query, s + (key - query) / 8, -torch.inf)
+
+        return flex_attention(q, k, v, score)
+
+    inputs = tuple(torch.randn(2, 2, 24, 16) for _ in range(3))
+    loaded = round_trip(attend, inputs, tmp_path, target="cpu", strict=True)
+    torch.testing.assert_close(loaded(*inputs), attend(*inputs))
 
 
 def test_ignores_autocast_and_keeps_channels_last_and_freezing(tmp_path):

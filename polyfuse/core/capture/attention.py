@@ -16,8 +16,9 @@ from torch.fx import GraphModule
 from torch.nn.functional import scaled_dot_product_attention
 
 from polyfuse.core.capture import known_values
-from polyfuse.core.capture.nodes import example
+from polyfuse.core.capture.nodes import aten, example
 
+_ATTENTION = scaled_dot_product_attention, aten.scaled_dot_product_attention.default
 # With fewer keys, the launches of `_hidden_nans` cost more than the skipped blocks save.
 _FEWEST_CAUSAL_KEYS = 256
 # Added to a score, this or less leaves it no weight.
@@ -25,8 +26,8 @@ _HIDING = -1e30
 
 
 def simplify_masks(module: GraphModule, is_needed_on: Callable[[torch.device], bool]) -> None:
-    """Rewrite the calls in Dynamo's graph, before AOTAutograd expands them."""
-    calls = module.graph.find_nodes(op="call_function", target=scaled_dot_product_attention)
+    """Rewrite the calls in Dynamo's graph or an exported one, before AOTAutograd expands them."""
+    calls = [n for op in _ATTENTION for n in module.graph.find_nodes(op="call_function", target=op)]
     fixed = known_values.without_inputs(module.graph) if calls else set()
     for node in calls:
         given = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
@@ -41,7 +42,7 @@ def simplify_masks(module: GraphModule, is_needed_on: Callable[[torch.device], b
             node.target, node.args = _with_fixed_mask, (layout, *node.args)
         elif mask.stride(-1) != 1 and result.is_contiguous():
             node.target = _with_dense_mask
-    if any(node.target is not scaled_dot_product_attention for node in calls):
+    if any(node.target not in _ATTENTION for node in calls):
         module.recompile()
 
 

@@ -91,8 +91,7 @@ class Backend:
             _NAME_NOISE.sub("", node.name)[-NAME_LENGTH:].strip("_")
             for node in module.graph.find_nodes(op="placeholder")
         ]
-        write_out_flex_attention(module)
-        simplify_masks(module, lambda device: self._capabilities(device).dense_attention_masks)
+        rewrite_attention(module, self.options)
         inference: list[tuple[Runner, CompiledProgram]] = []
 
         def compile_as(kind: str) -> Callable[[GraphModule, Sequence[Any]], Runner]:
@@ -111,11 +110,12 @@ class Backend:
             return compile_graph
 
         forward = compile_as("forward")
+        capabilities = functools.partial(_capabilities, self.options)
         compiler = aot_autograd(
             inference_compiler=compile_as("inference"),
             fw_compiler=graphs.cacheable(forward) if slot else forward,
             bw_compiler=compile_as("backward"),
-            partition_fn=functools.partial(partition, self.options, self._capabilities),
+            partition_fn=functools.partial(partition, self.options, capabilities),
             decompositions=decomposition_table(self.options),
             keep_inference_input_mutations=True,
         )
@@ -130,16 +130,12 @@ class Backend:
             slot.finish(shortcut is not None, mutated)
         return shortcut or wrapped, mutated
 
-    def _capabilities(self, device: torch.device) -> Capabilities:
-        with unset_fake_temporarily():
-            return registry.select(self.options.target, device).target.capabilities()
-
     def _compile(
         self, module: GraphModule, kind: str, names: Sequence[str]
     ) -> tuple[CompiledProgram, bool]:
         """The program, and whether the user was warned about it."""
         device = main_device(module, self.device)
-        translator = Translator(module, device, self._capabilities(device), self.options)
+        translator = Translator(module, device, _capabilities(self.options, device), self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
         use = replace(use, values=translator.values) if self.observer else use
@@ -153,6 +149,17 @@ class Backend:
         if self.observer is not None:
             self.observer(compiled, kind)
         return compiled, bool(translator.lacking)
+
+
+def rewrite_attention(module: GraphModule, options: Options) -> None:
+    """What must be done before AOTAutograd chooses attention's kernels."""
+    write_out_flex_attention(module)
+    simplify_masks(module, lambda device: _capabilities(options, device).dense_attention_masks)
+
+
+def _capabilities(options: Options, device: torch.device) -> Capabilities:
+    with unset_fake_temporarily():
+        return registry.select(options.target, device).target.capabilities()
 
 
 def _mutated(metadata: Any, inputs: Sequence[Any]) -> Collection[int]:

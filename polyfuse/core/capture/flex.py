@@ -16,7 +16,7 @@ from torch.fx import GraphModule
 
 
 def write_out_flex_attention(module: GraphModule) -> None:
-    """Rewrite the calls in Dynamo's graph, before AOTAutograd sees them."""
+    """Rewrite the calls in Dynamo's graph or an exported one, before AOTAutograd sees them."""
     calls = [
         node
         for node in module.graph.nodes

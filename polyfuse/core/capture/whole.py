@@ -19,7 +19,7 @@ from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
 from polyfuse.core.capture import nodes
-from polyfuse.core.capture.backend import NAME_LENGTH, main_device
+from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_attention
 from polyfuse.core.capture.decompositions import decomposition_table
 from polyfuse.core.capture.dispatch import keeping_operators_whole
 from polyfuse.core.capture.translate import Translator
@@ -147,6 +147,7 @@ def _functional(
         found.append((graph, context.fw_metadata))
         return lambda inputs: None
 
+    rewrite_attention(module, options)
     with tracing(context), keeping_operators_whole():
         aot_module_simplified(
             module,

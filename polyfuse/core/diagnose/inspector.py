@@ -155,7 +155,7 @@ class Inspector:
             ir=to_text(compiled.lowered),
         )
         given = [*comparison.inputs, *compiled.use.constants]
-        frozen = compiled.use.frozen(compiled.options)
+        frozen = compiled.use.frozen(compiled.options, compiled.selected.target)
         facts = circumstances(compiled.selected, compiled.options, frozen)
         expected = comparison.expectations()
         self._stop(culprit, Bundle(compiled.lowered, given, str(culprit), facts, expected))

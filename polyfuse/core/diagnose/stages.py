@@ -149,7 +149,8 @@ class Comparison:
         compiled = self._compiled
         capabilities, earlier = compiled.selected.target.capabilities(), None
         options = compiled.options
-        choices = compiled.use.frozen(options), product_judge(compiled.selected, options)
+        frozen = compiled.use.frozen(options, compiled.selected.target)
+        choices = frozen, product_judge(compiled.selected, options)
         for name, program in pipeline.stages(self._lowered, capabilities, options, *choices):
             if earlier is not None and program.steps == earlier.steps:
                 continue

@@ -121,6 +121,11 @@ class Loop:
     def accesses(self) -> tuple[Load | Store, ...]:
         return tuple(s for s in self.statements() if isinstance(s, (Load, Store)))
 
+    @cached_property
+    def locals(self) -> tuple[Buffer, ...]:
+        """Those of the kernel's `locals` that are used here."""
+        return tuple(dict.fromkeys(a.buffer for a in self.accesses if a.buffer.role is Role.LOCAL))
+
     def statements(self) -> Iterator[Statement]:
         """Every statement in order; a stage comes just before its own statements."""
         for statement in self.body:
@@ -216,8 +221,7 @@ class Kernel:
         Each is stored by one stage and loaded by later ones, always at the row-major position of
         the stage's own iteration, so whichever lane stored an element is the one that loads it.
         """
-        used = dict.fromkeys(access.buffer for access in self.accesses)
-        return tuple(buffer for buffer in used if buffer.role is Role.LOCAL)
+        return tuple(dict.fromkeys(buffer for nest in self.nests for buffer in nest.locals))
 
     @cached_property
     def sizes(self) -> tuple[Size, ...]:

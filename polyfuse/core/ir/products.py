@@ -32,8 +32,15 @@ def matrix_sum(builder: NestBuilder, a: Buffer, b: Buffer) -> Value:
         return _sum(builder, load(a, [*batch, row, k]), load(b, [*batch, k, column]))
 
 
-def convolution_sum(builder: NestBuilder, x: Buffer, weight: Buffer, geometry: Geometry) -> Value:
-    """The builder's rows are the images, then the places and the filters."""
+def convolution_rows(out: Buffer) -> list[Index]:
+    images, filters, *places = out.shape
+    return [images, *places, filters]
+
+
+def convolve(
+    builder: NestBuilder, x: Buffer, weight: Buffer, out: Buffer, geometry: Geometry
+) -> None:
+    """The builder's rows are `convolution_rows(out)`."""
     image, *place, filter_ = builder.at
     with builder.stage([*weight.shape[2:], x.shape[1]]) as (*tap, channel):
         source = [
@@ -42,7 +49,8 @@ def convolution_sum(builder: NestBuilder, x: Buffer, weight: Buffer, geometry: G
         ]
         tests = [in_range(at, 0, n) for at, n in zip(source, x.shape[2:], strict=True)]
         pixel = load(x, [image, channel, *source], functools.reduce(both, tests, None))
-        return _sum(builder, pixel, load(weight, [filter_, channel, *tap]))
+        total = _sum(builder, pixel, load(weight, [filter_, channel, *tap]))
+    builder.store(out, [image, filter_, *place], total.to(out.dtype))
 
 
 def _sum(builder: NestBuilder, left: Value, right: Value) -> Value:

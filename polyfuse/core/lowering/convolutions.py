@@ -7,7 +7,7 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.index import ONE, Index, product, row_major
-from polyfuse.core.ir.products import Geometry, convolution_sum, plain_geometry
+from polyfuse.core.ir.products import Geometry, convolution_rows, convolve, plain_geometry
 from polyfuse.core.ir.scalar import Value, in_range
 from polyfuse.core.lowering import products
 from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, result_spec
@@ -18,6 +18,7 @@ from polyfuse.core.lowering.library import matrix
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Spec, Tensor
 
+# With fewer, a pixel does not fill a vector, so several must be read as one run.
 _FEW_CHANNELS = 16
 
 
@@ -69,17 +70,6 @@ def _with_margins(graph: Graph, x: Tensor, margins: Sequence[Index | int]) -> Te
     return graph.pointwise(shape, element, strides=_channels_last(shape))
 
 
-def _in_loops(graph: Graph, x: Buffer, weight: Buffer, out: Buffer, geometry: Geometry) -> None:
-    """All three are channels-last."""
-    images, filters, *places = out.shape
-    channels = x.shape[1]
-    weight = products.sized(graph, weight, (filters, channels, *weight.shape[2:]))
-    with graph.nest([images, *places, filters]) as builder:
-        image, *place, filter_ = builder.at
-        total = convolution_sum(builder, x, weight, geometry)
-        builder.store(out, [image, filter_, *place], total.to(out.dtype))
-
-
 def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> Buffer | None:
     """The result of a plain convolution, if it is to be a kernel."""
     shape = graph.result.shape
@@ -93,14 +83,16 @@ def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> B
         x = _with_margins(graph, x, [padding for _, padding, _ in geometry])
         geometry = [(stride, 0, dilation) for stride, _, dilation in geometry]
     image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
-    _in_loops(graph, image, filters, out, geometry)
+    filters = products.sized(graph, filters, (shape[1], x.shape[1], *weight.shape[2:]))
+    with graph.nest(convolution_rows(out)) as builder:
+        convolve(builder, image, filters, out, geometry)
     return out
 
 
 def _of_patches(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> Buffer | None:
     """The result as one matrix product, if the windows tile an image of few channels.
 
-    A library pads so few channels of halves, and then takes ten times as long as the product.
+    Libraries pad so few channels of halves, and cuDNN then takes ten times as long as a product.
     """
     shape, (filters, channels, *window) = graph.result.shape, weight.shape
     is_fast_half = x.dtype.is_half and x.dtype not in graph.capabilities.widened_convolutions

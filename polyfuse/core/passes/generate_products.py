@@ -14,7 +14,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
 from polyfuse.core.ir.index import ZERO
 from polyfuse.core.ir.kernel import Kernel
-from polyfuse.core.ir.products import convolution_sum, matrix_sum, plain_geometry
+from polyfuse.core.ir.products import convolution_rows, convolve, matrix_sum, plain_geometry
 from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import Value, load
@@ -181,9 +181,6 @@ def _convolution(call: Call) -> NestBuilder | None:
         return None
     if bias is not None or out.strides[1] != 1:
         return None
-    images, filters, *places = out.shape
-    builder = NestBuilder([images, *places, filters], call.origin)
-    total = convolution_sum(builder, x, weight, geometry)
-    image, *place, filter_ = builder.at
-    builder.store(out, [image, filter_, *place], total.to(out.dtype))
+    builder = NestBuilder(convolution_rows(out), call.origin)
+    convolve(builder, x, weight, out, geometry)
     return builder

@@ -32,7 +32,7 @@ def compile_program(
 ) -> CompiledProgram:
     refuse_fallbacks(program, options)
     use = use or Use()
-    frozen, judge = use.frozen(options), product_judge(selected, options)
+    frozen, judge = use.frozen(options, selected.target), product_judge(selected, options)
     try:
         with progress.doing(f"optimising {len(program.steps)} steps"):
             optimised = optimise(program, selected.target.capabilities(), options, frozen, judge)

@@ -11,6 +11,7 @@ from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.program import Call, Host
 from polyfuse.core.ir.scalar import Argument
 from polyfuse.core.options import Options
+from polyfuse.core.target.interface import Target
 
 
 @dataclass(frozen=True)
@@ -28,10 +29,11 @@ class Use:
     def trains(self) -> bool:
         return self.is_backward or bool(self.saved_outputs)
 
-    def frozen(self, options: Options) -> frozenset[int]:
+    def frozen(self, options: Options, target: Target) -> frozenset[int]:
         """The inputs that `freezing` applies to."""
         # A recorded graph could not ask whether the weights have changed.
-        applies = options.freezing and not (self.trains or options.replays or options.checked)
+        replays = options.replays and type(target).replayer is not Target.replayer
+        applies = options.freezing and not (self.trains or replays or options.checked)
         return self.stable if applies else frozenset()
 
 

@@ -24,10 +24,6 @@ from polyfuse.targets.cpu.streams import find_streams, row_start
 _TILE_PADDING = 16
 
 
-def local_arrays(nest: Loop) -> list[Buffer]:
-    return list(dict.fromkeys(a.buffer for a in nest.accesses if a.buffer.role is Role.LOCAL))
-
-
 def variable(name: str) -> Index:
     """A variable of the generated code, for use in an address."""
     return Axis(name, Size("unbounded").index).index
@@ -56,7 +52,7 @@ class Memory:
         return width, -(-length // count) * count
 
     def declare(self) -> None:
-        for buffer in local_arrays(self._plan.nest):
+        for buffer in self._plan.nest.locals:
             self._array(parameter_name(buffer), buffer, buffer.span.hint * self._rows_at_once)
         for touch, name in self._tiles.items():
             width, length = self.tile_shape()

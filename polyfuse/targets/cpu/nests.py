@@ -36,7 +36,7 @@ from polyfuse.targets.cpu.loops import (
     sweep,
     task_count,
 )
-from polyfuse.targets.cpu.memory import Memory, local_arrays
+from polyfuse.targets.cpu.memory import Memory
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.prefetches import Prefetcher
 from polyfuse.targets.cpu.stages import StageWriter
@@ -83,7 +83,7 @@ class NestWriter:
         folds = (s for s in nest.statements() if isinstance(s, (Reduce, Scan)))
         state = sum(value.dtype.itemsize for fold in folds for value in fold.values)
         rows = tuning.TILE_BYTES // max(state, 4)
-        if kept := sum(b.span.hint * b.dtype.itemsize for b in local_arrays(nest)):
+        if kept := sum(b.span.hint * b.dtype.itemsize for b in nest.locals):
             rows = min(rows, tuning.LOCAL_BYTES // kept)
         most = max(rows // lanes.count, 1)
         if lanes.axis.extent.static is None:
@@ -103,7 +103,7 @@ class NestWriter:
         nest = self.nest
         if not nest.stages or (self.lanes.axis is not None and not self.tile):
             return False
-        if local_arrays(nest) or ordered_stores(nest.accesses):
+        if nest.locals or ordered_stores(nest.accesses):
             return False
         if any(stage.kind == "scan" for stage in nest.stages):
             return False

@@ -141,6 +141,8 @@ class ProductWriter:
             for axes in (p.batches, p.rows, p.columns, taps, [run])
         ]
         fields = [*map(scalar_index, [*extents, *p.steps]), *formats(p.left, p.right)]
+        if p.in_panels:
+            out.line(f"static_assert(PANEL == {panel_width(register_bytes)});\n")
         fields += [str(p.in_panels).lower(), "left", "right", "finish"]
         write_run(out, self.unpacking, "multiply", fields)
 

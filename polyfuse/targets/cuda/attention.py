@@ -10,7 +10,6 @@ from polyfuse.sdk import (
     Axis,
     Kernel,
     Launch,
-    Load,
     Schedule,
     access,
     ceil_divide,
@@ -18,10 +17,10 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.folds import Joins
-from polyfuse.targets.cuda.geometry import PLAIN_ZERO, SHARED_BYTES, SMALLEST_DOT, Tiling
+from polyfuse.targets.cuda.geometry import SHARED_BYTES, SMALLEST_DOT, Tiling
 from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
-from polyfuse.targets.cuda.scope import Scope, Tile, conjunction
+from polyfuse.targets.cuda.scope import Scope, Tile
 from polyfuse.targets.cuda.tilings import power_above
 
 # Queries, keys, warps, and blocks of keys in flight. The first that fits is the default.
@@ -71,7 +70,7 @@ class AttentionWriter(NestWriter):
         start = a.nest.body.index(a.stage)
         self._write_body(a.nest.body[:start], lanes)
         depth = _whole(a.depth)
-        q = self._operand(a.q, (self._rows, depth), [*rows, *self._block(a.depth, depth, 1)])
+        q = self._scope.matrix(a.q, (self._rows, depth), [*rows, *self._block(a.depth, depth, 1)])
         top = scope.assign(
             "top", f"tl.full([{self._rows}, 1], {_NOTHING}, tl.float32)", (self._rows, 1)
         )
@@ -81,8 +80,10 @@ class AttentionWriter(NestWriter):
         with self._memory.block(f"for {first} in range({self._window(rows)}, {self._keys}):"):
             # Loaded as the rows that they are in memory, and then turned.
             down = self._block(a.key, self._keys, 0, first)
-            k = self._operand(a.k, (self._keys, depth), [*down, *self._block(a.depth, depth, 1)])
-            v = self._operand(a.v, (self._keys, lanes.shape[1]), [*down, *columns])
+            k = self._scope.matrix(
+                a.k, (self._keys, depth), [*down, *self._block(a.depth, depth, 1)]
+            )
+            v = self._scope.matrix(a.v, (self._keys, lanes.shape[1]), [*down, *columns])
             shape = self._rows, self._keys
             zeros = f"tl.full({list(shape)}, 0, tl.float32)"
             text = f"gpu.dot({q}, tl.trans({k}), {zeros})"
@@ -131,15 +132,6 @@ class AttentionWriter(NestWriter):
             return []
         inside = f"{scope.known[axis]} < {scope.index(axis.extent)}"
         return [scope.assign(f"{axis.name}_inside", inside, shape)]
-
-    def _operand(self, load: Load, shape: tuple[int, int], masks: Sequence[Tile]) -> Tile:
-        scope, offset = self._scope, self._scope.typed(load.address)
-        arguments = (
-            Tile(f"({scope.known[load.buffer]} + {offset})", offset.shape).spread(shape).text
-        )
-        if masks:
-            arguments += f", {conjunction(masks)}, {PLAIN_ZERO}"
-        return scope.assign(f"{scope.known[load.buffer]}_at", f"tl.load({arguments})", shape)
 
     def _window(self, rows: Sequence[Tile]) -> str:
         """The bounds of the loop over keys."""

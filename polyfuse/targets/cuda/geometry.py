@@ -11,8 +11,6 @@ from polyfuse.sdk import Index, Loop, as_index, ceil_divide, product
 WARP = 32
 SMALLEST_DOT = 16  # of any side of `tl.dot`
 SHARED_BYTES = 96 << 10  # what every supported GPU has
-# Spelt in any other way, a masked operand of `tl.dot` makes a detour through registers.
-PLAIN_ZERO = "0.0"
 
 
 @dataclass(frozen=True)

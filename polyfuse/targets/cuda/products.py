@@ -29,10 +29,10 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.folds import Joins
-from polyfuse.targets.cuda.geometry import PLAIN_ZERO, SHARED_BYTES, SMALLEST_DOT, Tiling
+from polyfuse.targets.cuda.geometry import SHARED_BYTES, SMALLEST_DOT, Tiling
 from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
-from polyfuse.targets.cuda.scope import Scope, Tile, conjunction
+from polyfuse.targets.cuda.scope import Scope, Tile
 from polyfuse.targets.cuda.tilings import power_above
 
 # Rows, columns, depth, warps, and blocks of the operands in flight; from large to small.
@@ -178,10 +178,4 @@ class ProductWriter(NestWriter):
             for statement in needed_for([load.mask], stage.body):
                 self._write_statement(statement, Lanes(shape))
             masks.append(scope.value(load.mask))
-        offset = scope.typed(load.address)
-        arguments = (
-            Tile(f"({scope.known[load.buffer]} + {offset})", offset.shape).spread(shape).text
-        )
-        if masks:
-            arguments += f", {conjunction(Tile(f'({m})', m.shape) for m in masks)}, {PLAIN_ZERO}"
-        return scope.assign(f"{scope.known[load.buffer]}_at", f"tl.load({arguments})", shape)
+        return scope.matrix(load, shape, masks)

@@ -15,7 +15,6 @@ from polyfuse.targets.cuda.tilings import (
     Style,
     Tiler,
     fits_registers,
-    has_locals,
     vector_length,
 )
 
@@ -100,7 +99,7 @@ class _Planner:
         return [(phase + at, self._tiler.tile(half)) for at, half in enumerate(halves)]
 
     def _split(self, nest: Loop) -> Sequence[Loop] | None:
-        if len(nest.stages) != 1 or has_locals(nest) or (parts := self._tiler.parts(nest)) < 2:
+        if len(nest.stages) != 1 or nest.locals or (parts := self._tiler.parts(nest)) < 2:
             return None
         if nest.stages[0].kind == "scan":
             return rewrites.split_scan(nest, parts, _GRANULE, self._names)

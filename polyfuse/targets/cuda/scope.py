@@ -14,6 +14,7 @@ from polyfuse.sdk import (
     Const,
     DType,
     Index,
+    Load,
     Names,
     SourceWriter,
     Value,
@@ -80,6 +81,15 @@ class Scope:
         if isinstance(value, Const):
             return Tile(scalars.constant(value))
         return self.known[(value.name, value.dtype) if isinstance(value, Argument) else value]
+
+    def matrix(self, load: Load, shape: tuple[int, int], masks: Sequence[Tile]) -> Tile:
+        """An operand of `tl.dot`, with zeros where a mask is false."""
+        offset, pointer = self.typed(load.address), self.known[load.buffer]
+        arguments = Tile(f"({pointer} + {offset})", offset.shape).spread(shape).text
+        if masks:
+            # With its zero spelt in any other way, the operand makes a detour through registers.
+            arguments += f", {conjunction(Tile(f'({m})', m.shape) for m in masks)}, 0.0"
+        return self.assign(f"{pointer}_at", f"tl.load({arguments})", shape)
 
     def typed(self, index: Index) -> Tile:
         """An index as a Triton value even if it is a constant."""

@@ -49,10 +49,6 @@ def typical(extent: Index) -> int:
     return max(extent.hint, 1 if extent.static is not None else 16)
 
 
-def has_locals(nest: Loop) -> bool:
-    return any(x.buffer.role is Role.LOCAL for x in nest.accesses)
-
-
 def _is_short(stage: Loop) -> bool:
     return stage.extent.interval[1] <= _LONGEST_IN_REGISTERS
 
@@ -178,7 +174,7 @@ class Tiler:
     def _is_window(self, nest: Loop) -> bool:
         """Whether the stages are so short that one thread should run each row's."""
         longest = max(stage.extent.interval[1] for stage in nest.stages)
-        if has_locals(nest) or longest > 64 or typical(nest.extent) < 64 * self.processors:
+        if nest.locals or longest > 64 or typical(nest.extent) < 64 * self.processors:
             return False
         ragged = any(len(stage.axes) > 1 for stage in nest.stages)
         return self.style.decide("window", ragged or access.is_column_reduction(nest))
@@ -198,9 +194,7 @@ class Tiler:
             pairs = zip(stage.axes, _share_out(stage.axes, budget, {}), strict=True)
             return math.prod(_waste(axis.extent, block) for axis, block in pairs) > 1.15
 
-        flat = [
-            s for s in nest.stages if has_locals(nest) or self.style.decide("flat", is_wasteful(s))
-        ]
+        flat = [s for s in nest.stages if nest.locals or self.style.decide("flat", is_wasteful(s))]
         nest = rewrites.flatten(nest, stages=flat)
         return nest, [
             _share_out(stage.axes, budget, {})
@@ -213,7 +207,7 @@ class Tiler:
         """Lanes lie along the stages."""
         longest = power_above(max(typical(stage.extent) for stage in nest.stages))
         reuses = len(nest.stages) > 1
-        if has_locals(nest) or (
+        if nest.locals or (
             fits_registers(nest) and self.style.decide("registers", reuses or longest <= 4096)
         ):
             return self.in_registers(nest)
@@ -234,7 +228,7 @@ class Tiler:
         """Each stage that is short, or that has a local array, is one block."""
         nest = rewrites.flatten(nest, stages=nest.stages)
         stages = [
-            [power_above(s.extent.interval[1] if _is_short(s) or has_locals(s) else 1024)]
+            [power_above(s.extent.interval[1] if _is_short(s) or s.locals else 1024)]
             for s in nest.stages
         ]
         (longest,) = max(stages, default=[1])
@@ -261,8 +255,8 @@ class Tiler:
         width = min(
             width, budget, max(power_below(typical(nest.extent) / self.processors), 32 // itemsize)
         )
-        if has_locals(nest):
-            longest = power_above(max(s.extent.hint for s in nest.stages if has_locals(s)))
+        if nest.locals:
+            longest = power_above(max(s.extent.hint for s in nest.stages if s.locals))
             width = max(min(width, _LONGEST_IN_REGISTERS // longest), 1)
             budget = width * longest
             warps = self._warps(min(max(budget / (16 * WARP), 1), 16))

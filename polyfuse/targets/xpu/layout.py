@@ -7,14 +7,12 @@ from functools import cached_property
 
 from polyfuse.sdk import (
     Axis,
-    Buffer,
     Index,
     Indirect,
     Load,
     Loop,
     Op,
     Reduce,
-    Role,
     Store,
     access,
     as_index,
@@ -104,10 +102,6 @@ class Layout:
         return Space(stage.axes, _fitting_width(stage.axes[-1], self.stage_width))
 
 
-def local_arrays(nest: Loop) -> list[Buffer]:
-    return list(dict.fromkeys(a.buffer for a in nest.accesses if a.buffer.role is Role.LOCAL))
-
-
 def choose_layout(nest: Loop, settings: Settings) -> Layout:
     settings = replace(settings, width=_affordable_width(nest, settings))
     if not nest.stages:
@@ -148,7 +142,7 @@ def _state_bytes(stage: Loop) -> int:
 
 
 def _row_bytes(nest: Loop) -> int:
-    return sum(array.numel.hint * array.dtype.itemsize for array in local_arrays(nest))
+    return sum(array.numel.hint * array.dtype.itemsize for array in nest.locals)
 
 
 def _rows_along(nest: Loop, axis: Axis, settings: Settings) -> Space:

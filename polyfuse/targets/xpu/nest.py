@@ -9,7 +9,7 @@ from polyfuse.sdk import Buffer, Index, Load, Loop, Reduce, Role, Scan, Statemen
 from polyfuse.targets.xpu.arithmetic import memory_type
 from polyfuse.targets.xpu.folding import State, States, Team, reduce_vector, scan_vector
 from polyfuse.targets.xpu.indexing import ZERO
-from polyfuse.targets.xpu.layout import Layout, Space, local_arrays
+from polyfuse.targets.xpu.layout import Layout, Space
 from polyfuse.targets.xpu.memory import Array
 from polyfuse.targets.xpu.module import Id
 from polyfuse.targets.xpu.statements import Point, Statements
@@ -56,7 +56,7 @@ class NestEmitter:
     def _place_local_arrays(self) -> None:
         teams, width = self.layout.teams, self.layout.rows.width
         lane = self.index.lane(width).index if width > 1 else ZERO
-        for buffer in local_arrays(self.nest):
+        for buffer in self.nest.locals:
             array = self._local_array(buffer, buffer.numel.constant * teams * width)
             for access in self.nest.accesses:
                 if access.buffer is buffer:

@@ -5,8 +5,11 @@ import dataclasses
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check
+from support import assert_same, check
 
+import polyfuse
+from polyfuse.core.export import archive
+from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.program import Call
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import registry
@@ -26,8 +29,7 @@ def masks(device, dtype):
 
 
 def attention_calls(program):
-    steps = program.program.steps
-    return [step for step in steps if isinstance(step, Call) and "attention" in step.op]
+    return [step for step in program.steps if isinstance(step, Call) and "attention" in step.op]
 
 
 def attend(q, k, v, mask):
@@ -40,7 +42,7 @@ def test_the_library_gets_a_dense_mask(which):
     mask = masks("cpu", torch.float32)[which]
     with registry.supplied("choosy", Choosy):
         forward, _ = check(attend, q, k, v, mask, target="choosy", grad=True)
-    (call,) = attention_calls(forward)
+    (call,) = attention_calls(forward.program)
     given = dict(call.kwargs)["attn_mask"]
     assert given.strides[-1] == 1 and given.shape[0] == 1
 
@@ -51,7 +53,7 @@ def test_the_library_gets_a_dense_mask(which):
 def test_a_gpu_keeps_its_fused_attention(which):
     q, k, v = (torch.randn(2, 4, 16, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3))
     (program,) = check(attend, q, k, v, masks("cuda", torch.bfloat16)[which], target="cuda")
-    assert len(attention_calls(program)) == 1
+    assert len(attention_calls(program.program)) == 1
 
 
 KEYS = 256
@@ -85,12 +87,15 @@ def masked_by(make_mask, **settings):
     return program
 
 
+def target_for(device):
+    return "choosy" if device == "cpu" else device
+
+
 def library_call(program, *inputs, **options):
     """Checks the program against eager, and gives its forward graph's call of attention."""
     with registry.supplied("choosy", ChoosyCpu):
-        target = "cuda" if inputs[0].is_cuda else "choosy"
-        forward, *_ = check(program, *inputs, target=target, **options)
-    (call,) = attention_calls(forward)
+        forward, *_ = check(program, *inputs, target=target_for(inputs[0].device.type), **options)
+    (call,) = attention_calls(forward.program)
     return call
 
 
@@ -155,3 +160,14 @@ def test_a_nan_or_an_infinite_value_passes_a_causal_mask_as_in_eager(shared_head
     q, k, v = operands(device, shared_heads)
     k[0, 0, 250, 1], v[0, 1, 240, 2], v[1, 1, 255, 3] = torch.nan, torch.nan, torch.inf
     assert not has_mask(library_call(masked_by(the_past, enable_gqa=True), q, k, v))
+
+
+@pytest.mark.parametrize("device", ON_BOTH)
+@pytest.mark.parametrize("make_mask", [everything, the_past])
+def test_an_exported_program_does_without_it_too(make_mask, device, tmp_path):
+    program, inputs, path = masked_by(make_mask), operands(device), tmp_path / "attention.pf"
+    with registry.supplied("choosy", ChoosyCpu):
+        polyfuse.export(program, tuple(inputs), path, target=target_for(device), strict=True)
+        assert_same(polyfuse.load(path)(*inputs), program(*inputs))
+    (call,) = attention_calls(parse(archive.read(path).manifest["ir"]))
+    assert not has_mask(call)

@@ -4,6 +4,7 @@ import copy
 import gc
 import weakref
 
+import pytest
 import torch
 from support import compiled, kernels_of
 from torch import nn
@@ -24,9 +25,10 @@ class Block(nn.Module):
 
 
 @torch.no_grad()
-def test_statistics_and_layouts_leave_the_call():
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])  # The CPU replays nothing.
+def test_statistics_and_layouts_leave_the_call(mode):
     model, x = Block().eval(), torch.randn(2, 16, 20, 20)
-    fast, programs = compiled(copy.deepcopy(model), "cpu", freezing=True)
+    fast, programs = compiled(copy.deepcopy(model), "cpu", freezing=True, mode=mode)
     torch.testing.assert_close(fast(x), model(x))
     read = {root.name for kernel in kernels_of(*programs) for root in kernel.reads}
     assert {"x", "calls"} <= read and read.isdisjoint({"filter_weight", "norm_running_var"})

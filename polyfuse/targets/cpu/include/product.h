@@ -4,6 +4,9 @@
 
 namespace pf {
 
+// The columns of a tile of sums: two vectors, or four on AVX-512, which has twice the registers.
+constexpr int PANEL = REGISTER_BYTES == 64 ? 64 : REGISTER_BYTES / 2;
+
 struct Range {
   i64 first, count;
   PF_INLINE i64 last() const { return first + count; }

@@ -107,11 +107,6 @@ template <class T, int... I> PF_INLINE auto count_up(Lanes<I...>) {
 }
 template <class T, int N> PF_INLINE Vec<T, N> iota() { return count_up<T>(LanesUpTo<N>{}); }
 
-template <class V> PF_INLINE auto first_lane(V v) {
-  if constexpr (lanes_of<V> == 1) return v;
-  else return v[0];
-}
-
 // Lane i of the result is lane `Pattern::from(i)` of a followed by b; -1 leaves it undefined.
 template <class Pattern, class V, int... I> PF_INLINE auto shuffle(V a, V b, Lanes<I...>) {
   using Result = Vec<Element<V>, sizeof...(I)>;

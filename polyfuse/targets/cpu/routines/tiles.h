@@ -6,8 +6,7 @@ namespace pf {
 
 constexpr int LANES = REGISTER_BYTES / 4;
 constexpr int TILE_ROWS = 6;
-constexpr int TILE_VECTORS = REGISTER_BYTES == 64 ? 4 : 2;  // AVX-512 has twice the registers.
-constexpr int PANEL = TILE_VECTORS * LANES;
+constexpr int TILE_VECTORS = PANEL / LANES;
 constexpr int LINE = 16;  // floats in a cache line
 using V = Vec<f32, LANES>;
 
