@@ -6,6 +6,7 @@ The two take turns, since a shared machine's memory speed can halve from one min
 import statistics
 import sys
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).with_name("yardstick")))
@@ -17,7 +18,7 @@ NOT_MEMORY_BOUND = ("handwritten_attention", "mlp_block", "tiny_call")
 ROUNDS, CALLS = 15, 3
 
 
-def seconds(work) -> float:
+def seconds(work: Callable[[], object]) -> float:
     work()
     start = time.perf_counter()
     for _ in range(CALLS):

@@ -5,6 +5,7 @@ import sys
 import time
 from pathlib import Path
 from statistics import median
+from typing import Any
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
@@ -15,11 +16,12 @@ import zoo
 
 import polyfuse
 
+Prompt = dict[str, torch.Tensor]
 BATCHES = {"1": 1, "4": 4}
 TOKENS, ROUNDS = 32, 5
 
 
-def contenders(model, setup):
+def contenders(model: Any, setup: common.Setup) -> dict[str, Any]:
     mode = "reduce-overhead" if setup.place.type == "cuda" else None
     inductor = copy.deepcopy(model)
     inductor.forward = torch.compile(inductor.forward, mode=mode)
@@ -27,7 +29,7 @@ def contenders(model, setup):
     return {"eager": model, "inductor": inductor, "polyfuse": fast}
 
 
-def static_cache(model, prompt):
+def static_cache(model: Any, prompt: Prompt) -> transformers.StaticCache:
     """Allocated here: made in a call that Inductor records, the next replay would overwrite it."""
     config, (batch, length) = model.config, prompt["input_ids"].shape
     cache = transformers.StaticCache(config, max_cache_len=length + TOKENS)
@@ -36,7 +38,7 @@ def static_cache(model, prompt):
     return cache
 
 
-def generated(model, prompt, cache):
+def generated(model: Any, prompt: Prompt, cache: transformers.StaticCache) -> tuple[Any, float]:
     """The tokens, and the seconds that they took, the prompt's pass included."""
     cache.reset()
     start = time.perf_counter()
@@ -46,7 +48,7 @@ def generated(model, prompt, cache):
     return tokens, time.perf_counter() - start
 
 
-def main():
+def main() -> None:
     setup, names = common.command_line(BATCHES, __doc__)
     model, sentences = zoo.model("smollm2", setup), zoo.text("smollm2", setup, "left")
     print(f"{'batch':<8}{'eager':>10}{'inductor':>10}{'polyfuse':>10}")

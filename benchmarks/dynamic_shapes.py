@@ -2,6 +2,7 @@
 
 import sys
 import time
+from collections.abc import Sequence
 from pathlib import Path
 from statistics import median
 
@@ -18,14 +19,14 @@ SHAPES = {"2x24": (2, 24), "4x67": (4, 67), "8x128": (8, 128)}
 ROUNDS = 30
 
 
-def seconds(model, batch):
+def seconds(model: torch.nn.Module, batch: Sequence[torch.Tensor]) -> float:
     start = time.perf_counter()
     model(*batch)[0].sum().item()  # This waits for a GPU.
     return time.perf_counter() - start
 
 
 @torch.no_grad()
-def main():
+def main() -> None:
     setup, names = common.command_line(SHAPES, __doc__)
     model = zoo.model("minilm", setup)
     static, dynamic = (polyfuse.compile(model, dynamic=d, **setup.options) for d in (False, None))

@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable
+from typing import Any
 
 import race
 import torch
@@ -20,7 +21,9 @@ class _Operations(TorchDispatchMode):
 
     flops = 0
 
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         result, name = operator(*args, **kwargs or {}), operator.overloadpacket.__name__
         if name.startswith("_scaled_dot_product"):
             is_backward = name.endswith("backward")

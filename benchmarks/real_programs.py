@@ -9,7 +9,9 @@ import os
 import subprocess
 import sys
 import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 from unittest import mock
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
@@ -22,12 +24,14 @@ import polyfuse
 from polyfuse.api.compiling import compile_with
 from polyfuse.api.settings import Settings
 from polyfuse.core.diagnose.collector import Collector
+from polyfuse.core.diagnose.report import Report
 
+Case = Callable[[common.Setup], float]
 ROW = "{:<31}{:<8}{:>8}{:>8}{:>9}{:>15}{:>11}{:>8}"
 HEADINGS = "program", "target", "error", "graphs", "kernels", "library calls", "fallbacks", "breaks"
 
 
-def one_process_cases():
+def one_process_cases() -> dict[str, Case]:
     """Imported late, because the ranks need none of these libraries."""
     import changing_shapes
     import encoders
@@ -40,11 +44,11 @@ def one_process_cases():
     return {name: case for module in modules for name, case in module.CASES.items()}
 
 
-def observed(case, setup):
+def observed(case: Case, setup: common.Setup) -> tuple[float, Report]:
     """The case's error against eager, and a report of all that it compiled."""
     collector = Collector(timed=False)
 
-    def compile(model, **keywords):
+    def compile(model: Any, **keywords: Any) -> Any:
         return compile_with(model, Settings.resolve(keywords), collector)
 
     torch.compiler.reset()
@@ -55,7 +59,7 @@ def observed(case, setup):
     return error, report
 
 
-def print_row(name, case, setup):
+def print_row(name: str, case: Case, setup: common.Setup) -> bool:
     """Run the case, and say whether it passed."""
     try:
         error, report = observed(case, setup)
@@ -70,14 +74,14 @@ def print_row(name, case, setup):
     return True
 
 
-def on_two_ranks(names, setup):
+def on_two_ranks(names: list[str], setup: common.Setup) -> bool:
     flags = [f"--{name}={value}" for name, value in vars(setup).items() if value]
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--standalone", "--local-addr=127.0.0.1"]
     return subprocess.run([*torchrun, __file__, *names, *flags]).returncode == 0
 
 
-def main():
+def main() -> int:
     is_rank = "RANK" in os.environ
     own = several_processes.CASES if is_rank else one_process_cases()
     setup, names = common.command_line(own | several_processes.CASES, __doc__)

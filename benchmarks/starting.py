@@ -15,12 +15,14 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 YARDSTICK = Path(__file__).with_name("yardstick")
 
 
-def child(*command, cache):
+def child(*command: object, cache: str) -> list[str]:
     folders = ["POLYFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR", "TRITON_CACHE_DIR", "TMPDIR"]
     variables = {**os.environ, **dict.fromkeys(folders, cache)}  # Inductor keeps headers in TMPDIR.
     command = [sys.executable, *map(str, command)]
@@ -28,11 +30,11 @@ def child(*command, cache):
     return done.stdout.split()
 
 
-def inner(function, *arguments, cache):
+def inner(function: Callable[..., None], *arguments: object, cache: str) -> list[float]:
     return [float(x) for x in child(__file__, function.__name__, *arguments, cache=cache)]
 
 
-def calls(names, device):
+def calls(names: list[str], device: str) -> None:
     print(f"{'seconds':12}    floor  inductor cold, warm  polyfuse cold, warm   cold*   warm")
     for name in names:
         times = []
@@ -46,7 +48,7 @@ def calls(names, device):
     print("The last two are shares of Inductor's time; * counts only the time above the floor.")
 
 
-def export(names, device):
+def export(names: list[str], device: str) -> None:
     for name in names:
         with tempfile.TemporaryDirectory() as cache, tempfile.TemporaryDirectory() as empty:
             (seconds,) = inner(write, name, cache, "--device", device, cache=cache)
@@ -57,7 +59,7 @@ def export(names, device):
         print(f"  a later call takes {later:.2f} s")
 
 
-def write(arguments, device):
+def write(arguments: list[str], device: str) -> None:
     import torch
 
     import polyfuse
@@ -72,7 +74,7 @@ def write(arguments, device):
         torch.save((work.inputs, work.program(*work.inputs)), Path(folder, "example"))
 
 
-def answer(arguments, device):
+def answer(arguments: list[str], device: str) -> None:
     import torch
 
     import polyfuse
@@ -91,7 +93,7 @@ def answer(arguments, device):
     print(times[0], times[1], times[2] - times[1])
 
 
-def scaling(counts, device):
+def scaling(counts: list[str], device: str) -> None:
     for form in ("chain", "fan"):
         before = None
         for count in counts:
@@ -103,25 +105,25 @@ def scaling(counts, device):
             before = now
 
 
-def operators(form, count):
+def operators(form: str, count: int) -> Callable[[Any], Any]:
     """Pointwise operators, with a reduction at every tenth."""
 
-    def block(x, number):
+    def block(x: Any, number: int) -> Any:
         y = ((x * (1 + number % 7)).sin() + x).tanh() * 0.5
         return (y - y.amax(-1, keepdim=True)).abs().sqrt() + x.detach()
 
-    def chain(x):
+    def chain(x: Any) -> Any:
         for number in range(count // 10):
             x = block(x, number).cos()
         return x
 
-    def fan(x):
+    def fan(x: Any) -> list[Any]:
         return [block(x + number, number) for number in range(count // 10)]
 
     return {"chain": chain, "fan": fan}[form]
 
 
-def grow(arguments, device):
+def grow(arguments: list[str], device: str) -> None:
     """From the ATen graph on, since tracing is not Polyfuse's."""
     import torch
     from torch.fx.experimental.proxy_tensor import make_fx
@@ -131,7 +133,7 @@ def grow(arguments, device):
     from polyfuse.core.runtime import registry
     from polyfuse.core.runtime.compiler import compile_program
 
-    def used():
+    def used() -> tuple[float, float]:
         own, builds = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
         return sum(x.ru_utime + x.ru_stime for x in (own, builds)), own.ru_maxrss / 1024
 
@@ -144,7 +146,7 @@ def grow(arguments, device):
     print(*(after - start for after, start in zip(used(), before, strict=True)))
 
 
-def imports(_, device):
+def imports(_: list[str], device: str) -> None:
     text = "import torch; from time import perf_counter as now\n"
     text += "start = now(); import polyfuse; print(now() - start)"
     with tempfile.TemporaryDirectory() as cache:

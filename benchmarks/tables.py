@@ -37,7 +37,8 @@ def table(results: Results, suite: str) -> str:
     ]
     ratios = {}
     for name, (*times, size, flops) in results["suites"][suite].items():
-        cells = [_cell(seconds) if seconds > 0 else "wrong" for seconds in times]
+        trouble = "wrong" if times[0] > 0 else "failed"  # Eager is never wrong.
+        cells = [_cell(seconds) if seconds > 0 else trouble for seconds in times]
         floor, ratio = max(size / bandwidth, flops / speed), times[1] / times[2]
         ratios[name] = ratio
         shown = f"**{ratio:.2f}**" if round(ratio, 2) < 1 else f"{ratio:.2f}"
@@ -68,7 +69,7 @@ def _rows(page: str, block: str) -> list[tuple[str, list[float]]]:
     rows = []
     for line in found[2].splitlines()[4:] if found else ():
         name, *cells = (cell.strip() for cell in line.strip("|").split("|"))
-        if "wrong" not in cells:
+        if {"wrong", "failed"}.isdisjoint(cells):
             eager, inductor, *others = (float(cell or 0) for cell in cells[:4])
             rows.append((name, [inductor / x if x else 0 for x in (eager, *others)]))
     return rows

@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 import transformers
@@ -9,10 +11,11 @@ import transformers
 import polyfuse
 from polyfuse.targets.cpu import tuning
 
+Example = tuple[torch.nn.Module, dict[str, Any]]
 COMPILERS = {"eager": lambda model: model, "inductor": torch.compile, "polyfuse": polyfuse.compile}
 
 
-def distilbert():
+def distilbert() -> Example:
     config = transformers.DistilBertConfig(
         n_layers=2, dim=256, hidden_dim=1024, n_heads=4, vocab_size=2000
     )
@@ -20,14 +23,14 @@ def distilbert():
     return transformers.DistilBertForSequenceClassification(config), inputs
 
 
-def gpt2():
+def gpt2() -> Example:
     config = transformers.GPT2Config(n_layer=2, n_embd=256, n_head=4, vocab_size=8000)
     ids = torch.randint(8000, (8, 128))
     inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     return transformers.GPT2LMHeadModel(config), inputs
 
 
-def resnet():
+def resnet() -> Example:
     config = transformers.ResNetConfig(hidden_sizes=[256, 512], depths=[1, 1])
     inputs = {"pixel_values": torch.randn(8, 3, 96, 96), "labels": torch.randint(2, (8,))}
     return transformers.ResNetForImageClassification(config), inputs
@@ -36,7 +39,7 @@ def resnet():
 MODELS = {make.__name__: make for make in (distilbert, gpt2, resnet)}
 
 
-def peak_bytes(work, device):
+def peak_bytes(work: Callable[[], None], device: torch.device) -> int:
     if device.type != "cpu":
         torch.accelerator.reset_peak_memory_stats()
         before = torch.accelerator.memory_allocated()
@@ -48,13 +51,15 @@ def peak_bytes(work, device):
     return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
 
 
-def training_peak(make, compile, device):
+def training_peak(
+    make: Callable[[], Example], compile: Callable[..., Any], device: torch.device
+) -> int:
     torch.compiler.reset()
     model, inputs = make()
     inputs = {name: x.to(device) if torch.is_tensor(x) else x for name, x in inputs.items()}
     run = compile(model.to(device).train())
 
-    def step():
+    def step() -> None:
         run(**inputs).loss.backward()
         model.zero_grad()
 
@@ -63,7 +68,7 @@ def training_peak(make, compile, device):
     return peak_bytes(step, device)
 
 
-def main():
+def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--compilers", nargs="+", choices=COMPILERS, default=list(COMPILERS))
