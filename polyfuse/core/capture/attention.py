@@ -22,7 +22,7 @@ _ATTENTION = scaled_dot_product_attention, aten.scaled_dot_product_attention.def
 # With fewer keys, the launches of `_hidden_nans` cost more than the skipped blocks save.
 _FEWEST_CAUSAL_KEYS = 256
 # Added to a score, this or less leaves it no weight.
-_HIDING = -1e30
+_HIDING = -3e38
 
 
 def simplify_masks(module: GraphModule, is_needed_on: Callable[[torch.device], bool]) -> None:
@@ -38,7 +38,9 @@ def simplify_masks(module: GraphModule, is_needed_on: Callable[[torch.device], b
             continue
         layout = tuple(result.shape), result.stride()
         is_static = all(isinstance(n, int) for part in layout for n in part)
-        if given in fixed and is_static and type(result) is type(mask):
+        # A later `transpose_` would have changed the example, whose layout is wanted as it was.
+        is_as_made = not result.is_inference() and result._version == 0
+        if given in fixed and is_static and is_as_made and type(result) is type(mask):
             node.target, node.args = _with_fixed_mask, (layout, *node.args)
         elif mask.stride(-1) != 1 and result.is_contiguous():
             node.target = _with_dense_mask
@@ -56,7 +58,7 @@ def _with_dense_mask(
     mask = mask | ~sees if is_bool else torch.where(sees, mask, 0)
     mask = mask.clone(memory_format=torch.contiguous_format)
     result = scaled_dot_product_attention(query, key, value, mask, *args, **kwargs)
-    return torch.where(sees, result, 0).contiguous()
+    return torch.where(sees, result, result - result).contiguous()  # NaNs stay.
 
 
 def _with_fixed_mask(
@@ -72,11 +74,14 @@ def _with_fixed_mask(
     """Leave out a mask that hides nothing, or just what `is_causal` does."""
     operands, keys = (query, key, value), key.size(-2)
     is_long_square = attn_mask.shape[-2:] == (keys, keys) and keys >= _FEWEST_CAUSAL_KEYS
+    # A causal kernel may scale a score after it has hidden it.
+    is_positive = (scale := kwargs.get("scale")) is None or (type(scale) is float and scale > 0)
+    may_be_causal = is_long_square and is_positive and 0 not in (key.numel(), value.numel())
     if not is_causal and known_values.holds(_hides_nothing, attn_mask):
         result = scaled_dot_product_attention(*operands, None, dropout_p, **kwargs)
-    elif not is_causal and is_long_square and known_values.holds(_hides_the_future, attn_mask):
+    elif not is_causal and may_be_causal and known_values.holds(_hides_the_future, attn_mask):
         result = scaled_dot_product_attention(*operands, None, dropout_p, True, **kwargs)
-        result = result + _hidden_nans(key.detach(), value.detach(), result)
+        result = result * _hidden_nans(key.detach(), value.detach(), result)
     elif attn_mask.stride(-1) != 1:
         result = _with_dense_mask(*operands, attn_mask, dropout_p, is_causal, **kwargs)
     else:
@@ -105,7 +110,7 @@ def _shown(mask: Tensor) -> Tensor:
 
 
 def _hidden_nans(key: Tensor, value: Tensor, result: Tensor) -> Tensor:
-    """NaN where a mask would let one through from a later key or value, and elsewhere -0.
+    """NaN where a mask would let one through from a later key or value, and elsewhere 1.
 
     A mask hides by `score - inf` and `0 * value`, whereas a causal kernel skips most of that work.
     """
@@ -118,4 +123,4 @@ def _hidden_nans(key: Tensor, value: Tensor, result: Tensor) -> Tensor:
         return last
 
     last = torch.maximum(last_bad_row(key).amax(-1, keepdim=True), last_bad_row(value))
-    return torch.where(position < last, torch.nan, -0.0).to(result.dtype)
+    return torch.where(position < last, torch.nan, 1.0).to(result.dtype)

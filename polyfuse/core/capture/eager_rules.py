@@ -71,6 +71,18 @@ def _unique_runs(
     return _unique_slices(lambda y, along: usual(y, inverse, counts, along), x, dim)
 
 
+def _attention_of_doubles(
+    usual: Rule, q: Tensor, k: Tensor, v: Tensor, *args: Any, **kw: Any
+) -> Any:
+    """Torch 2.11 traces the statistics for the backward pass as f32, so do without them."""
+    result, statistics = usual(q, k, v, *args, **kw)
+    if q.dtype is torch.float64 and statistics.dtype is not torch.float64:
+        mask, kw["enable_gqa"] = kw.pop("attn_mask", None), True
+        written_out, _ = aten._scaled_dot_product_attention_math(q, k, v, mask, *args, **kw)
+        result = torch.empty_like(result).copy_(written_out)
+    return result, statistics
+
+
 def _loss_like_input(usual: Rule, x: Tensor, *args: Any) -> Any:
     loss = usual(x, *args)
     return torch.empty_like(x).copy_(loss) if loss.dim() > 1 else loss
@@ -79,6 +91,7 @@ def _loss_like_input(usual: Rule, x: Tensor, *args: Any) -> Any:
 # For operators whose results tracing gets wrong on any device.
 _SHAPES: dict[Any, Rule] = {
     aten.binary_cross_entropy.default: _loss_like_input,
+    aten._scaled_dot_product_flash_attention_for_cpu.default: _attention_of_doubles,
     aten.unique_dim.default: _unique_slices,
     aten.unique_consecutive.default: _unique_runs,
 }

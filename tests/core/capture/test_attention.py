@@ -143,6 +143,43 @@ def test_any_other_mask_stays(make_mask):
     assert has_mask(library_call(masked_by(make_mask), *operands("cpu")))
 
 
+@pytest.mark.parametrize("scale", [0.0, -0.5])
+def test_a_causal_mask_stays_if_the_scale_is_not_positive(scale):
+    assert has_mask(library_call(masked_by(the_past, scale=scale), *operands("cpu")))
+
+
+@pytest.mark.parametrize("make_mask", [everything, the_past])
+def test_the_result_may_be_reshaped_in_place(make_mask):
+    def program(q, k, v):
+        return masked_by(make_mask)(q, k, v).transpose_(1, 2).unsqueeze_(0).sum(2)
+
+    library_call(program, *operands("cpu"))
+
+
+def test_heads_may_be_empty():
+    with registry.supplied("choosy", ChoosyCpu):
+        check(masked_by(the_past), *(x[..., :0] for x in operands("cpu")), target="choosy")
+
+
+def test_a_row_that_sees_nothing_keeps_its_nans():
+    q, k, v = (torch.randn(2, 4, 16, 8) for _ in range(3))
+    q[0, 0, 5, 0] = v[1, 1, 3, 2] = torch.nan
+    library_call(attend, q, k, v, masks("cpu", torch.float32)[0])
+
+
+def test_a_hidden_nan_in_a_key_reaches_the_gradients():
+    q, k, v = operands("cpu")
+    k[0, 0, 200, 1] = torch.nan
+    inputs = (x.requires_grad_() for x in (q, k, v))
+    assert not has_mask(library_call(masked_by(the_past), *inputs, grad=True))
+
+
+@pytest.mark.parametrize("make_mask", [lambda at, q: None, a_window])
+def test_gradients_of_doubles(make_mask):
+    q, k, v = (x.double().requires_grad_() for x in operands("cpu", shared_heads=2))
+    check(masked_by(make_mask, enable_gqa=True), q, k, v, target="cpu", grad=True)
+
+
 def test_a_random_mask_stays_even_if_one_draw_hides_nothing():
     program = masked_by(lambda at, q: torch.rand(KEYS, KEYS) < 2)
     assert has_mask(library_call(program, *operands("cpu")))
