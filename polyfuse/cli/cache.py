@@ -28,8 +28,8 @@ def run(arguments: argparse.Namespace) -> int:
         print(f"entries: {usage.entries}")
         print(f"size:    {usage.bytes / 2**20:.1f} MiB of at most {cache.limit >> 20} MiB")
         return 0
-    cache.clear()
+    problem = cache.clear() or "another process is adding them"
     if left := cache.usage().entries:
-        raise PolyfuseError(f"{left} entries in {cache.folder} could not be removed")
+        raise PolyfuseError(f"{left} entries in {cache.folder} could not be removed: {problem}")
     print(f"removed {usage.entries} entries ({usage.bytes / 2**20:.1f} MiB) from {cache.folder}")
     return 0

@@ -146,3 +146,14 @@ def test_verify_lets_a_right_script_finish_and_leaves_no_files(tmp_path):
     done = polyfuse("verify", script(tmp_path, APP), "reference", cwd=tmp_path)
     assert done.stdout == "finished\n" and "polyfuse: ok" in done.stderr
     assert [path.name for path in tmp_path.iterdir()] == ["app.py"]
+
+
+def test_cache_clear_names_what_stops_it(tmp_path, monkeypatch, capsys):
+    def refuse(*_, **__):
+        raise PermissionError(13, "Permission denied")
+
+    monkeypatch.setenv("POLYFUSE_CACHE_DIR", str(tmp_path))
+    Cache(tmp_path).put("ab" * 32, 1)
+    monkeypatch.setattr("os.unlink", refuse)
+    assert main(["cache", "clear"]) == 2
+    assert "could not be removed: Permission denied" in capsys.readouterr().err

@@ -87,10 +87,17 @@ class Cache:
         sizes = [size for shard in self._root.glob("??") for _, size, _ in _entries(shard)]
         return Usage(len(sizes), sum(sizes))
 
-    def clear(self) -> None:
-        """Remove the entries of every format, and nothing else that is in the folder."""
+    def clear(self) -> str | None:
+        """Remove the entries of every format and nothing else, and say what got in the way."""
+        problem = None
         for root in self.folder.glob("polyfuse-v[0-9]*"):
             shutil.rmtree(root, ignore_errors=True)
+            try:
+                if root.exists():  # The first pass took all that it could, and kept quiet.
+                    shutil.rmtree(root)
+            except OSError as error:
+                problem = error.strerror
+        return problem
 
     @cached_property
     def _is_private(self) -> bool:

@@ -39,6 +39,7 @@ from polyfuse.core.runtime.cache import Cache, key_of
 
 _MOST_VERSIONS = 16
 _GRAPH, _BUILTINS, _NAMED_TUPLE = "<graph>", "<builtins>", "<namedtuple>"
+_OTHER_SETTING = "a version, an option or one of torch's switches has changed"
 # All that the `__new__` of a named tuple uses of the globals that `collections` makes for it.
 _NAMED_TUPLE_SCOPE = {"_tuple_new": tuple.__new__}
 
@@ -126,7 +127,7 @@ class _Place:
         return key_of(setting.of_process(self._options), hooks, devices)
 
     def take(self, frame_state: Any) -> ConvertFrameReturn:
-        """Raises `Unportable`, with what is wrong with the latest version, if none fits."""
+        """Raises `Unportable`, with what is wrong with the nearest version, if none fits."""
         reasons = []
         for stamp in self._cache.get(self._key) or ():
             if (record := self._cache.get(key_of(self._key, stamp))) is None:
@@ -136,12 +137,13 @@ class _Place:
                 return self._restore(record, frame_state)
             except Exception as error:  # Reading a value that is no longer there, for one.
                 reasons.append(str(error) if isinstance(error, Unportable) else repr(error))
+        reasons.sort(key=_OTHER_SETTING.__eq__)
         raise Unportable(reasons[0] if reasons else "no trace of it is saved")
 
     def _check(self, record: dict[str, Any]) -> None:
         ticket = graphs.Ticket(**record["ticket"])
         if record["setting"] != self._setting:
-            raise Unportable("a version, an option or one of torch's switches has changed")
+            raise Unportable(_OTHER_SETTING)
         scope = _Globals(self._frame, record["globals"])
         witness = checks.Witness(self._frame.f_locals, scope, record["words"])
         for *question, answer in record["checks"]:
