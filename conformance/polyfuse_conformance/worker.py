@@ -20,6 +20,7 @@ from polyfuse_conformance.records import Outcome, Settings, Status
 
 # Dynamo, drivers and loaded kernels keep memory that only a new process gives back.
 _CASES_FOR_ONE_PROCESS = 800
+_MOST_GROWTH = 1 << 30
 _STARTING_SECONDS = 600.0
 _OUTPUT_KEPT = 3000
 _PROGRESS = ...  # sent in place of an answer, and itself after pickling
@@ -39,6 +40,7 @@ class Worker:
         self._built: set[str] = set()
         self._built_alone: set[str] = set()
         self._served = 0
+        self._first_memory = 0
 
     def describe(self) -> tuple[dict[str, str], dict[str, bool]]:
         """The environment, and for each case whether it is quick."""
@@ -48,7 +50,7 @@ class Worker:
     def run(self, name: str, upcoming: Sequence[str] = ()) -> Outcome:
         self._served += 1
         if name not in self._built and name not in self._built_alone:
-            if self._served > _CASES_FOR_ONE_PROCESS:
+            if self._is_spent():
                 self.close()
             batch = [name, *upcoming]
             try:
@@ -70,6 +72,13 @@ class Worker:
         self._built.clear()
         self._served = 0
 
+    def _is_spent(self) -> bool:
+        """Cases are counted too, because what a device keeps does not show as growth."""
+        if self._running is None:
+            return False
+        growth = self._running[0].memory() - self._first_memory
+        return growth > _MOST_GROWTH or self._served > _CASES_FOR_ONE_PROCESS
+
     def _start(self) -> tuple[Child, Connection]:
         ours, theirs = multiprocessing.Pipe()
         path = os.pathsep.join(os.path.abspath(entry) for entry in [*sys.path, "."])
@@ -82,6 +91,7 @@ class Worker:
         if problem := self._ask(_STARTING_SECONDS, self._settings):
             self.close()
             raise PolyfuseError(problem)
+        self._first_memory = child.memory()
         return child, ours
 
     def _ask(self, seconds: float, *request: Any) -> Any:

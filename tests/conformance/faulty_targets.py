@@ -8,6 +8,7 @@ import re
 import signal
 import threading
 from dataclasses import replace
+from pathlib import Path
 
 import torch
 
@@ -144,4 +145,13 @@ class Fragile(ReferenceTarget):
             return lambda *arguments: os.kill(os.getpid(), signal.SIGKILL)
         if "= sin(" in source.text:
             return lambda *arguments: threading.Event().wait()
+        return super().load(source, artifact)
+
+
+class Leaky(ReferenceTarget):
+    """Keeps 100 MB for each kernel, and names its process in the folder `LEAKY_PROCESSES`."""
+
+    def load(self, source, artifact):
+        vars(self).setdefault("kept", []).append(b"x" * (100 << 20))
+        Path(os.environ["LEAKY_PROCESSES"], str(os.getpid())).touch()
         return super().load(source, artifact)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import atexit
 import contextlib
+import mmap
 import os
 import signal
 import subprocess
@@ -59,6 +60,14 @@ class Child:
         printed = self._log.read()
         self._log.truncate(0)
         return printed.decode(errors="replace")
+
+    def memory(self) -> int:
+        """The resident bytes that are its own, so not its libraries'. 0 where Linux cannot say."""
+        try:
+            _, resident, shared, *_ = Path(f"/proc/{self.process.pid}/statm").read_text().split()
+        except OSError:
+            return 0
+        return (int(resident) - int(shared)) * mmap.PAGESIZE
 
     def kill(self) -> None:
         """End the whole group. Any thread may call this, any number of times."""

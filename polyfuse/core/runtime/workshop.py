@@ -21,6 +21,8 @@ from polyfuse.core.runtime.children import Child
 
 _LONGEST_OUTPUT = 8000
 IDLE_SECONDS = 120  # Then a worker ends, and gives back the memory of the compiler that it holds.
+# A compiler may keep what it builds: through dpctl, Intel's keeps over 2 MB of each module.
+MOST_GROWTH = 512 << 20
 # A driver such as g++ outlives the compiler proper, and reports its death with an ordinary status.
 _DEATH = re.compile(
     "internal compiler error|signal terminated program|frontend command failed"
@@ -84,7 +86,7 @@ class Workshop:
             worker.close()
             raise
         printed = worker.child.take_output()
-        _idle_workers.append(worker)
+        worker.give_back()
         if not succeeded:
             raise _reported(f"{function} failed", printed + result)
         return result
@@ -131,6 +133,7 @@ class _Worker:
         self._connection, theirs = multiprocessing.Pipe()
         self._variables = dict(os.environ)
         self._last_answer = time.monotonic()
+        self._first_memory = 0
         command = [sys.executable, "-P", "-m", f"{__package__}.worker"]
         command += [str(theirs.fileno()), str(IDLE_SECONDS)]
         variables = {**self._variables, "PYTHONPATH": os.pathsep.join(_import_path())}
@@ -148,6 +151,14 @@ class _Worker:
             if worker.child.process.poll() is None and not may_end_soon:
                 return worker
             worker.close()
+
+    def give_back(self) -> None:
+        memory = self.child.memory()
+        self._first_memory = self._first_memory or memory
+        if memory - self._first_memory > MOST_GROWTH:
+            self.close()
+        else:
+            _idle_workers.append(self)
 
     def ask(self, function: str, arguments: bytes, folder: Path) -> tuple[bool, Any]:
         before, now = self._variables, dict(os.environ)

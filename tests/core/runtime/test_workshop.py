@@ -56,6 +56,24 @@ def test_an_idle_worker_ends_and_another_takes_its_place(workshop, monkeypatch):
     assert workshop.call("os:getpid") != first
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux tells a process's memory")
+def test_a_worker_that_keeps_growing_is_replaced_but_one_that_starts_large_is_not(
+    workshop, monkeypatch
+):
+    monkeypatch.setattr(f"{Workshop.__module__}._idle_workers", [])
+    monkeypatch.setattr(f"{Workshop.__module__}.MOST_GROWTH", 30 << 20)
+
+    def keep(megabytes):
+        kept = "vars(__import__('sys')).setdefault('kept', [])"
+        code = f"{kept}.append(b'x' * ({megabytes} << 20)) or __import__('os').getpid()"
+        return workshop.call("builtins:eval", code)
+
+    first = keep(60)
+    assert keep(20) == keep(20) == first
+    assert not is_running(first)
+    assert keep(0) != first
+
+
 def test_a_worker_follows_the_parents_environment(workshop, monkeypatch):
     assert workshop.call("os:getenv", "SOME_FLAG") is None
     monkeypatch.setenv("SOME_FLAG", "1")
