@@ -18,7 +18,7 @@ from polyfuse.core.capture.backend import Backend
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.runtime.compiler import CompiledProgram
 from polyfuse.core.runtime.faults import synchronize
-from polyfuse_conformance.bench import Bench, Untestable, Wrong
+from polyfuse_conformance.bench import Bench, Wrong
 from polyfuse_conformance.torch_private import lean_tracing, tree_leaves, tree_map
 
 Function = Callable[..., Any]
@@ -79,8 +79,6 @@ class Trial:
         want = self.observe(self.function, inputs)
         truth = cache(lambda: self._in_float64(inputs))
         if problem := next(self._differences(got, want, truth), None):
-            if self._torch_is_wrong(inputs, want, truth):
-                raise Untestable(f"with torch's own aot_eager backend too, {problem}")
             raise Wrong(problem)
         if not self.programs:
             raise Wrong("no graph was captured")
@@ -97,7 +95,7 @@ class Trial:
         return True
 
     def observe(self, function: Function, inputs: Sequence[Any]) -> Observed:
-        arguments = _copied(inputs)
+        arguments = copied(inputs)
         with lean_tracing():
             outputs = tree_leaves(function(*arguments))
         given = [x for x in tree_leaves(arguments) if isinstance(x, Tensor)]
@@ -113,13 +111,6 @@ class Trial:
 
     def _compiled_by(self, backend: Any) -> Function:
         return torch.compile(self.function, backend=backend, dynamic=self.dynamic, fullgraph=True)
-
-    def _torch_is_wrong(self, inputs: Any, want: Observed, truth: Callable[[], Observed]) -> bool:
-        try:
-            theirs = self.observe(self._compiled_by("aot_eager"), inputs)
-        except Exception:
-            return False
-        return any(self._differences(theirs, want, truth))
 
     def _in_float64(self, inputs: Sequence[Any]) -> Observed:
         def widened(x: Any) -> Any:
@@ -216,7 +207,7 @@ def _memory(tensor: Tensor) -> int | None:
     return tensor.untyped_storage().data_ptr() if tensor.layout is torch.strided else None
 
 
-def _copied(inputs: Sequence[Any]) -> Any:
+def copied(inputs: Sequence[Any], device: torch.device | str | None = None) -> Any:
     """The inputs in new memory, with the same strides, offsets and overlaps."""
     bases: dict[tuple[int | None, torch.dtype], Tensor] = {}
 
@@ -228,7 +219,7 @@ def _copied(inputs: Sequence[Any]) -> Any:
         if x.is_conj() or x.is_neg() or not x.numel():
             return copy.deepcopy(x.detach()).requires_grad_(x.requires_grad)
         if (key := (_memory(x), x.dtype)) not in bases:
-            bases[key] = x.new_empty(0).set_(x.untyped_storage().clone())
+            bases[key] = x.new_empty(0).set_(x.untyped_storage()).to(device, copy=True)
         view = bases[key].as_strided(x.shape, x.stride(), x.storage_offset())
         return view.detach().requires_grad_() if x.requires_grad else view
 

@@ -15,6 +15,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind
 from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse_conformance import pointwise, refusals
 from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong, one_line
 from polyfuse_conformance.eager import Trial, defined
 from polyfuse_conformance.postponed import Attempt
@@ -35,8 +36,12 @@ _QUICK |= {"mm/float32", "softmax/gradient", "where/bool", "transpose/float32"}
 
 
 def cases() -> Iterator[Case]:
-    for entry in operator_database():
-        stem = ".".join(filter(None, (entry.name, entry.variant_test_name)))
+    entries = {
+        ".".join(filter(None, (x.name, x.variant_test_name))): x for x in operator_database()
+    }
+    yield from pointwise.cases(entries)
+    for stem, entry in entries.items():
+        yield from refusals.cases(stem, entry)
         supported = entry.supported_dtypes("cpu")
         kinds = {str(d).removeprefix("torch."): (d, False) for d in _DTYPES if d in supported}
         if entry.supports_autograd and torch.float32 in entry.supported_backward_dtypes("cpu"):

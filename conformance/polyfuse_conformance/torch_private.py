@@ -9,16 +9,23 @@ from unittest import mock
 
 from torch._dynamo import config, guards, symbolic_convert
 from torch._dynamo.exc import TorchDynamoException as CompilationError
+from torch.utils._pytree import register_dataclass as register_container
 from torch.utils._pytree import tree_leaves, tree_map
 
 __all__ = [
     "CompilationError",
+    "foreach_database",
     "lean_tracing",
     "operator_database",
+    "pointwise_arity",
+    "register_container",
     "tree_leaves",
     "tree_map",
     "unseeded_operators",
 ]
+
+# Pointwise entries that OpInfo does not mark as such.
+_ACTIVATIONS = ("gelu", "hardswish", "leaky_relu", "softplus", "logsigmoid")
 
 
 @contextlib.contextmanager
@@ -40,6 +47,26 @@ def operator_database() -> list[Any]:
     from torch.testing._internal.common_methods_invocations import op_db
 
     return list(op_db)
+
+
+def foreach_database() -> list[Any]:
+    from torch.testing._internal import common_methods_invocations as entries
+
+    kinds = "unary", "binary", "pointwise", "other"
+    return [entry for kind in kinds for entry in getattr(entries, f"foreach_{kind}_op_db")]
+
+
+def pointwise_arity(entry: Any) -> int:
+    """How many tensors a pointwise entry takes, or 0 for any other."""
+    from torch.testing._internal.opinfo.core import BinaryUfuncInfo, UnaryUfuncInfo
+
+    if entry.name.startswith(("jiterator", "complex", "polar", "chalf", "nn.functional.rrelu")):
+        return 0
+    if entry.name in ("addcmul", "addcdiv", "lerp", "clamp"):
+        return 3
+    is_activation = entry.name.removeprefix("nn.functional.") in _ACTIVATIONS
+    is_unary = is_activation or isinstance(entry, UnaryUfuncInfo)
+    return 2 if isinstance(entry, BinaryUfuncInfo) else int(is_unary)
 
 
 @contextlib.contextmanager

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import types
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any, Protocol, TypeVar, overload
 
 import torch
@@ -15,7 +14,6 @@ from polyfuse.api import devices, twins
 from polyfuse.api.settings import Settings
 from polyfuse.core.capture import frames
 from polyfuse.core.capture.backend import Backend
-from polyfuse.core.capture.warm.frames import Shortcut
 from polyfuse.core.export.loading import Exported
 from polyfuse.core.runtime.compiler import CompiledProgram
 
@@ -73,8 +71,11 @@ def compile_with(model: Function, settings: Settings, watcher: Watcher | None = 
         raise ValueError("this lazy module has no parameters yet; call it once, then compile it")
     if settings.device is not None:
         model.to(settings.device)
-    forward = _compile_function(uncompiled(model.forward)[0], settings, watcher)
-    return twins.twin(model, forward, compile_with, settings, watcher)
+
+    def compile_forward(forward: Function) -> Function:
+        return _compile_function(uncompiled(forward)[0], settings, watcher)
+
+    return twins.twin(model, compile_forward, compile_with, settings, watcher)
 
 
 def traceable(model: Any) -> Any:
@@ -104,9 +105,6 @@ def _compile_function(function: Function, settings: Settings, watcher: Watcher |
         strict=options.strict,
         listener=watcher,
     )
-    if watcher is None:
-        manner = repr((settings.device, settings.dynamic, settings.fullgraph))
-        tracing = replace(tracing, shortcut=Shortcut(options, manner))
     # Dynamo reuses no compiled code across backends, so a watcher's own one misses nothing.
     backend = Backend(options, settings.device, watcher.graph) if watcher else _shared(settings)
     check = functools.partial(devices.check_arguments, function, settings.device)

@@ -28,7 +28,7 @@ def check_arguments(
     """All tensors must be on the `expected` device, or else on the device of the first."""
     because = f"the function was compiled for {expected}"
     for name, tensor in _tensor_arguments(function, args, kwargs):
-        if tensor.dim() == 0 and tensor.device == registry.HOST:
+        if tensor.is_meta or (tensor.dim() == 0 and tensor.device == registry.HOST):
             continue
         if expected is None:
             expected, because = tensor.device, f"{name} is on {tensor.device}"

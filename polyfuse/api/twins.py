@@ -7,8 +7,8 @@ that calls `self(...)` gets the twin's `forward`.
 
 from __future__ import annotations
 
+import abc
 import copy
-import types
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -22,16 +22,31 @@ Function = Callable[..., Any]
 _classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakValueDictionary()
 
 
-def twin(module: nn.Module, forward: Function, remake: Function, *arguments: Any) -> nn.Module:
+def twin(
+    module: nn.Module, compile_forward: Function, remake: Function, *arguments: Any
+) -> nn.Module:
     """`remake(module, *arguments)` must make the same twin: copies and pickles are made by it."""
     base = type(module)
     twin_class = _classes.get(id(base)) or _classes.setdefault(id(base), _derive(base))
     result = object.__new__(twin_class)
     object.__setattr__(result, "__dict__", module.__dict__)
-    object.__setattr__(result, "_polyfuse_forward", forward)
+    object.__setattr__(result, "_polyfuse_forward", _CompiledForward(module, compile_forward))
     object.__setattr__(result, "_polyfuse_recipe", (remake, (module, *arguments)))
     share_sharding_state(module, result)
     return result
+
+
+class _CompiledForward:
+    """Calling it gives the compiled form of whatever the module's `forward` is by then."""
+
+    def __init__(self, module: nn.Module, compile_forward: Function) -> None:
+        self._module, self._compile = module, compile_forward
+        self._known = module.forward, compile_forward(module.forward)
+
+    def __call__(self) -> Function:
+        if (forward := self._module.forward) != self._known[0]:
+            self._known = forward, self._compile(forward)
+        return self._known[1]
 
 
 class _Forward:
@@ -41,10 +56,19 @@ class _Forward:
         self._base = base
 
     def __get__(self, instance: Any, owner: Any = None) -> Any:
-        return self._base.forward if instance is None else instance._polyfuse_forward
+        return self._base.forward if instance is None else instance._polyfuse_forward()
 
     def __set__(self, instance: Any, forward: Function) -> None:
-        object.__setattr__(instance, "_polyfuse_forward", forward)
+        object.__setattr__(instance, "_polyfuse_forward", lambda: forward)
+
+
+class _Unannounced:
+    """As the first base, it keeps the others from hearing of a new subclass."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
 
 
 def _derive(base: type[nn.Module]) -> type[nn.Module]:
@@ -62,7 +86,12 @@ def _derive(base: type[nn.Module]) -> type[nn.Module]:
     if hasattr(base, "get_compiled_call"):
         # On a GPU, transformers' `generate` would hand the model to another compiler with this.
         members["get_compiled_call"] = lambda self, *_, **__: self.__call__
-    return types.new_class(base.__name__, (base,), exec_body=lambda body: body.update(members))
+    # The user's metaclass may keep a registry too, so only the standard ones run.
+    maker: Any = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
+    derived: type[nn.Module] = maker.__new__(
+        type(base), base.__name__, (_Unannounced, base), members
+    )
+    return derived
 
 
 def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:

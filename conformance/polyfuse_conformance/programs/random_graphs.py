@@ -1,6 +1,7 @@
 """Seeded random programs with views and mutation.
 
-Every value stays a whole number that f32 holds, so results must equal eager's exactly.
+Every value stays a whole number that f32 holds, so results must equal eager's exactly. A program is
+called twice. Its inputs may be slices, and the second time they may have moved, or overlap.
 """
 
 from __future__ import annotations
@@ -9,15 +10,17 @@ import random
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong, one_line
-from polyfuse_conformance.eager import Trial, defined
+from polyfuse_conformance.eager import Trial, copied, defined
 from polyfuse_conformance.postponed import Attempt
 from polyfuse_conformance.records import Settings
 from polyfuse_conformance.shrinking import shrink
+from polyfuse_conformance.torch_private import register_container, tree_leaves
 
 _QUICK_SEEDS = 3
 _LARGEST_VALUE = 2000
@@ -29,6 +32,7 @@ _VIEWS = (
     *("{a}.diagonal({k} - 1, {d}, {e})", "{a}.unflatten({d}, (2, -1))", "{a}.chunk(2, {d})[1]"),
     *("{a}.reshape(-1, {k} + 1)", "{a}.flatten()", "{a}.contiguous()"),
     *("{a}.unsqueeze(0).expand(2, *{a}.shape)", "{a}.unfold({d}, 2, 1)"),
+    *("{a}.expand(3, *{a}.shape)[{k} - 1]", "{a}.view_as({a})[..., 1:].transpose({d}, {e})"),
 )
 _COMPUTATIONS = (
     *("{a} + {b}", "{a} * {b}", "{a} - {b}", "torch.maximum({a}, {b})", "{a}.abs() - {k}"),
@@ -46,6 +50,10 @@ _COMPUTATIONS = (
         "{a}.gather({d}, {a}.long() % {a}.shape[{d}])",
     ),
     *("{a}.float() @ {b}.float().mT", "torch.zeros_like({a})"),
+    # A bit cast to a wider type, less the signs, which a zero may have either of.
+    "({a}.view(-1)[{k} :][:4].view(torch.int64) & 0x7FFFFFFF7FFFFFFF) % 7",
+    # A quotient of sizes, which broadcasts if it happens to be 1.
+    "{a} - {a}.narrow({d}, 0, {a}.shape[{d}] // ({k} + 1))",
 )
 _MUTATIONS = (
     *("{a}.add_({b})", "{a}.mul_(-1)", "{a}.copy_({b})", "{a}.fill_({k})", "{a}.clamp_(-{k}, 3)"),
@@ -54,6 +62,24 @@ _MUTATIONS = (
     "{a}.scatter_add_({d}, {a}.long() % {a}.shape[{d}], {a}.abs())",
     "{a}.index_fill_({d}, {b}.flatten()[:2].long() % {a}.shape[{d}], {k})",
 )
+# These have one meaning even where the operands overlap, or the written one is expanded.
+_ORDERED_MUTATIONS = (
+    *("{a}.expand(2, *{a}.shape).fill_({k})", "{a}.expand(2, *{a}.shape).zero_()"),
+    "torch._foreach_add_([{a}, {b}], [{b}, {a}])",
+    "torch._foreach_mul_([{a}, {a}], -{k})",
+)
+_KINDS = (_VIEWS, _COMPUTATIONS, _MUTATIONS, _ORDERED_MUTATIONS)
+_BYSTANDERS = 40
+
+
+@dataclass
+class State:
+    """Holds the first input, among many others, under the name that a module has for its own."""
+
+    _buffers: dict[str, Tensor]
+
+
+register_container(State)
 
 
 def cases(settings: Settings) -> Iterator[Case]:
@@ -65,29 +91,31 @@ def cases(settings: Settings) -> Iterator[Case]:
 @dataclass(frozen=True)
 class _Graph:
     source: str
-    inputs: list[Tensor]
+    calls: list[list[Any]]
     trial: Trial
 
     def failure(self) -> str | None:
         try:
-            self.trial.check(*self.inputs)
+            for inputs in self.calls:
+                self.trial.check(*inputs)
         except Wrong as wrong:
             return str(wrong) if self.trial.programs else None
         except Untestable:
             raise
         except Exception as error:
-            if not self.trial.traces(*self.inputs):
+            if not all(self.trial.traces(*inputs) for inputs in self.calls):
                 raise Untestable(f"torch cannot capture it: {one_line(error)}") from None
             return one_line(error)
         return None
 
     def rewritten(self, source: str) -> _Graph:
         trial = replace(self.trial, function=defined(source), programs=[])
-        return _Graph(source, self.inputs, trial)
+        return _Graph(source, self.calls, trial)
 
     def fails_as(self, source: str) -> bool:
         try:
-            defined(source)(*(x.cpu().clone() for x in self.inputs))
+            for inputs in self.calls:
+                defined(source)(*copied(inputs, "cpu"))
             return self.rewritten(source).failure() is not None
         except Exception:
             return False
@@ -100,7 +128,7 @@ class _GraphTest:
 
     def attempts(self, bench: Bench) -> list[Attempt]:
         graph = self._begun = self._graph(bench)
-        return [partial(graph.trial.attempt, *graph.inputs)]
+        return [partial(graph.trial.attempt, *inputs) for inputs in graph.calls]
 
     def run(self, bench: Bench) -> None:
         if self._begun is None or self._begun.trial.bench is not bench:
@@ -109,74 +137,108 @@ class _GraphTest:
         assert graph is not None
         if (first := graph.failure()) is not None:
             small = shrink(graph.source, graph.fails_as, bench.settings.timeout / 10)
-            given = [f"{x.dtype}{list(x.shape)} strides {list(x.stride())}" for x in graph.inputs]
+            given = [[_described(x) for x in tree_leaves(call)[-3:]] for call in graph.calls]
             facts = f"inputs: {given}, dynamic: {graph.trial.dynamic}"
             raise Wrong(f"{graph.rewritten(small).failure() or first}\n\n{small}\n\n{facts}")
 
     def _graph(self, bench: Bench) -> _Graph:
         chooser = random.Random(self._seed)
-        inputs = _inputs(chooser)
-        source, dynamic = _Writer(chooser, inputs).source(), chooser.random() < 0.2
+        calls = _calls(chooser)
+        is_crowded, dynamic = chooser.random() < 0.15, chooser.random() < 0.25
+        source = _Writer(chooser, calls).source(is_crowded)
+        others = {f"other{n}": torch.ones(2) for n in range(_BYSTANDERS)}
+        given = [[State(others | {"v0": x}) if is_crowded else x, *rest] for x, *rest in calls]
         trial = Trial(bench, defined(source), dynamic=dynamic, exact=True, postponed=True)
-        return _Graph(source, [x.to(bench.device) for x in inputs], trial)
+        return _Graph(source, [copied(inputs, bench.device) for inputs in given], trial)
 
 
-def _inputs(chooser: random.Random) -> list[Tensor]:
+def _described(x: Tensor) -> str:
+    place = f"at {x.storage_offset()} of storage {x.untyped_storage().data_ptr():x}"
+    return f"{x.dtype}{list(x.shape)} strides {list(x.stride())} {place}"
+
+
+def _calls(chooser: random.Random) -> list[list[Tensor]]:
     generator = torch.Generator().manual_seed(chooser.getrandbits(32))
     shape = [chooser.choice((2, 3, 4, 4, 6, 9, 17)) for _ in range(chooser.randint(1, 3))]
-    dtype, made = chooser.choice((torch.float32, torch.float32, torch.int64)), []
+    dtype = chooser.choice((torch.float32, torch.float32, torch.int64))
+
+    def values(extents: list[int]) -> Tensor:
+        return torch.randint(-5, 6, extents, generator=generator).to(dtype)
+
+    def placed(like: Tensor, offset: int) -> Tensor:
+        memory = values([offset + like.untyped_storage().nbytes() // like.itemsize])
+        return memory.as_strided(like.shape, like.stride(), offset)
+
+    first = []
     for _ in range(chooser.randint(1, 3)):
-        x = torch.randint(-5, 6, shape[chooser.random() < 0.2 :], generator=generator).to(dtype)
-        made.append(x.mT.contiguous().mT if x.dim() > 1 and chooser.random() < 0.3 else x)
-    return made
+        x = values(extents := shape[chooser.random() < 0.2 :])
+        if x.dim() > 1 and chooser.random() < 0.4:
+            gapped = values([*extents[:-1], extents[-1] + 2])[..., :-2]
+            x = chooser.choice((x.mT.contiguous().mT, x.mT.contiguous().mT, gapped))
+        first.append(placed(x, chooser.choice((0, 0, 1, 3))))
+    second = [placed(x, int(x.storage_offset()) + chooser.choice((0, 2))) for x in first]
+    if chooser.random() < 0.4 and len(first) > 1 and first[0].stride() == first[1].stride():
+        second[1] = second[0].view_as(second[0]) if first[0].shape == first[1].shape else second[1]
+    return [first, second]
 
 
 class _Writer:
     """Tries random lines in eager, and keeps those that are valid and have one meaning."""
 
-    def __init__(self, chooser: random.Random, inputs: list[Tensor]) -> None:
-        self.chooser, self.inputs = chooser, inputs
+    def __init__(self, chooser: random.Random, calls: list[list[Tensor]]) -> None:
+        self.chooser, self.calls = chooser, calls
         self.lines: list[str] = []
         self.values = self._replay()
 
-    def source(self) -> str:
+    def source(self, is_crowded: bool) -> str:
         length = self.chooser.randint(3, 14)
-        self._try("{a} + 1", mutates=False)
+        self._try("{a} + 1")
         while len(self.lines) < length:
-            forms = self.chooser.choice((_VIEWS, _COMPUTATIONS, _COMPUTATIONS, _MUTATIONS))
-            self._try(self.chooser.choice(forms), forms is _MUTATIONS)
-        made = list(self.values)[len(self.inputs) :]
-        returned = dict.fromkeys([*self.chooser.choices(made, k=2), made[-1]])
+            (forms,) = self.chooser.choices(_KINDS, (3, 5, 3, 1))
+            self._try(self.chooser.choice(forms))
+        names, count = list(self.values[0]), len(self.calls[0])
+        returned = dict.fromkeys([*self.chooser.choices(names[count:], k=2), names[-1]])
         body = ["results = []", *self.lines, *(f"results.append({name})" for name in returned)]
-        header = f"def program({', '.join(f'v{n}' for n in range(len(self.inputs)))}):"
+        if is_crowded:
+            body = ["v0 = state._buffers['v0']", *body]
+            body.append("results.append(sum(x.sum() for x in state._buffers.values()))")
+        header = f"def program({', '.join(['state' if is_crowded else 'v0', *names[1:count]])}):"
         return "\n    ".join([header, *body, "return results"])
 
-    def _replay(self) -> dict[str, Tensor]:
-        values = {f"v{n}": x.clone() for n, x in enumerate(self.inputs)}
-        exec("\n".join(self.lines), {"torch": torch}, values)
-        return values
+    def _replay(self) -> list[dict[str, Tensor]]:
+        found = [{f"v{n}": x for n, x in enumerate(copied(inputs))} for inputs in self.calls]
+        for values in found:
+            exec("\n".join(self.lines), {"torch": torch}, values)
+        return found
 
-    def _try(self, form: str, mutates: bool) -> None:
-        names = list(self.values)
+    def _try(self, form: str) -> None:
+        names = list(self.values[0])
         a, b = self.chooser.choice(names[-4:] + names), self.chooser.choice(names)
-        target, other = self.values[a], self.values[b]
-        if mutates:
-            # A write to memory that the same operator reads, or writes twice, has no one meaning.
-            if _overlaps_itself(target):
+        mutates = form in _MUTATIONS or form in _ORDERED_MUTATIONS
+        # A write to memory that the same operator reads, or writes twice, has no one meaning.
+        for values in self.values if mutates else ():
+            target, other = values[a], values.get(b)
+            if _overlaps_itself(target) or ("foreach" in form and _overlaps_itself(values[b])):
                 return
-            if target.untyped_storage().data_ptr() == other.untyped_storage().data_ptr():
+            if other is not None and _meet(target, other):
+                if "foreach" in form:
+                    return
                 b = f"{b}.clone()"
-        d, e = (self.chooser.randrange(max(target.dim(), 1)) for _ in range(2))
+        d, e = (self.chooser.randrange(max(self.values[0][a].dim(), 1)) for _ in range(2))
         line = form.format(a=a, b=b, d=d, e=e, k=self.chooser.randint(1, 3))
         self.lines.append(line if mutates else f"v{len(names)} = {line}")
         try:
-            values = self._replay()
-            if all(map(_is_tame, values.values())):
-                self.values = values
+            replayed = self._replay()
+            if all(_is_tame(x) for values in replayed for x in values.values()):
+                self.values = replayed
                 return
         except (RuntimeError, IndexError):
             pass
         self.lines.pop()
+
+
+def _meet(first: Tensor, second: Tensor) -> bool:
+    return first.untyped_storage().data_ptr() == second.untyped_storage().data_ptr()
 
 
 def _overlaps_itself(x: Tensor) -> bool:

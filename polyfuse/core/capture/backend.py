@@ -8,28 +8,36 @@ import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
 from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from polyfuse.core.capture import entry, nodes
+from polyfuse.core.capture import entry, nodes, refusals, writes
 from polyfuse.core.capture.attention import simplify_masks
 from polyfuse.core.capture.decompositions import decomposition_table
 from polyfuse.core.capture.dispatch import keeping_operators_whole
+from polyfuse.core.capture.draws import keep_draws
+from polyfuse.core.capture.dry_run import DryRun, dry_run
 from polyfuse.core.capture.flex import write_out_flex_attention
+from polyfuse.core.capture.guards import guard_assumptions, guard_offsets
 from polyfuse.core.capture.overlap import guard_overlap
 from polyfuse.core.capture.partition import partition
+from polyfuse.core.capture.returned_views import return_views_apart
 from polyfuse.core.capture.translate import Translator
-from polyfuse.core.capture.warm import frames, graphs, setting
+from polyfuse.core.capture.warm.attempts import attempt
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import builds, progress, registry
 from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities, Runner
+
+if TYPE_CHECKING:
+    from polyfuse.core.capture.warm.graphs import Slot
 
 Observer = Callable[[CompiledProgram, str], None]
 
@@ -61,21 +69,55 @@ class Backend:
     __name__ = "polyfuse"
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
-        slot = found = None
-        if self.observer is None and setting.is_wanted(self.options):
-            with setting.attempt("find a graph in the cache"):
-                device = main_device(module, self.device)
-                slot = graphs.Slot(module, example_inputs, self.options, device)
+        guard_assumptions(module)
+        if forward_ad._current_level >= 0:
+            entry.report_tangents(self.options.strict)
+            return module.forward
+        rewrite_attention(module, self.options)
+        run = DryRun(strangers=["a dry run that failed"])
+        with attempt("run the graph on fake tensors"):
+            run = dry_run(module, example_inputs, decomposition_table(self.options))
+        if (refused := refusals.broken_rule(run.calls)) is not None:
+            return entry.refusing(module.forward, refused.operator, self.options.strict)
+        if writes.writes_to_expanded_input(module, run):
+            entry.report_eager(
+                "when it writes to an expanded input", "clone that", self.options.strict
+            )
+            return module.forward
+        slot, found, cached = self._slot(module, example_inputs, run), None, []
+        with attempt("take a graph from the cache"):
+            if slot is not None and self.observer is None:
                 found = slot.take()
+            elif slot is not None:  # It wants a fresh compile, and to know what others would run.
+                slot, cached = None, slot.programs()
+        if found is None:  # What is in the cache has passed this.
+            refused = refusals.refused_by_kernel(run.calls, decomposition_table(self.options))
+            if refused is not None:
+                return entry.refusing(module.forward, refused.operator, self.options.strict)
+        guard_offsets(module, example_inputs, run, writes.rewrite_writes(module, run))
+        if self.options.eager_random:
+            keep_draws(run)
+        with_views = return_views_apart(module, run)
         if found is None:
             with progress.doing("decomposing operators"), self._preparing(module, slot):
-                found = self._split_and_compile(module, example_inputs, slot)
+                found = self._split_and_compile(module, example_inputs, slot, cached)
         function, mutated = found
-        guard_overlap(module, example_inputs, mutated)
-        frames.note(slot.ticket if slot else None)
-        return function
+        if not all(x.in_one_storage for x in guard_overlap(module, example_inputs, mutated)):
+            cause = "when it writes to memory that two of its tensors share without being views"
+            entry.report_eager(cause, "clone one of them", self.options.strict)
+            return with_views(module.forward)
+        return with_views(function)
 
-    def _preparing(self, module: GraphModule, slot: graphs.Slot | None) -> Any:
+    def _slot(self, module: GraphModule, inputs: Sequence[Any], run: DryRun) -> Slot | None:
+        if not (self.options.checked or torch.compiler.config.force_disable_caches):
+            with attempt("look a graph up in the cache"):
+                # It needs private names of torch's, any of which may be gone.
+                from polyfuse.core.capture.warm.graphs import Slot
+
+                return Slot(module, inputs, run, self.options, main_device(module, self.device))
+        return None
+
+    def _preparing(self, module: GraphModule, slot: Slot | None) -> Any:
         """Only for a graph that takes a while to lower, and whose kernels are likely to be new."""
         if len(module.graph.nodes) < _LARGE_GRAPH or slot is None or not slot.is_new():
             return contextlib.nullcontext()
@@ -84,46 +126,62 @@ class Backend:
         return builds.preparing(selected.target, self.options)
 
     def _split_and_compile(
-        self, module: GraphModule, example_inputs: Sequence[Any], slot: graphs.Slot | None
+        self,
+        module: GraphModule,
+        example_inputs: Sequence[Any],
+        slot: Slot | None,
+        cached: list[Runner],
     ) -> tuple[Callable[..., Any], Collection[int]]:
         """The function, and the inputs that it may write."""
         names = [
             _NAME_NOISE.sub("", node.name)[-NAME_LENGTH:].strip("_")
             for node in module.graph.find_nodes(op="placeholder")
         ]
-        rewrite_attention(module, self.options)
         inference: list[tuple[Runner, CompiledProgram]] = []
+        stored = dict(enumerate(cached))
 
-        def compile_as(kind: str) -> Callable[[GraphModule, Sequence[Any]], Runner]:
-            def compile_graph(graph: GraphModule, _: Sequence[Any]) -> Runner:
-                with progress.doing(f"lowering the {kind} graph"):
-                    program, warned = self._compile(
-                        graph, kind, () if kind == "backward" else names
-                    )
-                run = entry.boxed(program)
-                if slot is not None:
-                    slot.add(program, run, is_ordinary=not warned)
-                if kind == "inference":
-                    inference.append((run, program))
-                return run
+        def compile_now(kind: str, graph: GraphModule) -> Runner:
+            is_backward = kind == "backward"
+            with progress.doing(f"lowering the {kind} graph"):
+                given = () if is_backward else names
+                program, warned = self._compile(graph, kind, given, stored.get(is_backward))
+            run = entry.boxed(program)
+            if slot is not None:
+                slot.add(program, is_ordinary=not warned)
+            if kind == "inference":
+                inference.append((run, program))
+            return run
 
-            return compile_graph
+        def compiler(kind: str, graph: GraphModule, inputs: Sequence[Any]) -> Runner:
+            # A backward pass may never run. With symbolic sizes it may add guards, so cannot wait.
+            if kind == "backward" and not any(isinstance(x, torch.SymInt) for x in inputs):
+                run = entry.deferred(functools.partial(compile_now, kind, graph))
+            else:
+                run = compile_now(kind, graph)
+            if slot is not None:
+                slot.mark(run)
+            return run
 
-        forward = compile_as("forward")
+        forward: Any = functools.partial(compiler, "forward")
         capabilities = functools.partial(_capabilities, self.options)
-        compiler = aot_autograd(
-            inference_compiler=compile_as("inference"),
-            fw_compiler=graphs.cacheable(forward) if slot else forward,
-            bw_compiler=compile_as("backward"),
-            partition_fn=functools.partial(partition, self.options, capabilities),
-            decompositions=decomposition_table(self.options),
-            keep_inference_input_mutations=True,
-        )
-        with keeping_operators_whole(), slot.listening() if slot else contextlib.nullcontext():
-            wrapped = compiler(module, example_inputs)
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(keeping_operators_whole())
+            with attempt("have AOTAutograd describe its wrappers"):
+                forward = stack.enter_context(slot.listening())(forward) if slot else forward
+            wrapped = aot_autograd(
+                inference_compiler=functools.partial(compiler, "inference"),
+                fw_compiler=forward,
+                bw_compiler=functools.partial(compiler, "backward"),
+                partition_fn=functools.partial(partition, self.options, capabilities),
+                decompositions=decomposition_table(self.options),
+                keep_inference_input_mutations=True,
+            )(module, example_inputs)
         context = torch._guards.TracingContext.try_get()
         if context is None or (metadata := context.fw_metadata) is None:
             return wrapped, ()
+        if metadata.bw_donated_idxs:
+            # No program overwrites a saved tensor, so `retain_graph` need never be refused.
+            metadata.bw_donated_idxs.clear()
         mutated = _mutated(metadata, example_inputs)
         shortcut = entry.direct(*inference[0], metadata, example_inputs) if inference else None
         if slot is not None:
@@ -131,14 +189,14 @@ class Backend:
         return shortcut or wrapped, mutated
 
     def _compile(
-        self, module: GraphModule, kind: str, names: Sequence[str]
+        self, module: GraphModule, kind: str, names: Sequence[str], cached: Runner | None
     ) -> tuple[CompiledProgram, bool]:
         """The program, and whether the user was warned about it."""
         device = main_device(module, self.device)
         translator = Translator(module, device, _capabilities(self.options, device), self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
-        use = replace(use, values=translator.values) if self.observer else use
+        use = replace(use, values=translator.values, cached=cached) if self.observer else use
         with unset_fake_temporarily():
             selected = registry.select(self.options.target, device)
             compiled = compile_program(program, selected, self.options, use)
@@ -174,7 +232,7 @@ def main_device(module: GraphModule, preferred: torch.device | None) -> torch.de
     found: dict[torch.device, None] = {}
     for node in module.graph.nodes:
         for value in nodes.example_leaves(node):
-            if isinstance(value, torch.Tensor):
+            if isinstance(value, torch.Tensor) and value.device.type != "meta":
                 found[value.device] = None
     host = torch.device("cpu")
     if preferred in found:

@@ -41,7 +41,8 @@ class Caller:
             if target.name() == "invoke_subgraph":
                 return self._inline
             return self._control if target.name() in ("cond", "while_loop") else None
-        if target in _ASSERTIONS or self._is_host_arithmetic(node):
+        on_host = target in _ASSERTIONS and not self._is_on_device(node.args[0])
+        if on_host or self._is_host_arithmetic(node) or _is_all_meta(node):
             return lambda node: self.call(node, CallKind.HOST)
         return None
 
@@ -53,6 +54,11 @@ class Caller:
         if listed or asked_for or _is_collective(node):
             return self.call(node, CallKind.LIBRARY)
         return self.call(node, CallKind.FALLBACK, reason)
+
+    def _is_on_device(self, argument: Any) -> bool:
+        value = self._translator.values[argument] if isinstance(argument, Node) else None
+        is_native = isinstance(value, Tensor) and value.buffer.device is None
+        return is_native and not self._translator.is_host_scalar(example(argument))
 
     def _is_host_arithmetic(self, node: Node) -> bool:
         """Work on 0-d CPU tensors alone, which are numbers to a device that cannot hold them."""
@@ -226,6 +232,14 @@ def _frozen(argument: Any) -> Any:
     if isinstance(argument, (list, tuple)):
         return tuple([_frozen(item) for item in argument])
     return argument
+
+
+def _is_all_meta(node: Node) -> bool:
+    """Whether its results are meta tensors, which have no data to compute."""
+    results = nodes.example_leaves(node)
+    return bool(results) and all(
+        isinstance(x, torch.Tensor) and x.device.type == "meta" for x in results
+    )
 
 
 def _is_collective(node: Node) -> bool:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
@@ -14,7 +15,7 @@ from torch._prims_common import suggest_memory_format
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
-from polyfuse.core.capture import eager_rules
+from polyfuse.core.capture.overrides import overridden_operators
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
 from polyfuse.core.options import Options
@@ -26,14 +27,14 @@ Table = dict[Any, Decomposition]
 
 # PyTorch's own decompositions that were compared with eager on its operator samples.
 _STOCK = """
-    binary_cross_entropy binary_cross_entropy_backward binary_cross_entropy_with_logits
+    binary_cross_entropy_backward binary_cross_entropy_with_logits
     huber_loss huber_loss_backward mse_loss mse_loss_backward smooth_l1_loss smooth_l1_loss_backward
     soft_margin_loss soft_margin_loss_backward
     _batch_norm_no_update _batch_norm_with_update_functional batch_norm_backward
     cudnn_batch_norm cudnn_batch_norm_backward miopen_batch_norm_backward
     _prelu_kernel_backward _weight_norm_interface native_dropout_backward renorm
     _chunk_cat _euclidean_dist affine_grid_generator block_diag dist linalg_cross
-    mvlgamma rot90 rrelu_with_noise_backward trace
+    rot90 rrelu_with_noise_backward trace
 """
 # Past this many, eager's sort beats comparing each element with each choice.
 _FEW_CHOICES = 256
@@ -49,13 +50,15 @@ def decomposition_table(options: Options) -> Table:
     # Dynamo defines this operator when it first rewrites `addcmul_` or its kin.
     if (fma := getattr(torch.ops.prims, "fma", None)) is not None:
         table[fma.default] = _multiply_add
+    for operator in overridden_operators():
+        table.pop(operator, None)
     return table
 
 
 @cache
 def _table() -> Table:
     stock = [getattr(aten, name) for name in _STOCK.split() if hasattr(aten, name)]
-    return {**get_decompositions(stock), **eager_rules.ROUNDINGS, **_OWN}
+    return {**get_decompositions(stock), **_OWN}
 
 
 def _decomposes(*operators: Any) -> Callable[[Decomposition], Decomposition]:
@@ -82,6 +85,19 @@ def _multiply_add(a: Any, b: Any, c: Tensor) -> Any:
 @_decomposes(aten.norm.Scalar, aten.norm.ScalarOpt_dim)
 def _norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False) -> Any:
     return torch.linalg.vector_norm(x, 2 if order is None else order, dims or None, keepdim)
+
+
+@_decomposes(aten._assert_async.default)
+def _assert_true(x: Tensor) -> Any:
+    """Tracing drops this overload as unused, and keeps the one with a message."""
+    return aten._assert_async.msg(x, "Expected Tensor with single nonzero value, but got zero")
+
+
+@_decomposes(aten.mvlgamma.default)
+def _multivariate_log_gamma(x: Tensor, p: int) -> Any:
+    dtype = x.dtype if x.is_floating_point() else torch.get_default_dtype()
+    shifts = torch.arange(0.5 - p / 2, 0.5, 0.5, dtype=dtype, device=x.device)
+    return (shifts + x.unsqueeze(-1)).lgamma().sum(-1) + p * (p - 1) * math.log(math.pi) / 4
 
 
 @_decomposes(aten._cdist_forward.default)

@@ -20,6 +20,11 @@ from polyfuse.core.lowering.interpolation import RESIZE_OPERATORS
 
 aten = torch.ops.aten
 _EXPANDING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
+EXPANDED = (
+    aten.hardshrink.default,
+    aten.multi_margin_loss.default,
+    aten.multilabel_margin_loss_forward.default,
+)
 
 
 @contextmanager
@@ -43,6 +48,15 @@ def keeping_operators_whole() -> Iterator[None]:
             usual = op_implementations_dict[operator]
             stack.callback(op_implementations_dict.update, {operator: usual})
             op_implementations_dict[operator] = partial(rule, usual)
+        yield
+
+
+@contextmanager
+def showing_expanded_operators() -> Iterator[None]:
+    """Trace as themselves the operators whose expansions take types that their kernels refuse."""
+    with compile_lock, ExitStack() as stack:
+        for operator in EXPANDED:
+            stack.enter_context(_traced_as(operator, dict.fromkeys(_EXPANDING)))
         yield
 
 

@@ -1,4 +1,4 @@
-"""Where tracing disagrees with eager's kernels on strides, aliases, errors or rounding."""
+"""Where tracing disagrees with eager's kernels on strides, aliases or errors."""
 
 from __future__ import annotations
 
@@ -11,12 +11,8 @@ from torch import Tensor
 from torch._C import DispatchKey
 from torch._prims_common import suggest_memory_format
 
-from polyfuse.core.ir.dtypes import DType
-
 aten = torch.ops.aten
 Rule = Callable[..., Any]
-
-_HALVES = {torch.float16: DType.F16, torch.bfloat16: DType.BF16}
 
 
 def _in_format_of_input(usual: Rule, x: Tensor, *args: Any) -> Any:
@@ -34,9 +30,9 @@ def _of_contiguous(usual: Rule, *args: Any) -> Any:
     return usual(*[x.contiguous() if isinstance(x, Tensor) else x for x in args])
 
 
-def _in_order_of_operands(usual: Rule, a: Any, b: Any) -> Any:
+def _in_order_of_operands(usual: Rule, a: Any, b: Any, **kwargs: Any) -> Any:
     """Tracing lets the second operand choose the layout, where eager asks the first one first."""
-    result = usual(a, b)
+    result = usual(a, b, **kwargs)
     if not all(isinstance(x, Tensor) and x.dim() > 0 for x in (a, b)) or result.dim() < 2:
         return result
     return torch.empty_like(a == b, dtype=result.dtype).copy_(result)
@@ -88,12 +84,29 @@ def _loss_like_input(usual: Rule, x: Tensor, *args: Any) -> Any:
     return torch.empty_like(x).copy_(loss) if loss.dim() > 1 else loss
 
 
+def _each_contiguous(usual: Rule, *args: Any) -> Any:
+    return [x.contiguous() for x in usual(*args)]
+
+
+def _scaled_by_power(usual: Rule, x: Tensor, exponent: Tensor) -> Any:
+    """For a float exponent, eager makes the power first, with its own layout and rounding."""
+    return x * torch.pow(2.0, exponent) if exponent.is_floating_point() else usual(x, exponent)
+
+
+_BINARY = [
+    *(aten.floor_divide.default, aten.div.Tensor_mode, aten.copysign.Tensor, aten.xlogy.Tensor),
+    *(aten.special_xlog1py.default, aten.logaddexp.default, aten.logaddexp2.default),
+    *(aten.logical_and.default, aten.logical_or.default, aten.logical_xor.default),
+    aten.heaviside.default,
+]
 # For operators whose results tracing gets wrong on any device.
 _SHAPES: dict[Any, Rule] = {
     aten.binary_cross_entropy.default: _loss_like_input,
     aten._scaled_dot_product_flash_attention_for_cpu.default: _attention_of_doubles,
     aten.unique_dim.default: _unique_slices,
     aten.unique_consecutive.default: _unique_runs,
+    aten.ldexp.Tensor: _scaled_by_power,
+    **dict.fromkeys(_BINARY, _in_order_of_operands),
 }
 
 # For operators that tracing expands into others.
@@ -113,7 +126,7 @@ _HOST_LAYOUTS: dict[Rule, list[Any]] = {
         aten._native_batch_norm_legit_no_training.default,
     ],
     _of_contiguous: [aten.log_sigmoid_forward.default, aten.pow.Scalar],
-    _in_order_of_operands: [aten.floor_divide.default, aten.copysign.Tensor, aten.xlogy.Tensor],
+    _each_contiguous: [aten._foreach_pow.ScalarAndTensor],
 }
 
 
@@ -164,49 +177,4 @@ FAKE_TYPES: dict[Any, Rule] = {
     aten.unique_dim.default: _with_integer_counts,
     aten.unique_consecutive.default: _with_integer_counts,
     aten.bincount.default: _with_type_of_weights,
-}
-
-
-def _sum_of_halves(operator: Any, a: Any, b: Any, *args: Any, **kwargs: Any) -> Any:
-    """The host rounds a number or a 0-d tensor to half precision before it adds it."""
-    operands = [x for x in (a, b) if isinstance(x, Tensor)]
-    if not all(x.is_cpu for x in operands) or not any(x.dtype in _HALVES for x in operands):
-        return NotImplemented
-    if (dtype := torch.result_type(a, b)) not in _HALVES:
-        return NotImplemented
-    left, right = _rounded(a, dtype), _rounded(b, dtype)
-    return NotImplemented if left is a and right is b else operator(left, right, *args, **kwargs)
-
-
-def _rounded(x: Any, dtype: torch.dtype) -> Any:
-    """`x` itself, if rounding would change nothing or is done anyway."""
-    if isinstance(x, Tensor):
-        return x.to(dtype) if x.dim() == 0 and x.dtype is not dtype else x
-    if not isinstance(x, (int, float)):
-        return torch.scalar_tensor(x, dtype=dtype, device="cpu")
-    nearest = _HALVES[dtype].convert(x)
-    return x if nearest == x or x != x else nearest
-
-
-def _truncated_quotient(a: Any, b: Any, *, rounding_mode: str | None) -> Any:
-    """The quotient of two tensors is rounded to half precision before it is truncated."""
-    if rounding_mode != "trunc" or not isinstance(b, Tensor) or b.dim() == 0:
-        return NotImplemented
-    return (a / b).trunc() if torch.result_type(a, b) in _HALVES else NotImplemented
-
-
-def _cube(x: Tensor, exponent: Any) -> Any:
-    """In bf16, the square is rounded on the way."""
-    is_cube = isinstance(exponent, (int, float)) and exponent == 3
-    return x * x * x if is_cube and x.dtype is torch.bfloat16 else NotImplemented
-
-
-ROUNDINGS: dict[Any, Rule] = {
-    **{
-        operator: partial(_sum_of_halves, packet)
-        for packet in (aten.add, aten.sub, aten.rsub)
-        for operator in (packet.Tensor, packet.Scalar)
-    },
-    aten.div.Tensor_mode: _truncated_quotient,
-    aten.pow.Tensor_Scalar: _cube,
 }

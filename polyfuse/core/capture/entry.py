@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch._functorch._aot_autograd.schemas import OutputType
 
+from polyfuse.core.errors import FallbackError, PolyfuseWarning
 from polyfuse.core.runtime.compiler import CompiledProgram
 from polyfuse.core.runtime.image import RestoredProgram, named_for_profiler
 from polyfuse.core.runtime.kernels import KernelStep
@@ -29,6 +31,43 @@ def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
 
     run._boxed_call = True  # type: ignore[attr-defined]
     return run
+
+
+def deferred(compile_program: Callable[[], Runner]) -> Runner:
+    """A function for AOTAutograd that compiles at its first call."""
+    compiled = functools.cache(compile_program)
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        return compiled()(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def report_eager(cause: str, advice: str, strict: bool) -> None:
+    """Say that a whole function is left to eager PyTorch, or refuse to leave it."""
+    if strict:
+        raise FallbackError(f"a compiled function would run in eager PyTorch {cause}; {advice}")
+    message = f"a compiled function runs in eager PyTorch {cause}; {advice}"
+    warnings.warn(message, PolyfuseWarning, stacklevel=3)
+
+
+def refusing(graph: Callable[..., Any], operator: Any, strict: bool) -> Callable[..., Any]:
+    """For a graph with a call that eager refuses: eager runs it, and raises its own exception."""
+
+    def run(*arguments: Any) -> Any:
+        results = graph(*arguments)
+        cause = f"because {operator} was expected to refuse its arguments, and did not"
+        report_eager(cause, "please report this", strict)
+        return results
+
+    return run
+
+
+def report_tangents(strict: bool) -> None:
+    """Dynamo does not notice dual tensors, and compiled code would drop their tangents."""
+    advice = "compile a function that calls torch.func.jvp instead"
+    report_eager("under forward-mode differentiation", advice, strict)
 
 
 def _profiled(compiled: CompiledProgram | RestoredProgram) -> Runner:

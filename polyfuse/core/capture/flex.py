@@ -61,7 +61,7 @@ def _written_out(
     key, value = (x[:, :, None].expand(-1, -1, group, -1, -1).flatten(1, 2) for x in (key, value))
     with torch.autocast(device, enabled=False):
         scores = query.to(wide) @ key.to(wide).mT * scale
-        at = [torch.arange(n, dtype=torch.int32, device=query.device) for n in scores.shape]
+        at = [torch.arange(n, device=query.device) for n in scores.shape]
         with TransformGetItemToIndex():
             kept = _at_each_score(block_mask[-1], False, mask_captured)(*at)
             scores = _at_each_score(score_mod, True, score_captured)(scores, *at)

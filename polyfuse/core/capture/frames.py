@@ -12,6 +12,7 @@ import collections
 import contextlib
 import functools
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -21,14 +22,14 @@ from typing import Any, Protocol
 import torch
 from torch._C._dynamo.eval_frame import set_code_exec_strategy, set_eval_frame
 from torch._dynamo import config, convert_frame, eval_frame, pgo, utils
-from torch._dynamo.exc import BackendCompilerFailed
+from torch._dynamo.exc import BackendCompilerFailed, TorchRuntimeError
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
 from torch.autograd import forward_ad
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 from torch.utils import _pytree
 
+from polyfuse.core.capture.entry import report_eager, report_tangents
 from polyfuse.core.capture.nodes import source_lines
-from polyfuse.core.capture.warm.frames import Shortcut
 from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
 
 Function = Callable[..., Any]
@@ -52,7 +53,6 @@ class Tracing:
     fullgraph: bool = False
     strict: bool = False
     listener: Listener | None = None
-    shortcut: Shortcut | None = None
 
 
 def traced(
@@ -74,12 +74,13 @@ def traced(
     # Another backend that met the recompile limit here would have stopped all compiling of it.
     set_code_exec_strategy(entry.__code__, _strategy(FrameAction.DEFAULT))
     is_compiling, is_jit_tracing = torch.compiler.is_compiling, torch._C._is_tracing
+    untraced = converter.untraced
 
     def call(*args: Any, **kwargs: Any) -> Any:
         prior = set_eval_frame(None)
         try:
             if forward_ad._current_level >= 0:
-                _report_tangents(tracing)
+                report_tangents(tracing.strict or tracing.fullgraph)
                 return function(*args, **kwargs)
             stance = eval_frame._stance
             if stance.stance == "default" and stance.backend is None:
@@ -91,8 +92,16 @@ def traced(
                         set_eval_frame(None)
                     check(args, kwargs)
             return thorough(*args, **kwargs)
+        except BaseException:
+            untraced.pop(threading.get_ident(), None)
+            raise
         finally:
             set_eval_frame(prior)
+            if untraced and (cause := untraced.pop(threading.get_ident(), None)):
+                advice = "and eager PyTorch raised no error that reached the caller"
+                report_eager(
+                    f"because tracing raised {cause}", advice, tracing.strict or tracing.fullgraph
+                )
 
     functools.update_wrapper(call, thorough)
     converter.quick_caller = call.__code__
@@ -116,17 +125,6 @@ def named_tensors(name: str, value: Any, depth: int = 16) -> Iterator[tuple[str,
             yield from named_tensors(f"{name}[{position}]", item, depth - 1)
 
 
-def _report_tangents(tracing: Tracing) -> None:
-    """Dynamo does not notice dual tensors, and compiled code would drop their tangents."""
-    message = (
-        "under forward-mode differentiation, a compiled function {} in eager PyTorch; "
-        "compile a function that calls torch.func.jvp instead"
-    )
-    if tracing.strict or tracing.fullgraph:
-        raise FallbackError(message.format("would run"))
-    warnings.warn(message.format("runs"), PolyfuseWarning, stacklevel=3)
-
-
 class _NotCompiledYet(BaseException):
     """Raised before the function has begun, so the call can be made again."""
 
@@ -138,6 +136,8 @@ class _Converter:
         # Dynamo follows this attribute to tell whose compiled code an entry is.
         self._torchdynamo_orig_backend = convert._torchdynamo_orig_backend
         self.quick_caller: types.CodeType | None = None
+        # For each thread whose call has left a frame to eager PyTorch, the error that tracing met.
+        self.untraced: dict[int, str] = {}
         self._convert = convert
         self._tracing = tracing
         self._sizes_seen: Any = collections.defaultdict(pgo.CodeState)
@@ -156,9 +156,12 @@ class _Converter:
         with convert_frame.compile_lock, self._own_state(), self._listening(code):
             self._expect_more_shapes(frame)
             try:
-                convert = functools.partial(self._convert, frame, *state)
-                shortcut = self._tracing.shortcut
-                result = shortcut.convert(frame, state[-1], convert) if shortcut else convert()
+                result: ConvertFrameReturn = self._convert(frame, *state)
+            except (TorchRuntimeError, IndexError) as error:
+                # An operator refused its fake arguments. Eager will too, with its own exception.
+                self.untraced[threading.get_ident()] = repr(str(error).partition("\n")[0])
+                skip = _strategy(FrameAction.SKIP)
+                return ConvertFrameReturn(frame_exec_strategy=skip, apply_to_code=False)
             except BackendCompilerFailed as error:
                 if isinstance(cause := error.inner_exception, PolyfuseError):
                     raise cause from cause.__cause__
@@ -200,8 +203,6 @@ class _Converter:
         changes: dict[str, Any] = {
             "recompile_limit": _NO_LIMIT,
             "accumulated_recompile_limit": _NO_LIMIT,
-            # Dynamo would ignore a hook that is added to a submodule after the first call.
-            "skip_nnmodule_hook_guards": False,
         }
         if (dynamic := self._tracing.dynamic) is not None:
             changes |= {
@@ -239,8 +240,6 @@ class _Converter:
 def _context(backend: Function, tracing: Tracing) -> Any:
     keywords: dict[str, Any] = {"nopython": tracing.fullgraph, "dynamic": tracing.dynamic}
     can_isolate = hasattr(eval_frame, "set_eval_frame_isolate_recompiles_id")
-    if tracing.shortcut is not None:
-        keywords["guard_export_fn"] = tracing.shortcut.hear_guards
     if tracing.listener is not None:
         backend = functools.partial(_telling_lines, tracing.listener, backend)
         keywords |= {"isolate_recompiles": True} if can_isolate else {}

@@ -16,7 +16,9 @@ from torch.fx import Node
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.index import ZERO, Index, Size, as_indices, nonnegative
+from polyfuse.core.ir.index import ZERO, Index, Size, as_indices
+from polyfuse.core.ir.scalar import Value
+from polyfuse.core.lowering.arithmetic import SIGNED_BITS
 from polyfuse.core.lowering.registry import Unsupported
 from polyfuse.core.lowering.tensor import Tensor
 
@@ -36,6 +38,13 @@ def _explicit_offset(node: Node) -> Any:
     return given[0] if given else node.kwargs.get("storage_offset")
 
 
+def _counts_from_storage(node: Node) -> bool:
+    """A wider type's elements lie at multiples of their size from the start of the storage."""
+    if node.target is aten.view.dtype:
+        return bool(example(node).itemsize > example(node.all_input_nodes[0]).itemsize)
+    return _explicit_offset(node) is not None
+
+
 def _parts(node: Node) -> list[Node]:
     """The node, or for one with several results, the nodes that pick them."""
     return [user for user in node.users if user.target is operator.getitem] or [node]
@@ -45,6 +54,13 @@ def _is_returned(node: Node) -> bool:
     """Whether the graph returns the node, or a view of it."""
     users = (part for user in node.users for part in _parts(user))
     return any(x.op == "output" or (nodes.viewed(x) is node and _is_returned(x)) for x in users)
+
+
+def _bits(value: Value) -> Value:
+    if not value.dtype.is_float:
+        return value
+    wide = value.to(value.dtype.arithmetic)
+    return wide.bitcast(SIGNED_BITS[wide.dtype])
 
 
 class AliasKeeper:
@@ -61,10 +77,9 @@ class AliasKeeper:
         Dynamo does not guard a tensor's storage offset.
         """
         graph = placeholder.graph
-        for target in _STRIDED:
+        for target in (*_STRIDED, aten.view.dtype):
             for node in graph.find_nodes(op="call_function", target=target):
-                explicit = _explicit_offset(node) is not None
-                if explicit and nodes.storage_owner(node.args[0]) is placeholder:
+                if _counts_from_storage(node) and nodes.storage_owner(node.args[0]) is placeholder:
                     return replace(buffer, offset=Size(self._graph.name("offset"), 0, 0).index)
         return buffer
 
@@ -164,10 +179,18 @@ class AliasKeeper:
         self._write(buffer, tensor)
         return buffer
 
-    def _write(self, buffer: Buffer, tensor: Tensor) -> None:
+    def _write(self, buffer: Buffer, tensor: Tensor, before: Buffer | None = None) -> None:
+        """`before` is a copy of what the buffer held.
+
+        Where several elements are one, a write through one of them is in `tensor` beside the
+        others' old values. So only the values that differ from the old one are stored.
+        """
         mode = "last" if buffer.may_overlap else "set"
         with self._graph.nest(buffer.shape) as nest:
-            nest.store(buffer, nest.at, tensor.load(nest.at).to(buffer.dtype), mode=mode)
+            value, changed = tensor.load(nest.at).to(buffer.dtype), None
+            if before is not None and buffer.may_overlap:
+                changed = _bits(value).ne(_bits(Tensor.of(before).load(nest.at)))
+            nest.store(buffer, nest.at, value, changed, mode)
 
     def _offset(self, node: Node, owner: Node, memory: Buffer) -> Index:
         """Where a view starts in the owner's memory, in the view's own elements."""
@@ -222,8 +245,10 @@ class AliasKeeper:
         window = base.view(self._graph.name(), as_indices(shape), as_indices(strides), start)
         # The executable checks a view of an input against the real storage.
         if base.role is not Role.INPUT or first == 2:
-            if not nonnegative(base.root.span - window.span):
-                raise Unsupported("it may reach outside the tensor")
+            room = base.root.span - window.span
+            if room.hint < 0:
+                raise Unsupported("it reaches outside the tensor")
+            self._graph.require_size(room, RuntimeError, "as_strided reaches outside the tensor")
         if first == 1:
             view = node.target is aten.as_strided.default
             return Tensor.of(window if view else self._graph.copy(Tensor.of(window)))
@@ -232,9 +257,7 @@ class AliasKeeper:
         if offset is not None and root.role is Role.INPUT:
             whole = root.view(whole.name, [root.span], [1])
         copy = self._graph.copy(Tensor.of(whole), [1])
-        self._write(
-            copy.view(window.name, window.shape, window.strides, start - whole.offset),
-            values[node.args[1]],
-        )
+        part = copy.view(window.name, window.shape, window.strides, start - whole.offset)
+        self._write(part, values[node.args[1]], before=window)
         name = self._graph.name()
         return Tensor.of(copy.view(name, base.shape, base.strides, base.offset - whole.offset))

@@ -100,10 +100,14 @@ def viewed(node: Node) -> Node:
     return node
 
 
+def storage_of(value: Any) -> int | None:
+    """A number that tensors have in common if they are views of one another."""
+    is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
+    return value.untyped_storage()._cdata if is_strided else None
+
+
 def share_memory(first: Any, second: Any) -> bool:
-    if not all(isinstance(t, torch.Tensor) and t.layout is torch.strided for t in (first, second)):
-        return False
-    return bool(first.untyped_storage()._cdata == second.untyped_storage()._cdata)
+    return storage_of(first) is not None and storage_of(first) == storage_of(second)
 
 
 def written_arguments(node: Node) -> list[Node]:
@@ -127,6 +131,15 @@ def is_pure(node: Node) -> bool:
 
 def is_random(target: Any) -> bool:
     return torch.Tag.nondeterministic_seeded in getattr(target, "tags", ())
+
+
+def draws_numbers(node: Node) -> bool:
+    """Attention counts as random even with no dropout."""
+    if not is_random(node.target):
+        return False
+    names = [parameter.name for parameter in node.target._schema.arguments]  # type: ignore[union-attr]
+    given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
+    return "dropout_p" not in names or bool(given.get("dropout_p"))
 
 
 def wrapped_operator(node: Node) -> Any:

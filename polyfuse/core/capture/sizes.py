@@ -8,6 +8,8 @@ from typing import Any
 
 import sympy
 import torch
+from torch.fx.experimental import _config as shape_config
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from polyfuse.core.ir.index import (
     Index,
@@ -42,6 +44,15 @@ class SizeTable:
         if isinstance(number, torch.SymInt):
             return self._convert(number.node.expr)
         return as_index(number)
+
+    def extent(self, number: int | torch.SymInt) -> Index | None:
+        """Like `find`, but plainly 1 where tracing may have taken it for 1, to broadcast."""
+        if isinstance(number, torch.SymInt) and number.node.hint == 1:
+            # An export must also serve sizes that were never seen, so it adds no guard.
+            is_one = statically_known_true if shape_config.backed_size_oblivious else bool
+            if is_one(number == 1):
+                return as_index(1)
+        return self.find(number)
 
     def define(self, number: int | torch.SymInt) -> Size:
         """A new size that stands for `number`; the caller says where its value comes from."""

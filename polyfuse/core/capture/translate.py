@@ -16,6 +16,7 @@ from polyfuse.core.capture.calls import Caller
 from polyfuse.core.capture.masks import settle_count
 from polyfuse.core.capture.memory import AliasKeeper
 from polyfuse.core.capture.nodes import aten, example
+from polyfuse.core.capture.overrides import overridden_operators
 from polyfuse.core.capture.sizes import SizeTable
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.dtypes import DType
@@ -47,7 +48,7 @@ class Translator:
         self, module: GraphModule, device: torch.device, caps: Capabilities, options: Options
     ) -> None:
         self.module, self.device = module, device
-        self.graph = Graph(caps, options)
+        self.graph = Graph(caps, options, device)
         self.sizes = SizeTable(self.graph.name)
         self.values: dict[Any, Any] = {}
         self.constants: list[Any] = []
@@ -56,6 +57,7 @@ class Translator:
         self.aliases = AliasKeeper(self)
         self._caller = Caller(self)
         self._lowered: dict[tuple[Any, ...], Any] = {}
+        self._overridden = overridden_operators()
         self._updates = nodes.input_updates(module.graph)
         self._returned = set(map(nodes.storage_owner, module.graph.output_node().all_input_nodes))
 
@@ -98,7 +100,7 @@ class Translator:
         """The IR's view of a tensor, unless it is foreign or its sizes are not yet defined."""
         if not nodes.is_plain_tensor(value):
             return None
-        shape = [self.sizes.find(extent) for extent in value.shape]
+        shape = [self.sizes.extent(extent) for extent in value.shape]
         strides = [self.sizes.find(stride) for stride in value.stride()]
         dtype = DType.of(value.dtype)
         if dtype is None or any(index is None for index in shape + strides):
@@ -150,6 +152,8 @@ class Translator:
             return self._caller.number(node)
         if (special := self._caller.special(node)) is not None:
             return special(node)
+        if node.target in self._overridden:
+            return self._caller.declined(node, "its kernel has been overridden")
         if settle_count(self, node):
             self.graph.operator = self._describe(node)
         mark = len(self.graph.steps)

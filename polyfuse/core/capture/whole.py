@@ -18,10 +18,12 @@ from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from polyfuse.core.capture import nodes
+from polyfuse.core.capture import nodes, refusals, writes
 from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_attention
 from polyfuse.core.capture.decompositions import decomposition_table
 from polyfuse.core.capture.dispatch import keeping_operators_whole
+from polyfuse.core.capture.draws import keep_draws
+from polyfuse.core.capture.dry_run import dry_run
 from polyfuse.core.capture.translate import Translator
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.program import Program
@@ -148,12 +150,18 @@ def _functional(
         return lambda inputs: None
 
     rewrite_attention(module, options)
+    run = dry_run(module, fakes, table := decomposition_table(options))
+    if call := refusals.broken_rule(run.calls) or refusals.refused_by_kernel(run.calls, table):
+        raise RuntimeError(f"eager PyTorch refuses the arguments of {nodes.origin_of(call.node)}")
+    writes.rewrite_writes(module, run)
+    if options.eager_random:
+        keep_draws(run)
     with tracing(context), keeping_operators_whole():
         aot_module_simplified(
             module,
             fakes,
             fw_compiler=keep,  # type: ignore[arg-type]
-            decompositions=decomposition_table(options),
+            decompositions=table,
             keep_inference_input_mutations=True,
         )
     return found[0]

@@ -132,9 +132,11 @@ class Inspector:
                 if wrong := comparison.first_wrong():
                     self._result.culprit = replace(culprit, stage=wrong.stage)
             raise
-        except IndexError as error:
+        except (IndexError, RuntimeError) as error:
+            if not faults.is_failed_check(error):
+                raise
             self._result.first_nan = earlier_nan  # What a bad index reads is NaN by design.
-            if comparison.has_bad_index():
+            if comparison.fails_a_check():
                 raise
             message = str(error).removesuffix(faults.ADVICE)
         else:
@@ -143,6 +145,8 @@ class Inspector:
             else:
                 judged = comparison.seeded(rerun) if comparison.is_random else found
                 message = comparison.judge(judged)
+                if message is None and (stale := comparison.judge_cached()) is not None:
+                    self._stop(Culprit(stage="cache", graph=kind, message=stale), None)
         if message is None:
             self._result.first_nan = self._result.first_nan or nans.in_results(compiled, found)
             return found[: len(compiled.lowered.outputs)]
@@ -221,6 +225,6 @@ class Inspector:
             return launch
         return self._flight.noting(launch, compiled.selected.target, str(step))
 
-    def _stop(self, culprit: Culprit, bundle: Bundle) -> NoReturn:
+    def _stop(self, culprit: Culprit, bundle: Bundle | None) -> NoReturn:
         self._result.culprit, self._result.bundle = culprit, bundle
         raise Found

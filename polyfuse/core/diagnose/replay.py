@@ -76,7 +76,9 @@ def run_program(bundle: Bundle, selected: Selected, flight: Flight | None = None
         with stages.fixed_seed(target.device):
             found = stages.results(program, run, inputs)
             faults.synchronize()
-    except (InvalidIR, WildAccess, IndexError) as error:
+    except (WildAccess, IndexError, RuntimeError) as error:
+        if not (isinstance(error, (InvalidIR, WildAccess)) or faults.is_failed_check(error)):
+            raise
         return Outcome(str(error).removesuffix(faults.ADVICE))
     pairs = [
         (n, x.cpu(), y) for n, (x, y) in enumerate(zip(found, bundle.expected, strict=False)) if y

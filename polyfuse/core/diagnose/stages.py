@@ -115,13 +115,15 @@ class Comparison:
             return f"it does not run in eager ({str(error).partition(chr(10))[0]})"
         return None
 
-    def has_bad_index(self) -> bool:
-        """Whether the program itself indexes out of range, however it is compiled."""
+    def fails_a_check(self) -> bool:
+        """Whether the program itself fails a check, however it is compiled."""
         if self._compiled.selected.target.device.type == "cpu":
             return self.obstacle() is not None
         try:
             self.seeded(self._interpreter(self._lowered))  # Eager would end the GPU's context.
-        except IndexError:
+        except (IndexError, RuntimeError) as error:
+            if not faults.is_failed_check(error):
+                raise
             return True
         return self.obstacle() is not None
 
@@ -144,6 +146,17 @@ class Comparison:
                         return message
         return None
 
+    def judge_cached(self) -> str | None:
+        """What is wrong with the program that a plain run would take from the cache."""
+        if (cached := self._compiled.use.cached) is None:
+            return None
+        try:
+            message = self.judge(self.seeded(cached))
+        except (IndexError, RuntimeError, ValueError) as error:
+            message = f"it raises {error!r}"
+        advice = "A fresh compile is right: run `polyfuse cache clear`."
+        return message and f"in the cached program, {message}\n  {advice}"
+
     def first_wrong(self) -> Wrong | None:
         """The first stage whose program is wrong when interpreted."""
         compiled = self._compiled
@@ -157,7 +170,9 @@ class Comparison:
             earlier = program
             try:
                 message = self.judge(self.seeded(self._interpreter(program)))
-            except (WildAccess, IndexError) as error:
+            except (WildAccess, IndexError, RuntimeError) as error:
+                if not (isinstance(error, WildAccess) or faults.is_failed_check(error)):
+                    raise
                 return Wrong(name, str(error).removesuffix(faults.ADVICE))
             if message is not None:
                 return Wrong(name, message, self._first_departure(program))

@@ -16,8 +16,9 @@ class Culprit:
     """The first thing that is wrong.
 
     `stage` is "target" for a kernel that runs wrongly, "build" for one that cannot be built,
-    "lowering", the name of a pass, or "runtime" for what lies between the kernels. `graph` is
-    "inference", "forward" or "backward". `operators` are all those that the kernel holds.
+    "lowering", the name of a pass, "runtime" for what lies between the kernels, or "cache" for a
+    stored program. `graph` is "inference", "forward" or "backward". `operators` are all those that
+    the kernel holds.
     """
 
     stage: str
@@ -54,7 +55,8 @@ class Verification:
     def save(self, folder: str | os.PathLike[str], *, data: bool = True) -> Path:
         """Write a bundle for `polyfuse replay`. It holds real tensors unless `data` is false."""
         if self.bundle is None:
-            raise PolyfuseError("there is no bundle to save, because nothing was found wrong")
+            cause = "nothing was found wrong" if self.ok else "only the cache is wrong"
+            raise PolyfuseError(f"there is no bundle to save, because {cause}")
         return self.bundle.save(folder, data)
 
     def __bool__(self) -> bool:

@@ -109,12 +109,13 @@ class NestBuilder:
         limit: Index | int,
         subject: str,
         mask: Value | None = None,
+        is_index: bool = True,
     ) -> None:
         value, mask = self.place(value), None if mask is None else self.place(mask)
         if isinstance(mask, Const) and not mask.value:
             return
         mask = None if isinstance(mask, Const) else mask
-        check = Check(value, as_index(low), as_index(limit), mask, subject, self.origin)
+        check = Check(value, as_index(low), as_index(limit), mask, subject, self.origin, is_index)
         scope = self._scopes[-1]
         if scope.known.setdefault((Check, value, check.low, check.limit, mask), check) is check:
             scope.body.append(check)
@@ -349,7 +350,8 @@ class Copier:
         self.builder.store(old.buffer, index, value, mask, old.mode)
 
     def check(self, old: Check, value: Value, mask: Value | None) -> None:
-        self.builder.check(value, self.index(old.low), self.index(old.limit), old.subject, mask)
+        low, limit = self.index(old.low), self.index(old.limit)
+        self.builder.check(value, low, limit, old.subject, mask, old.is_index)
 
     def stage(self, old: Loop) -> None:
         if old.extent == 0:

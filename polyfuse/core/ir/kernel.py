@@ -44,7 +44,8 @@ class Store:
 class Check:
     """Record a fault unless `low <= value < limit` or `mask` is false; the run goes on.
 
-    `subject` names what was indexed. Targets never see a check: it becomes masked stores.
+    `subject` names what was indexed, or if the value is no index, is the whole message. Targets
+    never see a check: it becomes masked stores.
     """
 
     value: Value
@@ -53,6 +54,7 @@ class Check:
     mask: Value | None
     subject: str
     origin: Origin | None = None
+    is_index: bool = True
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -101,7 +101,7 @@ class NestReader:
         reader = self._expressions(line, body)
         if line.peek(1) == "[":
             body.append(_store(reader))
-        elif line.peek() == "check" and line.peek(1) == "(":
+        elif line.peek() in ("check", "require") and line.peek(1) == "(":
             body.append(_check(reader))
         else:
             self._assignment(reader)
@@ -152,7 +152,7 @@ def _store(reader: Expressions) -> Store:
 
 def _check(reader: Expressions) -> Check:
     line = reader.line
-    line.take()
+    is_index = line.take() == "check"
     line.expect("(")
     value = reader.value(DType.I64)
     line.expect(",")
@@ -163,4 +163,4 @@ def _check(reader: Expressions) -> Check:
     subject = line.string()
     mask = reader.value(DType.BOOL) if line.accept("if") else None
     line.expect(")")
-    return Check(value, low, limit, mask, subject, reader.origin)
+    return Check(value, low, limit, mask, subject, reader.origin, is_index)

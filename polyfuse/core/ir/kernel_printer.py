@@ -190,7 +190,8 @@ class NestWriter:
         if isinstance(statement, Check):
             value, subject = self._operand(statement.value), json.dumps(statement.subject)
             limits = f"{statement.low}, {statement.limit}"
-            return f"check({value}, {limits}, {subject}{self._mask(statement.mask)})"
+            word = "check" if statement.is_index else "require"
+            return f"{word}({value}, {limits}, {subject}{self._mask(statement.mask)})"
         assert isinstance(statement, (Reduce, Scan))
         word = "reduce" if isinstance(statement, Reduce) else "scan"
         fold = f"{self.namer.combiner(statement.combiner)}({self._operands(statement.values)})"

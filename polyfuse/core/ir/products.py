@@ -38,7 +38,12 @@ def convolution_rows(out: Buffer) -> list[Index]:
 
 
 def convolve(
-    builder: NestBuilder, x: Buffer, weight: Buffer, out: Buffer, geometry: Geometry
+    builder: NestBuilder,
+    x: Buffer,
+    weight: Buffer,
+    out: Buffer,
+    geometry: Geometry,
+    bias: Value | None = None,
 ) -> None:
     """The builder's rows are `convolution_rows(out)`."""
     image, *place, filter_ = builder.at
@@ -50,6 +55,7 @@ def convolve(
         tests = [in_range(at, 0, n) for at, n in zip(source, x.shape[2:], strict=True)]
         pixel = load(x, [image, channel, *source], functools.reduce(both, tests, None))
         total = _sum(builder, pixel, load(weight, [filter_, channel, *tap]))
+    total = total if bias is None else total + bias
     builder.store(out, [image, filter_, *place], total.to(out.dtype))
 
 

@@ -3,6 +3,7 @@
 from polyfuse.core.lowering import (  # noqa: F401
     activations,
     arithmetic,
+    assertions,
     attention,
     convolutions,
     copies,

@@ -4,13 +4,23 @@ from __future__ import annotations
 
 import math
 import operator
+from functools import partial
 
 import torch
 
 from polyfuse.core.ir.dtypes import DType, Number
 from polyfuse.core.ir.scalar import FALSE, TRUE, Value, apply, select
-from polyfuse.core.lowering.common import aten, known, like, result
-from polyfuse.core.lowering.elementwise import Operand, Operands, elementwise, map_elements, read
+from polyfuse.core.lowering.common import aten, known, like, result, widened
+from polyfuse.core.lowering.elementwise import (
+    Formula,
+    Operand,
+    Operands,
+    elementwise,
+    map_elements,
+    read,
+    require_fit,
+    rounding,
+)
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Tensor
@@ -28,33 +38,26 @@ def multiply_add(a: Value, b: Value, c: Value) -> Value:
     return apply("fma", a, b, c) if a.dtype.is_float else add(c, multiply(a, b))
 
 
-@elementwise(aten.add)
+@elementwise(aten.add, operands=Operands.TERMS)
 def add(a: Value, b: Value, alpha: Value | Number = 1) -> Value:
     if isinstance(alpha, Value) and known(alpha) != 1:
         return multiply_add(b, alpha, a)
     return apply(operation("add", a.dtype), a, b)
 
 
-@elementwise(aten.sub)
+@elementwise(aten.sub, operands=Operands.TERMS)
 def subtract(a: Value, b: Value, alpha: Value | Number = 1) -> Value:
     return a - b if known(alpha) == 1 else add(a, b, -alpha)
 
 
-@elementwise(aten.rsub)
+@elementwise(aten.rsub, operands=Operands.TERMS)
 def subtract_from(a: Value, b: Value, alpha: Value | Number = 1) -> Value:
     return subtract(b, a, alpha)
 
 
-@elementwise(aten.mul)
+@elementwise(aten.mul, operands=Operands.FACTORS)
 def multiply(a: Value, b: Value) -> Value:
     return apply(operation("mul", a.dtype), a, b)
-
-
-@elementwise(aten.div, aten.true_divide)
-def divide(a: Value, b: Value, rounding_mode: str | None = None) -> Value:
-    if rounding_mode == "floor":
-        return floor_divide(a, b)
-    return truncate(a / b) if rounding_mode == "trunc" else a / b
 
 
 def _has_wrong_sign(rest: Value, divisor: Value) -> Value:
@@ -68,7 +71,6 @@ def _exponent_of_two(divisor: Value) -> int | None:
     return None
 
 
-@elementwise(aten.floor_divide)
 def floor_divide(a: Value, b: Value) -> Value:
     if (shift := _exponent_of_two(b)) is not None:
         return a >> shift
@@ -83,7 +85,6 @@ def floor_divide(a: Value, b: Value) -> Value:
     return select(b.eq(0), a / b, select(quotient.eq(0), copysign(like(a, 0), a / b), nearest))
 
 
-@elementwise(aten.remainder, operands=Operands.PROMOTED)
 def remainder(a: Value, b: Value) -> Value:
     if _exponent_of_two(b) is not None:
         return a & (b - 1)
@@ -91,9 +92,32 @@ def remainder(a: Value, b: Value) -> Value:
     return select(_has_wrong_sign(rest, b), rest + b, rest)
 
 
-@elementwise(aten.fmod, operands=Operands.PROMOTED)
 def truncated_remainder(a: Value, b: Value) -> Value:
     return apply("rem", a, b)
+
+
+def _dividing(formula: Formula, operands: Operands, graph: Graph, a: Operand, b: Operand) -> Tensor:
+    dtype, shape = graph.result.dtype, graph.result.shape
+    if dtype.is_integer and graph.on_host:  # On a GPU, eager gives some number.
+        graph.require(shape, lambda at: read(graph, b, at, dtype).ne(0), "ZeroDivisionError")
+    return map_elements(graph, formula, (a, b), None, operands)
+
+
+@lowers(aten.div, aten.true_divide)
+def divide(graph: Graph, a: Operand, b: Operand, rounding_mode: str | None = None) -> Tensor:
+    # The quotient of two tensors is rounded to a half before it is truncated.
+    rounded = rounding(graph.result.dtype) if isinstance(b, Tensor) and b.rank else widened
+    formulas: dict[str | None, Formula] = {
+        None: operator.truediv,
+        "floor": floor_divide,
+        "trunc": lambda x, y: truncate(rounded(x / y)),
+    }
+    return _dividing(formulas[rounding_mode], Operands.FACTORS, graph, a, b)
+
+
+lowers(aten.floor_divide)(partial(_dividing, floor_divide, Operands.FACTORS))
+lowers(aten.remainder)(partial(_dividing, remainder, Operands.PROMOTED))
+lowers(aten.fmod)(partial(_dividing, truncated_remainder, Operands.PROMOTED))
 
 
 @elementwise(aten.addcmul)
@@ -304,4 +328,5 @@ def where(graph: Graph, condition: Tensor, a: Operand, b: Operand) -> Tensor:
 
 @lowers(aten.masked_fill)
 def masked_fill(graph: Graph, x: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    require_fit(graph, value)
     return where(graph, mask, value, x)

@@ -10,7 +10,7 @@ from polyfuse.core.ir.index import ONE, Index, product, row_major
 from polyfuse.core.ir.products import Geometry, convolution_rows, convolve, plain_geometry
 from polyfuse.core.ir.scalar import Value, in_range
 from polyfuse.core.lowering import products
-from polyfuse.core.lowering.common import all_of, aten, is_wanted, result, result_spec
+from polyfuse.core.lowering.common import all_of, aten, cast, is_wanted, result, result_spec
 from polyfuse.core.lowering.depthwise import Depthwise
 from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.graph import Graph
@@ -70,7 +70,9 @@ def _with_margins(graph: Graph, x: Tensor, margins: Sequence[Index | int]) -> Te
     return graph.pointwise(shape, element, strides=_channels_last(shape))
 
 
-def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> Buffer | None:
+def _generated(
+    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> Buffer | None:
     """The result of a plain convolution, if it is to be a kernel."""
     shape = graph.result.shape
     sides = product([shape[0], *shape[2:]]), shape[1], weight.shape[1] * weight.shape[-1]
@@ -85,11 +87,13 @@ def _generated(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> B
     image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
     filters = products.sized(graph, filters, (shape[1], x.shape[1], *weight.shape[2:]))
     with graph.nest(convolution_rows(out)) as builder:
-        convolve(builder, image, filters, out, geometry)
+        convolve(builder, image, filters, out, geometry, bias and bias[builder.at[-1:]])
     return out
 
 
-def _of_patches(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> Buffer | None:
+def _of_patches(
+    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, geometry: Geometry
+) -> Buffer | None:
     """The result as one matrix product, if the windows tile an image of few channels.
 
     Libraries pad so few channels of halves, and cuDNN then takes ten times as long as a product.
@@ -111,17 +115,22 @@ def _of_patches(graph: Graph, x: Tensor, weight: Tensor, geometry: Geometry) -> 
     a, b = a.reshape([product(rows), depth]), weight.reshape([filters, depth]).permute([1, 0])
     out = graph.empty(shape, x.dtype, _channels_last(shape))
     flat = out.view(graph.name(), (product(rows), filters), (filters, ONE), out.offset)
-    graph.library("aten.mm.out", [matrix(graph, a), matrix(graph, b)], out=flat)
+    operands = [*([graph.as_buffer(bias)] if bias else []), matrix(graph, a), matrix(graph, b)]
+    graph.library("aten.addmm.out" if bias else "aten.mm.out", operands, out=flat)
     return out
 
 
-def _dense(graph: Graph, x: Tensor, weight: Tensor, settings: Sequence[Any]) -> Buffer:
+def _dense(
+    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, settings: Sequence[Any]
+) -> Buffer:
     layouts, out = _Convolution(graph, x), None
     if geometry := plain_geometry(x.rank, settings):
-        out = _generated(graph, x, weight, geometry) or _of_patches(graph, x, weight, geometry)
+        out = _generated(graph, x, weight, bias, geometry)
+        out = out or _of_patches(graph, x, weight, bias, geometry)
     if out is None:
         out = layouts.result(graph.result)
-        args = [layouts.operand(x), layouts.operand(weight), None, *settings]
+        offsets = bias and cast(graph, bias, out.dtype)
+        args = [layouts.operand(x), layouts.operand(weight), offsets, *settings]
         graph.library("aten.convolution.default", args, results=[out])
     return out
 
@@ -131,11 +140,12 @@ def convolution(
     graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *settings: Any
 ) -> Tensor:
     if depthwise := Depthwise.of(graph, x, weight, graph.result.shape, settings):
-        y = depthwise.result()
-    else:
-        y = _rounded(graph, _dense(graph, x, weight, settings), x)
-    if bias is None:
-        return y
+        return depthwise.result(bias)
+    # Eager adds the bias to a half's sum before rounding it, except in a dense one on CUDA.
+    rounds_first = graph.device.type == "cuda" and settings[-1] == 1
+    if bias is None or (x.dtype.is_half and not rounds_first):
+        return _rounded(graph, _dense(graph, x, weight, bias, settings), x)
+    y = _rounded(graph, _dense(graph, x, weight, None, settings), x)
     # Added here, the bias costs nothing in the kernel that follows.
     strides = y.buffer.strides if y.buffer.is_dense else None
     return graph.pointwise(y.shape, lambda at: y[at] + bias[at[1:2]], y.dtype, strides)

@@ -46,12 +46,13 @@ class Depthwise:
         windows = sliding(x.shape[2:], shape[2:], window, stride, padding, dilation)
         return Depthwise(graph, x, weight, shape, windows, taps)
 
-    def result(self) -> Tensor:
+    def result(self, bias: Tensor | None) -> Tensor:
         filters = self._filters()
 
         def element(at: Point) -> Value:
             terms = [self._input(at, k) * widened(load(filters, [*k, at[1]])) for k in self.taps]
-            return sum(terms, const(0, self.x.dtype.arithmetic))
+            total = sum(terms, const(0, self.x.dtype.arithmetic))
+            return total if bias is None else total + bias[at[1:2]]
 
         return self.graph.pointwise(self.shape, element, self.x.dtype)
 

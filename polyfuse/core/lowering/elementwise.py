@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import enum
+import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeVar
 
 import torch
@@ -20,6 +21,7 @@ from polyfuse.core.lowering.tensor import Point, Tensor
 
 Operand = Tensor | Scalar
 Formula = Callable[..., Value]
+Rounding = Callable[[Value], Value]
 _F = TypeVar("_F", bound=Formula)
 
 
@@ -27,6 +29,9 @@ class Operands(enum.Enum):
     """The type that an operator's operands are converted to."""
 
     RESULT = enum.auto()  # the result's; numbers and 0-d tensors are not rounded to a half
+    FACTORS = enum.auto()  # the same, but the host rounds one that comes first
+    TERMS = enum.auto()  # the same, but the host rounds them all
+    ROUNDED = enum.auto()  # the same, but every device rounds them all
     PROMOTED = enum.auto()  # their common type, as in a comparison
     BOOL = enum.auto()
 
@@ -54,20 +59,46 @@ def map_elements(
     if operands is Operands.PROMOTED:
         dtype = promoted([arg for arg in args if _is_operand(arg)])
     else:
-        dtype = graph.result.dtype if operands is Operands.RESULT else DType.BOOL
+        dtype = DType.BOOL if operands is Operands.BOOL else graph.result.dtype
 
-    def value(arg: Any, at: Point) -> Any:
+    def is_exact(is_first: bool) -> bool:
+        if operands in (Operands.FACTORS, Operands.TERMS):
+            return not graph.on_host or (operands is Operands.FACTORS and not is_first)
+        return operands is Operands.RESULT
+
+    def value(arg: Any, at: Point, is_first: bool = False) -> Any:
         if not _is_operand(arg):
             return arg
         is_number = not isinstance(arg, Tensor) or (arg.rank == 0 and arg.dtype.is_float)
-        exact = is_number and operands is Operands.RESULT
+        exact = is_number and is_exact(is_first)
         return widened(read(graph, arg, at, dtype.arithmetic if exact else dtype))
 
     def element(at: Point) -> Value:
         named = {name: value(arg, at) for name, arg in (kwargs or {}).items()}
-        return formula(*[value(arg, at) for arg in args], **named)
+        return formula(*[value(arg, at, n == 0) for n, arg in enumerate(args)], **named)
 
     return result(graph, element)
+
+
+def in_steps(*operators: Any, operands: Operands = Operands.RESULT) -> Callable[[_F], _F]:
+    """Like `elementwise`, for a formula whose steps the host computes in a half type.
+
+    Its first parameter is a function that rounds a value as such a step does.
+    """
+
+    def register(formula: _F) -> _F:
+        @lowers(*operators)
+        def lowering(graph: Graph, *args: Any, **kwargs: Any) -> Tensor:
+            rounded = rounding(graph.result.dtype) if graph.on_host else widened
+            return map_elements(graph, partial(formula, rounded), args, kwargs, operands)
+
+        return formula
+
+    return register
+
+
+def rounding(dtype: DType) -> Rounding:
+    return lambda value: widened(value.to(dtype))
 
 
 def read(graph: Graph, operand: Operand, at: Point, dtype: DType) -> Value:
@@ -77,6 +108,31 @@ def read(graph: Graph, operand: Operand, at: Point, dtype: DType) -> Value:
     if isinstance(operand, complex):
         raise Unsupported("the IR has no complex numbers")
     return graph.scalar(operand, dtype)
+
+
+def require_fit(graph: Graph, fill: Operand) -> None:
+    """Eager refuses a fill value that the result cannot hold. Constants are tried earlier."""
+    dtype = graph.result.dtype
+    if isinstance(fill, Tensor):
+        given = fill.dtype
+    elif isinstance(fill, (Index, Host)):
+        given = DType.I64 if isinstance(fill, Index) else DType.F32
+    else:
+        return
+    if dtype.is_bool or dtype.holds(given) or (dtype.is_float and dtype.bits >= 32 >= given.bits):
+        return
+    limits = torch.finfo(dtype.torch) if dtype.is_float else torch.iinfo(dtype.torch)
+    # A negative integer wraps into an unsigned type.
+    low = -limits.max if dtype.is_unsigned and given.is_integer else limits.min
+
+    def fits(at: Point) -> Value:
+        value = read(graph, fill, at, given.arithmetic if given.is_float else DType.I64)
+        if not value.dtype.is_float:
+            return (value >= int(max(low, -(2**63)))) & (value <= min(int(limits.max), 2**63 - 1))
+        inside = (value >= low) & (value <= limits.max)
+        return inside | ~(abs(value) < math.inf) if dtype.is_float else inside
+
+    graph.require((), fits, f"value cannot be converted to type {dtype.torch} without overflow")
 
 
 def _is_operand(arg: Any) -> bool:

@@ -8,7 +8,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index, as_index, maximum
 from polyfuse.core.ir.scalar import Value, apply, at_least, const, in_range, index_value, select
 from polyfuse.core.lowering.common import Int, aten, prims, require_types, result, widened
-from polyfuse.core.lowering.elementwise import Operand, read
+from polyfuse.core.lowering.elementwise import Operand, read, require_fit
 from polyfuse.core.lowering.functions import power
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.registry import Unsupported, lowers
@@ -17,6 +17,8 @@ from polyfuse.core.lowering.tensor import Point, Tensor
 
 @lowers(aten.scalar_tensor)
 def constant(graph: Graph, value: Operand, **_: Any) -> Tensor:
+    if not isinstance(value, Tensor):
+        require_fit(graph, value)
     return result(graph, lambda at: read(graph, value, at, graph.result.dtype))
 
 

@@ -16,7 +16,15 @@ from polyfuse.core.lowering.arithmetic import (
     multiply,
 )
 from polyfuse.core.lowering.common import aten, known, like, result
-from polyfuse.core.lowering.elementwise import elementwise
+from polyfuse.core.lowering.elementwise import (
+    Operand,
+    Operands,
+    Rounding,
+    elementwise,
+    in_steps,
+    map_elements,
+    rounding,
+)
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Tensor
@@ -106,7 +114,6 @@ def _integer_power(base: Value, exponent: Value) -> Value:
     return select((exponent < 0) & base.ne(1) & base.ne(-1), 0, value)
 
 
-@elementwise(aten.pow)
 def power(base: Value, exponent: Value) -> Value:
     number = known(exponent)
     if not base.dtype.is_float:
@@ -119,6 +126,14 @@ def power(base: Value, exponent: Value) -> Value:
         product = _repeated_product(base, abs(int(number)))
         return 1 / product if number < 0 else product
     return exp2(exponent) if known(base) == 2 else apply("pow", base, exponent)
+
+
+@lowers(aten.pow)
+def raise_to_power(graph: Graph, base: Operand, exponent: Operand) -> Tensor:
+    dtype = graph.result.dtype
+    if dtype is DType.BF16 and isinstance(exponent, (int, float)) and exponent == 3:
+        return map_elements(graph, lambda x: rounding(dtype)(x * x) * x, [base])
+    return map_elements(graph, power, (base, exponent), None, Operands.ROUNDED)
 
 
 @elementwise(aten.tan)
@@ -209,26 +224,27 @@ def log_add_exp2(a: Value, b: Value) -> Value:
     return apply("max", a, b) + log1p(exp(_gap(a, b) * LN2)) * (1 / LN2)
 
 
-@elementwise(aten.xlogy)
-def x_log_y(x: Value, y: Value) -> Value:
-    return select(x.eq(0) & ~y.isnan(), 0, x * log(y))
+@in_steps(aten.xlogy, operands=Operands.ROUNDED)
+def x_log_y(rounded: Rounding, x: Value, y: Value) -> Value:
+    return select(x.eq(0) & ~y.isnan(), 0, x * rounded(log(y)))
 
 
-@elementwise(aten.special_xlog1py)
-def x_log1p_y(x: Value, y: Value) -> Value:
-    return select(x.eq(0) & ~y.isnan(), 0, x * log1p(y))
+@in_steps(aten.special_xlog1py, operands=Operands.ROUNDED)
+def x_log1p_y(rounded: Rounding, x: Value, y: Value) -> Value:
+    return select(x.eq(0) & ~y.isnan(), 0, x * rounded(log1p(y)))
 
 
-@elementwise(aten.special_entr)
-def entropy(x: Value) -> Value:
-    return select(x < 0, -math.inf, select(x.eq(0), 0, -x * log(x)))
+@in_steps(aten.special_entr)
+def entropy(rounded: Rounding, x: Value) -> Value:
+    return select(x < 0, -math.inf, select(x.eq(0), 0, -x * rounded(log(x))))
 
 
-@elementwise(aten.logit)
-def logit(x: Value, eps: Value | None = None) -> Value:
+@in_steps(aten.logit, operands=Operands.TERMS)
+def logit(rounded: Rounding, x: Value, eps: Value | None = None) -> Value:
     if eps is not None:
-        x = select(eps < 0, x, select(x < eps, eps, select(x > 1 - eps, 1 - eps, x)))
-    return log(x / (1 - x))
+        high = rounded(1 - eps)
+        x = select(eps < 0, x, select(x < eps, eps, select(x > high, high, x)))
+    return log(rounded(x / rounded(1 - x)))
 
 
 @elementwise(aten.logit_backward)

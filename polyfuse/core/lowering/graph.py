@@ -8,13 +8,15 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
+import torch
+
 from polyfuse.core.ir.buffer import FAULT_RECORD, Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
 from polyfuse.core.ir.dtypes import DType, Number
-from polyfuse.core.ir.index import Index, as_indices, row_major
+from polyfuse.core.ir.index import Index, as_indices, nonnegative, row_major
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind, Host, Step
-from polyfuse.core.ir.scalar import Argument, Origin, Value, const, index_value
+from polyfuse.core.ir.scalar import Argument, Const, Origin, Value, const, index_value
 from polyfuse.core.lowering.tensor import Point, Spec, Tensor
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
@@ -46,8 +48,10 @@ class Operator:
 class Graph:
     """Each method adds whole kernels or calls; the passes inline and fuse them afterwards."""
 
-    def __init__(self, capabilities: Capabilities, options: Options) -> None:
+    def __init__(self, capabilities: Capabilities, options: Options, device: torch.device) -> None:
         self.capabilities, self.options = capabilities, options
+        # Eager's kernels for the host and for a GPU differ in a few checks and roundings.
+        self.device, self.on_host = device, device.type == "cpu"
         self.steps: list[Step] = []
         self.operator = Operator("input", Origin("input"))
         self.shared: dict[str, Any] = {}  # what lowerings keep for the whole graph, such as a seed
@@ -131,6 +135,18 @@ class Graph:
             value = indices.load(builder.at)
             wide = value if value.dtype is DType.I32 else value.to(DType.I64)
             builder.check(wide, low, limit, subject)
+
+    def require(self, shape: Shape, holds: Callable[[Point], Value], message: str) -> None:
+        """Raise RuntimeError at run time unless `holds(at)` everywhere. It fuses as checks do."""
+        with self.nest(shape) as builder:
+            if not (isinstance(truth := holds(builder.at), Const) and truth.value):
+                builder.check(truth.to(DType.I32), 1, 2, message, is_index=False)
+
+    def require_size(self, excess: Index, kind: type[Exception], message: str) -> None:
+        """Raise `kind` at run time unless `excess >= 0`, for sizes that the data decide."""
+        if not nonnegative(excess):
+            args = excess, kind.__name__, f"{message}\n  in {self.operator.origin}"
+            self.library("require", args, kind=CallKind.HOST, ordered=True)
 
     @staticmethod
     def has_layout(tensor: Tensor, strides: Point) -> bool:

@@ -1,15 +1,16 @@
-"""The negative log-likelihood loss, which reads one element of each row."""
+"""Losses that check their operands: the negative log-likelihood, and binary cross-entropy."""
 
 from __future__ import annotations
 
 import math
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.scalar import Value, const, index_value, select
+from polyfuse.core.ir.scalar import Value, apply, const, index_value, select
 from polyfuse.core.lowering.common import Int, aten, inserted, position_type, result, without
 from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.gathers import Positions, gathered
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.random import require_probabilities
 from polyfuse.core.lowering.reductions import known_row_sums
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
@@ -96,3 +97,23 @@ def negative_log_likelihood_gradient(
     sums = shares.reindex(inserted(targets.shape, dim, 1), lambda at: without(at, dim))
     known_row_sums(graph)[gradient, dim] = sums
     return gradient
+
+
+@lowers(aten.binary_cross_entropy.default)
+def binary_cross_entropy(
+    graph: Graph, p: Tensor, target: Tensor, weight: Tensor | None = None, reduction: int = _MEAN
+) -> Tensor:
+    require_probabilities(graph, p, "input")
+    require_probabilities(graph, target, "target")
+    target = target.reshape(p.shape)
+
+    def loss(at: Point) -> Value:
+        no, yes = (apply("max", x, -100) for x in (apply("log1p", -p[at]), apply("log", p[at])))
+        value = (target[at] - 1) * no - target[at] * yes
+        return value if weight is None else value.to(p.dtype).to(value.dtype) * weight[at]
+
+    if reduction == _NONE:
+        return result(graph, loss)
+    rows = Reduction(graph, p.shape, range(p.rank), keepdim=False)
+    total = rows.mean(p.dtype, loss) if reduction == _MEAN else rows.of("add", p.dtype, loss)
+    return result(graph, total.load)

@@ -142,6 +142,8 @@ def normal(
     graph: Graph, mean: Operand = 0, std: Operand = 1, *_: Any, generator: Any = None, **__: Any
 ) -> Tensor:
     draw, dtype = _Draw(graph, generator), graph.result.dtype.arithmetic
+    shape = std.shape if isinstance(std, Tensor) else ()
+    graph.require(shape, lambda at: read(graph, std, at, dtype) >= 0, "normal expects std >= 0")
     return result(
         graph,
         lambda at: (
@@ -184,6 +186,17 @@ def randint_like(
     return _integers(graph, low, high, generator)
 
 
+def require_probabilities(graph: Graph, p: Operand, name: str) -> None:
+    dtype = p.dtype.arithmetic if isinstance(p, Tensor) else DType.F32
+
+    def holds(at: Point) -> Value:
+        value = read(graph, p, at, dtype)
+        return (value >= 0) & (value <= 1)
+
+    shape = p.shape if isinstance(p, Tensor) else ()
+    graph.require(shape, holds, f"all elements of {name} should be between 0 and 1")
+
+
 def _chance(graph: Graph, draw: _Draw, p: Operand, at: Point) -> Value:
     dtype = DType.F64 if graph.result.dtype is DType.F64 else DType.F32
     return draw.uniform(at, dtype) < read(graph, p, at, dtype)
@@ -192,7 +205,9 @@ def _chance(graph: Graph, draw: _Draw, p: Operand, at: Point) -> Value:
 @lowers(aten.bernoulli)
 def bernoulli(graph: Graph, x: Tensor, p: Operand | None = None, generator: Any = None) -> Tensor:
     draw = _Draw(graph, generator)
-    return result(graph, lambda at: _chance(graph, draw, x if p is None else p, at))
+    chance = x if p is None else p
+    require_probabilities(graph, chance, "p")
+    return result(graph, lambda at: _chance(graph, draw, chance, at))
 
 
 @lowers(aten.native_dropout)
@@ -200,6 +215,7 @@ def dropout(graph: Graph, x: Tensor, p: Scalar, train: bool | None) -> tuple[Ten
     if train is False:
         return x, result(graph, lambda at: TRUE, 1)
     draw, dtype = _Draw(graph), x.dtype.arithmetic
+    require_probabilities(graph, p, "p")
     kept = result(graph, lambda at: ~_chance(graph, draw, p, at), 1)
     if isinstance(p, (int, float)):
         scale: Value = const(0 if p == 1 else 1 / (1 - p), dtype)

@@ -31,11 +31,21 @@ def over(graph: Graph, x: Tensor, dims: Dims, keepdim: bool = True) -> Reduction
     return Reduction(graph, x.shape, listed or range(x.rank), keepdim)
 
 
+def _require_elements(rows: Reduction, dims: Dims) -> None:
+    """An extreme has no identity."""
+    is_whole = dims is None or (not isinstance(dims, int) and not dims)
+    is_position = "arg" in rows.graph.operator.origin.operator
+    kind = RuntimeError if is_whole and not is_position else IndexError
+    rows.graph.require_size(rows.count - 1, kind, "cannot take an extreme of no elements")
+
+
 def _plain(
     op: str, graph: Graph, x: Tensor, dims: Dims = None, keepdim: bool = False, **_: Any
 ) -> Tensor:
     dtype = graph.result.dtype
     rows = over(graph, x, dims, keepdim)
+    if op in ("min", "max"):
+        _require_elements(rows, dims)
     return rows.of(op, dtype, lambda at: x.load(at).to(dtype), lambda total: total.to(dtype))
 
 
@@ -114,6 +124,7 @@ def _position_of(
     op: str, graph: Graph, x: Tensor, dim: int | None = None, keepdim: bool = False
 ) -> Tensor:
     rows = over(graph, x, dim, keepdim)
+    _require_elements(rows, dim)
     return _located(op, rows, x, lambda value, place: [place.to(DType.I64)])[0]
 
 
@@ -123,6 +134,7 @@ def _extreme_and_position(
     if not graph.operator.wanted[1]:
         return _plain(op, graph, x, dim, keepdim), None
     rows = over(graph, x, dim, keepdim)
+    _require_elements(rows, dim)
     return _located(op, rows, x, lambda value, place: [value.to(x.dtype), place.to(DType.I64)])
 
 
@@ -130,6 +142,12 @@ lowers(aten.argmax)(partial(_position_of, "max"))
 lowers(aten.argmin)(partial(_position_of, "min"))
 lowers(aten.max.dim)(partial(_extreme_and_position, "max"))
 lowers(aten.min.dim)(partial(_extreme_and_position, "min"))
+
+
+def in_double_on_host(graph: Graph, x: Tensor) -> Tensor:
+    """Where eager takes the moments of f32 in f64, in which no square overflows or vanishes."""
+    widens = graph.on_host and x.dtype is DType.F32 and DType.F64 in graph.capabilities.dtypes
+    return cast(graph, x, DType.F64) if widens else x
 
 
 def moments(rows: Reduction, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -169,6 +187,7 @@ def _is_cheap_to_read_twice(rows: Reduction, x: Tensor) -> bool:
 def _spread(
     graph: Graph, x: Tensor, dims: Dims, correction: Scalar | None, keepdim: bool, root: bool
 ) -> tuple[Tensor, Tensor]:
+    x = in_double_on_host(graph, x)
     rows, dtype = over(graph, x, dims, keepdim), x.dtype.arithmetic
     centre, squares = moments(rows, x)
     freedom = rows.size(dtype) - graph.scalar(1 if correction is None else correction, dtype)
@@ -218,6 +237,8 @@ def vector_norm(
     if not isinstance(order, (int, float)):
         raise Unsupported("the order of the norm is symbolic")
     dtype, rows = graph.result.dtype, over(graph, x, dims, keepdim)
+    if order < 0 or order == math.inf:
+        graph.require_size(rows.count - 1, RuntimeError, "this norm of no elements is not defined")
     # One element is its own norm, even where its power would overflow.
     powers = order != 0 and math.isfinite(order) and rows.count != 1
 

@@ -15,9 +15,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import (
     ONE,
     ZERO,
-    Atom,
     Axis,
-    Compound,
     Index,
     Indirect,
     maximum,
@@ -36,11 +34,9 @@ from polyfuse.core.ir.kernel import (
 )
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.scalar import Argument, Const, Load, Op, Value, load, reapply
+from polyfuse.core.passes.narrow_integers import NARROW_LIMIT, Narrower, magnitude
 from polyfuse.core.target.expansions import expand
 from polyfuse.core.target.interface import Capabilities
-
-# Below 2^31 by more than any tile, so that the lanes past the end of a loop do not wrap either.
-NARROW_LIMIT = 2**31 - 2**24
 
 
 @dataclass(frozen=True)
@@ -69,14 +65,14 @@ def flatten(kernel: Kernel, capabilities: Capabilities, specialise: bool) -> Fla
     flat = {
         key: Buffer(names[key], key[1], (span,), (ONE,), key[0].role) for key, span in spans.items()
     }
-    nests = []
+    nests, narrower = [], Narrower(specialise)
     for nest in kernel.nests:
         if any(stage.stages for stage in nest.stages):
             if (dtype := nest.matrices[0].dtype) not in capabilities.attention:
                 raise TargetError(f"{kernel.name} is attention in {dtype}, which this target lacks")
         extents, places = _merged(nest.axes, nest.statements())
         builder = NestBuilder(extents)
-        _Flattener(builder, places(builder.at), flat, capabilities).copy(nest.body)
+        _Flattener(builder, places(builder.at), flat, capabilities, narrower).copy(nest.body)
         nests.append(builder.finish())
     assumptions = _narrow_if(Kernel("", tuple(nests)))
     narrow = assumptions is not None and (specialise or not assumptions)
@@ -84,7 +80,7 @@ def flatten(kernel: Kernel, capabilities: Capabilities, specialise: bool) -> Fla
     return FlatKernel(
         Kernel(kernel.name, tuple(nest for nest in nests if nest.body), narrow, alignment),
         {buffer: key[0] for key, buffer in flat.items()},
-        assumptions if narrow and assumptions else (),
+        (*(assumptions if narrow and assumptions else ()), *sorted(narrower.assumptions, key=str)),
     )
 
 
@@ -119,9 +115,10 @@ class _Flattener(Copier):
         symbols: Mapping[Any, Index],
         flat: Mapping[tuple[Buffer, DType], Buffer],
         capabilities: Capabilities,
+        narrower: Narrower,
     ) -> None:
         super().__init__(builder, symbols)
-        self.flat, self.native = flat, capabilities.derived_operations
+        self.flat, self.native, self.narrower = flat, capabilities.derived_operations, narrower
 
     def _copy(self, old: Statement) -> None:
         if isinstance(old, (Load, Store)):
@@ -135,7 +132,8 @@ class _Flattener(Copier):
             super()._copy(old)
 
     def op(self, old: Op, args: list[Value]) -> Value:
-        return _applied(old, args, self.native)
+        narrowed = self.narrower.result(old, args)
+        return _applied(old, args, self.native) if narrowed is None else narrowed
 
     def combiner(self, old: Combiner) -> Combiner:
         return _expanded_combiner(old, self.native)
@@ -182,26 +180,10 @@ def _narrow_if(kernel: Kernel) -> tuple[Index, ...] | None:
         parts.update([statement.extent] if isinstance(statement, Loop) else indices(statement))
     parts.update([side for p in list(parts) for c in p.compounds() for side in (c.left, c.right)])
     unknown = [part for part in parts if max(map(abs, part.interval)) >= NARROW_LIMIT]
-    conditions = {NARROW_LIMIT - _magnitude(part) for part in unknown}
+    conditions = {NARROW_LIMIT - magnitude(part) for part in unknown}
     if any(condition.hint < 0 for condition in conditions):
         return None
     return tuple(sorted(conditions, key=str))
-
-
-def _magnitude(index: Index) -> Index:
-    """A bound on `abs(index)` in terms of sizes."""
-    terms = (product(map(_atom_magnitude, atoms)) * abs(factor) for atoms, factor in index.terms)
-    return sum(terms, ZERO + abs(index.constant))
-
-
-def _atom_magnitude(atom: Atom) -> Index:
-    if isinstance(atom, Axis):
-        return atom.extent
-    if not isinstance(atom, Compound) or not atom.varies:
-        return maximum(atom.index, -atom.index)
-    if atom.op in ("//", "%"):
-        return _magnitude(atom.left if atom.op == "//" else atom.right)
-    return _magnitude(atom.left) + _magnitude(atom.right)
 
 
 def fingerprint(kernel: Kernel) -> Hashable:

@@ -22,6 +22,7 @@ from polyfuse.core.ir.scalar import Origin, Value, both, const, index_value
 class FaultSite:
     subject: str
     origin: Origin | None
+    is_index: bool
 
 
 def record_length(sites: int) -> int:
@@ -50,7 +51,7 @@ class _Recorder(Copier):
         words = const(1, DType.I64), wide, index_value(limit + 1)
         for slot, word in zip((0, *site_slots(len(self.sites))), words, strict=True):
             self.builder.store(self.record, [slot], word, bad, "any")
-        self.sites.append(FaultSite(old.subject, old.origin))
+        self.sites.append(FaultSite(old.subject, old.origin, old.is_index))
 
 
 def record_faults(program: Program) -> tuple[Program, Buffer | None, list[FaultSite]]:

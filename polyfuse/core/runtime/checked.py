@@ -27,10 +27,12 @@ def runner(intercepted: Callable[[Any], Runner], selected: Selected, options: Op
         checker.faulted.advice = None
         try:
             return run(inputs)
-        except IndexError as error:
+        except (IndexError, RuntimeError) as error:
+            if not faults.is_failed_check(error):
+                raise
             if (advice := checker.faulted.advice) is None:
                 raise
-            raise IndexError(str(error).removesuffix(faults.ADVICE) + advice) from None
+            raise type(error)(str(error).removesuffix(faults.ADVICE) + advice) from None
 
     return run_checked
 

@@ -24,6 +24,7 @@ class Use:
     is_backward: bool = False
     eager: Callable[..., Sequence[Any]] | None = None  # the graph that was lowered, to compare with
     values: Mapping[Any, Any] | None = None  # what each of that graph's nodes was lowered to
+    cached: Callable[..., Sequence[Any]] | None = None  # what a warm start would run in its place
 
     @property
     def trains(self) -> bool:

@@ -1,4 +1,4 @@
-"""Index faults: kernels note them in a record, and the host raises them."""
+"""Failed checks: kernels note them in a record, and the host raises them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,29 @@ from polyfuse.core.target.interface import Target
 ADVICE = "\n  Run again with POLYFUSE_CHECKED=1 to save a bundle that replays this kernel alone."
 # The records that an asynchronous device may still be writing to.
 _WATCHED: weakref.WeakSet[FaultRecord] = weakref.WeakSet()
+
+# Eager's kernels for these raise RuntimeError at a bad index, so programs may catch that.
+_RUNTIME_ERROR_IN_EAGER = (
+    *("aten.gather", "aten.scatter", "aten.index_add", "aten.index_reduce", "aten.index_select"),
+    *("aten.index_copy", "aten.max_unpool", "aten.masked_scatter", "aten.embedding", "aten.search"),
+)
+
+
+class KernelIndexError(IndexError, RuntimeError):
+    """A bad index, where eager PyTorch raises RuntimeError."""
+
+
+def is_failed_check(error: BaseException) -> bool:
+    return isinstance(error, IndexError) or str(error).endswith(ADVICE)
+
+
+def _error(site: FaultSite, value: int, limit: int) -> Exception:
+    ending = f"\n  in {site.origin}{ADVICE}" if site.origin else ADVICE
+    if not site.is_index:
+        return RuntimeError(site.subject + ending)
+    is_both = site.origin and site.origin.operator.startswith(_RUNTIME_ERROR_IN_EAGER)
+    kind = KernelIndexError if is_both else IndexError
+    return kind(f"index {value} is out of range for {site.subject} of size {limit}{ending}")
 
 
 class FaultRecord:
@@ -41,11 +64,7 @@ class FaultRecord:
         for number, site in enumerate(self._sites):
             value, limit_plus_one = (words[slot] for slot in site_slots(number))
             if limit_plus_one:
-                place = f"\n  in {site.origin}" if site.origin else ""
-                raise IndexError(
-                    f"index {value} is out of range for {site.subject} "
-                    f"of size {limit_plus_one - 1}{place}{ADVICE}"
-                )
+                raise _error(site, value, limit_plus_one - 1)
 
     def settle(self) -> None:
         self._target.synchronize()
@@ -70,5 +89,6 @@ def _print_unraised() -> None:
     for record in list(_WATCHED):
         try:
             record.settle()
-        except IndexError as fault:
-            print(f"polyfuse: a kernel met a bad index. IndexError: {fault}", file=sys.stderr)
+        except (IndexError, RuntimeError) as fault:
+            kind = type(fault).__name__
+            print(f"polyfuse: a kernel's check failed. {kind}: {fault}", file=sys.stderr)

@@ -115,7 +115,7 @@ def image_of(compiled: CompiledProgram) -> Image:
             [s.name, s.text, base64.b64encode(s.binary).decode(), dict(s.facts)]
             for s in sources.values()
         ],
-        "sites": [[s.subject, s.origin and astuple(s.origin)] for s in compiled.linker.sites],
+        "sites": [astuple(site) for site in compiled.linker.sites],
         "subprograms": subprograms,
         "optimised": to_text(compiled.program) if assumes else None,
     }
@@ -149,7 +149,7 @@ class RestoredProgram:
         calls = [step for step in listing.steps if isinstance(step, Call)]
         program = Program(tuple(inputs), listing.steps, listing.outputs[0])
         steps = [_as_launch(call) if call.op == _LAUNCH else call for call in calls]
-        sites = [FaultSite(subject, at and Origin(*at)) for subject, at in image["sites"]]
+        sites = [FaultSite(what, at and Origin(*at), kind) for what, at, kind in image["sites"]]
         self._linker = Linker(target, options, sites, use)
         self._executable = self._linker.executable(
             program, steps, image["alignment"], listing.outputs[1], record

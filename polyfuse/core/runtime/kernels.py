@@ -150,7 +150,8 @@ def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[K
             continue
         flat = flatten(step, capabilities, specialise)
         if not all(index.symbols <= known for index in flat.assumptions):
-            flat = FlatKernel(replace(flat.kernel, narrow=False), flat.roots, ())
+            general = flatten(step, capabilities, specialise=False)
+            flat = replace(general, kernel=replace(general.kernel, alignment=flat.kernel.alignment))
         built = BuiltKernel(flat.kernel, capabilities.takes_addresses)
         yield KernelStep(flat, unique.setdefault(fingerprint(flat.kernel), built), fresh)
 

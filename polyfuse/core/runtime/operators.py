@@ -33,6 +33,11 @@ def _while_loop(
     return state
 
 
+def _require(excess: int, kind: str, message: str) -> None:
+    if excess < 0:
+        raise (IndexError if kind == "IndexError" else RuntimeError)(message)
+
+
 class _Once:
     """A subprogram's results, kept for each set of weights while it lives and is not written."""
 
@@ -50,6 +55,7 @@ class _Once:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "cond": _cond,
+    "require": _require,
     "while_loop": _while_loop,
     OPAQUE: operator.call,
     **{f"operator.{name}": getattr(operator, name) for name in _ARITHMETIC.split()},

@@ -2,6 +2,7 @@ import gc
 import json
 import logging
 import re
+import sys
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -10,9 +11,11 @@ import pytest
 import torch
 from processes import python
 from torch import nn
+from torch._functorch._aot_autograd import autograd_cache
 
 import polyfuse
 from polyfuse.core.capture import backend
+from polyfuse.core.capture.warm import graphs
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import image, workshop
 from polyfuse.targets.cpu.target import CpuTarget
@@ -32,7 +35,7 @@ calls = [[torch.randn(3, 4)]]
 
 @pytest.fixture(scope="module")
 def processes(tmp_path_factory):
-    """What each case skipped in three processes that share a cache; in the last it has changed."""
+    """How each case started in three processes that share a cache; in the last it has changed."""
     folder, cache = tmp_path_factory.mktemp("cases"), tmp_path_factory.mktemp("cache")
     found = []
     for number, side in enumerate([r"\1", r"\1", r"\2"]):
@@ -45,13 +48,11 @@ def processes(tmp_path_factory):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_a_second_process_skips_what_it_safely_can_and_is_never_stale(processes, name):
-    cold, warm, changed = (process[f"case_{name}"] for process in processes)
-    assert cold == "nothing", cold
-    assert changed in ("trace", "compile", "nothing"), changed
-    # Torch 2.11 breaks the graph at `find_spec`, and the rest is plain code.
-    breaks = name == "installed_packages" and torch.__version__ < "2.12"
-    assert warm == ("trace" if breaks else CASES[name][0]), warm
+def test_a_second_process_starts_warm_and_is_never_stale(processes, name):
+    first, second, changed = (process[f"case_{name}"] for process in processes)
+    assert first == "cold", first
+    assert second == CASES[name][0], second
+    assert changed in ("warm", "cold"), changed
 
 
 class Lookup(nn.Module):
@@ -65,20 +66,19 @@ class Lookup(nn.Module):
 
 @pytest.fixture
 def start(tmp_path):
-    """Compile as a new process would, and say what was skipped."""
+    """Compile as a new process would, and say whether it started warm."""
 
     def start(ids=(1, 2), **options):
         torch.compiler.reset()
         model, ids = Lookup(), torch.tensor(ids)
         start.model = weakref.ref(model.table.weight)
         start.fast = polyfuse.compile(model, cache_dir=tmp_path, **options)
-        traces = mock.patch.object(backend, "guard_overlap", wraps=backend.guard_overlap)
         compiles = mock.patch.object(backend, "compile_program", wraps=backend.compile_program)
-        with torch.no_grad(), traces as trace, compiles as compile:
+        with torch.no_grad(), compiles as compile:
             torch.testing.assert_close(start.fast(ids), model(ids))
-        return "nothing" if compile.called else "compile" if trace.called else "trace"
+        return "cold" if compile.called else "warm"
 
-    assert start(target="reference") == "nothing"
+    assert start(target="reference") == "cold"
     return start
 
 
@@ -88,32 +88,31 @@ def start(tmp_path):
         mock.patch.object(torch, "__version__", "2.99.0"),
         mock.patch.object(image, "_digest", lambda home: "another release"),
         mock.patch.object(ReferenceTarget, "toolchain", lambda _: "new"),
-        mock.patch.object(torch.backends.cpu, "get_cpu_capability", lambda: "AVX1024"),
         mock.patch.dict("os.environ", POLYFUSE_EAGER_RANDOM="1"),
         torch.compiler.config.patch(force_disable_caches=True),
-        torch.backends.mkldnn.flags(enabled=False, allow_tf32=None),
+        torch._functorch.config.patch(activation_memory_budget=0.5),
         torch.inference_mode(),
     ],
 )
 def test_nothing_is_reused_across_versions_hardware_options_and_switches(start, change):
     with change:
-        assert start(target="reference") == "nothing"
-    assert start(target="reference") == "trace"
+        assert start(target="reference") == "cold"
+    assert start(target="reference") == "warm"
 
 
 def test_nothing_is_reused_across_thread_counts(start):
     threads = torch.get_num_threads()
     torch.set_num_threads(threads + 1)
     try:
-        assert start(target="reference") == "nothing"
+        assert start(target="reference") == "cold"
     finally:
         torch.set_num_threads(threads)
 
 
 def test_a_warm_start_builds_nothing_and_keeps_errors_and_kernel_names(start):
-    assert start(mode="max-autotune") == "nothing"
+    assert start(mode="max-autotune") == "cold"
     with mock.patch.object(workshop.Workshop, "run"), mock.patch.object(CpuTarget, "emit") as emit:
-        assert start(mode="max-autotune") == "trace"
+        assert start(mode="max-autotune") == "warm"
         assert not emit.called and not workshop.Workshop.run.called
     with torch.no_grad():
         with pytest.raises(IndexError, match=r"index 9 (.|\n)*table \(test_warm.py"):
@@ -137,17 +136,44 @@ def test_damage_to_any_entry_leaves_a_right_result(start, tmp_path):
     for path in [path for path in tmp_path.rglob("*") if path.is_file()]:
         path.write_bytes(path.read_bytes()[:-1])
         start(target="reference")
-    assert start(target="reference") == "trace"
+    assert start(target="reference") == "warm"
 
 
-def test_the_reason_for_tracing_again_is_logged(start, caplog):
-    with caplog.at_level(logging.INFO, "polyfuse"):
-        start(ids=(1, 2, 3), target="reference")
-    assert "cannot skip the tracing of Lookup.forward: L['ids'] has changed" in caplog.text
+def test_the_reason_for_a_cold_start_is_logged(start, caplog):
+    with caplog.at_level(logging.INFO, "polyfuse"), torch.autograd.set_detect_anomaly(True):
+        assert start(target="reference") == "cold"
+    assert "it runs under anomaly detection" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["_lookup", "_filter_backed_symints", "_get_shape_env", "save"])
+def test_a_missing_private_name_only_skips_the_cache(start, monkeypatch, name):
+    owner = next(c for c in autograd_cache.AOTAutogradCache.__mro__ if name in vars(c))
+    monkeypatch.delattr(owner, name)
+    assert start(ids=(1, 2, 3), target="reference") == "cold"
+
+
+def test_a_private_module_that_cannot_be_imported_only_skips_the_cache(start, monkeypatch):
+    monkeypatch.setitem(sys.modules, "polyfuse.core.capture.warm.graphs", None)
+    assert start(target="reference") == "cold"
+
+
+def test_torch_is_left_as_it_was(tmp_path):
+    before = dict(vars(autograd_cache.AOTAutogradCache)), autograd_cache.autograd_cache_key
+    fast = polyfuse.compile(Lookup(), target="reference", cache_dir=tmp_path)
+    fast(torch.tensor([1])).sum().backward()
+    assert before == (vars(autograd_cache.AOTAutogradCache), autograd_cache.autograd_cache_key)
+
+
+def test_verify_checks_the_program_that_a_plain_run_would_take(tmp_path, monkeypatch):
+    monkeypatch.setattr(graphs, "graph_key", lambda *_: "0" * 64)  # as if two keys collided
+    options, x = {"target": "reference", "cache_dir": tmp_path}, torch.randn(5)
+    polyfuse.compile(lambda x: x * 2, **options)(x)
+    assert polyfuse.verify(lambda x: x + x, x, **options).ok
+    assert polyfuse.verify(lambda x: x * 3, x, **options).culprit.stage == "cache"
 
 
 def test_a_deleted_model_is_freed_after_a_warm_start(start):
-    assert start(target="reference") == "trace"
+    assert start(target="reference") == "warm"
     del start.fast
     gc.collect()
     assert start.model() is None
@@ -161,13 +187,15 @@ def test_training_starts_warm_on_a_gpu(tmp_path, mode):
         torch.compiler.reset()
         model, ids = Lookup().cuda(), torch.tensor([1, 2, 1], device="cuda")
         fast = polyfuse.compile(model, mode=mode, cache_dir=tmp_path)
-        with mock.patch.object(backend, "guard_overlap", wraps=backend.guard_overlap) as trace:
+        with mock.patch.object(
+            backend, "compile_program", wraps=backend.compile_program
+        ) as compile:
             for _ in range(4):
                 got, want = (
                     torch.autograd.grad(f(ids).sum(), model.table.weight) for f in (fast, model)
                 )
                 torch.testing.assert_close(got, want)
-        assert trace.called == is_cold
+        assert compile.called == is_cold
 
 
 @pytest.mark.gpu

@@ -46,15 +46,14 @@ def run(name):
     if (options := getattr(case, "options", {})) is None:
         fast = torch.compile(case.model, backend="polyfuse", options={"target": "reference"})
     else:
-        fast = polyfuse.compile(case.model, target="reference", strict=True, **options)
-    traces = mock.patch.object(backend, "guard_overlap", wraps=backend.guard_overlap)
+        fast = polyfuse.compile(case.model, **{"target": "reference", "strict": True, **options})
     compiles = mock.patch.object(backend, "compile_program", wraps=backend.compile_program)
-    with getattr(case, "within", contextlib.nullcontext()), traces as trace, compiles as compile:
+    with getattr(case, "within", contextlib.nullcontext()), compiles as compile:
         check(case, fast)
-        skipped = "nothing" if compile.called else "compile" if trace.called else "trace"
+        start = "cold" if compile.called else "warm"
         getattr(case, "then", list)()
         check(case, fast)
-    return skipped
+    return start
 
 
 if __name__ == "__main__":

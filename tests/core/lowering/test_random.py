@@ -144,3 +144,36 @@ def test_a_seeded_draw_in_eager_depends_on_its_seed_alone():
     a, b, c = (with_seed(torch.tensor([n]), torch.rand, 9) for n in (-5, -5, 6))
     assert torch.equal(a, b) and not torch.equal(a, c)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+@pytest.mark.parametrize("draw", [torch.randn_like, lambda x: torch.empty_like(x).uniform_()])
+def test_two_equal_draws_in_training_differ(draw):
+    fast, _ = support.compiled(lambda x: (x * draw(x), x * draw(x)))
+    assert not torch.equal(*fast(torch.ones(9, requires_grad=True)))
+
+
+@pytest.mark.parametrize("eager_random", [False, True])
+@pytest.mark.parametrize("budget", [0.0, 0.3])
+def test_a_draw_that_a_memory_budget_recomputes_is_the_same(budget, eager_random):
+    def program(x, w):
+        return torch.dropout(torch.dropout(x @ w, 0.5, True) @ w, 0.5, True)
+
+    x, weight = torch.ones(16, 16, requires_grad=True), torch.eye(16, requires_grad=True)
+    with torch._functorch.config.patch(activation_memory_budget=budget):
+        y = support.compiled(program, eager_random=eager_random)[0](x, weight)
+        y.sum().backward()
+    assert torch.equal(x.grad, y)
+
+
+@pytest.mark.parametrize("grad", [False, True])
+def test_eager_random_keeps_unused_draws(grad):
+    def program(x):
+        torch.dropout(x, 0.5, True)
+        torch.empty(3).normal_().zero_()
+        return x * torch.rand_like(x)
+
+    results = []
+    for run in (support.compiled(program, eager_random=True)[0], program):
+        torch.manual_seed(0)
+        results.append(run(torch.ones(8, requires_grad=grad)))
+    assert torch.equal(*results)

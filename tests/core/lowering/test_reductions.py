@@ -166,3 +166,10 @@ def test_a_running_sum_of_negative_zeros_is_positive(target):
         return x[:, :1].cumsum(1), x.cumsum(0), x.cumsum(1)
 
     support.check(program, -torch.zeros(19, 37), target=target, exact=True)
+
+
+@pytest.mark.parametrize("scale", [1e-25, 1e19, 1e30])
+@pytest.mark.parametrize("dim", [0, 1])
+def test_deviations_have_the_range_of_eagers(scale, dim):
+    x = torch.randn(300, 40) * scale
+    support.check(lambda x: x.std(dim) / scale, x)

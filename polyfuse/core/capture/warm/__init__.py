@@ -1,1 +1,1 @@
-"""Warm starts: what one process traced and compiled, taken up by another."""
+"""Warm starts: a graph that one process compiled, taken from the cache by another."""

@@ -1,4 +1,4 @@
-"""Compiled graphs in the cache, keyed by Dynamo's graph: a hit skips AOTAutograd and all after it.
+"""Compiled graphs in the cache, where a hit skips AOTAutograd and all after it.
 
 AOTAutograd can already describe its run-time wrappers, for Inductor's cache. It is made to do so
 here, and its description is kept in Polyfuse's cache, beside images of the programs.
@@ -9,9 +9,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import dataclasses
-import functools
 import pickle
-import uuid
 from collections.abc import Callable, Collection, Iterator, Sequence
 from typing import Any
 
@@ -23,8 +21,9 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from polyfuse.core.capture import entry, nodes
-from polyfuse.core.capture.warm import graph_keys, setting
-from polyfuse.core.capture.warm.portraits import Unportable
+from polyfuse.core.capture.dry_run import DryRun
+from polyfuse.core.capture.warm.attempts import LOG, Uncacheable, attempt
+from polyfuse.core.capture.warm.keys import graph_key
 from polyfuse.core.errors import BuildError
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import builds, image, registry
@@ -38,20 +37,9 @@ _AOT_CACHE: Any = autograd_cache.AOTAutogradCache
 
 
 @dataclasses.dataclass(frozen=True)
-class Ticket:
-    """Names one saved graph. Another, for other sizes, may replace it under the same `key`."""
-
-    key: str
-    stamp: str
-    device: str
-    target: str
-
-
-@dataclasses.dataclass(frozen=True)
 class Saved:
     """`wrappers` is AOTAutograd's description, pickled; None if they have nothing to do."""
 
-    stamp: str
     programs: Sequence[tuple[image.Image, Use]]
     wrappers: bytes | None
     size_guards: str | None
@@ -93,117 +81,134 @@ def _restored(saved: image.Image, use: Use, options: Options, device: torch.devi
     results = builds.build_all(selected, image.sources_of(saved), options)
     launchers = [result for result in results if not isinstance(result, BuildError)]
     if len(launchers) < len(results):
-        raise Unportable("a kernel can no longer be built")
+        raise Uncacheable("a kernel can no longer be built")
     return entry.boxed(image.RestoredProgram(saved, iter(launchers), selected, options, use))
-
-
-def cacheable(compiler: Function) -> Function:
-    """AOTAutograd describes its wrappers only for a forward compiler of this class."""
-    return SerializableAOTDispatchCompiler(object, compiler)  # type: ignore[type-var]
-
-
-def recall(key: str, options: Options) -> Saved | None:
-    content = Cache(options.cache_dir).get_blob(key)
-    with unset_fake_temporarily():
-        saved: Saved | None = content and pickle.loads(content)  # type: ignore[assignment]
-    return saved
 
 
 class Slot:
     """The place in the cache for one of Dynamo's graphs."""
 
     def __init__(
-        self, module: GraphModule, inputs: Sequence[Any], options: Options, device: torch.device
+        self,
+        module: GraphModule,
+        inputs: Sequence[Any],
+        run: DryRun,
+        options: Options,
+        device: torch.device,
     ) -> None:
         self._options, self._device = options, device
-        target = setting.of_target(options, device)
-        key = key_of(setting.of_process(options), target, graph_keys.graph_key(module, [*inputs]))
-        self.ticket = Ticket(key, uuid.uuid4().hex, str(device), target)
+        self._key, self._cache = (
+            graph_key(module, inputs, run, options, device),
+            Cache(options.cache_dir),
+        )
         values = map(nodes.example, module.graph.find_nodes(op="placeholder"))
         self._sizes = _AOT_CACHE._filter_backed_symints(list(values))
-        self._shares_memory = graph_keys.shares_memory([*inputs])
+        self._shapes = _AOT_CACHE._get_shape_env()
+        memories = [x.untyped_storage()._cdata for x in inputs if isinstance(x, torch.Tensor)]
+        self._shares_memory = len(set(memories)) < len(memories)
         self._programs: list[tuple[image.Image, Use] | None] = []
         self._description: Any = None
         self._outcome: tuple[bool, Collection[int]] | None = None
 
     def take(self) -> tuple[Function, Collection[int]] | None:
         """The saved function and the inputs that it writes, if it is good for these sizes."""
-        if (saved := recall(self.ticket.key, self._options)) is None:
-            return None
-        guards, hints = saved.size_guards, [size.node.hint for size in self._sizes]
-        if guards and not _AOT_CACHE._get_shape_env().evaluate_guards_expression(guards, hints):
+        if (saved := self._recall()) is None:
+            LOG.info("the cache has no graph that makes these calls in this setting")
             return None
         function = saved.function(self._options, self._device)
-        # On symbolic sizes, this adds them to Dynamo's guards.
-        if guards and not _AOT_CACHE._get_shape_env().evaluate_guards_expression(
-            guards, self._sizes
-        ):
+        if not self._meets(saved, self._sizes):  # On symbolic sizes, this adds Dynamo's guards.
             return None
-        self.ticket = dataclasses.replace(self.ticket, stamp=saved.stamp)
+        LOG.info("a graph starts warm")
         return function, saved.mutated
 
+    def programs(self) -> list[Runner]:
+        """The forward and backward programs that `take` would give, for `verify` to check."""
+        saved = self._recall()
+        with unset_fake_temporarily():
+            found = saved.programs if saved else ()
+            return [_restored(*program, self._options, self._device) for program in found]
+
+    def _recall(self) -> Saved | None:
+        if (content := self._cache.get_blob(self._key)) is None:
+            return None
+        with unset_fake_temporarily():
+            saved: Saved = pickle.loads(content)
+        return saved if self._meets(saved, [size.node.hint for size in self._sizes]) else None
+
+    def _meets(self, saved: Saved, sizes: Sequence[Any]) -> bool:
+        guards = saved.size_guards
+        return not guards or self._shapes.evaluate_guards_expression(guards, sizes)
+
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """AOTAutograd finds nothing in its own cache, and sends here what it would save there."""
-        _divert_saving()
-        key = _Diverted(self.ticket.key)
-        key.receiver = self._described
-        with contextlib.ExitStack() as stack:
-            stack.enter_context(autograd_config.patch(_OWN_CACHE))
-            stack.enter_context(_replaced(autograd_cache, "autograd_cache_key", (key, [])))
-            stack.enter_context(_replaced(_AOT_CACHE, "_lookup", None))
-            yield
+    def listening(self) -> Iterator[Callable[[Function], Function]]:
+        """AOTAutograd finds nothing in its own cache, and sends here what it would save there.
+
+        It does that only for a forward compiler that has passed through the function given here.
+        """
+        usual_save = _AOT_CACHE.save
+
+        def save(key: str, description: Any, *args: Any, **kwargs: Any) -> None:
+            if key == self._key:
+                self._description = description
+            else:  # Another thread may be compiling a backward graph with Inductor.
+                usual_save(key, description, *args, **kwargs)
+
+        with (
+            autograd_config.patch(_OWN_CACHE),
+            _replaced(autograd_cache, "autograd_cache_key", lambda *_, **__: (self._key, [])),
+            _replaced(_AOT_CACHE, "_lookup", lambda *_, **__: None),
+            _replaced(_AOT_CACHE, "save", save),
+        ):
+            yield lambda compiler: SerializableAOTDispatchCompiler(object, compiler)  # type: ignore[type-var]
+
+    def mark(self, run: Runner) -> None:
+        """AOTAutograd describes only functions that claim to be in a cache."""
+        run._fx_graph_cache_key = self._key  # type: ignore[attr-defined]
 
     def is_new(self) -> bool:
         """True only the first time that this is asked of a graph, by any process."""
-        cache, key = Cache(self._options.cache_dir), key_of("seen", self.ticket.key)
-        seen = cache.get(key)
-        cache.put(key, True)
+        key = key_of("seen", self._key)
+        seen = self._cache.get(key)
+        self._cache.put(key, True)
         return not seen
 
-    def add(self, compiled: CompiledProgram, run: Runner, is_ordinary: bool) -> None:
+    def add(self, compiled: CompiledProgram, is_ordinary: bool) -> None:
         """Note the forward or inference program, and then any backward one."""
-        run._fx_graph_cache_key = self.ticket.key  # type: ignore[attr-defined]
         self._programs.append(None)
-        with setting.attempt("save a program"), unset_fake_temporarily():
+        with attempt("save a program"), unset_fake_temporarily():
             plain = all(type(x) is torch.Tensor for x in compiled.use.constants)
             here = compiled.selected is registry.select(self._options.target, self._device)
             if not (is_ordinary and plain and here and image.is_savable(compiled)):
-                raise Unportable("it runs Python code, or was not built as planned")
+                raise Uncacheable("it runs Python code, or was not built as planned")
             use = dataclasses.replace(compiled.use, eager=None)
             self._programs[-1] = image.image_of(compiled), use
+        self._save()
 
     def finish(self, is_direct: bool, mutated: Collection[int]) -> None:
         """A training graph is saved once its backward has been compiled too."""
         self._outcome = is_direct, tuple(mutated)
         self._save()
 
-    def _described(self, description: Any) -> None:
-        self._description = description
-        self._save()
-
     def _save(self) -> None:
         if self._outcome is None or self._description is None:
             return
         (is_direct, mutated), description = self._outcome, copy.copy(self._description)
-        programs = [program for program in self._programs if program is not None]
-        expected = 1 if description.compiled_bw is None else 2
-        with setting.attempt("save a graph"), unset_fake_temporarily():
-            if not len(programs) == len(self._programs) == expected:
-                raise Unportable("one of its programs could not be saved")
+        with attempt("save a graph"), unset_fake_temporarily():
+            if len(self._programs) < (1 if description.compiled_bw is None else 2):
+                return
+            programs = [program for program in self._programs if program is not None]
+            if len(programs) < len(self._programs):
+                raise Uncacheable("one of its programs could not be saved")
             if mutated and self._shares_memory:
-                raise Unportable("it writes to its inputs, some of which share memory")
+                raise Uncacheable("it writes to its inputs, some of which share memory")
             if any(facts.mutates_metadata for facts in description.runtime_metadata.input_info):
-                raise Unportable("it reshapes an input in place")  # The key saw only the result.
+                raise Uncacheable("it reshapes an input in place")  # The key saw only the result.
             guards, description.guards_expr = description.guards_expr, None
             description.aot_joint_graph_str = None
             description.aot_forward_graph_str = description.aot_backward_graph_str = None
-            description.runtime_metadata = copy.copy(description.runtime_metadata)
-            # Nothing here overwrites a saved tensor, so `retain_graph` need never be refused.
-            description.runtime_metadata.bw_donated_idxs = []
             wrappers = None if is_direct else pickle.dumps(description)
-            saved = Saved(self.ticket.stamp, programs, wrappers, guards, mutated)
-            Cache(self._options.cache_dir).put_blob(pickle.dumps(saved), self.ticket.key)
+            saved = Saved(programs, wrappers, guards, mutated)
+            self._cache.put_blob(pickle.dumps(saved), self._key)
         self._programs, self._description = [], None
 
 
@@ -211,31 +216,15 @@ _OWN_CACHE = {
     "enable_autograd_cache": True,
     "enable_remote_autograd_cache": False,
     "bundled_autograd_cache": False,
+    # It describes a training graph when the backward compiler returns, which must be at once.
+    "force_non_lazy_backward_lowering": True,
 }
 
 
-class _Diverted(str):
-    receiver: Callable[[Any], None]
-
-
-@functools.cache
-def _divert_saving() -> None:
-    """For good, since a backward is compiled at any later time. Others' keys go on as before."""
-    usual = _AOT_CACHE.save
-
-    def save(key: str, description: Any, *args: Any, **kwargs: Any) -> None:
-        if isinstance(key, _Diverted):
-            key.receiver(description)
-        else:
-            usual(key, description, *args, **kwargs)
-
-    _AOT_CACHE.save = staticmethod(save)
-
-
 @contextlib.contextmanager
-def _replaced(owner: Any, name: str, result: Any) -> Iterator[None]:
+def _replaced(owner: Any, name: str, function: Function) -> Iterator[None]:
     usual = vars(owner)[name]
-    setattr(owner, name, lambda *args, **kwargs: result)
+    setattr(owner, name, function)
     try:
         yield
     finally:

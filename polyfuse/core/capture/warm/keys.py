@@ -1,0 +1,110 @@
+"""The key of one of Dynamo's graphs: equal only where it would be compiled to the same programs.
+
+It rests on the ATen calls that a dry run saw, so any patch or override that matters changes it.
+"""
+
+from __future__ import annotations
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict
+from typing import Any
+
+import torch
+from torch._dynamo import compiled_autograd
+from torch._functorch import config as autograd_config
+from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
+from torch._subclasses.fake_tensor import unset_fake_temporarily
+from torch.fx import GraphModule, Node
+from torch.fx.experimental import _config as shape_config
+
+from polyfuse.core.capture import nodes, overrides
+from polyfuse.core.capture.dry_run import DryRun, plain_text
+from polyfuse.core.capture.warm.attempts import Uncacheable
+from polyfuse.core.options import Options
+from polyfuse.core.runtime import image, registry
+from polyfuse.core.runtime.cache import key_of
+
+_WITHOUT_EFFECT = ("cache_dir", "build_jobs", "build_timeout")
+_NOTES = ("stack_trace", "custom", "partitioner_tag")
+
+
+def graph_key(
+    module: GraphModule, inputs: Sequence[Any], run: DryRun, options: Options, device: torch.device
+) -> str:
+    if run.strangers:
+        raise Uncacheable(f"it has {run.strangers[0]}")
+    placeholders = module.graph.find_nodes(op="placeholder")
+    memories: dict[int, int] = {}
+    facts = [_input(node, x, memories) for node, x in zip(placeholders, inputs, strict=True)]
+    setting = _of_process(options), _of_target(options, device), facts, [*_sources(module)]
+    return key_of(setting, run.text)
+
+
+def _input(node: Node, value: Any, memories: dict[int, int]) -> str:
+    """What AOTAutograd asks of an input, besides its layout."""
+    fake = nodes.example(node)
+    if isinstance(fake, (int, torch.SymInt)):
+        return str(fake)
+    if type(value) not in (torch.Tensor, torch.nn.Parameter) or not nodes.is_plain_tensor(fake):
+        raise Uncacheable(f"the input {node.name} is not a plain tensor")
+    memory = memories.setdefault(value.untyped_storage()._cdata, len(memories))
+    flags = value.requires_grad, value.is_leaf, value.is_inference(), value._is_view()
+    static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
+    return str((type(value), flags, memory, static, torch._C._dispatch_keys(value)))
+
+
+def _sources(module: GraphModule) -> Iterator[str]:
+    """Each node's name and place in the user's code, which kernels and their errors show."""
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
+    for node in (node for graph in graphs for node in graph.nodes):
+        if isinstance(nodes.example(node), torch.SymFloat):
+            raise Uncacheable("it computes with a Python float that changes")
+        paths = [path for path, _ in node.meta.get("nn_module_stack", {}).values()]
+        notes = [node.name, paths, *(node.meta.get(name) for name in _NOTES)]
+        yield plain_text(notes, _refuse)
+
+
+def _refuse(value: Any) -> str:
+    raise Uncacheable(f"it depends on a particular {type(value).__qualname__} object")
+
+
+def _of_process(options: Options) -> str:
+    """The versions, the options, and the global state that AOTAutograd and lowering read."""
+    unusual = {
+        "hooks on saved tensors": top_saved_tensors_hooks() is not None,
+        "a functorch transform": torch._C._functorch.peek_interpreter_stack() is not None,
+        "a torch function mode": torch._C._len_torch_function_stack(),
+        "compiled autograd": compiled_autograd.compiled_autograd_enabled,
+        "anomaly detection": torch.is_anomaly_enabled(),
+    }
+    for what, is_active in unusual.items():
+        if is_active:
+            raise Uncacheable(f"it runs under {what}")
+    configs = [c.get_config_copy() for c in (autograd_config, shape_config, torch.compiler.config)]
+    return key_of(
+        [sys.version, sys.flags.optimize, torch.__version__, torch.version.git_version],
+        {name: value for name, value in asdict(options).items() if name not in _WITHOUT_EFFECT},
+        {k: v for k, v in os.environ.items() if _is_targets_variable(k, options)},
+        # Grad mode, autocast, the default dtype, determinism, the number of threads and more.
+        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        torch.is_inference_mode_enabled(),
+        plain_text(configs, _refuse),
+        sorted(map(str, overrides.overridden_operators())),
+    )
+
+
+def _of_target(options: Options, device: torch.device) -> str:
+    with unset_fake_temporarily():
+        selected = registry.select(options.target, device)
+        target = selected.target
+        if "<locals>" in type(target).__qualname__:
+            raise Uncacheable("the target's class was made by a function")
+        identity = selected.name, type(target).__qualname__, selected.status.detail, str(device)
+        fields = plain_text(vars(target.capabilities()), str)
+        return key_of(identity, image.maker(target), target.toolchain(), fields)
+
+
+def _is_targets_variable(name: str, options: Options) -> bool:
+    return name.startswith("POLYFUSE_") and not hasattr(options, name[len("POLYFUSE_") :].lower())
