@@ -10,6 +10,7 @@ from polyfuse.sdk import (
     Axis,
     Kernel,
     Launch,
+    Load,
     Schedule,
     access,
     ceil_divide,
@@ -17,7 +18,8 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.folds import Joins
-from polyfuse.targets.cuda.geometry import SHARED_BYTES, SMALLEST_DOT, Tiling
+from polyfuse.targets.cuda.geometry import OPERAND_BYTES, SMALLEST_DOT, Tiling
+from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.scope import Scope, Tile
@@ -25,6 +27,8 @@ from polyfuse.targets.cuda.tilings import power_above
 
 # Queries, keys, warps, and blocks of keys in flight. The first that fits is the default.
 _SHAPES = ((128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 4, 3), (128, 128, 8, 2), (64, 32, 4, 2))
+# For scores that load so much that none of those fits. With one stage, nothing is loaded ahead.
+_FEWER_KEYS, _UNPIPELINED = (64, 16, 4, 2), (64, 32, 4, 1)
 _PLAINEST = (16, 16, 2, 1)
 _NOTHING = 'float("-inf")'
 
@@ -33,18 +37,27 @@ def _whole(axis: Axis) -> int:
     return max(power_above(axis.extent.interval[1]), SMALLEST_DOT)
 
 
-def schedules(kernel: Kernel, attention: Attention, processors: int) -> list[Schedule]:
+def schedules(kernel: Kernel, attention: Attention, gpu: Gpu) -> list[Schedule]:
     depth, width = _whole(attention.depth), _whole(attention.column)
     queries = 1 if attention.query is None else attention.query.extent.hint
     batches = product(axis.extent for axis in attention.batches).hint
+    itemsize, varying = attention.q.dtype.itemsize, access.dependence(attention.nest)
+    biases = [x for x in attention.scoring if isinstance(x, Load) and attention.key in varying[x]]
 
     def fits(rows: int, keys: int, warps: int, stages: int) -> bool:
-        held = (rows * depth + stages * keys * (depth + width)) * attention.q.dtype.itemsize
-        busy = rows <= 64 or (queries >= rows and batches * queries >= rows * processors)
-        return held <= SHARED_BYTES and busy
+        q, kv = rows * depth * itemsize, keys * (depth + width) * itemsize
+        # Triton also loads the score's biases and masks ahead, through shared memory.
+        bias = sum(
+            keys * (rows if attention.query in varying[x] else 1) * x.dtype.itemsize for x in biases
+        )
+        shared = q + (stages - 1) * (kv + bias) + kv * gpu.multiplies_in_shared_memory
+        busy = rows <= 64 or (queries >= rows and batches * queries >= rows * gpu.processors)
+        return q + stages * kv <= OPERAND_BYTES and shared <= gpu.shared_bytes and busy
 
+    shapes = [shape for shape in _SHAPES if fits(*shape)]
+    shapes = shapes or [_FEWER_KEYS if fits(*_FEWER_KEYS) else _UNPIPELINED]
     found: list[Schedule] = []
-    for rows, keys, warps, stages in [*(shape for shape in _SHAPES if fits(*shape)), _PLAINEST]:
+    for rows, keys, warps, stages in [*shapes, _PLAINEST]:
         blocks = {attention.query: rows, attention.column: width}
         tiling = Tiling([blocks.get(axis, 1) for axis in attention.nest.axes], [[keys, rows]])
         settings = {"warps": warps, "vector": 8, "stages": stages, "nests": [asdict(tiling)]}

@@ -12,6 +12,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from polyfuse.targets.cuda.gpus import shared_bytes
+
 _OPTIONS = {
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,
@@ -34,7 +36,6 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
     signature = dict(zip(function.arg_names, types, strict=True))
     aligned = list(enumerate(facts["alignments"]))
     variants = [aligned, aligned + facts["round_sizes"]] if facts["round_sizes"] else [aligned]
-    options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": facts["stages"]}
     compiled = []
     with triton.knobs.cache.scope(), triton.knobs.compilation.scope(), triton.knobs.nvidia.scope():
         # Polyfuse has its own cache, and the file that line numbers would point to is temporary.
@@ -44,8 +45,19 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
         for promises in variants:
             attributes = {(at,): [["tt.divisibility", factor]] for at, factor in promises}
             source = ASTSource(function, signature, attrs=attributes)
-            compiled.append(triton.compile(source, GPUTarget("cuda", capability, 32), options))
+            compiled.append(_compile_to_fit(source, facts, capability))
     return compiled
+
+
+def _compile_to_fit(source: ASTSource, facts: Mapping[str, Any], capability: int) -> Any:
+    """Schedules can only estimate Triton's shared memory. With fewer stages it needs less."""
+    limit = shared_bytes(capability)
+    for stages in range(facts["stages"], 0, -1):
+        options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": stages}
+        kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        if (needed := kernel.metadata.shared) <= limit:
+            return kernel
+    raise MemoryError(f"it needs {needed} bytes of shared memory, and sm_{capability} has {limit}")
 
 
 def wake() -> None:

@@ -10,7 +10,7 @@ from polyfuse.sdk import Index, Loop, as_index, ceil_divide, product
 
 WARP = 32
 SMALLEST_DOT = 16  # of any side of `tl.dot`
-SHARED_BYTES = 96 << 10  # what every supported GPU has
+OPERAND_BYTES = 96 << 10  # of shared memory, the most that a default schedule gives to `tl.dot`
 
 
 @dataclass(frozen=True)

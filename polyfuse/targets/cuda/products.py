@@ -29,11 +29,12 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.folds import Joins
-from polyfuse.targets.cuda.geometry import SHARED_BYTES, SMALLEST_DOT, Tiling
+from polyfuse.targets.cuda.geometry import OPERAND_BYTES, SMALLEST_DOT, Tiling
+from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.scope import Scope, Tile
-from polyfuse.targets.cuda.tilings import power_above
+from polyfuse.targets.cuda.tilings import largest_tile, power_above
 
 # Rows, columns, depth, warps, and blocks of the operands in flight; from large to small.
 _SHAPES = (
@@ -56,14 +57,14 @@ _SHORT_SUM = 256
 _Shape = tuple[int, int, int, int, int]
 
 
-def schedules(kernel: Kernel, processors: int) -> list[Schedule]:
+def schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
     """None, unless each nest is a product of half-precision matrices."""
     nests = [nest for nest in map(_as_matrices, kernel.nests) if nest is not None]
     if len(nests) < len(kernel.nests):
         return []
     kernel = replace(kernel, nests=tuple(nests))
     found: list[Schedule] = []
-    for rows, columns, depth, warps, stages in _shapes(nests, processors):
+    for rows, columns, depth, warps, stages in _shapes(nests, gpu):
         tilings = [Tiling([1] * (len(n.axes) - 2) + [rows, columns], [[depth]]) for n in nests]
         settings = {"warps": warps, "vector": 8, "stages": stages, "products": True}
         found.append([Launch(kernel, settings | {"nests": list(map(asdict, tilings))})])
@@ -102,8 +103,8 @@ def _as_matrices(nest: Loop) -> Loop | None:
     return builder.finish()
 
 
-def _shapes(nests: Sequence[Loop], processors: int) -> list[_Shape]:
-    """The largest tiles that keep the GPU busy. The first fits any GPU's shared memory."""
+def _shapes(nests: Sequence[Loop], gpu: Gpu) -> list[_Shape]:
+    """The largest tiles that keep the GPU busy. The first is sure to fit its shared memory."""
     sides = [(*(axis.extent.hint for axis in n.axes[-2:]), n.stages[0].extent.hint) for n in nests]
     limits = [max(power_above(max(side)), SMALLEST_DOT) for side in zip(*sides, strict=True)]
 
@@ -117,11 +118,16 @@ def _shapes(nests: Sequence[Loop], processors: int) -> list[_Shape]:
         blocks = [[1] * (len(nest.axes) - 2) + [*shape[:2]] for nest in nests]
         return sum(Tiling(b).tiles(nest).hint for b, nest in zip(blocks, nests, strict=True))
 
+    def fits(shape: _Shape) -> bool:
+        rows, columns, depth, _, stages = shape
+        operands = 2 * (rows + columns) * depth * stages
+        return operands <= OPERAND_BYTES and rows * columns <= largest
+
+    largest = min(largest_tile(nest, gpu) for nest in nests)
     shapes = list(dict.fromkeys(map(clipped, _SHAPES)))
-    idle = sum(3 * programs(shape) < processors for shape in shapes)
+    idle = sum(3 * programs(shape) < gpu.processors for shape in shapes)
     shapes = shapes[min(idle, max(len(shapes) - _MOST_TRIED // 2, 0)) :][:_MOST_TRIED]
-    fitting = (s for s in shapes if 2 * (s[0] + s[1]) * s[2] * s[4] <= SHARED_BYTES)
-    return list(dict.fromkeys([next(fitting, shapes[-1]), *shapes]))
+    return list(dict.fromkeys([next(filter(fits, shapes), shapes[-1]), *shapes]))
 
 
 class ProductWriter(NestWriter):

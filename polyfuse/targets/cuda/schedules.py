@@ -10,6 +10,7 @@ from typing import Any
 
 from polyfuse.sdk import Kernel, Launch, Loop, Names, Schedule, split_reduction
 from polyfuse.targets.cuda import rewrites
+from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.tilings import (
     Piece,
     Style,
@@ -36,14 +37,14 @@ _GRANULE = 128
 class Schedules(Sequence[Schedule]):
     """The default schedule, and the others only once they are asked for."""
 
-    def __init__(self, kernel: Kernel, processors: int) -> None:
-        self._kernel, self._processors = kernel, processors
-        self._default = schedule(kernel, processors, STYLES[0])
+    def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
+        self._kernel, self._gpu = kernel, gpu
+        self._default = schedule(kernel, gpu, STYLES[0])
 
     @cached_property
     def _distinct(self) -> list[Schedule]:
         found: dict[str, Schedule] = {}
-        others = (schedule(self._kernel, self._processors, style) for style in STYLES[1:])
+        others = (schedule(self._kernel, self._gpu, style) for style in STYLES[1:])
         for launches in (self._default, *others):
             shapes = [[str(nest.extent) for nest in launch.kernel.nests] for launch in launches]
             found.setdefault(json.dumps([shapes, [x.settings for x in launches]]), launches)
@@ -56,8 +57,8 @@ class Schedules(Sequence[Schedule]):
         return self._default if at == 0 else self._distinct[at]
 
 
-def schedule(kernel: Kernel, processors: int, style: Style) -> Schedule:
-    planner = _Planner(kernel, Tiler(processors, style, kernel.alignment >= rewrites.VECTOR_BYTES))
+def schedule(kernel: Kernel, gpu: Gpu, style: Style) -> Schedule:
+    planner = _Planner(kernel, Tiler(gpu, style, kernel.alignment >= rewrites.VECTOR_BYTES))
     groups: dict[tuple[int, int], list[Piece]] = {}
     for nest in kernel.nests:
         for phase, piece in planner.plan(nest, 0):

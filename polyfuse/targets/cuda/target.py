@@ -31,6 +31,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import attention, emitter, internals, products
 from polyfuse.targets.cuda.driver import Driver
+from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
 from polyfuse.targets.cuda.graphs import Recorder, Replayer
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 from polyfuse.targets.cuda.schedules import Schedules
@@ -41,7 +42,7 @@ _EMULATED_CAPABILITIES = (80, 90)
 _EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
 _MOST_READS = 128  # of the filler before a measurement: about 10 ms
 _HALVES = frozenset({DType.F16, DType.BF16})
-_BUILT_INTO_KERNELS = ("builder.py", "intrinsics.py", "library.py")
+_BUILT_INTO_KERNELS = ("builder.py", "gpus.py", "intrinsics.py", "library.py")
 
 
 def _has_gpu() -> bool:
@@ -125,9 +126,10 @@ class CudaTarget(Target):
         return f"triton {_triton_version()}, {machines}, {self._processors} SMs, {digest[:16]}"
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
+        gpu = Gpu(min(self._capabilities, key=shared_bytes), self._processors)
         if (found := as_attention(kernel.nests[0])) is not None:
-            return attention.schedules(kernel, found, self._processors)
-        return products.schedules(kernel, self._processors) or Schedules(kernel, self._processors)
+            return attention.schedules(kernel, found, gpu)
+        return products.schedules(kernel, gpu) or Schedules(kernel, gpu)
 
     def emit(self, launch: Launch) -> Source:
         return emitter.emit(launch, overlaps=min(self._capabilities) >= _OVERLAPS_FROM)

@@ -6,9 +6,10 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from polyfuse.sdk import Axis, Index, Indirect, Load, Loop, Reduce, Role, Store, access
+from polyfuse.sdk import Axis, Index, Indirect, Load, Loop, Op, Reduce, Role, Store, access
 from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.geometry import WARP, Tiling
+from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
 _LONGEST_IN_REGISTERS = 16384
@@ -55,6 +56,12 @@ def _is_short(stage: Loop) -> bool:
 
 def fits_registers(nest: Loop) -> bool:
     return all(map(_is_short, nest.stages))
+
+
+def largest_tile(nest: Loop, gpu: Gpu) -> int:
+    """In elements. To transpose a tile, Triton passes all of it through shared memory."""
+    values = (s for s in nest.statements() if isinstance(s, (Load, Op)))
+    return power_below(gpu.shared_bytes // max([4, *(x.dtype.itemsize for x in values)]))
 
 
 def _waste(extent: Index, block: int) -> float:
@@ -114,10 +121,10 @@ def _gathers_rows(nest: Loop) -> bool:
 
 
 class Tiler:
-    """Heuristics for a GPU with this many multiprocessors."""
+    """Heuristics for one GPU."""
 
-    def __init__(self, processors: int, style: Style, aligned: bool) -> None:
-        self.processors, self.style, self._aligned = processors, style, aligned
+    def __init__(self, gpu: Gpu, style: Style, aligned: bool) -> None:
+        self._gpu, self.processors, self.style, self._aligned = gpu, gpu.processors, style, aligned
 
     def tile(self, nest: Loop) -> Piece:
         if not nest.stages:
@@ -257,7 +264,8 @@ class Tiler:
         )
         if nest.locals:
             longest = power_above(max(s.extent.hint for s in nest.stages if s.locals))
-            width = max(min(width, _LONGEST_IN_REGISTERS // longest), 1)
+            most = min(_LONGEST_IN_REGISTERS, largest_tile(nest, self._gpu))
+            width = max(min(width, most // longest), 1)
             budget = width * longest
             warps = self._warps(min(max(budget / (16 * WARP), 1), 16))
         touched = access.traffic(nest)
