@@ -45,6 +45,16 @@ _HALVES = frozenset({DType.F16, DType.BF16})
 _BUILT_INTO_KERNELS = ("builder.py", "gpus.py", "intrinsics.py", "library.py")
 
 
+def _vendor_problem() -> str:
+    """A ROCm build of torch calls AMD's GPUs "cuda" too."""
+    if torch.version.hip is None:
+        return ""
+    return (
+        f"this torch is built for AMD's ROCm (HIP {torch.version.hip}), "
+        "and polyfuse-cuda supports only NVIDIA GPUs"
+    )
+
+
 def _has_gpu() -> bool:
     return torch.version.cuda is not None and torch.cuda.device_count() > 0
 
@@ -63,6 +73,8 @@ class CudaTarget(Target):
     is_default = True
 
     def __init__(self, device: torch.device) -> None:
+        if problem := _vendor_problem():
+            raise TargetError(problem)
         self._native = device.type == "cuda"
         if self._native and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
@@ -79,6 +91,8 @@ class CudaTarget(Target):
 
     @classmethod
     def status(cls) -> Status:
+        if problem := _vendor_problem():
+            return Status(Availability.UNAVAILABLE, problem)
         if importlib.util.find_spec("triton") is None:
             return Status(Availability.UNAVAILABLE, "Triton is missing: pip install triton")
         if _has_gpu():

@@ -12,6 +12,7 @@ import torch.nn.functional as F
 import triton
 import triton.language as tl
 
+import polyfuse
 from polyfuse.core.runtime import registry
 from polyfuse.core.runtime.workshop import Workshop
 from polyfuse.sdk import PolyfuseWarning
@@ -67,6 +68,31 @@ def test_the_target_is_unavailable_if_every_gpu_is_too_old(monkeypatch, majors, 
     monkeypatch.setattr(torch.cuda, "get_device_properties", gpus.__getitem__)
     monkeypatch.setattr(torch.cuda, "get_device_name", lambda: "A GPU")
     assert registry.plugin("cuda").target_class.status().availability.value == expected
+
+
+@pytest.fixture
+def rocm(monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", None)
+    monkeypatch.setattr(torch.version, "hip", "7.1.0")
+    monkeypatch.setattr(registry, "select", registry.Registry().select)
+
+
+def test_asking_a_rocm_build_for_cuda_is_refused(rocm):
+    with pytest.raises(polyfuse.TargetError, match=r"ROCm \(HIP 7.1.0\).*only NVIDIA"):
+        polyfuse.compile(torch.relu, device="cuda")
+
+
+@pytest.mark.parametrize("select", ["select", "select_to_load"])
+def test_so_are_tensors_on_its_gpu(rocm, select):
+    with pytest.raises(polyfuse.TargetError, match="ROCm"):
+        getattr(registry, select)(None, torch.device("cuda", 0))
+
+
+def test_and_calling_a_compiled_function_on_them(device, request):
+    x, target = torch.ones(4, device=device), "cuda" if device.type == "cpu" else None
+    request.getfixturevalue("rocm")
+    with pytest.raises(polyfuse.TargetError, match="ROCm"):
+        polyfuse.compile(lambda x: x + 1, target=target)(x)
 
 
 def test_build_workers_do_not_import_torch():
