@@ -252,5 +252,6 @@ class ReplayFacts:
     returned_views: frozenset[int]  # inputs that an output is a view of
     saved_outputs: frozenset[int]  # outputs that only the backward program will see
     is_backward: bool
+    operators: frozenset[str]  # the `op` of each library call, fallback and user's kernel
     # Tells `explain` why the program runs unrecorded.
     give_up: Callable[[str], None]

@@ -19,6 +19,7 @@ from polyfuse.targets.cuda.geometry import WARP, program_counter
 _MAX_DYNAMIC_SHARED_BYTES = 8  # a CUfunction_attribute
 _DEFAULT_SHARED_BYTES = 48 << 10
 _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
+_NON_BLOCKING = 1  # a CUstream_flags: work on the default stream does not wait for this one
 _CONFIG = struct.Struct("7I P P I 0P")  # CUlaunchConfig: grid, block, shared, stream, attributes
 _ATTRIBUTE = struct.Struct("I 4x i 60x")  # CUlaunchAttribute: an id and a union
 _HIDDEN_PARAMETERS = 2  # Triton adds pointers to scratch, which these kernels never use.
@@ -59,7 +60,16 @@ class Driver:
         finally:
             self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
+    def new_stream(self) -> int:
+        """Unlike torch's, it is nobody else's. It is kept, so its handle is never reused."""
+        stream = ctypes.c_void_p()
+        with self._current():
+            self._call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)
+        assert stream.value is not None
+        return stream.value
+
     def load(self, source: Source, artifact: bytes) -> Launcher:
+        """Modules are never unloaded, since any CUDA graph may have recorded a launch."""
         general, *special = (self._launcher(source.facts, *x) for x in unpack(artifact))
         if not special:
             return general

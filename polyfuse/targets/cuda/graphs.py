@@ -8,9 +8,8 @@ hands out copies. Each recording has a memory pool of its own, so none can overw
 
 from __future__ import annotations
 
-import gc
+import math
 import threading
-import warnings
 from collections.abc import Collection, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
@@ -21,6 +20,7 @@ from torch import Tensor
 
 from polyfuse.sdk import ReplayFacts, Runner
 from polyfuse.targets.cuda import internals
+from polyfuse.targets.cuda.recorder import Recorder, Uncapturable
 
 MOST_SHAPES = 8
 _MOST_LENDERS = 2
@@ -29,10 +29,7 @@ _MOST_RECORDINGS = 10  # for one shape, counting those that were dropped
 _MOST_ADDRESSES = 2  # an input seen at more than this many is copied from then on
 _CHEAP_TO_COPY = 1 << 20
 _FEW_COPIES = 2
-
-
-class Uncapturable(Exception):
-    """The text says why."""
+_USEFUL_ALIGNMENT = 32  # bytes; the most that a kernel or a cuDNN plan is chosen by
 
 
 def _span(tensor: Tensor) -> int:
@@ -59,79 +56,6 @@ def _bytes_before(tensor: Tensor) -> int:
     return int(tensor.storage_offset()) * tensor.element_size()
 
 
-@contextmanager
-def _between_calls(caller: torch.cuda.Stream, stream: torch.cuda.Stream) -> Iterator[None]:
-    """A capture starts by zeroing the generator's offset, which the caller's replays also use."""
-    stream.wait_stream(caller)
-    try:
-        with torch.cuda.stream(stream):
-            yield
-    finally:
-        caller.wait_stream(stream)
-
-
-@contextmanager
-def _no_collection() -> Iterator[None]:
-    """Destroying an old graph during a capture would spoil it."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
-
-
-class Recorder:
-    """Captures a device's graphs, one at a time.
-
-    cuBLAS keeps a workspace for each stream that it has seen. So there is one stream to record
-    on for each that replays: no more, which would leak, and no fewer, which would race.
-    """
-
-    def __init__(self, device: torch.device) -> None:
-        self.device = device
-        self._streams: dict[int, torch.cuda.Stream] = {}
-        self._lock = threading.Lock()
-
-    def capture(self, run: Runner, inputs: list[Any]) -> tuple[torch.cuda.CUDAGraph, list[Any]]:
-        """Nothing runs during a capture, so one that fails has changed no tensor."""
-        graph, caller = torch.cuda.CUDAGraph(), torch.cuda.current_stream(self.device)
-        stream = self._streams.setdefault(caller.cuda_stream, torch.cuda.Stream(self.device))
-        with (
-            self._lock,
-            _between_calls(caller, stream),
-            _no_collection(),
-            warnings.catch_warnings(),
-        ):
-            warnings.filterwarnings("ignore", "The CUDA Graph is empty")
-            try:
-                graph.capture_begin(capture_error_mode="thread_local")
-                try:
-                    return graph, list(run(inputs))
-                finally:
-                    graph.capture_end()
-            except RuntimeError as error:
-                reason = str(error).partition("\n")[0]
-                raise Uncapturable(f"recording it failed: {reason}") from error
-
-    def try_out(self, run: Runner, inputs: list[Any]) -> None:
-        """Capture, and keep nothing. Torch refuses each wait for the GPU before the driver does,
-        which would leave torch's allocator and generator believing that the capture goes on.
-        """
-
-        def refusing_waits(inputs: list[Any]) -> Sequence[Any]:
-            mode = torch.cuda.get_sync_debug_mode()
-            warnings.filterwarnings("ignore", "Synchronization debug mode")
-            torch.cuda.set_sync_debug_mode("error")
-            try:
-                return run(inputs)
-            finally:
-                torch.cuda.set_sync_debug_mode(mode)
-
-        self.capture(refusing_waits, inputs)
-
-
 class _Recording:
     def __init__(
         self,
@@ -148,7 +72,8 @@ class _Recording:
         self._stand_ins = {at: _stand_in(inputs[at], at in facts.varying) for at in copied}
         self._written_back = [at for at in copied if at in facts.mutated]
         given = [self._stand_ins.get(at, x) for at, x in enumerate(inputs)]
-        self._graph, self._outputs = recorder.capture(run, list(given))
+        captured = recorder.capture(run, list(given), facts.operators)
+        self._graph, self._outputs, self._kept = captured.graph, captured.outputs, captured.kept
         self._sort_outputs(given, facts, lends)
 
     def _sort_outputs(self, given: Sequence[Any], facts: ReplayFacts, lends: bool) -> None:
@@ -225,6 +150,7 @@ class _Shape:
 
     addresses: dict[int, set[int]] = field(default_factory=dict)
     recordings: list[_Recording] = field(default_factory=list)
+    warmed: set[Hashable] = field(default_factory=set)
     made: int = 0
 
 
@@ -255,7 +181,7 @@ class Replayer:
         # A trial, so that what cannot be recorded is known after one call, as `explain` makes.
         outputs = list(self._run(list(inputs)))
         with self._lock, self._giving_up():
-            self._recorder.try_out(self._run, inputs)
+            self._recorder.try_out(self._run, inputs, self._facts.operators)
         inputs.clear()
         return outputs
 
@@ -278,12 +204,10 @@ class Replayer:
     def _find(self, inputs: Sequence[Any]) -> _Recording | None:
         key = self._key(inputs)
         if (shape := self._shapes.get(key)) is None:
-            if len(self._shapes) < MOST_SHAPES:
-                self._shapes[key] = _Shape()
-                self._copied(self._shapes[key], inputs)
-            else:
+            if len(self._shapes) == MOST_SHAPES:
                 self._facts.give_up(f"only the first {MOST_SHAPES} sets of sizes are recorded")
-            return None
+                return None
+            shape = self._shapes[key] = _Shape()
         busy = 0
         for recording in shape.recordings:
             if recording.accepts(inputs):
@@ -293,7 +217,11 @@ class Replayer:
         if shape.made == _MOST_RECORDINGS:
             self._facts.give_up("its inputs keep moving in memory")
             return None
-        return self._record(shape, inputs, lends=busy < _MOST_LENDERS)
+        copied = self._copied(shape, inputs)
+        if (conditions := _conditions(inputs)) not in shape.warmed:
+            shape.warmed.add(conditions)
+            return None
+        return self._record(shape, inputs, copied, lends=busy < _MOST_LENDERS)
 
     def _copied(self, shape: _Shape, inputs: Sequence[Any]) -> set[int]:
         """Note where the inputs are now, and give those that are better copied than pinned."""
@@ -311,13 +239,23 @@ class Replayer:
                     copied.add(at)
         return copied
 
-    def _record(self, shape: _Shape, inputs: Sequence[Any], lends: bool) -> _Recording:
-        copied = self._copied(shape, inputs)
+    def _record(
+        self, shape: _Shape, inputs: Sequence[Any], copied: set[int], lends: bool
+    ) -> _Recording:
         shape.recordings = [x for x in shape.recordings if copied.isdisjoint(x.pinned)]
         shape.made += 1
         recording = _Recording(self._run, self._facts, self._recorder, inputs, copied, lends)
         shape.recordings = [*shape.recordings[1 - _MOST_KEPT :], recording]
         return recording
+
+
+def _conditions(inputs: Sequence[Any]) -> Hashable:
+    """What else calls for a warm-up, since neither a library nor the tuner can start in a capture.
+
+    Libraries keep handles and plans for each thread, and misaligned inputs have other kernels.
+    """
+    addresses = (x.data_ptr() for x in inputs if isinstance(x, Tensor) and x.is_cuda)
+    return threading.get_ident(), *(math.gcd(at, _USEFUL_ALIGNMENT) for at in addresses)
 
 
 def _describe(value: Any) -> Hashable:

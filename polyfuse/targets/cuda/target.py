@@ -29,10 +29,11 @@ from polyfuse.sdk import (
     Workshop,
     as_attention,
 )
-from polyfuse.targets.cuda import attention, emitter, internals, products
+from polyfuse.targets.cuda import attention, emitter, internals, libraries, products
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
-from polyfuse.targets.cuda.graphs import Recorder, Replayer
+from polyfuse.targets.cuda.graphs import Replayer
+from polyfuse.targets.cuda.recorder import Recorder
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 from polyfuse.targets.cuda.schedules import Schedules
 
@@ -79,7 +80,8 @@ class CudaTarget(Target):
         if self._native and device.index is None:
             device = torch.device("cuda", torch.cuda.current_device())
         super().__init__(device)
-        self._recorder = Recorder(device)
+        self._recorder = Recorder(device, lambda: self._driver.new_stream())
+        self._fault_records: list[torch.Tensor] = []
         self._capabilities: Sequence[int] = _EMULATED_CAPABILITIES
         self._processors = _EMULATED_PROCESSORS
         if self._native:
@@ -177,7 +179,10 @@ class CudaTarget(Target):
 
     def fault_record(self, length: int) -> torch.Tensor:
         """Pinned memory has the same address on the GPU."""
-        return torch.zeros(length, dtype=torch.int64, device="cpu", pin_memory=self._native)
+        record = torch.zeros(length, dtype=torch.int64, device="cpu", pin_memory=self._native)
+        if self._native:  # A launch that is queued, or in a user's graph, may outlive its program.
+            self._fault_records.append(record)
+        return record
 
     def synchronize(self) -> None:
         if self._native:
@@ -205,7 +210,12 @@ class CudaTarget(Target):
         return float(start.elapsed_time(end)) / 1000
 
     def replayer(self, run: Runner, facts: ReplayFacts) -> Runner | None:
-        return Replayer(run, facts, self._recorder) if self._native else None
+        if not self._native:
+            return None
+        if reason := libraries.unowned_state(facts.operators):
+            facts.give_up(reason)
+            return None
+        return Replayer(run, facts, self._recorder)
 
 
 def _triton_version() -> str:

@@ -27,6 +27,16 @@ def slow_device(request):
 
 
 @pytest.fixture
+def replays(monkeypatch):
+    """The graphs that have been replayed, one entry for each replay."""
+    seen, replay = [], torch.cuda.CUDAGraph.replay
+    monkeypatch.setattr(
+        torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(graph), replay(graph))
+    )
+    return seen
+
+
+@pytest.fixture
 def agrees():
     """Runs IR text on the CUDA target and on the reference, compares, and gives the program."""
     from polyfuse.core.ir.parser import parse

@@ -7,16 +7,6 @@ import polyfuse
 from polyfuse.targets.cuda import graphs
 
 
-@pytest.fixture
-def replays(monkeypatch):
-    """The graphs that have been replayed, one entry for each replay."""
-    seen, replay = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(
-        torch.cuda.CUDAGraph, "replay", lambda graph: (seen.append(graph), replay(graph))
-    )
-    return seen
-
-
 def recorded(function, **options):
     return support.compiled(function, "cuda", mode="reduce-overhead", **options)
 
@@ -115,12 +105,9 @@ def test_a_bad_index_in_a_replay_is_raised_and_the_next_call_works(gpu, replays)
     assert len(replays) == 4
 
 
-@torch.library.custom_op("polyfuse_tests::waits", mutates_args=())
-def waits(x: torch.Tensor) -> torch.Tensor:
-    return x * x.max().item()
-
-
-waits.register_fake(torch.empty_like)
+def waits(x):
+    """Given no range, it reads that of the data."""
+    return torch.histc(x, 4)
 
 
 def test_a_program_that_cannot_be_captured_runs_anyway_and_says_why(gpu, replays):
