@@ -41,7 +41,7 @@ class _CompiledForward:
 
     def __init__(self, module: nn.Module, compile_forward: Function) -> None:
         self._module, self._compile = module, compile_forward
-        self._known = module.forward, compile_forward(module.forward)
+        self._known: tuple[Function, Function] = module.forward, compile_forward(module.forward)
 
     def __call__(self) -> Function:
         if (forward := self._module.forward) != self._known[0]:

@@ -89,7 +89,8 @@ class Backend:
             if slot is not None and self.observer is None:
                 found = slot.take()
             elif slot is not None:  # It wants a fresh compile, and to know what others would run.
-                slot, cached = None, slot.programs()
+                looked_up, slot = slot, None
+                cached = looked_up.programs()
         if found is None:  # What is in the cache has passed this.
             refused = refusals.refused_by_kernel(run.calls, decomposition_table(self.options))
             if refused is not None:

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dis
-import functools
 import operator
 import sys
 import types
@@ -40,7 +39,10 @@ def guard_assumptions(module: GraphModule) -> None:
         return
 
     def source(path: Path) -> Any:
-        return functools.reduce(AttrSource, path[1:], tracer.import_source(path[0]))
+        found: Any = tracer.import_source(path[0])
+        for name in path[1:]:
+            found = AttrSource(found, name)
+        return found
 
     hooks = [
         guard.originating_source

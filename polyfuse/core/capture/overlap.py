@@ -43,7 +43,7 @@ def guard_overlap(
         return []
     seen = _overlaps(written, [inputs[position] for position in watched])
     varying = [n for n, node in enumerate(watched.values()) if _has_symbolic_layout(node)]
-    sources = [node._dynamo_source for node in watched.values()]  # type: ignore[attr-defined]
+    sources = [node._dynamo_source for node in watched.values()]
     code = f"overlap_is_as_traced({', '.join(source.name for source in sources)})"
     add_guard(
         next(iter(watched.values())),

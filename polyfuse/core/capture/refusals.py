@@ -87,7 +87,7 @@ def _hint(number: Any) -> Any:
 
 
 def _is_small(call: AtenCall) -> bool:
-    tensors = [x for x in nodes.example_leaves(call.node) if isinstance(x, torch.Tensor)]
+    tensors: list[Any] = [x for x in nodes.example_leaves(call.node) if isinstance(x, torch.Tensor)]
     shapes = [[*map(_hint, x.shape)] for x in (*tensors, *layouts_in(call.arguments))]
     return all(None not in shape and math.prod(shape) <= _MOST_ELEMENTS for shape in shapes)
 

@@ -68,7 +68,7 @@ def _wrap(node: Node, wrapper: Callable[..., Any]) -> None:
     """Have the node call `wrapper` with its own function, and then its arguments."""
     function: Any = node.target
     if node.op == "call_method":
-        function = partial(_call_method, node.target)
+        function = partial(_call_method, function)
 
     def wrapped(*args: Any, **kwargs: Any) -> Any:
         return wrapper(function, *args, **kwargs)
@@ -86,7 +86,7 @@ def _losing_layouts(module: GraphModule, run: DryRun) -> list[Node]:
     Functionalisation replaces a written tensor by the result of the operator's pure form.
     """
     inputs = [run.values.get(node) for node in module.graph.find_nodes(op="placeholder")]
-    layouts = [Layout.of(x) for x in inputs if storage_of(x)]
+    layouts = [Layout.of(x) for x in inputs if x is not None and storage_of(x)]
     partial_inputs = {x.storage for x in layouts if not _is_all_of_its_storage(x)}
     seen = {storage_of(run.values.get(node)) for node in nodes.returned(module)}
     seen -= {x.storage for x in layouts}
@@ -138,7 +138,7 @@ class _ThroughCopies(TorchDispatchMode):
         for position, parameter in enumerate(func._schema.arguments):
             if parameter.alias_info and parameter.alias_info.is_write:
                 home, key = (args, position) if position < len(args) else (kwargs, parameter.name)
-                home[key] = pytree.tree_map_only(Tensor, cloned, home[key])  # type: ignore[index]
+                home[key] = pytree.tree_map_only(Tensor, cloned, home[key])
         results = func(*args, **kwargs)
         for clone, x in originals.values():
             self.write_back(x, clone)

@@ -87,7 +87,7 @@ def _generated(
     image, filters = (graph.as_buffer(t, _channels_last(t.shape)) for t in (x, weight))
     filters = products.sized(graph, filters, (shape[1], x.shape[1], *weight.shape[2:]))
     with graph.nest(convolution_rows(out)) as builder:
-        convolve(builder, image, filters, out, geometry, bias and bias[builder.at[-1:]])
+        convolve(builder, image, filters, out, geometry, bias[builder.at[-1:]] if bias else None)
     return out
 
 
