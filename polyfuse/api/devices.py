@@ -26,9 +26,11 @@ def check_arguments(
     kwargs: dict[str, Any],
 ) -> None:
     """All tensors must be on the `expected` device, or else on the device of the first."""
-    because = f"the function was compiled for {expected}"
+    because, was_asked = f"the function was compiled for {expected}", expected is not None
     for name, tensor in _tensor_arguments(function, args, kwargs):
-        if tensor.is_meta or (tensor.dim() == 0 and tensor.device == registry.HOST):
+        if (tensor.is_meta and not was_asked) or (
+            tensor.dim() == 0 and tensor.device == registry.HOST
+        ):
             continue
         if expected is None:
             expected, because = tensor.device, f"{name} is on {tensor.device}"

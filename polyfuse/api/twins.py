@@ -13,6 +13,7 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import nn
 
 from polyfuse.core.capture.sharding import share_sharding_state
@@ -44,6 +45,8 @@ class _CompiledForward:
         self._known: tuple[Function, Function] = module.forward, compile_forward(module.forward)
 
     def __call__(self) -> Function:
+        if torch.compiler.is_compiling():  # It is part of a larger model, which is being traced.
+            return self._module.forward
         if (forward := self._module.forward) != self._known[0]:
             self._known = forward, self._compile(forward)
         return self._known[1]

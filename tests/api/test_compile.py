@@ -213,8 +213,9 @@ def test_an_argument_on_another_device_is_named():
         compile(Net(), device="cpu")(elsewhere)
     fast = compile(marked)
     assert fast(here)[0] == 101
-    with pytest.raises(polyfuse.TargetError, match=r"y\['mask'\] is on meta, but x is on cpu"):
-        compile(lambda x, y: x + y["mask"])(here, {"mask": elsewhere})
+    with pytest.raises(polyfuse.TargetError, match=r"y\['mask'\] is on meta"):
+        compile(lambda x, y: x + y["mask"], device="cpu")(here, {"mask": elsewhere})
+    assert compile(lambda x, y: x * len(y))(here, elsewhere).tolist() == [4] * 4
 
 
 def test_an_emulated_device_has_its_tensors_on_the_cpu():

@@ -25,10 +25,11 @@ from polyfuse.core.capture.dispatch import keeping_operators_whole, showing_expa
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _ATOMS = {
     *(type(None), bool, int, float, complex, str, type(Ellipsis), torch.Size),
     *(torch.dtype, torch.device, torch.layout, torch.memory_format),
-    *(torch.SymInt, torch.SymFloat, torch.SymBool),
+    *_SYMBOLIC,
 }
 # Operators that only call a subgraph, each with the position of its first operand.
 _REGIONS = {"tag_activation_checkpoint": 1, "wrap": 1, "invoke_subgraph": 2}
@@ -102,8 +103,7 @@ def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompos
         stack.enter_context(showing_expanded_operators())
         stack.enter_context(enable_python_dispatcher())
         stack.enter_context(fake_mode)
-        memories: dict[int, torch.Tensor] = {}
-        given = [_stand_in(x, real, memories) for x, real in zip(examples, inputs, strict=True)]
+        given = [recorder.stand_in(x, real) for x, real in zip(examples, inputs, strict=True)]
         sources = [torch.autograd.graph.get_gradient_edge(x) for x in given if _tracks(x)]
         recorder.note("inputs", given)
         try:
@@ -178,8 +178,20 @@ class _Walker(Interpreter):
 
     def run_node(self, n: Node) -> Any:
         self._recorder.node = n
-        value = self._recorder.run.values[n] = super().run_node(n)
+        example = nodes.example(n)
+        # A Python float that changes comes as a tensor, whose value only Dynamo's symbol has.
+        is_item = n.target == "item" and isinstance(example, torch.SymFloat)
+        value = example if is_item else super().run_node(n)
+        self._recorder.run.values[n] = value
         return value
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        value = super().get_attr(target, args, kwargs)
+        if not isinstance(value, torch.Tensor):
+            return value
+        # An optimizer's tensors come this way, and must not be written.
+        self._recorder.run.strangers.append(f"the attribute {target}")
+        return self._recorder.stand_in(nodes.example(self._recorder.node), value)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
@@ -201,7 +213,14 @@ class _Recorder(TorchDispatchMode):
         super().__init__()
         self.run, self._decompositions = run, decompositions
         self.node: Node | None = None
+        self._memories: dict[int, torch.Tensor] = {}
         self._seen: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def stand_in(self, example: Any, real: Any) -> Any:
+        node, self.node = self.node, None
+        made = _stand_in(example, real, self._memories)
+        self.node = node
+        return made
 
     def note(self, what: object, values: Any) -> None:
         self.run.text.append(f"{what} {plain_text(values, self._object)}")
@@ -213,6 +232,10 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args)
         result = NotImplemented
+        if getattr(func, "_schema", None) and func._schema.is_mutable:
+            given = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+            if not all(isinstance(x, FakeTensor) for x in given):
+                raise RuntimeError(f"{func} would write to a real tensor")
         if isinstance(func, torch._ops.HigherOrderOperator):
             self._note_control(func.name(), args)
         elif func._can_decompose() and func not in self._decompositions:

@@ -124,7 +124,8 @@ def _with_dummies(call: AtenCall, most: int, divides: bool = False) -> dict[str,
     if any(0 in extents(x.shape) and x.device.type != "cpu" for x in tensors):
         if not divides and any(not x.dtype.is_floating_point for x in tensors):
             return None
-    return {name: extents(x) if name == "size" else plain(x) for name, x in call.arguments.items()}
+    given = {name: plain(x) for name, x in call.arguments.items()}
+    return given | ({"size": extents(given["size"])} if isinstance(given.get("size"), list) else {})
 
 
 class _Dummy:

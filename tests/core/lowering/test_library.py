@@ -106,7 +106,7 @@ def test_patches_of_few_channels_are_one_matrix_product(size, window, dynamic):
     inputs = [(torch.randint(-4, 5, shape) / 8).bfloat16() for shape in shapes]
     inputs[1] = torch.nn.Parameter(inputs[1], requires_grad=False)
     (program,) = support.check(embed, *inputs, dynamic=dynamic, exact=True)
-    assert library_calls(program) == ["aten.mm.out"]
+    assert library_calls(program) == ["aten.addmm.out"]
 
 
 def test_weight_norm_and_its_gradient():
