@@ -1,6 +1,7 @@
 """Helpers for tests that start Python processes."""
 
 import os
+import resource
 import subprocess
 import sys
 import textwrap
@@ -33,6 +34,17 @@ def is_running(pid):
     except (FileNotFoundError, ProcessLookupError):
         return False
     return state not in "ZX"
+
+
+def resident_mib():
+    return int(Path("/proc/self/statm").read_text().split()[1]) * resource.getpagesize() >> 20
+
+
+def spare_address_space(mib):
+    """From now on, this process may map only that much more."""
+    mapped = int(Path("/proc/self/statm").read_text().split()[0]) * resource.getpagesize()
+    _, hard = resource.getrlimit(resource.RLIMIT_AS)
+    resource.setrlimit(resource.RLIMIT_AS, (mapped + int(mib * 2**20), hard))
 
 
 def eventually(condition):

@@ -42,7 +42,7 @@ class ExampleTarget(sdk.Target):
             dtypes=frozenset(C_TYPES),
             takes_addresses=True,
             ordered_scatter=True,
-            local_bytes=1 << 14,
+            local_bytes=1 << 13,  # They are on the caller's stack, which may be small.
             max_nests=8,
         )
 

@@ -85,10 +85,11 @@ class Emitter:
         parameters += [f"{C_TYPES[x.dtype]} {self.value(x)}" for x in kernel.arguments]
         with self.out.block(f"({', '.join(parameters)}) {{", "}"):
             self.out.origins(kernel)
-            for local in kernel.locals:
-                self.out.line(f"{C_TYPES[local.dtype]} {local.name}_data[{local.shape[0]}];")
             for nest in kernel.nests:
-                self.loop(nest)
+                with self.out.block("{", "}"):  # So that the nests' arrays share their stack.
+                    for x in nest.locals:
+                        self.out.line(f"{C_TYPES[x.dtype]} {x.name}_data[{x.shape[0]}];")
+                    self.loop(nest)
         text = self.out.text()
         symbol = f"{kernel.name}_{hashlib.sha256(text.encode()).hexdigest()[:16]}"
         return symbol, f"void {symbol}{text}"

@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 
 import torch
 
-from polyfuse.core.errors import PolyfuseWarning, TargetError
+from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.options import suggestion
-from polyfuse.core.runtime import plugins
+from polyfuse.core.runtime import plugins, resets
 from polyfuse.core.runtime.plugins import Plugin
 from polyfuse.core.target.interface import Availability, Launcher, Status, Target
 
@@ -23,12 +23,16 @@ HOST = torch.device("cpu")
 
 @dataclass(frozen=True, eq=False)
 class Selected:
-    """A target made for one device, with the kernels that it has loaded in this process."""
+    """A target made for one device, with the kernels that it has loaded in this process.
+
+    `hangs` are the builds that have run out of time here, by key and time limit.
+    """
 
     name: str
     target: Target
     status: Status
     launchers: dict[tuple[str | None, str], Launcher] = field(default_factory=dict, repr=False)
+    hangs: dict[tuple[str, float], BuildError] = field(default_factory=dict, repr=False)
 
 
 class Registry:
@@ -76,7 +80,9 @@ class Registry:
                 plugin = self.plugin(REFERENCE)
             if (plugin, device) not in self._selected:
                 self._selected[plugin, device] = self._instantiate(plugin, device)
-            return self._selected[plugin, device]
+            selected = self._selected[plugin, device]
+        resets.release_at_next_reset(selected.target)
+        return selected
 
     def select_to_load(self, name: str | None, device: torch.device) -> Selected:
         """Like `select`, for kernels that are built already: the target may lack its compiler."""

@@ -214,6 +214,10 @@ class Target(abc.ABC):
             shape, strides, dtype=dtype, device=device
         )
 
+    def release_memory(self) -> None:
+        """Give the system the memory that is kept for later calls. Kernels may be running."""
+        return None
+
     def library(self, op: str, buffers: Sequence[Buffer]) -> Launcher | None:
         """A replacement for a library call, such as "aten.mm.out", on these operands and results.
 

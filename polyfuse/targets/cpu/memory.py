@@ -14,6 +14,7 @@ from polyfuse.sdk import (
     Store,
 )
 from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu.arrays import Arrays
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.loops import Level
 from polyfuse.targets.cpu.plan import Plan
@@ -41,6 +42,7 @@ class Memory:
         self._sums = {buffer: f"sums{n}" for n, buffer in enumerate(plan.summed)}
         self._records = {rows.buffer: (f"records{n}", rows) for n, rows in enumerate(plan.records)}
         self._streams = find_streams(plan)
+        self.arrays = Arrays(out)
 
     def tile_shape(self) -> tuple[int, int]:
         """The steps of the axis across the lanes, and of that along them, in one tile."""
@@ -60,17 +62,14 @@ class Memory:
         for name, rows in self._records.values():
             self._array(name, rows.buffer, rows.length * self._plan.rows.count)
         for buffer, name in self._sums.items():
-            total = "f64" if buffer.dtype.is_float else buffer.dtype
-            count = scalar_index(buffer.span)
-            self._out.line(f"RowSums<{buffer.dtype}, {total}> {name}({count});")
+            total = "f64" if buffer.dtype.is_float else str(buffer.dtype)
+            kind, count = f"RowSums<{buffer.dtype}, {total}>", scalar_index(buffer.span)
+            for part, element in ("recent", str(buffer.dtype)), ("total", total):
+                self.arrays.reserve(f"{name}_{part}", element, f"{count} + {kind}::N")
+            self._out.line(f"{kind} {name}({count}, {name}_recent, {name}_total);")
 
     def _array(self, name: str, like: Buffer, count: int) -> None:
-        element = memory_type(like.dtype)
-        if count * like.dtype.itemsize <= tuning.STACK_BYTES:
-            self._out.line(f"alignas(64) {element} {name}[{count}];")
-        else:
-            self._out.line(f"Heap<{element}> heap_{name}({count});")
-            self._out.line(f"{element}* const {name} = heap_{name}.data;")
+        self.arrays.declare(name, memory_type(like.dtype), count, like.dtype.itemsize)
 
     def end_row(self) -> None:
         for name in self._sums.values():
@@ -85,7 +84,7 @@ class Memory:
     def place(self, touch: Load | Store) -> Place:
         plan, buffer, axis = self._plan, touch.buffer, self._plan.rows.axis
         if buffer in self._sums:
-            return Place(f"{self._sums[buffer]}.recent.data", touch.address)
+            return Place(f"{self._sums[buffer]}_recent", touch.address)
         if axis is not None and buffer.role is Role.LOCAL:
             address = touch.address * self._rows_at_once
             if self._rows_at_once > plan.rows.count:

@@ -73,6 +73,16 @@ class NestWriter:
     def fresh(self, stem: str) -> str:
         return f"{stem}{next(self._numbers)}"
 
+    def declare_for_tile(
+        self, name: str, element: str, itemsize: int, each: int = 1, constructed: bool = False
+    ) -> None:
+        """An array of `each` elements for every vector of the tile. Those of one are registers."""
+        if self.tile <= 1:
+            self.out.line(f"{element} {name}[{each}];")
+            return
+        live = "vectors" if each == 1 else f"{each} * vectors"
+        self.memory.arrays.declare(name, element, each * self.tile, itemsize, live * constructed)
+
     def _tile_vectors(self) -> int:
         """How many vectors of rows are in progress together; 0 if the nest has no tiles."""
         lanes, nest = self.lanes, self.nest
@@ -263,7 +273,7 @@ class NestWriter:
         }
         for item, array in kept.items():
             dtype = item.value.dtype if isinstance(item, Indirect) else item.dtype
-            self.out.line(f"{value_type(dtype, self.lanes.count)} {array}[{self.tile}];")
+            self.declare_for_tile(array, value_type(dtype, self.lanes.count), self.register_bytes)
         with self.tile_sweep():
             for statement in run:
                 self._write_row_statement(statement)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import hashlib
 import re
 from collections.abc import Sequence
+from dataclasses import dataclass
 
 from polyfuse.sdk import (
     Argument,
@@ -18,6 +19,7 @@ from polyfuse.sdk import (
     as_attention,
 )
 from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu.arrays import ScratchArray
 from polyfuse.targets.cpu.attention import AttentionWriter
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.folds import FoldTypes
@@ -34,6 +36,19 @@ Parameter = Buffer | Size | Argument
 _INDENT = "  "
 
 
+@dataclass(frozen=True)
+class _Call:
+    """Of a nest's function."""
+
+    function: str
+    arguments: Sequence[str]
+    arrays: Sequence[ScratchArray]
+
+    def text(self, team: str) -> str:
+        taken = [f"arrays.take<{array.element}>({array.count})" for array in self.arrays]
+        return f"{self.function}({', '.join([team, *self.arguments, *taken])});"
+
+
 def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
     if len(kernel.nests) == 1 and kernel.nests[0].matrices:
         nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
@@ -46,18 +61,19 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
     calls = []
     for plan in plans:
         alone = Kernel(kernel.name, (plan.nest,))
-        text = _function(alone, plan, folds, register_bytes)
+        text, arrays = _function(alone, plan, folds, register_bytes)
         shape = _without_names(text)
         if shape not in written:
             written[shape] = f"nest{len(written)}"
             functions.line(
                 f"{'PF_OUTLINED' if len(plans) > 1 else 'static'} void {written[shape]}{text}"
             )
-        calls.append((written[shape], [parameter_name(p) for p in _parameters(alone)]))
+        calls.append(_Call(written[shape], [*map(parameter_name, _parameters(alone))], arrays))
 
     out = SourceWriter(indent=_INDENT)
     folds.write(out)
     out.line(functions.text().rstrip() + "\n")
+    _write_scratch(out, kernel, calls)
     _write_run(out, kernel, plans, calls)
     _write_threads(out, kernel, [_cycles(plan) for plan in plans])
     return _as_source(kernel, out.text())
@@ -71,6 +87,7 @@ def _routine_source(kernel: Kernel, form: Attention | Product, register_bytes: i
     else:
         machine = register_bytes, kernel.narrow
         AttentionWriter(out, form, unpacking.text().rstrip(), machine).write()
+    out.line("static i64 scratch(const Word*) { return 0; }  // The routine asks for its own.\n")
     work = f"f64({scalar_index(form.nest.extent * form.stage.extent)})"
     _write_threads(out, kernel, [f"{work} / {tuning.MULTIPLICATIONS_PER_CYCLE}"])
     return _as_source(kernel, out.text(), multiplies=True)
@@ -95,23 +112,26 @@ def _type(parameter: Parameter, kernel: Kernel) -> str:
     return "i64" if isinstance(parameter, Size) else parameter.dtype.text
 
 
-def _function(alone: Kernel, plan: Plan, folds: FoldTypes, register_bytes: int) -> str:
-    """The parameter list and the body of a nest's function."""
-    out = SourceWriter(indent=_INDENT)
+def _function(
+    alone: Kernel, plan: Plan, folds: FoldTypes, register_bytes: int
+) -> tuple[str, list[ScratchArray]]:
+    """The parameter list and the body of a nest's function, and the arrays that end that list."""
+    body = SourceWriter(indent=_INDENT)
+    writer = NestWriter(body, plan, folds, register_bytes)
+    with body.block(") {", "}"):
+        writer.write()
+    arrays = writer.memory.arrays.in_scratch
     parameters = ["const Team team"]
     for parameter in _parameters(alone):
         restrict = " __restrict" if isinstance(parameter, Buffer) else ""
         parameters.append(f"{_type(parameter, alone)}{restrict} {parameter_name(parameter)}")
-    with out.block("(\n" + ",\n".join(f"    {p}" for p in parameters) + ") {", "}"):
-        NestWriter(out, plan, folds, register_bytes).write()
-    return out.text()
+    parameters += [f"{array.element}* __restrict {array.name}" for array in arrays]
+    return "(\n" + ",\n".join(f"    {p}" for p in parameters) + body.text(), arrays
 
 
 def _without_names(text: str) -> str:
     numbers: dict[str, str] = {}
-    return re.sub(
-        r"\b(heap_)?[abn]_\w+", lambda m: numbers.setdefault(m[0], f"${len(numbers)}"), text
-    )
+    return re.sub(r"\b[abn]_\w+", lambda m: numbers.setdefault(m[0], f"${len(numbers)}"), text)
 
 
 def _cycles(plan: Plan) -> str:
@@ -136,21 +156,37 @@ def _is_float(parameter: Parameter) -> bool:
     return isinstance(parameter, Argument) and parameter.dtype.is_float
 
 
-def _write_run(
-    out: SourceWriter, kernel: Kernel, plans: list[Plan], calls: list[tuple[str, list[str]]]
-) -> None:
+def _write_scratch(out: SourceWriter, kernel: Kernel, calls: Sequence[_Call]) -> None:
+    """A thread runs its nests one after another, so they take turns in the same memory."""
+    if not any(call.arrays for call in calls):
+        out.line("constexpr auto scratch = nullptr;\n")
+        return
+    with out.block("static i64 scratch(const Word* arguments) {", "}\n"):
+        _unpack(out, kernel, kernel.sizes)
+        out.line("i64 bytes = 0;")
+        for call in calls:
+            if sizes := [f"room_for<{array.element}>({array.count})" for array in call.arrays]:
+                out.line(f"bytes = larger(bytes, {' + '.join(sizes)});")
+        out.line("return bytes;")
+
+
+def _write_run(out: SourceWriter, kernel: Kernel, plans: list[Plan], calls: list[_Call]) -> None:
     opening = "static void run(const Word* arguments, int rank, int size, Meeting* meeting) {"
     with out.block(opening, "}\n"):
         _unpack(out, kernel, _parameters(kernel))
         out.line("const Team team{rank, size, meeting};")
+        if any(call.arrays for call in calls):
+            out.line("Arrays arrays;")
         smalls = 0
-        for plan, (function, arguments) in zip(plans, calls, strict=True):
+        for plan, call in zip(plans, calls, strict=True):
+            if call.arrays:
+                out.line("arrays = {team.scratch(scratch(arguments))};")
             if len(plans) == 1:
-                out.line(f"{function}({', '.join(['team', *arguments])});")
+                out.line(call.text("team"))
                 continue
             small = f"{_cycles(plan)} < {tuning.CYCLES_PER_THREAD}"
             out.line(f"if (const Team part = team.for_nest({smalls}, {small}); part.size)")
-            out.line(f"{_INDENT}{function}({', '.join(['part', *arguments])});")
+            out.line(_INDENT + call.text("part"))
             smalls += plan.cycles < tuning.CYCLES_PER_THREAD
 
 
@@ -170,7 +206,7 @@ def _as_source(kernel: Kernel, code: str, multiplies: bool = False) -> Source:
     out.origins(kernel)
     out.line('#include "polyfuse.h"\n')
     out.line(f"namespace pf::in_{symbol} {{\n\n{code}")
-    out.line(f'extern "C" PF_VISIBLE const Entry {symbol}{{run, threads}};\n\n}}')
+    out.line(f'extern "C" PF_VISIBLE const Entry {symbol}{{run, threads, scratch}};\n\n}}')
     kinds = "".join("f" if _is_float(parameter) else "i" for parameter in _parameters(kernel))
     facts = {"symbol": symbol, "kinds": kinds, "multiplies": multiplies}
     return Source(kernel.name, out.text(), facts=facts)

@@ -31,7 +31,7 @@ class StageWriter:
         folds = [s for s in stage.body if isinstance(s, (Reduce, Scan))]
         self.names = {fold: nest.fresh("fold") for fold in folds}
         self.reductions = [fold for fold in folds if isinstance(fold, Reduce)]
-        self.at, self.size = ("[t]", f"[{nest.tile}]") if nest.tile else ("", "")
+        self.t, self.vectors = ("t", "vectors") if nest.tile else ("0", "1")
         self.depth = self._depth()
         self.chain = tuning.CHAIN_STEPS * self.depth
         self.steps = self._static_steps()
@@ -122,12 +122,13 @@ class StageWriter:
         if not isinstance(statement, (Reduce, Scan)):
             statements.write(statement, lanes)
             return
-        name = self.names[statement] + self.at
+        array = self.names[statement]
+        name = f"{array}[{self.t}]"
         values = ", ".join(statements.vector(value, lanes) for value in statement.values)
         if isinstance(statement, Reduce):
             self.out.line(f"{name}.add({{{values}}}, {'where' if self.along else 'Full{}'});")
         elif is_carried_in_f64(statement):
-            halves = f"{name}[0], {name}[{0 if self.along else 1}]"
+            halves = f"{array}[2 * {self.t}], {array}[2 * {self.t} + {0 if self.along else 1}]"
             result = statements.name(statement.results[0])
             self.out.line(f"const auto {result} = scan_in_f64({halves}, {values});")
         else:
@@ -138,25 +139,34 @@ class StageWriter:
         step = ordered_step(fold, [*self.outer, *filter(None, [self.along])])
         return self.nest.folds.name(fold.combiner, self.lanes.count, step)
 
+    def _state_bytes(self, fold: Reduce | Scan) -> int:
+        return sum(value.dtype.itemsize for value in fold.values) * self.lanes.count
+
     def _declare(self, fold: Reduce | Scan) -> None:
-        name = self.names[fold]
+        nest, name, state = self.nest, self.names[fold], self._state_bytes(fold)
         if isinstance(fold, Scan):
-            combiner, count, halves = fold.combiner, self.lanes.count, ""
+            combiner, count, halves = fold.combiner, self.lanes.count, 1
             if is_carried_in_f64(fold):
                 combiner = combiners.simple(str(combiner.op), DType.F64)
-                count, halves = min(count, self.nest.register_bytes // 8), "[2]"
+                count, halves = min(count, nest.register_bytes // 8), 2
             kind = "Running" if self.along else "RunningLanes"
-            fold_type = self.nest.folds.name(combiner, count)
-            self.out.line(f"{kind}<{fold_type}> {name}{self.size}{halves};")
+            element = f"{kind}<{nest.folds.name(combiner, count)}>"
+            nest.declare_for_tile(name, element, state, halves, constructed=True)
             return
-        kind = "Welford" if is_welford(fold) else "Accumulator"
-        self.out.line(f"{kind}<{self._type(fold)}, {self.depth}> {name}{self.size};")
+        kind, parts = (
+            ("Welford", self.depth + 2) if is_welford(fold) else ("Accumulator", self.depth)
+        )
+        element = f"{kind}<{self._type(fold)}, {self.depth}>"
+        nest.declare_for_tile(name, element, parts * state, constructed=True)
         if fold in self.cascaded:
             levels = (self.steps // self.chain).bit_length() if self.steps else _CASCADE_LEVELS
-            self.out.line(f"Cascade<{self._type(fold)}, {levels}> {name}_blocks{self.size};")
+            element, size = f"Cascade<{self._type(fold)}, {levels}>", (levels + 1) * state
+            nest.memory.arrays.declare(
+                f"{name}_blocks", element, nest.tile or 1, size, self.vectors
+            )
 
     def _each_vector(self, text: str) -> None:
-        self.out.line(f"for (int t = 0; t < vectors; ++t) {text}" if self.at else text)
+        self.out.line(f"for (int t = 0; t < vectors; ++t) {text}" if self.nest.tile else text)
 
     def _write_checkpoint(self, counter: str) -> None:
         taken = str(self.lanes.steps()) if self.along else "1"
@@ -167,18 +177,19 @@ class StageWriter:
             self.out.line(f"{counter} = 0;")
             for fold in self.cascaded:
                 name = self.names[fold]
-                self._each_vector(f"{name}_blocks{self.at}.push({name}{self.at}.drain());")
+                self._each_vector(f"{name}_blocks[{self.t}].push({name}[{self.t}].drain());")
 
     def _finish(self, fold: Reduce) -> None:
         name = self.names[fold]
-        total = f"{name}{self.at}.drain()"
+        total = f"{name}[{self.t}].drain()"
         if fold in self.cascaded:
-            total = f"{name}_blocks{self.at}.total().join({total})"
-        self.out.line(f"{self._type(fold)} {name}_total{self.size or '[1]'};")
-        result = f"{name}_total{self.at or '[0]'}"
+            total = f"{name}_blocks[{self.t}].total().join({total})"
+        self.nest.declare_for_tile(f"{name}_total", self._type(fold), self._state_bytes(fold))
+        result = f"{name}_total[{self.t}]"
         self._each_vector(f"{result} = {f'across_lanes({total})' if self.along else total};")
         if self.nest.shares_rows:
-            self.out.line(f"crew.join({name}_total, {'vectors' if self.at else 1});")
+            self.nest.declare_for_tile(f"{name}_shown", self._type(fold), self._state_bytes(fold))
+            self.out.line(f"crew.join({name}_total, {name}_shown, {self.vectors});")
         statements = self.nest.statements
         for number, slot in enumerate(fold.results):
             if self.along is None:

@@ -95,6 +95,9 @@ class CpuTarget(Target):
     def allocator(self) -> Allocator:
         return RUNTIME.allocator()
 
+    def release_memory(self) -> None:
+        RUNTIME.release_memory()
+
 
 def _wants_full_precision() -> bool:
     """Otherwise the library may use bf16 units, which are several times faster."""

@@ -89,7 +89,7 @@ class Toolchain:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
         self._objects: dict[Path, bytes] = {}
-        self._locks = {_RUNTIME: threading.Lock(), ROUTINES: threading.Lock()}
+        self._locks: dict[tuple[int, Path], threading.Lock] = {}
 
     @cached_property
     def compiler(self) -> list[str]:
@@ -133,7 +133,8 @@ class Toolchain:
     def _object(self, source: Path, flags: Sequence[str], workshop: Workshop) -> str:
         """Put the object file of fixed support code in the workshop. It is compiled only once."""
         path = workshop.folder / f"{source.stem}.o"
-        with self._locks[source]:
+        # Each process has its own locks, because a fork may copy one that is held.
+        with self._locks.setdefault((os.getpid(), source), threading.Lock()):
             if source not in self._objects:
                 workshop.run([*self.compiler, *flags, f"-I{INCLUDE}", "-c", os.fspath(source)])
                 self._objects[source] = path.read_bytes()

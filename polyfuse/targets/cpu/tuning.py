@@ -24,7 +24,7 @@ JAMMED_STEP_CYCLES = 16  # ...if one costs no more than this
 UNROLLED_STATEMENTS = 160  # the most that unrolling a short stage may produce
 ROWS_PER_FLUSH = 64  # rows that a sum across rows adds in f32 before it moves on to f64
 LOCAL_BYTES = 256 * KB  # a row's arrays between its stages
-STACK_BYTES = 32 * KB  # a larger array goes on the heap
+STACK_BYTES = 4 * KB  # all of a nest's arrays on the stack; the others are in scratch
 ONLINE_SOFTMAX_ABOVE = 512 * KB  # elements; a shorter row is still in cache for its second pass
 
 # A transposing tile, in elements: along the lanes, and across them.
@@ -42,7 +42,8 @@ STREAM_ABOVE_BYTES = 16 * MB  # a larger output is stored past the caches
 ODD_ROW_BYTES = 8 * KB  # a row this long is streamed even if it starts within a line
 SMALLEST_POOLED_BYTES = 64 * KB
 POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...
-POOL_SHARE_OF_MEMORY = 1 / 8  # ...and the most of the machine's
+POOL_SHARE_OF_MEMORY = 1 / 4  # ...and the most of the machine's, or of the container's
+IDLE_MILLISECONDS = 10_000  # memory that has been unused for this long goes back to the system
 
 MULTIPLICATIONS_PER_CYCLE = 16  # in a matrix product
 

@@ -14,7 +14,7 @@ static pf::Word arguments[256];
 static const void* shown[16];
 static pthread_barrier_t barrier;
 static pf::Meeting meeting{[](pf::Meeting*, int) { pthread_barrier_wait(&barrier); }, shown,
-                           [](long long bytes) { return malloc(bytes); }};
+                           [](pf::Meeting*, int, long long bytes) { return aligned_alloc(64, bytes / 64 * 64 + 64); }};
 static long long threads;
 
 static long long next_word() {

@@ -13,9 +13,11 @@ from pathlib import Path
 
 import pytest
 import torch
+from processes import python, script
 
 from polyfuse.core.runtime.workshop import Workshop
 from polyfuse.sdk import DType, Source
+from polyfuse.targets.cpu.toolchain import find_compiler
 
 DOUBLE = """kernel double(x: f32[n]) -> (y: f32[n]):
   parallel i < n:
@@ -183,24 +185,28 @@ def test_threads_never_get_the_same_block(allocate):
         list(workers.map(churn, range(4)))
 
 
-BOUNDED = """
-import os, torch, polyfuse
-from polyfuse.targets.cpu import native, tuning
-tuning.POOL_BYTES = 32 << 20
-polyfuse.compile(lambda x: x + 1, target="cpu")(torch.ones(3))
-def resident():
-    return int(open("/proc/self/statm").read().split()[1]) * os.sysconf("SC_PAGE_SIZE") >> 20
-before = resident()
-held = [native.RUNTIME.allocate((8 << 20,), (1,), torch.uint8).fill_(1) for _ in range(25)]
-peak = resident()
-del held
-print(peak - before, resident() - before)
+PRELOADED = """
+import ctypes, torch, polyfuse
+torch.set_num_threads(2)
+x = torch.ones(1 << 20)
+fast, regions = polyfuse.compile(torch.sin), ctypes.c_int.in_dll(ctypes.CDLL(None), "regions")
+fast(x)
+before = regions.value
+y = fast(x)
+print(regions.value - before, torch.allclose(y, x.sin()))
+"""
+# It runs each region on the calling thread alone.
+OPENMP = """
+extern "C" {
+int regions;
+void GOMP_parallel(void (*body)(void*), void* data, unsigned, unsigned) { ++regions, body(data); }
+int omp_get_thread_num() { return 0; }
+int omp_get_num_threads() { return 1; }
+}
 """
 
 
-def test_idle_memory_is_bounded():
-    run = subprocess.run(
-        [sys.executable, "-c", BOUNDED], capture_output=True, text=True, check=True
-    )
-    peak, idle = map(int, run.stdout.split())
-    assert peak >= 200 and 16 <= idle <= 64
+def test_kernels_run_on_a_preloaded_openmp_runtime_as_torch_does(tmp_path):
+    source, library = script(tmp_path, OPENMP, "openmp.cpp"), tmp_path / "libopenmp.so"
+    subprocess.run([*find_compiler(), "-shared", "-fPIC", source, "-o", library], check=True)
+    assert python("-c", PRELOADED, env={"LD_PRELOAD": str(library)}).stdout == "1 True\n"

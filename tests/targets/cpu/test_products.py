@@ -62,7 +62,7 @@ def test_a_few_rows_of_any_depth_and_layout(threads):
 
     fast, programs = compiled(products, "cpu", dynamic=True)
     for count, (rows, columns, depth) in enumerate(
-        [(4, 131, 4099), (3, 67, 257), (8, 18, 9001), (5, 129, 300)]
+        [(4, 131, 4099), (3, 67, 70001), (3, 67, 257), (8, 18, 9001), (5, 129, 300)]
     ):
         threads(count % 3 + 1)
         inputs = [whole_numbers(*s) for s in ((rows, depth), (columns, depth), (2, rows, depth))]
@@ -154,6 +154,21 @@ def test_attention_of_halves_is_one_kernel(half):
     error = 2 * torch.finfo(half).eps
     torch.testing.assert_close(fast(*inputs), attend(*inputs), rtol=error, atol=error)
     assert multiplies_itself(programs[0]) == 2
+
+
+@own
+def test_attention_to_more_keys_than_are_packed_at_once(threads):
+    def attend(q, k, v, seen):
+        return (q @ k.mT / 4).where(seen, -torch.inf).softmax(-1) @ v
+
+    threads(2)
+    q, v = torch.randn(1, 2, 200, 40), torch.randn(1, 2, 30011, 70)
+    k = torch.randn(1, 2, 40, 30011).mT
+    seen = torch.arange(30011) >= torch.arange(200)[:, None] * 101 + 77
+    fast, programs = compiled(attend, "cpu")
+    want = F.scaled_dot_product_attention(q, k, v, seen, scale=0.25)
+    torch.testing.assert_close(fast(q, k, v, seen), want, rtol=1e-4, atol=1e-5)
+    assert multiplies_itself(programs[0]) == 1
 
 
 @own

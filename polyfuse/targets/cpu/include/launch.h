@@ -16,7 +16,9 @@ union Word {
 struct Meeting {
   void (*wait)(Meeting*, int size);
   const void** shown;  // by each thread to the others
-  void* (*scratch)(long long bytes);  // the calling thread's own, until it asks again
+  // That thread's own, aligned to a cache line, until it asks again. Null if there is none to be had.
+  void* (*scratch)(Meeting*, int rank, long long bytes);
+  bool lacked_memory;  // Some thread left its work undone for that reason.
 };
 
 using Body = void (*)(const Word* arguments, int rank, int size, Meeting*);
@@ -25,6 +27,8 @@ using Body = void (*)(const Word* arguments, int rank, int size, Meeting*);
 struct Entry {
   Body body;
   long long (*threads)(const Word* arguments);  // how many the work is enough for
+  // The scratch that each thread is sure to get. Null for a kernel that asks for none.
+  long long (*scratch)(const Word* arguments);
 };
 
 }  // namespace pf

@@ -1,5 +1,6 @@
 // All that a generated kernel includes.
 #pragma once
+#include "arrays.h"
 #include "folds.h"
 #include "functions.h"
 #include "product.h"

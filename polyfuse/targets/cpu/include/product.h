@@ -43,6 +43,7 @@ struct Attention {
 };
 
 // Every thread of the team calls these. The order of each sum does not depend on their number.
+// Their scratch is bounded, whatever the sizes; a thread that cannot get it gives up.
 void multiply(const Product&, Team);
 void attend(const Attention&, Team);
 

@@ -7,8 +7,13 @@
 // A loop runs as many lanes as its widest type fits in a register, and one lane is a plain scalar.
 #pragma once
 
-#define PF_INLINE inline __attribute__((always_inline))
+// Without the optimiser, each inlined copy would take stack of its own.
+#ifdef __OPTIMIZE__
 #define PF_LAMBDA __attribute__((always_inline))
+#else
+#define PF_LAMBDA
+#endif
+#define PF_INLINE inline PF_LAMBDA
 #define PF_OUTLINED static __attribute__((noinline))
 #define PF_UNLIKELY(x) __builtin_expect(!!(x), 0)
 #ifndef __has_builtin

@@ -4,8 +4,6 @@
 #include "access.h"
 #include "launch.h"
 
-extern "C" void* aligned_alloc(__SIZE_TYPE__, __SIZE_TYPE__) noexcept;
-
 namespace pf {
 
 PF_INLINE i64 blocks(i64 extent, i64 size) { return (extent + size - 1) / size; }
@@ -19,6 +17,8 @@ struct Team {
   PF_INLINE void wait() const {
     if (size > 1) meeting->wait(meeting, size);
   }
+  PF_INLINE void* scratch(i64 bytes) const { return meeting->scratch(meeting, rank, bytes); }
+  PF_INLINE void give_up() const { __atomic_store_n(&meeting->lacked_memory, true, __ATOMIC_RELAXED); }
 
   // Who runs the nest of this number, in a kernel of several: a small one goes to one thread,
   // and the others get a team of size 0.
@@ -34,10 +34,9 @@ struct Team {
   // A block size that gives each thread one block of whole cache lines.
   PF_INLINE i64 block(i64 extent) const { return larger(blocks(extent, 64 * size), i64(1)) * 64; }
 
-  // Leaves each thread with the join of all threads' `parts`.
-  template <class Fold, int MOST> PF_INLINE void join(Fold (&parts)[MOST], int count) const {
+  // Leaves each thread with the join of all threads' `parts`. `mine` is room for a copy of them.
+  template <class Fold> PF_INLINE void join(Fold* parts, Fold* mine, int count) const {
     if (size == 1) return;
-    Fold mine[MOST];
     for (int t = 0; t < count; ++t) mine[t] = parts[t], parts[t] = Fold::identity();
     meeting->shown[rank] = mine;
     wait();
@@ -71,37 +70,27 @@ template <int RANK> struct Walk {
   }
 };
 
-// A thread's own memory, for what is too large for its stack.
-template <class T> struct Heap {
-  T* const data;
-
-  PF_INLINE explicit Heap(i64 count)
-      : data(static_cast<T*>(aligned_alloc(64, blocks(count * sizeof(T) + 1, 64) * 64))) {
-    if (!data) __builtin_abort();
-  }
-  PF_INLINE ~Heap() { __builtin_free(data); }
-};
-
 // One thread's sums over its rows, for a buffer that all rows add to. Floats move on to a total
 // in f64 every few rows, which keeps long sums accurate. They start at -0, which changes nothing.
 template <class T, class Total> struct RowSums {
   static constexpr int N = REGISTER_BYTES / 8;
   const i64 count, padded_count;
-  Heap<T> recent;
-  Heap<Total> total;
+  T* const recent;
+  Total* const total;
   int rows = 0;
 
-  PF_INLINE explicit RowSums(i64 count)
-      : count(count), padded_count(blocks(count, N) * N), recent(padded_count), total(padded_count) {
+  // Each array has room for N elements more than `count`.
+  PF_INLINE RowSums(i64 count, T* recent, Total* total)
+      : count(count), padded_count(blocks(count, N) * N), recent(recent), total(total) {
     for (i64 i = 0; i < padded_count; i += N) {
-      store(recent.data + i, splat<N>(T(-0.0)), Full{});
-      store(total.data + i, splat<N>(Total(-0.0)), Full{});
+      store(recent + i, splat<N>(T(-0.0)), Full{});
+      store(total + i, splat<N>(Total(-0.0)), Full{});
     }
   }
   PF_INLINE void flush() {
     for (i64 i = 0; i < padded_count; i += N) {
-      store<Add>(total.data + i, cast<Total>(load<N>(recent.data + i, Full{})), Full{});
-      store(recent.data + i, splat<N>(T(-0.0)), Full{});
+      store<Add>(total + i, cast<Total>(load<N>(recent + i, Full{})), Full{});
+      store(recent + i, splat<N>(T(-0.0)), Full{});
     }
   }
   PF_INLINE void end_row(int rows_per_flush) {
@@ -109,14 +98,14 @@ template <class T, class Total> struct RowSums {
   }
   PF_INLINE void add_to(T* buffer, const Team& team) {
     flush();
-    if (team.size > 1) team.meeting->shown[team.rank] = total.data;
+    if (team.size > 1) team.meeting->shown[team.rank] = total;
     team.wait();
     const i64 vectors = padded_count / N, last = team.start(vectors, team.rank + 1) * N;
     for (i64 i = team.start(vectors, team.rank) * N; i < last; i += N) {
       const Part where{int(smaller(count - i, i64(N)))};
       auto sum = cast<Total>(load<N>(buffer + i, where));
       for (int other = 0; other < team.size; ++other) {
-        const void* shown = team.size > 1 ? team.meeting->shown[other] : total.data;
+        const void* shown = team.size > 1 ? team.meeting->shown[other] : total;
         sum += load<N>(static_cast<const Total*>(shown) + i, Full{});
       }
       store(buffer + i, cast<T>(sum), where);

@@ -9,27 +9,34 @@ constexpr i64 KEYS = 256;               // scored at once
 constexpr i64 SCORE_STRIDE = KEYS + 3 * LINE;  // with room to pad a row to two whole vectors
 constexpr i64 FEW_ROWS = 4 * TILE_ROWS;
 constexpr i64 MANY_ROWS = 16 * TILE_ROWS;  // for keys and values that a core's cache cannot hold
+constexpr i64 MOST_ROWS = 32 * TILE_ROWS;  // for those that are packed again for each block of rows
 constexpr i64 CACHED_FLOATS = 1 << 17;
+constexpr i64 KEPT_FLOATS_OF_KEYS = 1 << 21;  // Up to this size, a batch's keys and values are packed once.
 constexpr f32 NOTHING = -__builtin_inff();
 constexpr f32 VANISHES = -87;  // exp of less is subnormal, which is slow, and adds nothing to 1
 
 class Attender {
  public:
-  Attender(const Attention& attention, i64 height, Meeting* meeting)
-      : a(attention), wide(rounded_up(a.width, PANEL)), deep(rounded_up(a.depth, LANES)) {
-    const i64 key_floats = rounded_up(a.keys, PANEL) * a.depth, value_floats = a.keys * wide;
-    const i64 row_floats = SCORE_STRIDE + wide + deep + 2;
-    keys = static_cast<f32*>(meeting->scratch((key_floats + value_floats + height * row_floats) * sizeof(f32)));
-    values = keys + key_floats;
+  explicit Attender(const Attention& attention)
+      : a(attention), wide(rounded_up(a.width, PANEL)), deep(rounded_up(a.depth, LANES)) {}
+
+  // Makes room for `height` rows and `count` keys. False if there is no scratch.
+  bool reserve(i64 height, i64 count, Team team) {
+    const i64 key_floats = rounded_up(count, PANEL) * a.depth, value_floats = count * wide;
+    const i64 floats = STRIP_FLOATS + key_floats + value_floats + height * (SCORE_STRIDE + wide + deep + 2);
+    if (!(strip = static_cast<f32*>(team.scratch(floats * sizeof(f32))))) return false;
+    room = count;
+    keys = strip + STRIP_FLOATS, values = keys + key_floats;
     scores = {values + value_floats, SCORE_STRIDE};
     sums = {scores.at(height, 0), wide};
     queries = {sums.at(height, 0), deep};
     tops = queries.at(height, 0), totals = tops + height;
+    return true;
   }
 
   void run(i64 batch, Range rows) {
-    if (batch != packed) pack_batch(batch);
-    pack(queries, Operand{operands[0], a.q_format} + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth);
+    if (batch != current) start_batch(batch);
+    pack(queries, Operand{operands[0], a.q_format} + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth, strip);
     for (i64 row = 0; row < rows.count; ++row) tops[row] = NOTHING, totals[row] = 0;
     __builtin_memset(sums.data, 0, rows.count * wide * sizeof(f32));
     const Range seen = a.window ? a.window(a.arguments, batch, rows) : Range{0, a.keys};
@@ -43,26 +50,40 @@ class Attender {
   }
 
  private:
-  void pack_batch(i64 batch) {
+  bool holds_all() const { return room == a.keys; }
+
+  void start_batch(i64 batch) {
     const void *k = operands[1], *v = operands[2];
-    a.operands(a.arguments, packed = batch, operands);
-    for (i64 key = 0; key < a.keys && k != operands[1]; key += PANEL)
-      pack({keys + key * a.depth, PANEL}, Operand{operands[1], a.k_format} + key * a.k_row_step, a.k_step, a.k_row_step, a.depth,
-           smaller(a.keys - key, i64(PANEL)));
-    for (i64 column = 0; column < a.width && v != operands[2]; column += PANEL)
-      pack({values + column * a.keys, PANEL}, Operand{operands[2], a.v_format} + column * a.v_step, a.v_row_step, a.v_step, a.keys,
-           smaller(a.width - column, i64(PANEL)));
+    a.operands(a.arguments, current = batch, operands);
+    if (holds_all() && k != operands[1]) pack_keys({0, a.keys});
+    if (holds_all() && v != operands[2]) pack_values({0, a.keys});
+  }
+
+  void pack_keys(Range some) {
+    const Operand k = Operand{operands[1], a.k_format} + some.first * a.k_row_step;
+    for (i64 key = 0; key < some.count; key += PANEL)
+      pack({keys + key * a.depth, PANEL}, k + key * a.k_row_step, a.k_step, a.k_row_step, a.depth,
+           smaller(some.count - key, i64(PANEL)), strip);
+  }
+
+  void pack_values(Range some) {
+    const Operand v = Operand{operands[2], a.v_format} + some.first * a.v_row_step;
+    for (i64 column = 0; column < a.width; column += PANEL)
+      pack({values + column * room, PANEL}, v + column * a.v_step, a.v_row_step, a.v_step, some.count,
+           smaller(a.width - column, i64(PANEL)), strip);
   }
 
   void add(i64 batch, Range rows, Range some) {
+    if (!holds_all()) pack_keys(some), pack_values(some);
+    const i64 first = holds_all() ? some.first : 0;
     Ahead none;
     for (i64 row = 0; row < rows.count; row += TILE_ROWS)
       tiles_across(scores.from(row, 0), false, {queries.from(row, 0), a.depth}, smaller(rows.count - row, i64(TILE_ROWS)),
-                   keys + some.first * a.depth, PANEL * a.depth, some.count, none);
+                   keys + first * a.depth, PANEL * a.depth, some.count, none);
     a.score(a.arguments, batch, rows, some, scores.data, scores.stride);
     for (i64 row = 0; row < rows.count; ++row) weigh(row, some.count);
     for (i64 column = 0; column < a.width; column += PANEL)
-      tiles_down(sums.from(0, column), true, {scores, some.count}, rows.count, values + column * a.keys + some.first * PANEL,
+      tiles_down(sums.from(0, column), true, {scores, some.count}, rows.count, values + column * room + first * PANEL,
                  smaller(a.width - column, i64(PANEL)), none);
   }
 
@@ -102,9 +123,9 @@ class Attender {
 
   const Attention& a;
   const i64 wide, deep;
-  i64 packed = -1;
+  i64 room, current = -1;
   const void* operands[3] = {};
-  f32 *keys, *values, *tops, *totals;
+  f32 *strip, *keys, *values, *tops, *totals;
   Matrix scores, sums, queries;
 };
 
@@ -112,10 +133,16 @@ class Attender {
 
 void attend(const Attention& a, Team team) {
   if (!a.batches || !a.rows || !a.width) return;
-  const i64 most = a.keys * (a.depth + a.width) <= CACHED_FLOATS ? FEW_ROWS : MANY_ROWS;
+  const i64 floats = a.keys * (a.depth + a.width);
+  const bool keeps = a.keys * (a.depth + rounded_up(a.width, PANEL)) <= KEPT_FLOATS_OF_KEYS;
+  const i64 most = floats <= CACHED_FLOATS ? FEW_ROWS : keeps ? MANY_ROWS : MOST_ROWS;
   const i64 height = even_block(a.rows, most, TILE_ROWS), count = blocks(a.rows, height);
-  Attender attender(a, height, team.meeting);
-  for (Walk<2> walk(team, a.batches, count); walk.more(); walk.next()) {
+  Walk<2> walk(team, a.batches, count);
+  if (!walk.more()) return;
+  Attender attender(a);
+  const bool holds_all = keeps && attender.reserve(height, a.keys, team);
+  if (!holds_all && !attender.reserve(height, smaller(a.keys, KEYS), team)) return team.give_up();
+  for (; walk.more(); walk.next()) {
     // Early and late blocks alternate, so that a causal mask leaves threads with even shares.
     const i64 turn = walk.at[1], first = (turn % 2 ? count - 1 - turn / 2 : turn / 2) * height;
     attender.run(walk.at[0], {first, smaller(height, a.rows - first)});

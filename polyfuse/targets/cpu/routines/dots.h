@@ -40,23 +40,31 @@ PF_INLINE bool suits_dots(const Product& p) {
   return p.rows <= MOST_DOT_ROWS && p.right_step == 1 && p.taps == 1 && p.left_row_step && p.run >= 16 * LANES;
 }
 
-PF_INLINE void multiply_by_dots(const Product& p, i64 batch, Range columns, Meeting* meeting) {
-  constexpr i64 GROUP = 64, RUN = 256 * LANES;
-  const i64 stride = rounded_up(p.run, LINE) + LINE;
-  const Matrix left{static_cast<f32*>(meeting->scratch(p.rows * stride * sizeof(f32))), stride};
-  pack(left, {p.left(p.arguments, batch, 0, 0), p.left_format}, p.left_row_step, p.left_step, p.rows, p.run);
-  const Operand right{p.right(p.arguments, batch), p.right_format};
+// False if there is no scratch.
+PF_INLINE bool multiply_by_dots(const Product& p, i64 batch, Range columns, Team team) {
+  constexpr i64 GROUP = 64, RUN = 256 * LANES, SUMS_FLOATS = (MOST_DOT_ROWS + DOT_ROWS) * GROUP;
+  constexpr i64 SPAN = 1 << 16;  // Deeper rows are packed in parts, again for each group.
+  const i64 stride = rounded_up(smaller(p.run, SPAN), LINE) + LINE;
+  f32* const strip = static_cast<f32*>(team.scratch((STRIP_FLOATS + SUMS_FLOATS + p.rows * stride) * sizeof(f32)));
+  if (!strip) return false;
+  const Matrix sums{strip + STRIP_FLOATS, GROUP}, packed{sums.data + SUMS_FLOATS, stride};
+  const Operand left{p.left(p.arguments, batch, 0, 0), p.left_format}, right{p.right(p.arguments, batch), p.right_format};
   for (i64 first = columns.first; first < columns.last(); first += GROUP) {
     const i64 count = smaller(columns.last() - first, GROUP);
-    alignas(64) f32 block[(MOST_DOT_ROWS + DOT_ROWS) * GROUP] = {};
-    const Matrix sums{block, GROUP};
-    for (i64 c = 0; c < count; c += DOT_COLUMNS)
-      for (i64 k = 0; k < p.run; k += RUN)
-        for (i64 r = 0; r < p.rows; r += DOT_ROWS)
-          add_dots(sums.from(r, c), left.from(r, k), p.rows - r, right + ((first + c) * p.right_column_step + k),
-                   p.right_column_step, count - c, smaller(p.run - k, RUN));
-    p.finish(p.arguments, batch, {0, p.rows}, {first, count}, block, GROUP);
+    __builtin_memset(sums.data, 0, SUMS_FLOATS * sizeof(f32));
+    for (i64 start = 0; start < p.run; start += SPAN) {
+      const i64 depth = smaller(p.run - start, SPAN);
+      if (first == columns.first || p.run > SPAN)
+        pack(packed, left + start * p.left_step, p.left_row_step, p.left_step, p.rows, depth, strip);
+      for (i64 c = 0; c < count; c += DOT_COLUMNS)
+        for (i64 k = 0; k < depth; k += RUN)
+          for (i64 r = 0; r < p.rows; r += DOT_ROWS)
+            add_dots(sums.from(r, c), packed.from(r, k), p.rows - r, right + ((first + c) * p.right_column_step + start + k),
+                     p.right_column_step, count - c, smaller(depth - k, RUN));
+    }
+    p.finish(p.arguments, batch, {0, p.rows}, {first, count}, sums.data, GROUP);
   }
+  return true;
 }
 
 }  // namespace pf

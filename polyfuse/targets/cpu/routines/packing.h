@@ -38,25 +38,26 @@ PF_OUTLINED void pack_runs(Matrix to, const Operand from, i64 down, i64 rows, i6
   });
 }
 
-// `to[r][c] = from[r + c * across]`. Halves are widened a strip at a time.
-PF_INLINE void pack_transposed(Matrix to, Operand from, i64 across, i64 rows, i64 columns) {
+constexpr i64 STRIP_LENGTH = 256, STRIP_STRIDE = STRIP_LENGTH + LINE, STRIP_FLOATS = LANES * STRIP_STRIDE;
+
+// `to[r][c] = from[r + c * across]`. Halves are widened a `strip` at a time.
+PF_INLINE void pack_transposed(Matrix to, Operand from, i64 across, i64 rows, i64 columns, f32* strip) {
   if (from.format == Format::f32) return transpose(to.data, to.stride, from.floats(), across, columns, rows);
-  constexpr i64 LENGTH = 256, STRIDE = LENGTH + LINE;
-  alignas(64) f32 strip[LANES * STRIDE];
   for (i64 c = 0; c < columns; c += LANES)
-    for (i64 r = 0; r < rows; r += LENGTH) {
-      const i64 count = smaller(columns - c, i64(LANES)), length = smaller(rows - r, LENGTH);
-      pack_runs({strip, STRIDE}, from + (r + c * across), across, count, length);
-      transpose(to.at(r, c), to.stride, strip, STRIDE, count, length);
+    for (i64 r = 0; r < rows; r += STRIP_LENGTH) {
+      const i64 count = smaller(columns - c, i64(LANES)), length = smaller(rows - r, STRIP_LENGTH);
+      pack_runs({strip, STRIP_STRIDE}, from + (r + c * across), across, count, length);
+      transpose(to.at(r, c), to.stride, strip, STRIP_STRIDE, count, length);
     }
 }
 
 // `to[r][c] = from[r * down + c * across]`, with zeros up to the end of each row's last vector.
-PF_OUTLINED void pack(Matrix to, Operand from, i64 down, i64 across, i64 rows, i64 columns) {
+// `strip` is scratch of STRIP_FLOATS.
+PF_OUTLINED void pack(Matrix to, Operand from, i64 down, i64 across, i64 rows, i64 columns, f32* strip) {
   if (across == 1) return pack_runs(to, from, down, rows, columns);
   if (const i64 whole = columns / LANES * LANES; whole < columns)
     for (i64 r = 0; r < rows; ++r) store(to.at(r, whole), V{}, Full{});
-  if (down == 1) return pack_transposed(to, from, across, rows, columns);
+  if (down == 1) return pack_transposed(to, from, across, rows, columns, strip);
   for (i64 r = 0; r < rows; ++r)
     for (i64 c = 0; c < columns; ++c) *to.at(r, c) = from[r * down + c * across];
 }

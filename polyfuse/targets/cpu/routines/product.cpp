@@ -25,7 +25,7 @@ constexpr i64 PACKING_COST = 8;        // of an element, in multiplications
 // One thread's part of one batch.
 class Share {
  public:
-  Share(const Product& product, i64 batch, Range rows, Range columns, Meeting* meeting)
+  Share(const Product& product, i64 batch, Range rows, Range columns, Team team)
       : p(product), batch(batch), rows(rows), columns(columns), depth(p.taps * p.run) {
     right = {p.right(p.arguments, batch), p.right_format};
     const bool short_runs = p.left_step == 1 && p.run <= CHUNK && p.left_format == Format::f32;
@@ -48,17 +48,20 @@ class Share {
     const i64 left_floats = direct ? 0 : listed ? table_floats + CHUNK : rounded_up(tall * span, LINE), group_floats = tall * group;
     const i64 sums_floats = span < depth ? tall * width : group_floats;
     const i64 panel_floats = keeps && !p.in_panels ? span * rounded_up(columns.count, PANEL) : chunk * PANEL;
-    const i64 floats = left_floats + sums_floats + larger(panel_floats, group_floats);
-    left = static_cast<f32*>(meeting->scratch(floats * sizeof(f32)));
-    sums = left + left_floats, spare = sums + sums_floats;
+    const i64 floats = STRIP_FLOATS + left_floats + sums_floats + larger(panel_floats, group_floats);
+    if (!(strip = static_cast<f32*>(team.scratch(floats * sizeof(f32))))) return;
+    left = strip + STRIP_FLOATS, sums = left + left_floats, spare = sums + sums_floats;
     if (listed) zeros = static_cast<f32*>(__builtin_memset(left + table_floats, 0, p.run * sizeof(f32)));
   }
 
-  void run() {
+  // False if there is no scratch.
+  bool run() {
+    if (!strip) return false;
     for (i64 row = rows.first; row < rows.last(); row += height)
       for (i64 column = columns.first; column < columns.last(); column += width)
         for (i64 k = 0; k < depth; k += span)
           run_block(within(rows, row, height), within(columns, column, width), within({0, depth}, k, span));
+    return true;
   }
 
  private:
@@ -116,10 +119,10 @@ class Share {
   void pack_left(f32* to, Range block, Range ks) const {
     if (p.left_row_step) {
       const Operand from = left_at(block.first, 0) + ks.first * p.left_step;
-      if (!turned) return pack({to, chunk}, from, p.left_row_step, p.left_step, block.count, ks.count);
+      if (!turned) return pack({to, chunk}, from, p.left_row_step, p.left_step, block.count, ks.count, strip);
       for (i64 row = 0; row < block.count; row += PANEL)
         pack({to + row * chunk, PANEL}, from + row * p.left_row_step, p.left_step, p.left_row_step,
-             ks.count, smaller(block.count - row, i64(PANEL)));
+             ks.count, smaller(block.count - row, i64(PANEL)), strip);
       return;
     }
     const i64 first_tap = ks.first / p.run, skipped = ks.first % p.run;
@@ -157,7 +160,7 @@ class Share {
       const i64 count = smaller(few.last() - column, i64(PANEL));
       f32* panel = spare + (keeps ? (column - columns.first) * span + ks.first * PANEL : 0);
       if (!keeps || block.first == rows.first) {
-        pack({panel, PANEL}, right_at(ks.first, column), p.right_step, p.right_column_step, ks.count, count);
+        pack({panel, PANEL}, right_at(ks.first, column), p.right_step, p.right_column_step, ks.count, count, strip);
         const Range rest = within(few, column + PANEL, PANEL);
         ahead = rest.count > 0 ? right_ahead(rest, PANEL, ks) : right_ahead(next, PANEL, next_ks);
       }
@@ -170,9 +173,9 @@ class Share {
     if (!keeps || block.first == rows.first)
       ahead = right_at(next_ks.first, next.first / PANEL * PANEL).ahead(blocks(next.count, PANEL), next_ks.count * PANEL, depth * PANEL);
     const bool is_last = ks.last() == depth;
-    const i64 strip = is_last ? TILE_ROWS : block.count;
-    for (i64 row = 0; row < block.count; row += strip) {
-      const Range some = within(block, block.first + row, strip);
+    const i64 step = is_last ? TILE_ROWS : block.count;
+    for (i64 row = 0; row < block.count; row += step) {
+      const Range some = within(block, block.first + row, step);
       for (i64 column = few.first; column < few.last(); column += PANEL)
         tiles_down(out.from(row, column - few.first), ks.first > 0, a.from(row), some.count,
                    right_at(ks.first, column).floats(), within(few, column, PANEL).count, ahead);
@@ -200,7 +203,7 @@ class Share {
   Operand right;
   i64 chunk, span, height, tall, group, width;
   bool keeps, turned, listed, direct;
-  f32 *left, *sums, *spare, *zeros;
+  f32 *strip, *left, *sums, *spare, *zeros;
   Ahead ahead;
 };
 
@@ -220,6 +223,21 @@ int threads_across(const Product& p, int size) {
   return best;
 }
 
+// One thread's part of one batch. False if there is no scratch.
+bool multiply_part(const Product& p, i64 batch, Range rows, Range columns, Team team) {
+  if (suits_dots(p)) return multiply_by_dots(p, batch, columns, team);
+  if (!p.taps || !p.run) {
+    alignas(64) static constexpr f32 ZEROS[GROUP] = {};
+    for (i64 first = columns.first; first < columns.last(); first += GROUP)
+      p.finish(p.arguments, batch, rows, {first, smaller(columns.last() - first, GROUP)}, ZEROS, 0);
+    return true;
+  }
+  // A thread's columns may start inside a panel.
+  const i64 head = p.in_panels ? smaller(rounded_up(columns.first, PANEL) - columns.first, columns.count) : 0;
+  if (head && !Share(p, batch, rows, {columns.first, head}, team).run()) return false;
+  return head == columns.count || Share(p, batch, rows, {columns.first + head, columns.count - head}, team).run();
+}
+
 }  // namespace
 
 void multiply(const Product& p, Team team) {
@@ -232,18 +250,7 @@ void multiply(const Product& p, Team team) {
   for (i64 strip = below.start(p.batches * strips, below.rank); columns.count && strip < last;) {
     const i64 batch = strip / strips, first = strip % strips, count = smaller(strips - first, last - strip);
     const Range rows{first * LANES, smaller(count * LANES, p.rows - first * LANES)};
-    if (suits_dots(p)) {
-      multiply_by_dots(p, batch, columns, team.meeting);
-    } else if (p.taps && p.run) {
-      // A thread's columns may start inside a panel.
-      const i64 head = p.in_panels ? smaller(rounded_up(columns.first, PANEL) - columns.first, columns.count) : 0;
-      if (head) Share(p, batch, rows, {columns.first, head}, team.meeting).run();
-      if (head < columns.count) Share(p, batch, rows, {columns.first + head, columns.count - head}, team.meeting).run();
-    } else {
-      void* zeros = team.meeting->scratch(columns.count * sizeof(f32));
-      __builtin_memset(zeros, 0, columns.count * sizeof(f32));
-      p.finish(p.arguments, batch, rows, columns, static_cast<const f32*>(zeros), 0);
-    }
+    if (!multiply_part(p, batch, rows, columns, team)) return team.give_up();
     strip += count;
   }
 }

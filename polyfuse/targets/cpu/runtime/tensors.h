@@ -3,8 +3,7 @@
 // torch's headers take seconds to compile, so the three types that cross the boundary are declared
 // again here. `polyfuse_allocator` tries them on torch's own allocator before it trusts them.
 #pragma once
-#include "launch.h"
-#include "pool.h"
+#include "memory.h"
 #include "python.h"
 
 namespace pf {
@@ -46,15 +45,14 @@ struct Torch {
   Tensor (*empty_strided)(Extents shape, Extents strides, Allocator*, Bytes keys, signed char type);
   PyObject* (*wrap)(const Tensor&);
   int (*delete_tensor)(Tensor*);
-  Bytes dispatch_keys, object_header_bytes, smallest_pooled, most_idle;
+  Bytes dispatch_keys, object_header_bytes, smallest_pooled;
 };
 static Torch torch;
-static Pool pool;
 
 struct PoolAllocator : Allocator {
   DataPtr allocate(Bytes size) override {
-    if (void* data = size >= torch.smallest_pooled ? pool.take(size) : nullptr)
-      return {data, [](void* context) { pool.give_back(context); }, data, 0, -1};
+    if (void* data = size >= torch.smallest_pooled ? take_memory(size) : nullptr)
+      return {data, [](void* context) { pool.give_back(context), start_sweeping(); }, data, 0, -1};
     return torch.default_allocator()->allocate(size);
   }
 };
@@ -87,6 +85,7 @@ static PyObject* allocate(PyObject* plain, PyObject* const* given, long count) {
       torch.delete_tensor(tensor);
       return wrapped;
     } catch (...) {
+      polyfuse_release_memory();  // It may have been short.
     }
   }
   PyErr_Clear();
@@ -105,11 +104,12 @@ static bool layouts_match() {
 extern "C" PF_VISIBLE PyObject* polyfuse_allocator(const Torch* facts, PyObject* plain) {
   static PyMethodDef method{"allocate", allocate, METH_FASTCALL, nullptr};
   torch = *facts;
-  if (!layouts_match()) return Py_IncRef(plain), plain;
-  pool.most_idle = torch.most_idle;
-  // Never destroyed: tensors may be freed at any point of the process's exit.
-  allocator = new PoolAllocator;
-  pthread_atfork([] { pool.lock(); }, [] { pool.unlock(); }, [] { pool.unlock(); });
+  try {
+    // Never destroyed: tensors may be freed at any point of the process's exit.
+    if (layouts_match()) allocator = new PoolAllocator;
+  } catch (...) {
+  }
+  if (!allocator) return Py_IncRef(plain), plain;
   return PyCFunction_NewEx(&method, plain, nullptr);
 }
 
