@@ -6,7 +6,7 @@ import contextlib
 import math
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import TypeVar
@@ -16,7 +16,8 @@ from polyfuse.core.options import Options
 from polyfuse.core.runtime import progress
 from polyfuse.core.runtime.cache import Cache, key_of
 from polyfuse.core.runtime.registry import Selected
-from polyfuse.core.runtime.workshop import CompilerDied, Workshop
+from polyfuse.core.runtime.threads import processors, submitted
+from polyfuse.core.runtime.workshop import CompilerHung, Workshop
 from polyfuse.core.target.interface import SDK_VERSION, Launcher, Source, Target
 
 _MOST_JOBS = 16
@@ -40,7 +41,7 @@ def build_all(
     failures: dict[str, BuildError] = {}
     if wanted:
         cache = Cache(options.cache_dir)
-        outcomes = _obtain(selected.target, wanted, cache, options)
+        outcomes = _obtain(selected, wanted, cache, options)
         for key, result in _load(selected.target, wanted, outcomes, cache).items():
             if isinstance(result, BuildError):
                 failures[key] = result
@@ -61,30 +62,18 @@ def preparing(target: Target, options: Options) -> Iterator[None]:
     with ThreadPoolExecutor(_MOST_JOBS, "polyfuse-prepare") as pool:
         try:
             for workshop in workshops:
-                _submitted(pool, prepare, workshop)  # What fails here will fail again in a build.
+                submitted(pool, prepare, workshop)  # What fails here will fail again in a build.
             yield
         finally:
             for workshop in workshops:
                 workshop.abort()
 
 
-def _submitted(pool: ThreadPoolExecutor, work: Callable[..., _T], *arguments: object) -> Future[_T]:
-    """Once the main thread has ended, as a server's may, pools take no work, so it is done here."""
-    with contextlib.suppress(RuntimeError):
-        return pool.submit(work, *arguments)
-    done: Future[_T] = Future()
-    try:
-        done.set_result(work(*arguments))
-    except Exception as error:
-        done.set_exception(error)
-    return done
-
-
 def artifacts(selected: Selected, sources: Sequence[Source], options: Options) -> list[bytes]:
     """What each source is built to."""
     keys = _keys(selected, sources)
     wanted = dict(zip(keys, sources, strict=True))
-    outcomes = _obtain(selected.target, wanted, Cache(options.cache_dir), options)
+    outcomes = _obtain(selected, wanted, Cache(options.cache_dir), options)
     return _raising([outcomes[key] for key in keys])
 
 
@@ -105,10 +94,17 @@ def _raising(results: list[_T | BuildError]) -> list[_T]:
     return [result for result in results if not isinstance(result, BuildError)]
 
 
-def _obtain(target: Target, sources: Batch, cache: Cache, options: Options) -> Outcomes:
-    outcomes = _recall(cache, sources, options.build_timeout)
+def _obtain(selected: Selected, sources: Batch, cache: Cache, options: Options) -> Outcomes:
+    """No failure is cached, since it may be the machine's. A process waits for a hang only once."""
+    hangs, timeout = selected.hangs, options.build_timeout
+    outcomes: Outcomes = {key: hangs[key, timeout] for key in sources if (key, timeout) in hangs}
+    outcomes |= _recall(cache, sources)
     missing = {key: source for key, source in sources.items() if key not in outcomes}
-    return outcomes | _Builder(target, cache, options).build(missing)
+    for key, outcome in _Builder(selected.target, cache, options).build(missing).items():
+        outcomes[key] = outcome
+        if isinstance(outcome, CompilerHung):
+            hangs[key, timeout] = CompilerHung(str(outcome))  # A traceback would keep the model.
+    return outcomes
 
 
 def balanced_batches(sources: Batch, jobs: int, batch_size: int) -> list[Batch]:
@@ -130,7 +126,7 @@ def _keys(selected: Selected, sources: Sequence[Source]) -> list[str]:
     return [key_of(common, s.name, s.text, s.binary, s.facts) for s in sources]
 
 
-def _recall(cache: Cache, sources: Batch, timeout: float) -> Outcomes:
+def _recall(cache: Cache, sources: Batch) -> Outcomes:
     outcomes: Outcomes = {}
     blobs: dict[str, bytes | None] = {}
     for key in sources:
@@ -140,9 +136,6 @@ def _recall(cache: Cache, sources: Batch, timeout: float) -> Outcomes:
                     blobs[name] = cache.get_blob(name)
                 if (artifact := blobs[name]) is not None:
                     outcomes[key] = artifact
-            case {"died": message, "seconds": seconds} if seconds is None or timeout <= seconds:
-                note = "(remembered from an earlier build; `polyfuse cache clear` forgets it)"
-                outcomes[key] = CompilerDied(f"{message}\n{note}", seconds)
     return outcomes
 
 
@@ -175,7 +168,7 @@ class _Builder:
 
     def _start(self, pool: ThreadPoolExecutor, batch: Batch) -> None:
         workshop = Workshop(self._timeout)
-        self._pending[_submitted(pool, self._build_batch, batch, workshop)] = batch, workshop
+        self._pending[submitted(pool, self._build_batch, batch, workshop)] = batch, workshop
 
     def _finish(self, pool: ThreadPoolExecutor, future: Future[Outcomes]) -> Outcomes:
         batch, _ = self._pending.pop(future)
@@ -187,8 +180,6 @@ class _Builder:
                     self._start(pool, {key: source})
                 return {}
             (key,) = batch
-            if isinstance(error, CompilerDied):
-                self._cache.put(key, {"died": str(error), "seconds": error.seconds})
             return {key: error}
 
     def _build_batch(self, batch: Batch, workshop: Workshop) -> Outcomes:
@@ -234,10 +225,4 @@ def _load(
 
 
 def _jobs(options: Options) -> int:
-    return options.build_jobs or min(_processors(), _MOST_JOBS)
-
-
-def _processors() -> int:
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    return options.build_jobs or min(processors(), _MOST_JOBS)

@@ -7,6 +7,7 @@ import multiprocessing
 import os
 import pickle
 import re
+import shutil
 import signal
 import sys
 import tempfile
@@ -31,11 +32,11 @@ _DEATH = re.compile(
 
 
 class CompilerDied(BuildError):
-    """A crash, or a hang of `seconds`. Unlike a refusal, it is worth not repeating."""
+    """A crash, a kill or a hang. Unlike a refusal, it may not happen another time."""
 
-    def __init__(self, message: str, seconds: float | None = None) -> None:
-        super().__init__(message)
-        self.seconds = seconds
+
+class CompilerHung(CompilerDied):
+    """It ran out of time."""
 
 
 class Workshop:
@@ -43,7 +44,7 @@ class Workshop:
 
     def __init__(self, timeout: float) -> None:
         self._timeout = min(timeout, 1e6)  # the system's waits overflow on longer ones
-        self._folder: tempfile.TemporaryDirectory[str] | None = None
+        self._folder: Path | None = None
         self._busy: set[Child] = set()
         self._aborted = False
 
@@ -52,16 +53,15 @@ class Workshop:
 
     def __exit__(self, *exception: object) -> None:
         if self._folder is not None:
-            self._folder.cleanup()
+            shutil.rmtree(self._folder, ignore_errors=True)
             self._folder = None
 
     @property
     def folder(self) -> Path:
         if self._folder is None:
-            self._folder = tempfile.TemporaryDirectory(
-                prefix="polyfuse-build-", ignore_cleanup_errors=True
-            )
-        return Path(self._folder.name)
+            # A `TemporaryDirectory` would be removed when a forked copy of this process exits.
+            self._folder = Path(tempfile.mkdtemp(prefix="polyfuse-build-"))
+        return self._folder
 
     def run(self, command: Sequence[str], environment: Mapping[str, str] | None = None) -> str:
         program = os.fspath(command[0])
@@ -119,7 +119,7 @@ class Workshop:
                 raise InterruptedError("the build was abandoned") from None
             if late.is_set():
                 message = f"{what} did not finish in {self._timeout:g} s (see build_timeout)"
-                raise CompilerDied(message, self._timeout) from None
+                raise CompilerHung(message) from None
             raise
         finally:
             timer.cancel()

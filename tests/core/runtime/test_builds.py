@@ -89,34 +89,36 @@ def test_one_bad_source_does_not_fail_its_batch(options):
     assert "crashed" in str(bad)
 
 
-def test_a_crash_is_remembered_for_that_toolchain_but_a_refusal_is_not(options):
-    build(new_process(), options, "kill -s KILL $$", "exit 1")
-    later = new_process()
-    crash, _ = build(later, options, "kill -s KILL $$", "exit 1")
-    assert "remembered" in str(crash)
-    assert later.target.batches == [["exit 1"]]
-    later.target.version = "2"
-    assert "remembered" not in str(*build(later, options, "kill -s KILL $$"))
-
-
 @pytest.mark.parametrize(
-    "words",
+    "failure",
     [
-        "g++: internal compiler error: Segmentation fault signal terminated program cc1plus",
-        "g++: fatal error: Killed signal terminated program cc1plus",
-        "virtual memory exhausted: Cannot allocate memory",
+        "kill -s KILL $$",
+        "kill -s TERM $$",
+        "kill -s SEGV $$",
+        "echo 'g++: fatal error: Killed signal terminated program cc1plus'; exit 1",
+        "echo 'virtual memory exhausted: Cannot allocate memory'; exit 1",
+        "sleep 600",
+        "exit 1",
     ],
 )
-def test_a_death_that_a_driver_reports_is_remembered(options, words):
-    build(new_process(), options, f"echo '{words}'; exit 1")
-    assert "remembered" in str(*build(new_process(), options, f"echo '{words}'; exit 1"))
+def test_a_later_process_tries_a_failed_build_again(options, tmp_path, failure):
+    text = f"[ -e {tmp_path}/mended ] || {{ {failure}; }}; echo done"
+    options = replace(options, build_timeout=2)
+    assert isinstance(*build(new_process(), options, text), BuildError)
+    (tmp_path / "mended").touch()
+    assert build(new_process(), options, text) == ["done"]
 
 
-def test_a_hang_is_tried_again_when_it_is_given_longer(options):
-    slow, hasty = "sleep 1; echo done", replace(options, build_timeout=0.01)
-    assert "did not finish" in str(*build(new_process(), hasty, slow))
-    assert "remembered" in str(*build(new_process(), hasty, slow))
-    assert build(new_process(), options, slow) == ["done"]
+def test_a_process_waits_for_a_hang_again_only_when_it_is_given_longer(options):
+    selected, slow, hasty = (
+        new_process(),
+        "sleep 1; echo done",
+        replace(options, build_timeout=0.01),
+    )
+    for _ in range(2):
+        assert "did not finish" in str(*build(selected, hasty, slow))
+    assert selected.target.batches == [[slow]]
+    assert build(selected, options, slow) == ["done"]
 
 
 def test_a_target_that_gives_too_few_artifacts_is_named(options):
@@ -126,7 +128,7 @@ def test_a_target_that_gives_too_few_artifacts_is_named(options):
         build(selected, options, "echo 1")
 
 
-def test_ctrl_c_ends_the_compilers_and_is_not_remembered_as_a_crash(options, tmp_path):
+def test_ctrl_c_ends_the_compilers(options, tmp_path):
     pid = tmp_path / "pid"
     text = f"[ -e {pid} ] || {{ sleep 600 & echo $! > {pid}; wait; }}; echo done"
 

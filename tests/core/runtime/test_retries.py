@@ -7,7 +7,7 @@ from polyfuse.core.runtime import registry
 CRASHES_WHEN_OPTIMISING = """#!/bin/sh
 case "$*" in
 *-O0*) ;;
-*kernels.cpp*) echo x >> "$0.crashes"; echo "internal compiler error: in pass vect" >&2; exit 1 ;;
+*kernels.cpp*) echo "internal compiler error: in pass vect" >&2; exit 1 ;;
 esac
 exec g++ "$@"
 """
@@ -22,12 +22,9 @@ def test_a_kernel_that_crashes_the_optimiser_is_built_without_it(monkeypatch, tm
     compiler.write_text(CRASHES_WHEN_OPTIMISING)
     compiler.chmod(0o755)
     monkeypatch.setenv("CXX", str(compiler))
-    inputs, crashes = (torch.randn(64, 70), torch.randn(70, 90) / 8), []
-    for _ in "first process", "second process":
-        fresh = registry.supplied("fresh", registry.plugin("cpu").target_class)
-        with fresh, pytest.warns(polyfuse.PolyfuseWarning, match="plainest form.*\\n.*failed"):
-            report = polyfuse.explain(model, *inputs, target="fresh", strict=True)
-            assert polyfuse.verify(model, *inputs, target="fresh", strict=True).ok
-        assert len(report.notes) == len(report.kernels) and "plainest form" in report.notes[0]
-        crashes.append((tmp_path / "c++.crashes").read_text())
-    assert crashes[0] == crashes[1]
+    inputs = torch.randn(64, 70), torch.randn(70, 90) / 8
+    fresh = registry.supplied("fresh", registry.plugin("cpu").target_class)
+    with fresh, pytest.warns(polyfuse.PolyfuseWarning, match="plainest form.*\\n.*failed"):
+        report = polyfuse.explain(model, *inputs, target="fresh", strict=True)
+        assert polyfuse.verify(model, *inputs, target="fresh", strict=True).ok
+    assert len(report.notes) == len(report.kernels) and "plainest form" in report.notes[0]

@@ -35,7 +35,7 @@ def racing(*candidates):
             if any(source.facts["flaw"] == "unbuildable" for source in sources):
                 raise BuildError("refused")
             if any(source.facts["flaw"] == "hangs" for source in sources):
-                raise CompilerDied("did not finish", 300)
+                raise CompilerDied("did not finish")
             return super().build(sources, workshop)
 
         def load(self, source, artifact):
