@@ -11,6 +11,7 @@ from polyfuse.core.errors import (
     PolyfuseWarning,
     TargetError,
 )
+from polyfuse.core.runtime import forks as _forks  # noqa: F401  Its hooks must precede any compile.
 
 __all__ = [
     "BuildError",

@@ -26,6 +26,7 @@ from polyfuse.core.ir.program import Call, CallKind, Program, map_leaves
 from polyfuse.core.ir.scalar import Argument, Origin
 from polyfuse.core.options import Options
 from polyfuse.core.passes.record_faults import FaultSite
+from polyfuse.core.runtime import forks
 from polyfuse.core.runtime.executable import KernelCall, Use
 from polyfuse.core.runtime.linking import Linker, refuse_fallbacks, replacements
 from polyfuse.core.runtime.recording import replayed
@@ -181,6 +182,7 @@ class RestoredProgram:
         )
 
     @functools.cached_property
+    @forks.held_off()
     def _general(self) -> Runner:
         """Inputs that break the executable's assumptions are rare enough to compile for."""
         from polyfuse.core.runtime.compiler import CompiledProgram  # It is slow to import.

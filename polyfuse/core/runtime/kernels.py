@@ -14,7 +14,7 @@ from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
 from polyfuse.core.reference import target as reference
-from polyfuse.core.runtime import builds, tuner
+from polyfuse.core.runtime import builds, forks, tuner
 from polyfuse.core.runtime.bundle import Bundle, circumstances, described, settings_of
 from polyfuse.core.runtime.cases import Case
 from polyfuse.core.runtime.emitting import emit
@@ -107,6 +107,7 @@ class Build:
     notes: list[str]
 
 
+@forks.held_off()
 def build_program(
     program: Program, selected: Selected, options: Options, specialise: bool
 ) -> Build:

@@ -9,6 +9,8 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 
+from polyfuse.core.runtime import forks
+
 QUIET_SECONDS = 3.0
 _TICK_SECONDS = 0.25
 _WIDTH = 79
@@ -20,9 +22,10 @@ _activities: contextvars.ContextVar[list[Activity]] = contextvars.ContextVar("ac
 
 @contextlib.contextmanager
 def doing(activity: Activity) -> Iterator[None]:
-    """The line names the innermost activity, and goes when the outermost ends."""
+    """The line names the innermost activity. It goes, and forks go on, when the outermost ends."""
     with contextlib.ExitStack() as stack:
         if (activities := _activities.get(None)) is None:
+            stack.enter_context(forks.held_off())
             activities = []
             stack.callback(_activities.reset, _activities.set(activities))
             if _is_terminal():
