@@ -64,12 +64,11 @@ def test_a_deleted_model_frees_its_weights(trains, freezing, tmp_path):
     assert [memory() for memory in memories] == [None] * 4
 
 
-def test_a_deleted_export_lets_go_of_its_file(tmp_path):
-    path, maps = tmp_path / "model.pf", Path("/proc/self/maps")
-    polyfuse.export(Model(), torch.arange(4), path, target="reference")
+def test_a_deleted_export_frees_its_weights(tmp_path):
+    path, model = tmp_path / "model.pf", nn.Embedding(1 << 14, 1 << 10)
+    polyfuse.export(model, torch.arange(4), path, target="reference")
     loaded = polyfuse.load(path)
     loaded(torch.arange(4))
-    assert str(path) in maps.read_text()
+    _, before = held()
     del loaded
-    gc.collect()
-    assert str(path) not in maps.read_text()
+    assert before - held()[1] > 0.9 * model.weight.nbytes

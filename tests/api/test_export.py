@@ -17,7 +17,6 @@ from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.runtime import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is emulated")
-SAMPLE = Path(__file__).with_name("export_format_1.pf")
 Pair = collections.namedtuple("Pair", "low high")
 
 
@@ -365,9 +364,11 @@ def test_a_damaged_or_newer_file_is_refused(tiny, tmp_path):
     whole, path = tiny[1].read_bytes(), tmp_path / "bad.pf"
     for content, message in [
         (whole[:-9], "damaged"),
+        (whole + b" ", "damaged"),
         (b"", "damaged"),
         (whole.replace(b"\x7fELF", b"\x7fELG"), "checksum"),
-        (whole.replace(b'"polyfuse": "1"', b'"polyfuse": "2"'), "format 2"),
+        (whole.replace(b'"polyfuse": "2"', b'"polyfuse": "1"'), "checksum"),
+        (whole.replace(b'"polyfuse": "2"', b'"polyfuse": "3"'), "format 3"),
         (safetensors.torch.save({"w": torch.ones(1)}), "no exported program"),
     ]:
         path.write_bytes(content)
@@ -375,8 +376,13 @@ def test_a_damaged_or_newer_file_is_refused(tiny, tmp_path):
             polyfuse.load(path)
 
 
-def test_a_file_of_format_1_still_loads():
-    weights = safetensors.torch.load_file(SAMPLE)
-    x = torch.randn(5, 3)
+@pytest.mark.parametrize("version", range(1, archive.FORMAT + 1))
+def test_a_file_of_any_format_loads_and_may_then_be_overwritten(version, tmp_path):
+    sample = Path(__file__).with_name(f"export_format_{version}.pf")
+    path, weights = tmp_path / "model.pf", safetensors.torch.load_file(sample)
+    path.write_bytes(sample.read_bytes())
+    loaded, x = polyfuse.load(path), torch.randn(5, 3)
     want = F.linear(x, weights["0.weight"], weights["0.bias"]).softmax(-1)
-    torch.testing.assert_close(polyfuse.load(SAMPLE)(x), want)
+    for content in bytes(path.stat().st_size), b"":
+        path.write_bytes(content)
+        torch.testing.assert_close(loaded(x), want)

@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import hashlib
 import json
+import math
 import os
 import uuid
+import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
-import safetensors
 import torch
 
 from polyfuse.core.errors import PolyfuseError
+from polyfuse.core.export.contents import CHUNK_BYTES, Contents
 
-FORMAT = 1
+FORMAT = 2
 _OWN = "polyfuse/"
 _ALIGNMENT = 64
+_LONGEST_HEADER = 100_000_000  # safetensors' own limit
+_BLANK = "0" * 64  # stands for the checksum while that is computed
 _DTYPES = {
     getattr(torch, name): code
     for name, code in map(
@@ -28,6 +32,7 @@ _DTYPES = {
         float8_e4m3fn F8_E4M3, float8_e5m2 F8_E5M2""".split(","),
     )
 }
+_DTYPES_BY_CODE = {code: dtype for dtype, code in _DTYPES.items()}
 
 
 @dataclass(frozen=True)
@@ -38,18 +43,19 @@ class Archive:
 
 
 def write(archive: Archive, path: str | os.PathLike[str]) -> None:
-    """The file appears whole or not at all, and a program loaded from an older one runs on."""
+    """The file appears whole or not at all."""
     parts = [json.dumps(archive.manifest).encode(), *archive.artifacts]
     tensors = dict(archive.weights)
     for number, part in enumerate(parts):
         own = torch.frombuffer(bytearray(b"\0" + part), dtype=torch.uint8)[1:]
         tensors[f"{_OWN}{number}"] = own
-    facts = {"format": "pt", "polyfuse": str(FORMAT), "checksum": _checksum(parts)}
+    facts = {"format": "pt", "polyfuse": str(FORMAT), "checksum": _BLANK}
     path = Path(path)
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
-        with open(partial, "xb") as file:
+        with open(partial, "x+b") as file:
             file.writelines(_safetensors(tensors, facts))
+            _sign(file)
         os.replace(partial, path)
     except OSError as error:
         raise OSError(error.errno, error.strerror, os.fspath(path)) from None
@@ -82,29 +88,79 @@ def _roundness(length: int) -> int:
     return min(length & -length, _ALIGNMENT)
 
 
+def _sign(file: BinaryIO) -> None:
+    """Fill in the checksum of a file that is otherwise complete."""
+    file.seek(0)
+    header = file.read(int.from_bytes(file.read(8), "little"))
+    checksums = [zlib.crc32(chunk) for chunk in iter(lambda: file.read(CHUNK_BYTES), b"")]
+    file.seek(8 + header.index(_BLANK.encode()))
+    file.write(_checksum(header, checksums).encode())
+
+
 def read(path: str | os.PathLike[str]) -> Archive:
-    """The weights are mapped into memory, privately, and read when they are first used."""
-    open(path, "rb").close()  # For Python's own errors, which name the path.
-    try:
-        with safetensors.safe_open(path, "pt") as file:
-            facts = file.metadata() or {}
-            if "polyfuse" not in facts:
-                raise PolyfuseError(f"{path} holds tensors, but no exported program")
-            if facts["polyfuse"] != str(FORMAT):
-                raise PolyfuseError(
-                    f"{path} has format {facts['polyfuse']}, and this Polyfuse reads format "
-                    f"{FORMAT}; upgrade Polyfuse"
-                )
-            tensors = {name: file.get_tensor(name) for name in file.keys()}
-    except safetensors.SafetensorError as error:
-        raise PolyfuseError(f"{path} is damaged, or is no exported program: {error}") from None
+    """safetensors' own reader maps the file, so that overwriting it would kill the process."""
+    with open(path, "rb") as file:
+        try:
+            return _read(file, path)
+        except (ValueError, TypeError, LookupError, EOFError, RecursionError) as error:
+            raise PolyfuseError(f"{path} is damaged, or is no exported program: {error}") from None
+
+
+def _read(file: BinaryIO, path: str | os.PathLike[str]) -> Archive:
+    size, length = os.fstat(file.fileno()).st_size, int.from_bytes(file.read(8), "little")
+    if length > min(size - 8, _LONGEST_HEADER):
+        raise ValueError("it has no whole header")
+    header = file.read(length)
+    entries = dict(json.loads(header))
+    facts = dict(entries.pop("__metadata__", None) or {})
+    if "polyfuse" not in facts:
+        raise PolyfuseError(f"{path} holds tensors, but no exported program")
+    if not 1 <= (version := int(facts["polyfuse"])) <= FORMAT:
+        raise PolyfuseError(
+            f"{path} has format {version}, and this Polyfuse reads formats up to {FORMAT}; "
+            "upgrade Polyfuse"
+        )
+    _check_layout(entries, size - 8 - length)
+    contents, checksum = Contents(file.fileno(), 8 + length, size - 8 - length), facts["checksum"]
     parts: list[bytes] = []
-    while (part := tensors.pop(f"{_OWN}{len(parts)}", None)) is not None:
-        parts.append(part.numpy().tobytes())
-    if facts.get("checksum") != _checksum(parts):
-        raise PolyfuseError(f"{path} is damaged: its code does not match its checksum")
-    return Archive(json.loads(parts[0]), parts[1:], tensors)
+    while (entry := entries.pop(f"{_OWN}{len(parts)}", None)) is not None:
+        parts.append(bytes(contents.part(*entry["data_offsets"])))
+    if version == 1:
+        found = _checksum_of_code(parts)
+    else:
+        blanked = header.replace(str(checksum).encode(), _BLANK.encode(), 1)
+        found = _checksum(blanked, contents.checksums)
+    if found != checksum:
+        raise PolyfuseError(f"{path} is damaged: it does not match its checksum")
+    weights = {name: _tensor(entry, contents) for name, entry in entries.items()}
+    return Archive(json.loads(parts[0]), parts[1:], weights)
 
 
-def _checksum(parts: Sequence[bytes]) -> str:
+def _check_layout(entries: Mapping[str, Any], length: int) -> None:
+    """The tensors must lie end to end, and fill the rest of the file."""
+    end = 0
+    for name, entry in sorted(entries.items(), key=lambda item: item[1]["data_offsets"]):
+        shape, itemsize = entry["shape"], _DTYPES_BY_CODE[entry["dtype"]].itemsize
+        if not all(type(extent) is int and extent >= 0 for extent in shape):
+            raise ValueError(f"{name} has the shape {shape}")
+        if entry["data_offsets"] != [end, end := end + math.prod(shape) * itemsize]:
+            raise ValueError(f"{name} is not where its size puts it")
+    if end != length:
+        raise ValueError(f"its tensors take {end} bytes, and it has {length} for them")
+
+
+def _tensor(entry: Mapping[str, Any], contents: Contents) -> torch.Tensor:
+    dtype, shape = _DTYPES_BY_CODE[entry["dtype"]], entry["shape"]
+    if 0 in shape:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    return torch.frombuffer(contents.part(*entry["data_offsets"]), dtype=dtype).view(shape)
+
+
+def _checksum(header: bytes, checksums: Sequence[int]) -> str:
+    """SHA-256 of the weights themselves would take longer than all the rest of a load."""
+    return hashlib.sha256(header + b"".join(x.to_bytes(4, "little") for x in checksums)).hexdigest()
+
+
+def _checksum_of_code(parts: Sequence[bytes]) -> str:
+    """That of format 1, which leaves out the weights."""
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()

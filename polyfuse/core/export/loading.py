@@ -14,7 +14,7 @@ from polyfuse.core.export import archive, neutral, structure
 from polyfuse.core.export.signature import Signature
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import builds, image, operators, registry
+from polyfuse.core.runtime import builds, forks, image, operators, registry, resets
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Runner
@@ -26,6 +26,7 @@ def built_for(selected: Selected) -> list[str]:
     return [selected.name, target.device.type, target.hardware(), image.maker(target)]
 
 
+@forks.held_off()
 def load(
     path: str | os.PathLike[str],
     *,
@@ -50,7 +51,7 @@ def load(
     run = run or _rebuilt(manifest, registry.select(name, place), place, chosen, use)
     with torch.inference_mode(False):
         weights = _weights(slots, stored.weights, place)
-    return Exported(run, manifest, weights, place, selected.name, rebuilt)
+    return Exported(run, manifest, weights, place, selected, rebuilt)
 
 
 def _place(
@@ -121,16 +122,18 @@ class Exported:
         manifest: Mapping[str, Any],
         weights: list[Any],
         device: torch.device,
-        target: str,
+        selected: Selected,
         rebuilt: bool,
     ) -> None:
-        self.device, self.target, self.rebuilt = device, target, rebuilt
+        self.device, self.target, self.rebuilt = device, selected.name, rebuilt
+        self._selected = selected
         self._run, self._weights, self._result = run, weights, manifest["result"]
         self._signature = Signature(manifest["signature"], device)
         self._places = [(n, s) for n, s in enumerate(manifest["inputs"]) if isinstance(s, int)]
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._signature.tensors(args, kwargs)
+        resets.release_at_next_reset(self._selected.target)
         with torch.no_grad(), self._without_autocast():
             tensors = self._signature.laid_out(given)
             inputs = list(self._weights)

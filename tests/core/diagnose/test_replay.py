@@ -100,6 +100,15 @@ def test_strides_and_aliasing_are_kept(tmp_path):
     assert row.data_ptr() == transposed[0, 1].data_ptr() and rest == [2.5, None]
 
 
+def test_a_loaded_bundle_outlives_its_data_file(folder):
+    loaded = bundle.load(folder)
+    tensors = [x for x in loaded.inputs if isinstance(x, torch.Tensor)]
+    before = [x.clone() for x in tensors]
+    (folder / bundle.DATA_FILE).write_bytes(bytes((folder / bundle.DATA_FILE).stat().st_size))
+    assert any(x.any() for x in before)
+    torch.testing.assert_close(tensors, before, equal_nan=True)
+
+
 def test_a_folder_of_other_files_is_not_written_to(folder, tmp_path):
     with pytest.raises(BadBundle, match="not a bundle"):
         bundle.load(folder).save(tmp_path)
