@@ -85,6 +85,18 @@ def first_party() -> list[str]:
     return resources.files("polyfuse").joinpath("plugins.txt").read_text().split()
 
 
+def pip_command(*requirements: str) -> str:
+    """A command that installs these and keeps this very torch, which pip might otherwise replace.
+
+    The version is pip's own, since `torch.__version__` may have a local part that pip's lacks.
+    """
+    try:
+        pins = [f"torch=={metadata.version('torch')}"]
+    except metadata.PackageNotFoundError:  # as in a source tree
+        pins = []
+    return shlex.join(["pip", "install", *requirements, *pins])
+
+
 def install_command(name: str) -> str:
     """How to get a first-party plugin from wherever the core itself came from."""
     try:
@@ -93,12 +105,12 @@ def install_command(name: str) -> str:
         origin = {}
     if vcs := origin.get("vcs_info"):
         url = f"{vcs['vcs']}+{origin['url']}@{vcs['commit_id']}#subdirectory=plugins/{name}"
-        return f"pip install {shlex.quote(url)}"
+        return pip_command(url)
     if "dir_info" in origin:
         folder = Path(url2pathname(urlparse(origin["url"]).path), "plugins", name)
         if folder.is_dir():
-            return f"pip install {shlex.quote(str(folder))}"
-    return f"pip install ./plugins/{name}  # in a clone of Polyfuse"
+            return pip_command(str(folder))
+    return pip_command(f"./plugins/{name}") + "  # in a clone of Polyfuse"
 
 
 def not_installed(name: str, hint: str) -> TargetError:

@@ -24,6 +24,7 @@ from polyfuse.sdk import (
     Target,
     TargetError,
     Workshop,
+    pip_command,
 )
 from polyfuse.targets.xpu import emitter, schedules, sycl
 from polyfuse.targets.xpu.launcher import make_launcher
@@ -31,7 +32,7 @@ from polyfuse.targets.xpu.layout import Settings
 from polyfuse.targets.xpu.schedules import Limits
 
 # The `emulation` extra by its contents, which pip finds wherever the plugin itself came from.
-_INSTALL = "pip install intel-opencl-rt intel-sycl-rt"
+_EMULATION = "intel-opencl-rt", "intel-sycl-rt"
 _SCHEDULE_VARIABLE = "POLYFUSE_XPU_SCHEDULE"
 _VALIDATE_VARIABLE = "POLYFUSE_XPU_VALIDATE"
 
@@ -45,12 +46,12 @@ class XpuTarget(Target):
     @classmethod
     def status(cls) -> Status:
         if importlib.util.find_spec("dpctl") is None:
-            return Status(Availability.UNAVAILABLE, "dpctl is missing: pip install dpctl")
+            return Status(Availability.UNAVAILABLE, f"dpctl is missing: {pip_command('dpctl')}")
         if torch.xpu.is_available():
             return Status(Availability.NATIVE, f"{torch.xpu.device_count()} Intel GPU(s)")
         if sycl.cpu_runtime() is None:
-            detail = f"torch finds no Intel GPU, and Intel's CPU runtime is missing: {_INSTALL}"
-            return Status(Availability.UNAVAILABLE, detail)
+            detail = "torch finds no Intel GPU, and Intel's CPU runtime is missing"
+            return Status(Availability.UNAVAILABLE, f"{detail}: {pip_command(*_EMULATION)}")
         runtime = f"Intel's OpenCL runtime for CPUs {sycl.version('intel-opencl-rt') or ''}"
         return Status(Availability.EMULATED, runtime.strip())
 
@@ -74,7 +75,7 @@ class XpuTarget(Target):
         if not self.is_emulated:
             return "dpctl must match torch's intel-sycl-rt"
         if (library := sycl.cpu_runtime()) is None:
-            return _INSTALL
+            return pip_command(*_EMULATION)
         return (
             "SYCL looks for drivers only once, so if dpctl or torch's XPU build started it before "
             f"Polyfuse did, run the program with {sycl.ICD_VARIABLE}={library}"

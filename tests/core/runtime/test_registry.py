@@ -1,6 +1,8 @@
 import json
+import shlex
 import warnings
 from importlib.metadata import EntryPoint
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -12,6 +14,8 @@ from polyfuse import PolyfuseWarning, TargetError
 from polyfuse.core.runtime import plugins
 from polyfuse.core.runtime.registry import HOST, Registry
 from polyfuse.sdk import SDK_VERSION, Availability, Capabilities, Status
+
+ROOT = Path(__file__).parents[3]
 
 
 def target(availability=Availability.NATIVE, **attributes):
@@ -77,8 +81,17 @@ def test_the_command_uses_the_repository_that_the_core_came_from(monkeypatch):
     origin = {"url": "https://example.org/p.git", "vcs_info": {"vcs": "git", "commit_id": "abc"}}
     found = SimpleNamespace(read_text=lambda name: json.dumps(origin))
     monkeypatch.setattr(plugins.metadata, "distribution", lambda name: found)
-    expected = "pip install 'git+https://example.org/p.git@abc#subdirectory=plugins/cpu'"
-    assert plugins.install_command("cpu") == expected
+    monkeypatch.setattr(plugins.metadata, "version", {"torch": "2.13.0"}.get)
+    url = "'git+https://example.org/p.git@abc#subdirectory=plugins/cpu'"
+    assert plugins.install_command("cpu") == f"pip install {url} torch==2.13.0"
+
+
+@pytest.mark.parametrize("origin", [{}, {"url": ROOT.as_uri(), "dir_info": {}}])
+def test_the_command_pins_the_installed_torch_with_its_local_part(monkeypatch, origin):
+    found = SimpleNamespace(read_text=lambda name: json.dumps(origin), version="2.13.0+xpu")
+    monkeypatch.setattr(plugins.metadata, "distribution", lambda name: found)
+    *_, plugin, pin = shlex.split(plugins.install_command("xpu"), comments=True)
+    assert plugin.endswith("plugins/xpu") and pin == "torch==2.13.0+xpu"
 
 
 def test_choosing_a_default_imports_no_plugin_of_another_device(install, tmp_path):

@@ -17,7 +17,7 @@ from targets.xpu import harness, samples
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
 from polyfuse.core.runtime import builds
-from polyfuse.sdk import Availability, BuildError, DType, Launch, Size, TargetError
+from polyfuse.sdk import Availability, BuildError, DType, Launch, Size, TargetError, pip_command
 from polyfuse.targets.xpu import formulas, sycl
 from polyfuse.targets.xpu.target import XpuTarget
 
@@ -89,7 +89,7 @@ def test_status_says_how_to_install_the_missing_runtime(monkeypatch):
     assert status.availability is Availability.UNAVAILABLE
     project = tomllib.loads((ROOT / "plugins/xpu/pyproject.toml").read_text())["project"]
     extra = project["optional-dependencies"]["emulation"]
-    assert status.detail.endswith(" ".join(["pip install", *extra]))
+    assert status.detail.endswith(pip_command(*(x.partition(">=")[0] for x in extra)))
 
 
 @harness.needs_runtime
