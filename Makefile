@@ -18,7 +18,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CASES := tests/cases/replay.py tests/cases/open_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
-.PHONY: demo setup test test-slow conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
+.PHONY: demo setup test test-slow test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -30,6 +30,17 @@ test: setup
 
 test-slow: setup
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
+
+# The small dependencies at the lowest versions that we declare, in a folder that hides the installed ones.
+OLDEST ?= $(abspath $(VENV))/oldest
+OLDEST_TESTS := tests/core/export tests/core/runtime/test_registry.py tests/core/diagnose/test_replay.py \
+	tests/api/test_export.py tests/conformance/test_command.py tests/conformance/test_verdicts.py tests/targets/cuda/test_scalars.py
+
+test-oldest: setup
+	rm -rf $(OLDEST)
+	$(BIN)/python -m pip install --quiet --disable-pip-version-check --no-warn-conflicts --only-binary :all: --target $(OLDEST) \
+		$$($(BIN)/python tools/oldest_versions.py pyproject.toml conformance/pyproject.toml)
+	PYTHONPATH=$(OLDEST)$${PYTHONPATH:+:$$PYTHONPATH} $(PYTEST) -m "not slow and not gpu" $(OLDEST_TESTS) $(ARGS)
 
 # `make -j2 -O conform` runs two targets at a time.
 conform: conform-cuda conform-xpu conform-cpu conform-example
@@ -57,7 +68,7 @@ test-xpu: setup
 test-intel-gpu:
 	$(PYTHON) -m venv .venv-xpu
 	.venv-xpu/bin/pip install torch --index-url https://download.pytorch.org/whl/xpu
-	.venv-xpu/bin/pip install -e . -e plugins/xpu pytest
+	.venv-xpu/bin/pip install -e . -e plugins/xpu pytest "$$(.venv-xpu/bin/pip list --format=freeze | grep '^torch==')"
 	.venv-xpu/bin/python -c "import torch; assert torch.xpu.is_available(), 'torch finds no Intel GPU'"
 	.venv-xpu/bin/python -m pytest tests/targets/xpu -m "not slow"
 	.venv-xpu/bin/python $(CASES) --device xpu

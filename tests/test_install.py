@@ -4,6 +4,7 @@ import shutil
 import subprocess
 import sys
 import sysconfig
+import tomllib
 import venv
 from importlib import metadata
 from pathlib import Path
@@ -67,6 +68,14 @@ class Environment:
 
     def compile_a_model(self):
         return run(self.python, "-c", MODEL, cwd=self.folder)
+
+
+def test_every_dependency_has_a_lower_bound():
+    files = [ROOT / "pyproject.toml", *ROOT.glob("[cp]*/**/pyproject.toml")]
+    assert len(files) > 4
+    for project in (tomllib.loads(file.read_text())["project"] for file in files):
+        groups = project["dependencies"], *project.get("optional-dependencies", {}).values()
+        assert [x for group in groups for x in group if ">=" not in x and "==" not in x] == []
 
 
 def test_from_wheels(repository, tmp_path):
