@@ -11,8 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from polyfuse.core.runtime.threads import processors, submitted
 
-CHUNK_BYTES = 1 << 20  # One is still in the cache when its checksum is taken.
-_TASK_BYTES = 8 * CHUNK_BYTES  # so that threads seldom wait for the same huge page
+CHUNK_BYTES = 8 << 20  # Large, because each costs two waits for the GIL.
 _MOST_THREADS = 16
 
 
@@ -20,26 +19,22 @@ class Contents:
     """The `length` bytes from `start` on, with the CRC-32 of each chunk."""
 
     def __init__(self, descriptor: int, start: int, length: int) -> None:
-        self._descriptor, self._start, self._length = descriptor, start, length
+        self._descriptor, self._start = descriptor, start
         self._memory = mmap.mmap(-1, max(length, 1), flags=mmap.MAP_PRIVATE)
         # With small pages, the faults would take longer than the reading.
         with contextlib.suppress(AttributeError, OSError):
             self._memory.madvise(mmap.MADV_HUGEPAGE)
         with ThreadPoolExecutor(min(processors(), _MOST_THREADS), "polyfuse-read") as pool:
-            tasks = [submitted(pool, self._read, at) for at in range(0, length, _TASK_BYTES)]
-        self.checksums = [checksum for task in tasks for checksum in task.result()]
+            tasks = [submitted(pool, self._read, at) for at in range(0, length, CHUNK_BYTES)]
+        self.checksums = [task.result() for task in tasks]
 
-    def _read(self, first: int) -> list[int]:
-        checksums = []
-        for at in range(first, min(first + _TASK_BYTES, self._length), CHUNK_BYTES):
-            chunk, done = memoryview(self._memory)[at : min(at + CHUNK_BYTES, self._length)], 0
-            while done < len(chunk):
-                count = os.preadv(self._descriptor, [chunk[done:]], self._start + at + done)
-                if not count:
-                    raise EOFError("it was cut short while it was being read")
-                done += count
-            checksums.append(zlib.crc32(chunk))
-        return checksums
+    def _read(self, at: int) -> int:
+        chunk, done = memoryview(self._memory)[at : at + CHUNK_BYTES], 0
+        while done < len(chunk):
+            if not (count := os.preadv(self._descriptor, [chunk[done:]], self._start + at + done)):
+                raise EOFError("it was cut short while it was being read")
+            done += count
+        return zlib.crc32(chunk)
 
     def part(self, start: int, end: int) -> memoryview:
         """Its pages are freed when it is, as when a weight has moved. Parts must not overlap."""

@@ -44,7 +44,7 @@ def test_a_flipped_bit_is_noticed_in_every_byte(tmp_path):
 
 
 def test_damage_is_noticed_in_every_chunk(tmp_path):
-    weight = torch.randn(10 * contents.CHUNK_BYTES // 4 + 7)
+    weight = torch.randn(3 * contents.CHUNK_BYTES // 4 + 7)
     path = written(tmp_path, w=weight)
     assert torch.equal(archive.read(path).weights["w"], weight)
     with path.open("r+b", buffering=0) as file:
