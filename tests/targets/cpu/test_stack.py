@@ -63,10 +63,16 @@ def test_kernels_run_on_a_small_stack(large):
     torch.testing.assert_close(results, [large_arrays(*inputs)], rtol=1e-3, atol=1e-3)
 
 
-def test_any_array_may_be_in_scratch(any_bench, monkeypatch, threads):
-    monkeypatch.setattr(tuning, "STACK_BYTES", 0)
+def test_arrays_in_scratch_give_the_same_bits(any_bench, monkeypatch, threads):
     threads(3)
-    kernels = zip(LOOPS, any_bench.emit(LOOPS)[1], strict=True)
-    for built in any_bench.build([x for x, s in kernels if "arrays.take" in s.text]).values():
+    monkeypatch.setattr(tuning, "STACK_BYTES", 0)
+    sources = any_bench.emit(LOOPS)[1]
+    texts = [x for x, source in zip(LOOPS, sources, strict=True) if "arrays.take" in source.text]
+    in_scratch = any_bench.build(texts)
+    monkeypatch.setattr(tuning, "STACK_BYTES", 1 << 20)
+    assert len(in_scratch) > 5
+    for name, on_stack in any_bench.build(texts).items():
         for n, m in (3, 0), (37, 131), (2, 20011), (4099, 19):
-            built.check(n=n, m=m, gain=1.5, step=2**40)
+            given = {"n": n, "m": m, "gain": 1.5, "step": 2**40}
+            given |= {buffer.name: x for buffer, x in on_stack.memory(given).items()}
+            on_stack.compare(in_scratch[name].run(**given), on_stack.run(**given), exact=True)

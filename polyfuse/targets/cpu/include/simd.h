@@ -377,8 +377,10 @@ template <class V> PF_INLINE V shr(V a, V b) {
 template <class V> PF_INLINE V quotient(V a, i64 divisor) {
   const Element<V> d = divisor > 0 ? divisor : 1;
   // There is no vector instruction for integers, and a double holds this quotient well enough.
+#ifdef __OPTIMIZE__  // Otherwise GCC 12 crashes on the doubles, which take two registers.
   if constexpr (sizeof(V) > sizeof(d) && sizeof(d) == 4)
     if (!__builtin_constant_p(d)) return cast<i32>(cast<f64>(a) / f64(d));
+#endif
   return a / d;
 }
 template <class V> PF_INLINE V floor_quotient(V a, i64 divisor) {
