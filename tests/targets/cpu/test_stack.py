@@ -12,7 +12,7 @@ from support import compiled
 from polyfuse.targets.cpu import toolchain, tuning
 
 LOOPS = (Path(__file__).parent / "loops.ir").read_text().split("\n\n")[1:]
-LARGEST_FRAME = 8 << 10
+LARGEST_FRAME = {"-O2": 8 << 10, "-O0": 24 << 10}  # Unoptimised, each value has a slot.
 
 
 def large_arrays(x, w, grad):
@@ -46,7 +46,7 @@ def test_every_frame_is_small(bench, large, tmp_path, level):
     lines = [line for file in tmp_path.glob("*.su") for line in file.read_text().splitlines()]
     frames = [line.split("\t") for line in lines]
     assert len(frames) > len(LOOPS)
-    assert [x for x in frames if int(x[1]) > LARGEST_FRAME or x[2] == "dynamic"] == []
+    assert [x for x in frames if int(x[1]) > LARGEST_FRAME[level] or x[2] == "dynamic"] == []
 
 
 def test_kernels_run_on_a_small_stack(large):
