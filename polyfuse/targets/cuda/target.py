@@ -28,6 +28,7 @@ from polyfuse.sdk import (
     TargetError,
     Workshop,
     as_attention,
+    pip_command,
 )
 from polyfuse.targets.cuda import attention, emitter, internals, libraries, products
 from polyfuse.targets.cuda.driver import Driver
@@ -96,7 +97,7 @@ class CudaTarget(Target):
         if problem := _vendor_problem():
             return Status(Availability.UNAVAILABLE, problem)
         if importlib.util.find_spec("triton") is None:
-            return Status(Availability.UNAVAILABLE, "Triton is missing: pip install triton")
+            return Status(Availability.UNAVAILABLE, f"Triton is missing: {pip_command('triton')}")
         if _has_gpu():
             problems = [_age_problem(index) for index in range(torch.cuda.device_count())]
             if all(problems):
