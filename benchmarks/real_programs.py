@@ -23,8 +23,8 @@ import torch
 import polyfuse
 from polyfuse.api.compiling import compile_with
 from polyfuse.api.settings import Settings
-from polyfuse.core.diagnose.collector import Collector
-from polyfuse.core.diagnose.report import Report
+from polyfuse.core.diagnose.explain.collector import Collector
+from polyfuse.core.diagnose.explain.report import Report
 
 Case = Callable[[common.Setup], float]
 ROW = "{:<31}{:<8}{:>8}{:>8}{:>9}{:>15}{:>11}{:>8}"

@@ -128,10 +128,10 @@ def grow(arguments: list[str], device: str) -> None:
     import torch
     from torch.fx.experimental.proxy_tensor import make_fx
 
-    from polyfuse.core.capture.translate import Translator
+    from polyfuse.core.capture.translate.translator import Translator
+    from polyfuse.core.driver.compiler import compile_program
     from polyfuse.core.options import Options
-    from polyfuse.core.runtime import registry
-    from polyfuse.core.runtime.compiler import compile_program
+    from polyfuse.core.plugins import registry
 
     def used() -> tuple[float, float]:
         own, builds = map(resource.getrusage, (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))

@@ -3,6 +3,7 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
+from polyfuse.core.build import forks as _forks  # noqa: F401  Its hooks must precede any compile.
 from polyfuse.core.errors import (
     BuildError,
     FallbackError,
@@ -11,7 +12,6 @@ from polyfuse.core.errors import (
     PolyfuseWarning,
     TargetError,
 )
-from polyfuse.core.runtime import forks as _forks  # noqa: F401  Its hooks must precede any compile.
 
 __all__ = [
     "BuildError",

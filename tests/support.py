@@ -4,11 +4,11 @@ import torch
 from torch.utils import _pytree as pytree
 
 from polyfuse.core.capture.backend import Backend
+from polyfuse.core.driver.compiler import compile_program
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.compiler import compile_program
+from polyfuse.core.plugins import registry
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 

@@ -14,7 +14,8 @@ import torch
 from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import image, plugins, registry
+from polyfuse.core.plugins import discovery, registry
+from polyfuse.core.runtime import serialised
 from polyfuse.core.target.interface import Availability, Source
 from polyfuse_conformance.postponed import Attempt, PostponedBuilds
 from polyfuse_conformance.records import Outcome, Settings
@@ -100,7 +101,7 @@ class Bench:
             "runs": status.availability.value,
             "hardware": status.detail,
             "toolchain": self.target.toolchain(),
-            "source": image.maker(self.target),
+            "source": serialised.maker(self.target),
             "samples": "all" if self.settings.all_samples else "some",
             "platform": platform.platform(),
             "python": platform.python_version(),
@@ -135,7 +136,7 @@ def opened(settings: Settings) -> Iterator[Bench]:
             try:
                 target_class = pkgutil.resolve_name(settings.target)
             except Exception as error:
-                problem = plugins.import_failure(error)
+                problem = discovery.import_failure(error)
                 raise TargetError(f"cannot import {settings.target}: {problem}") from None
             stack.enter_context(registry.supplied(settings.target, target_class))
         yield Bench(settings)

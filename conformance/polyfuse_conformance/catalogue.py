@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 
 import torch
 
-from polyfuse.core.runtime.builds import build_all
+from polyfuse.core.build.builds import build_all
 from polyfuse_conformance.bench import Bench, Case, Unsupported, Untestable, Wrong, one_line
 from polyfuse_conformance.ir import accesses, folds, random_kernels, scalars
 from polyfuse_conformance.records import Outcome, Settings, Status

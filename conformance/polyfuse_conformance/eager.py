@@ -15,8 +15,8 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from polyfuse.core.capture.backend import Backend
+from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.runtime.compiler import CompiledProgram
 from polyfuse.core.runtime.faults import synchronize
 from polyfuse_conformance.bench import Bench, Wrong
 from polyfuse_conformance.torch_private import lean_tracing, tree_leaves, tree_map

@@ -11,10 +11,10 @@ from typing import Any
 
 import torch
 
+from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind
-from polyfuse.core.runtime.compiler import CompiledProgram
 from polyfuse_conformance import pointwise, refusals
 from polyfuse_conformance.bench import Bench, Case, Untestable, Wrong, one_line
 from polyfuse_conformance.eager import Trial, defined

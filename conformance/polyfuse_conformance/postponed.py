@@ -10,10 +10,10 @@ from typing import Any
 
 import torch
 
+from polyfuse.core.build.builds import build_all
 from polyfuse.core.errors import BuildError
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.builds import build_all
+from polyfuse.core.plugins import registry
 from polyfuse.core.target.interface import Launcher, Source, Target, Workshop
 
 Attempt = Callable[[], object]

@@ -14,8 +14,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
+from polyfuse.core.build.children import Child
 from polyfuse.core.errors import PolyfuseError
-from polyfuse.core.runtime.children import Child
 from polyfuse_conformance.records import Outcome, Settings, Status
 
 # Dynamo, drivers and loaded kernels keep memory that only a new process gives back.

@@ -10,12 +10,12 @@ from typing import Any, Protocol, TypeVar, overload
 import torch
 from torch import nn
 
-from polyfuse.api import devices, twins
+from polyfuse.api import compiled_module, devices
 from polyfuse.api.settings import Settings
-from polyfuse.core.capture import frames
 from polyfuse.core.capture.backend import Backend
+from polyfuse.core.capture.dynamo import frames
+from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.export.loading import Exported
-from polyfuse.core.runtime.compiler import CompiledProgram
 
 Function = Callable[..., Any]
 Model = TypeVar("Model", bound=Function)
@@ -75,7 +75,7 @@ def compile_with(model: Function, settings: Settings, watcher: Watcher | None = 
     def compile_forward(forward: Function) -> Function:
         return _compile_function(uncompiled(forward)[0], settings, watcher)
 
-    return twins.twin(model, compile_forward, compile_with, settings, watcher)
+    return compiled_module.twin(model, compile_forward, compile_with, settings, watcher)
 
 
 def traceable(model: Any) -> Any:

@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from polyfuse.core.capture.frames import named_tensors
+from polyfuse.core.capture.dynamo.frames import named_tensors
 from polyfuse.core.errors import TargetError
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import registry
+from polyfuse.core.plugins import registry
 
 
 def device(name: str | torch.device, *, target: str | None = None) -> torch.device:

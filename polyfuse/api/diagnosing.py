@@ -14,10 +14,10 @@ from torch import nn
 
 from polyfuse.api.compiling import Watcher, compile_with, uncompiled
 from polyfuse.api.settings import KEYWORDS, Settings
-from polyfuse.core.diagnose.collector import Collector
-from polyfuse.core.diagnose.inspector import Found, Inspector
-from polyfuse.core.diagnose.report import Report
-from polyfuse.core.diagnose.verification import Verification
+from polyfuse.core.diagnose.explain.collector import Collector
+from polyfuse.core.diagnose.explain.report import Report
+from polyfuse.core.diagnose.verify.inspector import Found, Inspector
+from polyfuse.core.diagnose.verify.verification import Verification
 from polyfuse.core.options import suggestion
 from polyfuse.core.runtime import faults
 

@@ -12,8 +12,8 @@ import torch
 from polyfuse.api import devices
 from polyfuse.api.compiling import traceable, uncompiled
 from polyfuse.api.settings import Settings
+from polyfuse.core.build import progress
 from polyfuse.core.export import saving
-from polyfuse.core.runtime import progress
 
 
 def export(

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from polyfuse.core.options import Options, suggestion
-from polyfuse.core.runtime import registry
+from polyfuse.core.plugins import registry
 
 KEYWORDS = ("device", "dynamic", "fullgraph", *(field.name for field in fields(Options)))
 

@@ -38,7 +38,7 @@ def add_timeout(parser: argparse.ArgumentParser) -> None:
 
 
 def run_apart(module: str, arguments: argparse.Namespace, folder: Path) -> Ending:
-    """Run `module.work(arguments)`. It gets `arguments.note`, in `folder`, for its `Flight`."""
+    """Run `module.work(arguments)`. It gets `arguments.note`, in `folder`, to record a crash."""
     note = folder / "running.txt"
     note.touch()
     given = {name: value for name, value in vars(arguments).items() if name != "run"}

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import argparse
 
+from polyfuse.core.build.cache import Cache
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.options import Options
-from polyfuse.core.runtime.cache import Cache
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -32,7 +32,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise PolyfuseError(f"the page would replace the script {output}; choose another with -o")
 
     from polyfuse.api.scripts import run_script
-    from polyfuse.core.diagnose.collector import Collector
+    from polyfuse.core.diagnose.explain.collector import Collector
 
     def finish(status: int) -> int:
         report = collector.report()

@@ -16,7 +16,7 @@ from polyfuse.cli._child import add_timeout, run_apart
 from polyfuse.core.errors import PolyfuseError
 
 if TYPE_CHECKING:
-    from polyfuse.core.diagnose.replay import KernelReplay, Outcome
+    from polyfuse.core.diagnose.replay.runner import KernelReplay, Outcome
 
 _CANNOT_RUN = 125
 
@@ -62,15 +62,15 @@ def work(arguments: argparse.Namespace) -> int:
 def _replay(arguments: argparse.Namespace) -> Outcome:
     import torch
 
-    from polyfuse.core.diagnose import replay
+    from polyfuse.core.bundles.bundle import IR_FILE, SHRUNK, load
+    from polyfuse.core.bundles.crash_recorder import CrashRecorder
+    from polyfuse.core.diagnose.replay import runner
     from polyfuse.core.ir.kernel import Kernel
-    from polyfuse.core.runtime.bundle import IR_FILE, SHRUNK, load
-    from polyfuse.core.runtime.flight import Flight
 
-    bundle, flight = load(Path(arguments.bundle)), Flight(Path(arguments.note))
-    deadly = {path.read_text(encoding="utf-8") for path in flight.note.parent.glob("deadly-*")}
+    bundle, recorder = load(Path(arguments.bundle)), CrashRecorder(Path(arguments.note))
+    deadly = {path.read_text(encoding="utf-8") for path in recorder.note.parent.glob("deadly-*")}
     torch.set_num_threads(min(bundle.facts["threads"], 1024))
-    selected = replay.choose_target(bundle, arguments.target)
+    selected = runner.choose_target(bundle, arguments.target)
     if not deadly:
         print(f"was: {bundle.message}")
         how = f"{selected.status.availability.value}: {selected.status.detail}"
@@ -78,11 +78,11 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
     if not isinstance(bundle.code, Kernel):
         if arguments.show or arguments.shrink or arguments.source:
             raise PolyfuseError("--show, --shrink and --source need the bundle of a kernel")
-        return _printed(replay.run_program(bundle, selected, flight))
+        return _printed(runner.run_program(bundle, selected, recorder))
     if arguments.source and arguments.show:
         raise PolyfuseError("--show changes the kernel, so it cannot be used with --source")
     files = [Path(name).read_bytes() for name in arguments.source or ()]
-    kernel = replay.KernelReplay(bundle, selected, files, flight, deadly)
+    kernel = runner.KernelReplay(bundle, selected, files, recorder, deadly)
     if not (bundle.has_data or deadly):
         print("the bundle has no data: floats are random, and integers are 0", flush=True)
     outcome = kernel.run(kernel.case, timed=not deadly)

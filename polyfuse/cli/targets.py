@@ -10,7 +10,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
-    from polyfuse.core.runtime import plugins, registry
+    from polyfuse.core.plugins import discovery, registry
 
     rows = [("TARGET", "DEVICE", "STATUS", "DETAIL")]
     for name in registry.names():
@@ -21,9 +21,9 @@ def run(arguments: argparse.Namespace) -> int:
         elif target := plugin.target_class:
             device = target.device_type + (" (default)" if target.is_default else "")
         rows.append((name, device, status.availability.value, " ".join(status.detail.split())))
-    for name in plugins.first_party():
+    for name in discovery.first_party():
         if name not in registry.names():
-            rows.append((name, name, "not installed", plugins.install_command(name)))
+            rows.append((name, name, "not installed", discovery.install_command(name)))
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())

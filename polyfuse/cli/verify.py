@@ -20,7 +20,7 @@ from polyfuse.cli._script import add_script
 from polyfuse.core.errors import PolyfuseError
 
 if TYPE_CHECKING:
-    from polyfuse.core.diagnose.verification import Verification
+    from polyfuse.core.diagnose.verify.verification import Verification
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -37,7 +37,7 @@ def run(arguments: argparse.Namespace) -> int:
         raise PolyfuseError("--calls must be at least 1")
     output = Path(arguments.output).absolute()
     if output.exists():
-        from polyfuse.core.runtime.bundle import is_replaceable
+        from polyfuse.core.bundles.bundle import is_replaceable
 
         if not is_replaceable(output):
             raise PolyfuseError(f"{output} exists, and is not a bundle; choose another with -o")
@@ -54,8 +54,8 @@ def run(arguments: argparse.Namespace) -> int:
 
 def work(arguments: argparse.Namespace) -> int:
     from polyfuse.api.scripts import run_script
-    from polyfuse.core.diagnose.inspector import Found, Inspector
-    from polyfuse.core.runtime import flight
+    from polyfuse.core.bundles import crash_recorder
+    from polyfuse.core.diagnose.verify.inspector import Found, Inspector
 
     def report(result: Verification) -> None:
         """At once, because the script may swallow the exception, or never end."""
@@ -78,7 +78,7 @@ def work(arguments: argparse.Namespace) -> int:
         _say(f"{ending}{result}")
         return status or (0 if inspector.graphs else 2)
 
-    own = flight.current(Path(arguments.note))
+    own = crash_recorder.current(Path(arguments.note))
     inspector = Inspector(arguments.calls, own, not arguments.no_data, report)
     try:
         return run_script(arguments.script, arguments.args, inspector, finish)
@@ -95,9 +95,9 @@ def _report_death(ending: Ending, folder: Path, arguments: argparse.Namespace) -
         return
     _say(f"the process died in {ending.note}\n  {ending.cause}")
 
-    from polyfuse.core.runtime import bundle, flight
+    from polyfuse.core.bundles import bundle, crash_recorder
 
-    held, output = folder / flight.HELD, Path(arguments.output)
+    held, output = folder / crash_recorder.HELD, Path(arguments.output)
     if not (held / bundle.MANIFEST).exists():
         _say(f"that was after call {arguments.calls} of its graph; for a bundle, raise --calls")
         return
@@ -109,7 +109,7 @@ def _report_death(ending: Ending, folder: Path, arguments: argparse.Namespace) -
 
 
 def _say_saved(arguments: argparse.Namespace) -> None:
-    from polyfuse.core.runtime.bundle import DATA_FILE
+    from polyfuse.core.bundles.bundle import DATA_FILE
 
     has_data = Path(arguments.output, DATA_FILE).exists()
     privacy = ", which holds your data (--no-data leaves it out)" if has_data else ""

@@ -50,7 +50,7 @@ from polyfuse.core.ir.scalar import (
     load,
     select,
 )
-from polyfuse.core.runtime.plugins import pip_command
+from polyfuse.core.plugins.discovery import pip_command
 from polyfuse.core.target import access
 from polyfuse.core.target.expansions import bf16_bits_to_f32, expand, f32_to_bf16_bits
 from polyfuse.core.target.interface import (

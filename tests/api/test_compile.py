@@ -12,8 +12,8 @@ from torch import nn
 from torch.testing import assert_close
 
 import polyfuse
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 from polyfuse.sdk import Availability, Status
 
 

@@ -13,8 +13,8 @@ from torch.nn.attention.flex_attention import flex_attention
 
 import polyfuse
 from polyfuse.core.export import archive
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*is emulated")
 Pair = collections.namedtuple("Pair", "low high")

@@ -10,14 +10,15 @@ from torch import nn
 from torch.nn import functional as F
 
 import polyfuse
-from polyfuse.core.diagnose import replay
+from polyfuse.core.bundles import bundle
+from polyfuse.core.diagnose.replay import runner
 from polyfuse.core.ir.builder import Copier, rewrite
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.passes import pipeline
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import bundle, registry
 from polyfuse.sdk import Capabilities, DType
 
 
@@ -88,7 +89,7 @@ def test_a_fault_that_needs_a_misaligned_input_is_found_and_replays(tmp_path):
     with registry.supplied("faulty", faulty_targets.AssumingAlignment):
         for data in True, False:
             saved = bundle.load(result.save(tmp_path, data=data))
-            again = replay.KernelReplay(saved, registry.select("faulty", registry.HOST))
+            again = runner.KernelReplay(saved, registry.select("faulty", registry.HOST))
             assert "should be" in again.run(again.case).failure
 
 
@@ -155,7 +156,7 @@ def test_a_faulty_pass_is_named_and_its_bundle_replays(after, monkeypatch, tmp_p
         )
 
     def replayed():
-        return replay.run_program(
+        return runner.run_program(
             bundle.load(tmp_path), registry.select("reference", registry.HOST)
         )
 
@@ -179,8 +180,8 @@ def test_a_wrong_freeze_is_named_and_replayed(monkeypatch, tmp_path):
         result = polyfuse.verify(net, torch.randn(3, 6), target="reference", freezing=True)
         assert result.culprit.stage == "freeze"
         result.save(tmp_path)
-        assert "should be" in replay.run_program(bundle.load(tmp_path), reference).failure
-    assert replay.run_program(bundle.load(tmp_path), reference).failure is None
+        assert "should be" in runner.run_program(bundle.load(tmp_path), reference).failure
+    assert runner.run_program(bundle.load(tmp_path), reference).failure is None
 
 
 def test_a_tensor_is_an_input_even_under_an_option_s_name():
@@ -202,8 +203,8 @@ def test_a_pass_that_makes_a_race_is_named_and_leaves_a_bundle(monkeypatch):
         with pytest.raises(polyfuse.InvalidIR, match="after collide") as caught:
             polyfuse.compile(torch.tanh, target="reference")(torch.ones(4))
         saved = kept_by(caught.value)
-        assert "after collide" in replay.run_program(saved, reference).failure
-    assert replay.run_program(saved, reference).failure is None
+        assert "after collide" in runner.run_program(saved, reference).failure
+    assert runner.run_program(saved, reference).failure is None
 
 
 def test_an_exception_in_an_emitter_names_the_kernel_and_leaves_a_bundle():
@@ -214,7 +215,7 @@ def test_an_exception_in_an_emitter_names_the_kernel_and_leaves_a_bundle():
     with registry.supplied("faulty", Confused):
         with pytest.raises(polyfuse.BuildError, match=r"KeyError.*\n.*aten\.tanh") as caught:
             polyfuse.compile(torch.tanh, target="faulty")(torch.ones(4))
-        again = replay.KernelReplay(kept_by(caught.value), registry.select("faulty", registry.HOST))
+        again = runner.KernelReplay(kept_by(caught.value), registry.select("faulty", registry.HOST))
         assert again.run(again.case).kind == "build"
 
 

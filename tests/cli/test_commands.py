@@ -7,8 +7,8 @@ from processes import python, script
 from shell_target import ShellTarget
 
 from polyfuse.cli import main
-from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.cache import Cache
+from polyfuse.core.build.cache import Cache
+from polyfuse.core.plugins import registry
 
 APP = """
     import sys, torch
@@ -25,7 +25,7 @@ def polyfuse(*arguments, **keywords):
 
 
 def test_targets_lists_each_with_its_status_and_reason(capsys, monkeypatch):
-    monkeypatch.setattr("polyfuse.core.runtime.plugins.installed", list)
+    monkeypatch.setattr("polyfuse.core.plugins.discovery.installed", list)
     with registry.supplied("old", type("Old", (ShellTarget,), {"sdk_version": 0})):
         assert main(["targets"]) == 0
     rows = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}

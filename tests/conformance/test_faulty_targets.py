@@ -9,7 +9,7 @@ from polyfuse_conformance import catalogue
 from polyfuse_conformance.bench import Bench
 from polyfuse_conformance.records import Settings, Status
 
-from polyfuse.core.runtime import registry
+from polyfuse.core.plugins import registry
 
 FAULTY = runpy.run_path(str(Path(__file__).with_name("faulty_targets.py")))
 

@@ -12,8 +12,8 @@ from polyfuse_conformance.eager import Trial
 from polyfuse_conformance.records import Settings, Status
 
 from polyfuse import sdk
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 
 ROOT = Path(__file__).parents[2]
 

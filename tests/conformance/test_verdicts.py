@@ -12,8 +12,8 @@ from polyfuse_conformance.report import Report, Result
 
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 
 
 def test_a_waiver_covers_a_failure_and_fails_a_pass(tmp_path):

@@ -11,6 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polyfuse.core.build.builds import build_all
+from polyfuse.core.build.emitting import emit
 from polyfuse.core.errors import BuildError
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Kernel, operands
@@ -18,8 +20,6 @@ from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.verifier import verify_kernel
 from polyfuse.core.passes.flatten import FlatKernel, flatten
 from polyfuse.core.reference.interpreter import run_kernel
-from polyfuse.core.runtime.builds import build_all
-from polyfuse.core.runtime.emitting import emit
 from polyfuse.core.target.interface import Launcher, Schedule, Source
 from polyfuse_conformance.bench import Bench, Case, Unsupported, Wrong
 from polyfuse_conformance.ir import data

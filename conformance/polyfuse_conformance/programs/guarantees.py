@@ -15,13 +15,14 @@ import torch
 from torch import Tensor
 
 import polyfuse
-from polyfuse.core.diagnose.replay import KernelReplay
-from polyfuse.core.diagnose.verification import Verification
+from polyfuse.core.bundles import bundle
+from polyfuse.core.diagnose.replay.runner import KernelReplay
+from polyfuse.core.diagnose.verify.verification import Verification
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
-from polyfuse.core.runtime import bundle, registry
+from polyfuse.core.plugins import registry
 from polyfuse.core.runtime.faults import synchronize
 from polyfuse.core.target.interface import Launch, Source, Target, Workshop
 from polyfuse_conformance.bench import Bench, Case, Wrong

@@ -16,23 +16,27 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from polyfuse.core.capture import entry, nodes, refusals, writes
-from polyfuse.core.capture.attention import simplify_masks
-from polyfuse.core.capture.decompositions import decomposition_table
-from polyfuse.core.capture.dispatch import keeping_operators_whole
-from polyfuse.core.capture.draws import keep_draws
-from polyfuse.core.capture.dry_run import DryRun, dry_run
-from polyfuse.core.capture.flex import write_out_flex_attention
-from polyfuse.core.capture.guards import guard_assumptions, guard_offsets
-from polyfuse.core.capture.overlap import guard_overlap
-from polyfuse.core.capture.partition import partition
-from polyfuse.core.capture.returned_views import return_views_apart
-from polyfuse.core.capture.translate import Translator
+from polyfuse.core.build import builds, progress
+from polyfuse.core.capture import nodes
+from polyfuse.core.capture.aot import entry
+from polyfuse.core.capture.aot.decompositions import decomposition_table
+from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
+from polyfuse.core.capture.aot.partition import partition
+from polyfuse.core.capture.dynamo.guards import guard_assumptions, guard_offsets
+from polyfuse.core.capture.dynamo.overlap import guard_overlap
+from polyfuse.core.capture.eager import refusals
+from polyfuse.core.capture.eager.dry_run import DryRun, dry_run
+from polyfuse.core.capture.rewrites import writes
+from polyfuse.core.capture.rewrites.attention import simplify_masks
+from polyfuse.core.capture.rewrites.draws import keep_draws
+from polyfuse.core.capture.rewrites.flex import write_out_flex_attention
+from polyfuse.core.capture.rewrites.returned_views import return_views_apart
+from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.capture.warm.attempts import attempt
+from polyfuse.core.driver.compiler import CompiledProgram, compile_program
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import builds, progress, registry
-from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
+from polyfuse.core.plugins import registry
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities, Runner
 

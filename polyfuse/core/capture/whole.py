@@ -18,13 +18,15 @@ from torch.fx import GraphModule
 from torch.fx.experimental import _config as shape_config
 from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-from polyfuse.core.capture import nodes, refusals, writes
+from polyfuse.core.capture import nodes
+from polyfuse.core.capture.aot.decompositions import decomposition_table
+from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
 from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_attention
-from polyfuse.core.capture.decompositions import decomposition_table
-from polyfuse.core.capture.dispatch import keeping_operators_whole
-from polyfuse.core.capture.draws import keep_draws
-from polyfuse.core.capture.dry_run import dry_run
-from polyfuse.core.capture.translate import Translator
+from polyfuse.core.capture.eager import refusals
+from polyfuse.core.capture.eager.dry_run import dry_run
+from polyfuse.core.capture.rewrites import writes
+from polyfuse.core.capture.rewrites.draws import keep_draws
+from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.program import Program
 from polyfuse.core.options import Options

@@ -9,7 +9,7 @@ import weakref
 import zlib
 from concurrent.futures import ThreadPoolExecutor
 
-from polyfuse.core.runtime.threads import processors, submitted
+from polyfuse.core.build.threads import processors, submitted
 
 CHUNK_BYTES = 8 << 20  # Large, because each costs two waits for the GIL.
 _MOST_THREADS = 16

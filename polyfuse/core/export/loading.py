@@ -9,21 +9,24 @@ from typing import Any
 
 import torch
 
+from polyfuse.core.build import builds, forks
+from polyfuse.core.driver import serialise
 from polyfuse.core.errors import BuildError, TargetError
 from polyfuse.core.export import archive, neutral, structure
 from polyfuse.core.export.signature import Signature
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import builds, forks, image, operators, registry, resets
+from polyfuse.core.plugins import registry, resets
+from polyfuse.core.plugins.registry import Selected
+from polyfuse.core.runtime import operators, serialised
 from polyfuse.core.runtime.executable import Use
-from polyfuse.core.runtime.registry import Selected
 from polyfuse.core.target.interface import Runner
 
 
 def built_for(selected: Selected) -> list[str]:
     """Built kernels are used only where all of this is the same."""
     target = selected.target
-    return [selected.name, target.device.type, target.hardware(), image.maker(target)]
+    return [selected.name, target.device.type, target.hardware(), serialised.maker(target)]
 
 
 @forks.held_off()
@@ -79,19 +82,19 @@ def _restored(
     # Calls in the image name the very device that it was built on.
     if built["device"] != str(selected.target.device):
         return None
-    sources = image.sources_of(built["image"])
+    sources = serialised.sources_of(built["image"])
     artifacts = [stored.artifacts[number] for number in built["artifacts"]]
     try:
         launchers = builds.load_all(selected.target, sources, artifacts, options)
     except (BuildError, TargetError):  # such as for an older C library, or an older driver
         return None
-    return image.RestoredProgram(built["image"], iter(launchers), selected, options, use).run
+    return serialise.restore(built["image"], iter(launchers), selected, options, use).run
 
 
 def _rebuilt(
     manifest: Mapping[str, Any], selected: Selected, place: torch.device, options: Options, use: Use
 ) -> Runner:
-    from polyfuse.core.runtime.compiler import compile_program  # It is slow to import.
+    from polyfuse.core.driver.compiler import compile_program  # It is slow to import.
 
     program = neutral.placed(parse(manifest["ir"]), selected, place)
     return compile_program(program, selected, options, use).run

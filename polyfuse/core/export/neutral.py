@@ -11,8 +11,8 @@ import torch
 from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.program import Call, Program, map_leaves
+from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime import operators
-from polyfuse.core.runtime.registry import Selected
 
 # What a stored program calls the device that it is loaded on.
 OWN_DEVICE = torch.device("meta")

@@ -10,15 +10,18 @@ from typing import Any
 
 import torch
 
+from polyfuse.core.build import builds
 from polyfuse.core.capture import whole
+from polyfuse.core.driver import serialise
+from polyfuse.core.driver.compiler import CompiledProgram, compile_program
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.export import archive, effects, loading, neutral, structure
 from polyfuse.core.export.strides import StrideWatch
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options, suggestion
-from polyfuse.core.runtime import builds, image, registry
-from polyfuse.core.runtime.compiler import CompiledProgram, compile_program
+from polyfuse.core.plugins import registry
+from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities
 
@@ -82,7 +85,9 @@ def save(
     weights = frozenset(at for at, item in enumerate(graph.inputs) if not isinstance(item, int))
     unchecked = replace(options, checked=False)  # That is for `load` to ask for.
     compiled = compile_program(program, selected, unchecked, Use(stable=weights))
-    fits = list(map(id, own_constants)) == list(map(id, constants)) and image.is_savable(compiled)
+    fits = list(map(id, own_constants)) == list(map(id, constants)) and serialise.is_savable(
+        compiled
+    )
     built, artifacts = _built(compiled) if fits else (None, [])
 
     constant_inputs = [(f"constant.{number}", tensor) for number, tensor in enumerate(constants)]
@@ -205,8 +210,8 @@ def _refuse_nameless(program: Program) -> None:
 
 
 def _built(compiled: CompiledProgram) -> tuple[dict[str, Any], list[bytes]]:
-    selected, saved = compiled.selected, image.image_of(compiled)
-    artifacts = builds.artifacts(selected, image.sources_of(saved), compiled.options)
+    selected, saved = compiled.selected, serialise.serialised(compiled)
+    artifacts = builds.artifacts(selected, serialised.sources_of(saved), compiled.options)
     distinct = list(dict.fromkeys(artifacts))
     return {
         "for": loading.built_for(selected),

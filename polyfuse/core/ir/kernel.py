@@ -264,3 +264,8 @@ class Kernel:
     def origins(self) -> tuple[Origin, ...]:
         found = (getattr(statement, "origin", None) for statement in self.statements())
         return tuple(origin for origin in dict.fromkeys(found) if origin is not None)
+
+
+def described(kernel: Kernel) -> str:
+    """The kernel's name and its last origin, for messages."""
+    return f"kernel {kernel.name}: {next(reversed(kernel.origins), 'an unknown operator')}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.passes.step_graph import REACH, Node, StepGraph, writes_input
+from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph, writes_input
 from polyfuse.core.target.interface import Capabilities
 
 # Moving a kernel earlier keeps its results alive for longer, so only small ones go far.

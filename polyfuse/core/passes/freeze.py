@@ -10,9 +10,9 @@ from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.program import ONCE, Call, CallKind, Program, Step
-from polyfuse.core.passes.dataflow import Merges, Usage, numbers_used
-from polyfuse.core.passes.fuse_attention import fuse_attention
+from polyfuse.core.passes.analysis.dataflow import Merges, Usage, numbers_used
 from polyfuse.core.passes.inline_producers import inline_producers
+from polyfuse.core.passes.raise_attention import raise_attention
 from polyfuse.core.passes.remove_dead import remove_dead
 from polyfuse.core.target.interface import Capabilities
 
@@ -20,7 +20,7 @@ from polyfuse.core.target.interface import Capabilities
 def freeze(program: Program, capabilities: Capabilities, weights: Collection[int]) -> Program:
     """`weights` are positions of inputs."""
     # What costs nothing where it is used should not be stored.
-    for run in (remove_dead, fuse_attention, inline_producers):
+    for run in (remove_dead, raise_attention, inline_producers):
         program = run(program, capabilities)
     usage = Usage(program)
     given = unwritten_weights(program, weights)

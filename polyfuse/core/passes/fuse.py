@@ -18,8 +18,7 @@ from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Refusal, Step
 from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import Load
-from polyfuse.core.passes.join_nests import Alignment, align, join
-from polyfuse.core.passes.loops import (
+from polyfuse.core.passes.analysis.loops import (
     SHORT_RUN,
     SMALL_WORK,
     Access,
@@ -28,8 +27,9 @@ from polyfuse.core.passes.loops import (
     in_order,
     typical_stride,
 )
-from polyfuse.core.passes.merge_stages import merge_stages
-from polyfuse.core.passes.step_graph import REACH, Node, StepGraph, writes_input
+from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph, writes_input
+from polyfuse.core.passes.fusion.join_nests import Alignment, align, join
+from polyfuse.core.passes.fusion.merge_stages import merge_stages
 from polyfuse.core.target.interface import Capabilities
 
 _MOST_STATEMENTS = 600

@@ -16,7 +16,7 @@ from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, select
-from polyfuse.core.passes.dataflow import Usage, defining_store
+from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
 from polyfuse.core.target.interface import Capabilities
 
 # Up to this many evaluations of each element count as one.

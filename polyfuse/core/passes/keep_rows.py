@@ -12,7 +12,7 @@ from polyfuse.core.ir.index import Index, dot, row_major
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Load, Value, load
-from polyfuse.core.passes.loops import Access, by_position
+from polyfuse.core.passes.analysis.loops import Access, by_position
 from polyfuse.core.target.interface import Capabilities
 
 

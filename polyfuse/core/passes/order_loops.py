@@ -24,8 +24,15 @@ from polyfuse.core.ir.index import (
 )
 from polyfuse.core.ir.kernel import Kernel, Loop, Store, indices
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.passes.dataflow import BufferSwap, Usage, swap_buffers
-from polyfuse.core.passes.loops import Access, Piece, fastest_axis, footprint, joined, whole
+from polyfuse.core.passes.analysis.dataflow import BufferSwap, Usage, swap_buffers
+from polyfuse.core.passes.analysis.loops import (
+    Access,
+    Piece,
+    fastest_axis,
+    footprint,
+    joined,
+    whole,
+)
 from polyfuse.core.target.access import dependence
 from polyfuse.core.target.interface import Capabilities
 

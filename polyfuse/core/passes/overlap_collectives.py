@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import replace
 
 from polyfuse.core.ir.program import Call, CallKind, Program, Step
-from polyfuse.core.passes.step_graph import Node, StepGraph
+from polyfuse.core.passes.analysis.step_graph import Node, StepGraph
 from polyfuse.core.target.interface import Capabilities
 
 # Work that jumps the queue brings its results to life early, so no more does than one library

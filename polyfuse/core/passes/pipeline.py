@@ -13,14 +13,14 @@ from polyfuse.core.options import Options
 from polyfuse.core.passes.batch_kernels import batch_kernels
 from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.fuse import fuse
-from polyfuse.core.passes.fuse_attention import fuse_attention
-from polyfuse.core.passes.generate_products import Judge, generate_products
 from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
 from polyfuse.core.passes.overlap_collectives import overlap_collectives
 from polyfuse.core.passes.pack_weights import pack_weights
 from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
+from polyfuse.core.passes.race_library import Judge, race_library
+from polyfuse.core.passes.raise_attention import raise_attention
 from polyfuse.core.passes.remove_copies import remove_copies
 from polyfuse.core.passes.remove_dead import remove_dead
 from polyfuse.core.passes.reuse_in_place import reuse_in_place
@@ -34,7 +34,7 @@ Pass = Callable[[Program, Capabilities], Program]
 
 PIPELINE: tuple[Pass, ...] = (
     remove_dead,
-    fuse_attention,
+    raise_attention,
     inline_producers,
     skip_masked_keys,
     order_loops,
@@ -46,7 +46,7 @@ PIPELINE: tuple[Pass, ...] = (
     remove_dead,
     remove_copies,
     unroll_pieces,
-    generate_products,
+    race_library,
     pack_weights,
     overlap_collectives,
     batch_kernels,
@@ -72,12 +72,12 @@ def stages(
         program = freeze(program, capabilities, frozen)
         yield freeze.__name__, program
     variants: dict[Pass, Pass] = {
-        generate_products: partial(generate_products, accepts=judge),
+        race_library: partial(race_library, accepts=judge),
         pack_weights: partial(pack_weights, weights=frozen),
         prove_bounds: check_every_access if options.checked else prove_bounds,
     }
     for run in PIPELINE:
-        if options.checked and run is fuse_attention:
+        if options.checked and run is raise_attention:
             continue  # Its operands cannot be checked one element at a time.
         program = variants.get(run, run)(program, capabilities)
         yield run.__name__, program

@@ -13,7 +13,7 @@ from polyfuse.core.ir.index import Axis, Index, Indirect, nonnegative
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import IndexTest, Load, Op, Value, both, in_range, index_value
-from polyfuse.core.passes.loops import Access
+from polyfuse.core.passes.analysis.loops import Access
 from polyfuse.core.target.interface import Capabilities
 
 

@@ -1,36 +1,19 @@
-"""Turn checks into masked stores to a fault record, so that targets need not know of them.
-
-The record is a flag, and then two words for each check: a bad value, and the limit plus one.
-"""
+"""Turn checks into masked stores to a fault record, so that targets need not know of them."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from polyfuse.core.ir.buffer import FAULT_RECORD, Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.faults import FaultSite, record_length, site_slots
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.kernel import Check, Kernel
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.ir.scalar import Origin, Value, both, const, index_value
-
-
-@dataclass(frozen=True)
-class FaultSite:
-    subject: str
-    origin: Origin | None
-    is_index: bool
-
-
-def record_length(sites: int) -> int:
-    return 1 + 2 * sites
-
-
-def site_slots(number: int) -> tuple[int, int]:
-    return 1 + 2 * number, 2 + 2 * number
+from polyfuse.core.ir.scalar import Value, both, const, index_value
 
 
 class _Recorder(Copier):

@@ -6,7 +6,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Load
-from polyfuse.core.passes.dataflow import Merges, Usage
+from polyfuse.core.passes.analysis.dataflow import Merges, Usage
 from polyfuse.core.target.interface import Capabilities
 
 

@@ -9,7 +9,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import without_dead
 from polyfuse.core.ir.kernel import Kernel, Loop, Statement, Store
 from polyfuse.core.ir.program import Call, Program, Step, leaves
-from polyfuse.core.passes.dataflow import numbers_defined, numbers_in, numbers_used
+from polyfuse.core.passes.analysis.dataflow import numbers_defined, numbers_in, numbers_used
 from polyfuse.core.target.interface import Capabilities
 
 

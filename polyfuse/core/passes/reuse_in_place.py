@@ -6,7 +6,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program
 from polyfuse.core.ir.races import find_race
-from polyfuse.core.passes.dataflow import Merges, Usage, swap_buffers
+from polyfuse.core.passes.analysis.dataflow import Merges, Usage, swap_buffers
 from polyfuse.core.target.interface import Capabilities
 
 # A smaller buffer gains nothing from being warm, and sharing makes equal kernels differ.

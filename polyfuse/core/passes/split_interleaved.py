@@ -11,7 +11,7 @@ from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.kernel import Kernel, Reduce, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import load
-from polyfuse.core.passes.loops import SHORT_RUN, SMALL_WORK, fastest_axis, footprint
+from polyfuse.core.passes.analysis.loops import SHORT_RUN, SMALL_WORK, fastest_axis, footprint
 from polyfuse.core.target.interface import Capabilities
 
 

@@ -14,10 +14,10 @@ from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import const, load
+from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph
 from polyfuse.core.passes.fuse import fuse, links, partners, runs_down_columns
-from polyfuse.core.passes.join_nests import align, join
-from polyfuse.core.passes.merge_stages import merge_stages
-from polyfuse.core.passes.step_graph import REACH, Node, StepGraph
+from polyfuse.core.passes.fusion.join_nests import align, join
+from polyfuse.core.passes.fusion.merge_stages import merge_stages
 from polyfuse.core.target.interface import Capabilities
 
 # A target may add each worker's rows one after another, which drifts if there are very many.

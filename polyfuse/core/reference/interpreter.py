@@ -20,7 +20,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Axis, Indirect
 from polyfuse.core.ir.kernel import Check, Kernel, Loop, Reduce, Scan, Statement, Store, operands
 from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Value
-from polyfuse.core.reference import folds, memory
+from polyfuse.core.reference import accesses, reductions
 from polyfuse.core.reference.arithmetic import carrier, constant, evaluate
 from polyfuse.core.reference.boxes import Box, pieces
 
@@ -52,7 +52,7 @@ def run_kernel(
     """
     if not kernel.buffers and not any(isinstance(s, Check) for s in kernel.statements()):
         return []
-    elements = {b: memory.elements_of(b, tensors[b.root]) for b in kernel.buffers}
+    elements = {b: accesses.elements_of(b, tensors[b.root]) for b in kernel.buffers}
     device = next((x.device for x in elements.values()), torch.device("cpu"))
     run = _Run(elements, frozenset(kernel.writes), numbers or {}, device, wide)
     with torch.autocast(device.type, enabled=False):
@@ -94,7 +94,7 @@ class _Frame:
         self.values: dict[Value, Tensor] = {}
         self.locals: dict[Buffer, Tensor] = {}
         # What each fold of the running stage has joined so far, with one element for each row.
-        self.totals: dict[Reduce | Scan, folds.State] = {}
+        self.totals: dict[Reduce | Scan, reductions.State] = {}
         if rows is not None:
             found = rows.box.atoms.items()
             self.box.atoms = {k: self._widened(x) for k, x in found if isinstance(k, Indirect)}
@@ -148,7 +148,7 @@ class _Frame:
         if load.buffer.role is Role.LOCAL:
             value = self._local(load)
             return value if mask is None else torch.where(mask, value, value.new_zeros(()))
-        value = memory.load(self.run.elements[load.buffer], load, self.box, mask)
+        value = accesses.load(self.run.elements[load.buffer], load, self.box, mask)
         may_change = load.buffer.root in self.run.written
         return value.to(carrier(load.dtype, self.run.wide), copy=may_change)
 
@@ -157,7 +157,7 @@ class _Frame:
             kept = self._local(store)
             kept.copy_(value if mask is None else torch.where(mask, value, kept))
         else:
-            memory.store(self.run.elements[store.buffer], store, self.box, value, mask)
+            accesses.store(self.run.elements[store.buffer], store, self.box, value, mask)
 
     def _local(self, access: Load | Store) -> Tensor:
         """This box's part of a local array. The IR keeps it to the iteration's own position."""
@@ -168,7 +168,7 @@ class _Frame:
             self.rows.locals[buffer] = torch.zeros(shape, dtype=dtype, device=self.run.device)
         array, affine = self.rows.locals[buffer], self.box.affine(access.address)
         if affine is None or affine.bounds(self.box.shape)[1] >= array.shape[-1]:
-            raise memory.WildAccess(f"the local array {buffer} is accessed at {access.address}")
+            raise accesses.WildAccess(f"the local array {buffer} is accessed at {access.address}")
         strides = array.stride()[:-1] + affine.strides[len(rows) :]
         return array.as_strided(self.box.shape, strides, affine.first)
 
@@ -211,7 +211,7 @@ class _Frame:
         a = a.expand(*a.shape[:rank], *self.box.shape[rank:])
         return torch.einsum(a, every, b, every, every[:rank])[..., None]
 
-    def _attended(self, score: Tensor, count: Tensor, value: Tensor) -> folds.State:
+    def _attended(self, score: Tensor, count: Tensor, value: Tensor) -> reductions.State:
         score = self._widened(score)
         top = score.amax(-1, keepdim=True)
         weights = torch.where(score == -math.inf, 0, (score - top).exp())
@@ -225,11 +225,11 @@ class _Frame:
             state = self._attended(*args)
         else:
             state = [x.expand(shape).reshape(*rows, -1) for x in args]
-            state = (folds.reduce if isinstance(fold, Reduce) else folds.scan)(
+            state = (reductions.reduce if isinstance(fold, Reduce) else reductions.scan)(
                 combiner, state, wide
             )
         if fold in totals:
-            state = folds.join(combiner, totals[fold], state, wide)
+            state = reductions.join(combiner, totals[fold], state, wide)
         totals[fold] = [x[..., -1:] for x in state]
         if isinstance(fold, Scan):
             self.values.update(zip(fold.results, state, strict=True))

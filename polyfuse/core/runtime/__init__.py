@@ -1,1 +1,1 @@
-"""Finding targets, building kernels, and running what was built."""
+"""The executable, its memory and its host code. Nothing here compiles."""

@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 import torch
 
-from polyfuse.core.passes.record_faults import FaultSite, record_length, site_slots
+from polyfuse.core.ir.faults import FaultSite, record_length, site_slots
 from polyfuse.core.target.interface import Target
 
 ADVICE = "\n  Run again with POLYFUSE_CHECKED=1 to save a bundle that replays this kernel alone."

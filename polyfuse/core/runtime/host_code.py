@@ -19,9 +19,9 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Atom, Compound, Index, Size, nonnegative
 from polyfuse.core.ir.program import Call, Host, Program, leaves
 from polyfuse.core.runtime import operators
+from polyfuse.core.runtime.arena import last_uses
 from polyfuse.core.runtime.executable import Executable, KernelCall
 from polyfuse.core.runtime.faults import FaultRecord
-from polyfuse.core.runtime.memory import last_uses
 from polyfuse.core.target.interface import Launcher, Runner, Target
 
 

@@ -7,14 +7,14 @@ from typing import Any
 
 from polyfuse.core.errors import FallbackError
 from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.faults import FaultSite
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, CallKind, Program
 from polyfuse.core.options import Options
-from polyfuse.core.passes.record_faults import FaultSite
+from polyfuse.core.runtime.arena import plan_arena
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
-from polyfuse.core.runtime.memory import plan_arena
 from polyfuse.core.target.interface import Launcher, Runner, Target
 
 

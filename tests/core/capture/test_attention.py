@@ -11,8 +11,8 @@ import polyfuse
 from polyfuse.core.export import archive
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.program import Call
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 from polyfuse.targets.cpu.target import CpuTarget
 
 

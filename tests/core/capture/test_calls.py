@@ -9,8 +9,8 @@ from support import check, compiled
 from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.program import Call, CallKind
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 
 
 @torch.library.custom_op("polyfuse_tests::twice", mutates_args=())

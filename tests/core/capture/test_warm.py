@@ -14,10 +14,11 @@ from torch import nn
 from torch._functorch._aot_autograd import autograd_cache
 
 import polyfuse
+from polyfuse.core.build import workshop
 from polyfuse.core.capture import backend
 from polyfuse.core.capture.warm import graphs
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import image, workshop
+from polyfuse.core.runtime import serialised
 from polyfuse.targets.cpu.target import CpuTarget
 
 HERE = Path(__file__).parent
@@ -86,7 +87,7 @@ def start(tmp_path):
     "change",
     [
         mock.patch.object(torch, "__version__", "2.99.0"),
-        mock.patch.object(image, "_digest", lambda home: "another release"),
+        mock.patch.object(serialised, "_digest", lambda home: "another release"),
         mock.patch.object(ReferenceTarget, "toolchain", lambda _: "new"),
         mock.patch.dict("os.environ", POLYFUSE_EAGER_RANDOM="1"),
         torch.compiler.config.patch(force_disable_caches=True),

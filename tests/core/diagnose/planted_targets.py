@@ -11,7 +11,7 @@ from dataclasses import replace
 
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
-from polyfuse.core.runtime import registry
+from polyfuse.core.plugins import registry
 
 
 class Planted:

@@ -11,11 +11,11 @@ from torch import nn
 from torch.nn import functional as F
 
 import polyfuse
-from polyfuse.core.diagnose.inspector import Found, Inspector
+from polyfuse.core.diagnose.verify.inspector import Found, Inspector
+from polyfuse.core.driver.compiler import compile_program
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.compiler import compile_program
+from polyfuse.core.plugins import registry
 
 SUITE = Path(__file__).parents[2] / "conformance" / "faulty_targets.py"
 FAULTY = runpy.run_path(str(SUITE))
@@ -66,7 +66,7 @@ REPLAY_ALL = """
     import argparse, runpy, sys
     from pathlib import Path
     from polyfuse.cli import replay
-    from polyfuse.core.runtime import registry
+    from polyfuse.core.plugins import registry
 
     faulty, given = runpy.run_path(sys.argv[1]), dict(show=None, shrink=False, source=None)
     for folder in sorted(Path(sys.argv[2]).iterdir()):

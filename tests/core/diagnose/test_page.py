@@ -4,7 +4,7 @@ import subprocess
 
 import pytest
 
-from polyfuse.core.diagnose.report import CallReport, Graph, KernelReport, Remark, Report
+from polyfuse.core.diagnose.explain.report import CallReport, Graph, KernelReport, Remark, Report
 from polyfuse.core.ir.scalar import Origin
 
 HOSTILE = "</script><img src=x><!-- /*SCRIPT*/"

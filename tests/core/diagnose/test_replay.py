@@ -11,14 +11,15 @@ from safetensors.torch import load_file
 from torch.testing import assert_close
 
 import polyfuse
-from polyfuse.core.diagnose.replay import KernelReplay
+from polyfuse.core.bundles import bundle
+from polyfuse.core.bundles.bundle import BadBundle, Bundle
+from polyfuse.core.bundles.cases import Case
+from polyfuse.core.diagnose.replay.runner import KernelReplay
+from polyfuse.core.driver.compiler import compile_program
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import bundle, registry
-from polyfuse.core.runtime.bundle import BadBundle, Bundle
-from polyfuse.core.runtime.cases import Case
-from polyfuse.core.runtime.compiler import compile_program
+from polyfuse.core.plugins import registry
 from polyfuse.sdk import Availability
 
 SAMPLE = Path(__file__).with_name("bundle_format_1")

@@ -5,7 +5,7 @@ import torch
 
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.reference import interpreter
-from polyfuse.core.reference.memory import WildAccess
+from polyfuse.core.reference.accesses import WildAccess
 
 
 @pytest.fixture(autouse=True, params=[7, 64, 1 << 18])

@@ -8,8 +8,8 @@ import torch
 from support import compiled
 
 from polyfuse.core.errors import BuildError, PolyfuseWarning
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 
 
 def spying(allocations, **abilities):

@@ -11,9 +11,9 @@ from pathlib import Path
 import pytest
 import torch
 
+from polyfuse.core.build.workshop import Workshop
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.reference.interpreter import run_kernel
-from polyfuse.core.runtime.workshop import Workshop
 from polyfuse.sdk import Launch
 from polyfuse.targets.cpu import toolchain
 from polyfuse.targets.cpu.target import CpuTarget

@@ -15,7 +15,7 @@ import pytest
 import torch
 from processes import python, script
 
-from polyfuse.core.runtime.workshop import Workshop
+from polyfuse.core.build.workshop import Workshop
 from polyfuse.sdk import DType, Source
 from polyfuse.targets.cpu.toolchain import find_compiler
 

@@ -5,7 +5,7 @@ import shutil
 import pytest
 import torch
 
-from polyfuse.core.runtime.workshop import Workshop
+from polyfuse.core.build.workshop import Workshop
 from polyfuse.sdk import Availability, BuildError, Source, TargetError
 from polyfuse.targets.cpu import toolchain
 from polyfuse.targets.cpu.target import CpuTarget

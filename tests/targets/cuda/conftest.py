@@ -39,10 +39,10 @@ def replays(monkeypatch):
 @pytest.fixture
 def agrees():
     """Runs IR text on the CUDA target and on the reference, compares, and gives the program."""
+    from polyfuse.core.driver.compiler import CompiledProgram, Use
     from polyfuse.core.ir.parser import parse
     from polyfuse.core.options import Options
-    from polyfuse.core.runtime import registry
-    from polyfuse.core.runtime.compiler import CompiledProgram, Use
+    from polyfuse.core.plugins import registry
 
     def compile_as_written(text, target, device):
         program, options = parse(text), Options.resolve({"strict": True})

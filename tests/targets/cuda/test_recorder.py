@@ -12,7 +12,7 @@ import triton
 import triton.language as tl
 from processes import python
 
-from polyfuse.core.runtime import registry
+from polyfuse.core.plugins import registry
 
 CASES = Path(__file__).parents[2] / "cases"
 MATMULS = {"aten.mm.out", "aten.addmm.out"}
@@ -232,7 +232,7 @@ def test_a_fault_record_outlives_its_program(gpu):
 
 PREAMBLE = """
 import pytest, torch
-from polyfuse.core.runtime import registry
+from polyfuse.core.plugins import registry
 from polyfuse.targets.cuda.recorder import Uncapturable
 x = torch.ones(1 << 24, device="cuda")
 recorder = registry.select("cuda", x.device).target._recorder

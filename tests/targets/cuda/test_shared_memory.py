@@ -8,7 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
-from polyfuse.core.runtime import compiler, registry, tuner
+from polyfuse.core.autotune import tuner
+from polyfuse.core.driver import compiler
+from polyfuse.core.plugins import registry
 from polyfuse.targets.cuda import builder, products
 from polyfuse.targets.cuda.gpus import shared_bytes
 from polyfuse.targets.cuda.target import CudaTarget

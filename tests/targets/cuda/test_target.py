@@ -13,8 +13,8 @@ import triton
 import triton.language as tl
 
 import polyfuse
-from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.workshop import Workshop
+from polyfuse.core.build.workshop import Workshop
+from polyfuse.core.plugins import registry
 from polyfuse.sdk import PolyfuseWarning
 from polyfuse.targets.cuda import builder, driver
 

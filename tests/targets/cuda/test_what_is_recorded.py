@@ -7,8 +7,8 @@ import torch.distributed as dist
 import torch.distributed._functional_collectives as collectives
 import torch.nn.functional as F
 
+from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.core.runtime import registry
 from polyfuse.sdk import BuildError
 from polyfuse.targets.cuda import libraries
 

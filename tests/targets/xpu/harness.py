@@ -8,12 +8,12 @@ import pytest
 import support
 import torch
 
+from polyfuse.core.driver.compiler import CompiledProgram, Use
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import flatten
 from polyfuse.core.passes.record_faults import record_faults
-from polyfuse.core.runtime import registry
-from polyfuse.core.runtime.compiler import CompiledProgram, Use
+from polyfuse.core.plugins import registry
 from polyfuse.sdk import Availability, Buffer, Index, Kernel, PolyfuseWarning
 from polyfuse.targets.xpu import emitter, schedules
 from polyfuse.targets.xpu.layout import Settings

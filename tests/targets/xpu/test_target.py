@@ -14,9 +14,9 @@ import support
 import torch
 from targets.xpu import harness, samples
 
+from polyfuse.core.build import builds
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import builds
 from polyfuse.sdk import Availability, BuildError, DType, Launch, Size, TargetError, pip_command
 from polyfuse.targets.xpu import formulas, sycl
 from polyfuse.targets.xpu.target import XpuTarget

@@ -11,7 +11,7 @@ import support
 import torch
 from targets.xpu import harness, samples
 
-from polyfuse.core.runtime import registry
+from polyfuse.core.plugins import registry
 from polyfuse.sdk import Availability, Kernel, Status, Store
 from polyfuse.targets.xpu import emitter, formulas, schedules, sycl
 from polyfuse.targets.xpu.target import XpuTarget

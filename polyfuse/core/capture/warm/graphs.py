@@ -1,7 +1,7 @@
 """Compiled graphs in the cache, where a hit skips AOTAutograd and all after it.
 
 AOTAutograd can already describe its run-time wrappers, for Inductor's cache. It is made to do so
-here, and its description is kept in Polyfuse's cache, beside images of the programs.
+here, and its description is kept in Polyfuse's cache, beside the serialised programs.
 """
 
 from __future__ import annotations
@@ -20,15 +20,19 @@ from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompil
 from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
-from polyfuse.core.capture import entry, nodes
-from polyfuse.core.capture.dry_run import DryRun
+from polyfuse.core.build import builds
+from polyfuse.core.build.cache import Cache, key_of
+from polyfuse.core.capture import nodes
+from polyfuse.core.capture.aot import entry
+from polyfuse.core.capture.eager.dry_run import DryRun
 from polyfuse.core.capture.warm.attempts import LOG, Uncacheable, attempt
 from polyfuse.core.capture.warm.keys import graph_key
+from polyfuse.core.driver import serialise
+from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.errors import BuildError
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import builds, image, registry
-from polyfuse.core.runtime.cache import Cache, key_of
-from polyfuse.core.runtime.compiler import CompiledProgram
+from polyfuse.core.plugins import registry
+from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Runner
 
@@ -40,7 +44,7 @@ _AOT_CACHE: Any = autograd_cache.AOTAutogradCache
 class Saved:
     """`wrappers` is AOTAutograd's description, pickled; None if they have nothing to do."""
 
-    programs: Sequence[tuple[image.Image, Use]]
+    programs: Sequence[tuple[serialised.Serialised, Use]]
     wrappers: bytes | None
     size_guards: str | None
     mutated: Collection[int]
@@ -76,13 +80,15 @@ class _Ready:
         return run
 
 
-def _restored(saved: image.Image, use: Use, options: Options, device: torch.device) -> Runner:
+def _restored(
+    saved: serialised.Serialised, use: Use, options: Options, device: torch.device
+) -> Runner:
     selected = registry.select(options.target, device)
-    results = builds.build_all(selected, image.sources_of(saved), options)
+    results = builds.build_all(selected, serialised.sources_of(saved), options)
     launchers = [result for result in results if not isinstance(result, BuildError)]
     if len(launchers) < len(results):
         raise Uncacheable("a kernel can no longer be built")
-    return entry.boxed(image.RestoredProgram(saved, iter(launchers), selected, options, use))
+    return entry.boxed(serialise.restore(saved, iter(launchers), selected, options, use))
 
 
 class Slot:
@@ -106,7 +112,7 @@ class Slot:
         self._shapes = _AOT_CACHE._get_shape_env()
         memories = [x.untyped_storage()._cdata for x in inputs if isinstance(x, torch.Tensor)]
         self._shares_memory = len(set(memories)) < len(memories)
-        self._programs: list[tuple[image.Image, Use] | None] = []
+        self._programs: list[tuple[serialised.Serialised, Use] | None] = []
         self._description: Any = None
         self._outcome: tuple[bool, Collection[int]] | None = None
 
@@ -178,10 +184,10 @@ class Slot:
         with attempt("save a program"), unset_fake_temporarily():
             plain = all(type(x) is torch.Tensor for x in compiled.use.constants)
             here = compiled.selected is registry.select(self._options.target, self._device)
-            if not (is_ordinary and plain and here and image.is_savable(compiled)):
+            if not (is_ordinary and plain and here and serialise.is_savable(compiled)):
                 raise Uncacheable("it runs Python code, or was not built as planned")
             use = dataclasses.replace(compiled.use, eager=None)
-            self._programs[-1] = image.image_of(compiled), use
+            self._programs[-1] = serialise.serialised(compiled), use
         self._save()
 
     def finish(self, is_direct: bool, mutated: Collection[int]) -> None:

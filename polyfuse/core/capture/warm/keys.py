@@ -19,12 +19,13 @@ from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
 from torch.fx.experimental import _config as shape_config
 
+from polyfuse.core.build.cache import key_of
 from polyfuse.core.capture import nodes, overrides
-from polyfuse.core.capture.dry_run import DryRun, plain_text
+from polyfuse.core.capture.eager.dry_run import DryRun, plain_text
 from polyfuse.core.capture.warm.attempts import Uncacheable
 from polyfuse.core.options import Options
-from polyfuse.core.runtime import image, registry
-from polyfuse.core.runtime.cache import key_of
+from polyfuse.core.plugins import registry
+from polyfuse.core.runtime import serialised
 
 _WITHOUT_EFFECT = ("cache_dir", "build_jobs", "build_timeout")
 _NOTES = ("stack_trace", "custom", "partitioner_tag")
@@ -103,7 +104,7 @@ def _of_target(options: Options, device: torch.device) -> str:
             raise Uncacheable("the target's class was made by a function")
         identity = selected.name, type(target).__qualname__, selected.status.detail, str(device)
         fields = plain_text(vars(target.capabilities()), str)
-        return key_of(identity, image.maker(target), target.toolchain(), fields)
+        return key_of(identity, serialised.maker(target), target.toolchain(), fields)
 
 
 def _is_targets_variable(name: str, options: Options) -> bool:

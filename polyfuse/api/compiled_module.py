@@ -1,0 +1,102 @@
+"""A second handle on a module, which differs from it only in `forward`.
+
+A twin's class derives from the module's and its `__dict__` is the module's own. So the two have
+one set of parameters, attributes, hooks and `state_dict` keys, and a method such as `generate`
+that calls `self(...)` gets the twin's `forward`.
+"""
+
+from __future__ import annotations
+
+import abc
+import copy
+import weakref
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from polyfuse.core.capture.dynamo.sharding import share_sharding_state
+
+Function = Callable[..., Any]
+
+_classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakValueDictionary()
+
+
+def twin(
+    module: nn.Module, compile_forward: Function, remake: Function, *arguments: Any
+) -> nn.Module:
+    """`remake(module, *arguments)` must make the same twin: copies and pickles are made by it."""
+    base = type(module)
+    twin_class = _classes.get(id(base)) or _classes.setdefault(id(base), _derive(base))
+    result = object.__new__(twin_class)
+    object.__setattr__(result, "__dict__", module.__dict__)
+    object.__setattr__(result, "_polyfuse_forward", _CompiledForward(module, compile_forward))
+    object.__setattr__(result, "_polyfuse_recipe", (remake, (module, *arguments)))
+    share_sharding_state(module, result)
+    return result
+
+
+class _CompiledForward:
+    """Calling it gives the compiled form of whatever the module's `forward` is by then."""
+
+    def __init__(self, module: nn.Module, compile_forward: Function) -> None:
+        self._module, self._compile = module, compile_forward
+        self._known: tuple[Function, Function] = module.forward, compile_forward(module.forward)
+
+    def __call__(self) -> Function:
+        if torch.compiler.is_compiling():  # It is part of a larger model, which is being traced.
+            return self._module.forward
+        if (forward := self._module.forward) != self._known[0]:
+            self._known = forward, self._compile(forward)
+        return self._known[1]
+
+
+class _Forward:
+    """Unlike a method, it wins over a `forward` that was put in the shared `__dict__`."""
+
+    def __init__(self, base: type[nn.Module]) -> None:
+        self._base = base
+
+    def __get__(self, instance: Any, owner: Any = None) -> Any:
+        return self._base.forward if instance is None else instance._polyfuse_forward()
+
+    def __set__(self, instance: Any, forward: Function) -> None:
+        object.__setattr__(instance, "_polyfuse_forward", lambda: forward)
+
+
+class _Unannounced:
+    """As the first base, it keeps the others from hearing of a new subclass."""
+
+    __slots__ = ()
+
+    def __init_subclass__(cls) -> None:
+        pass
+
+
+def _derive(base: type[nn.Module]) -> type[nn.Module]:
+    members = {
+        "__slots__": ("_polyfuse_forward", "_polyfuse_recipe"),
+        "__module__": base.__module__,
+        "__qualname__": base.__qualname__,
+        "__doc__": base.__doc__,
+        # `type(self)(...)`, as in slicing a Sequential, makes an ordinary module.
+        "__new__": lambda cls, *args, **kwargs: base(*args, **kwargs),
+        "__reduce_ex__": lambda self, protocol: self._polyfuse_recipe,
+        "__deepcopy__": _deepcopy,
+        "forward": _Forward(base),
+    }
+    if hasattr(base, "get_compiled_call"):
+        # On a GPU, transformers' `generate` would hand the model to another compiler with this.
+        members["get_compiled_call"] = lambda self, *_, **__: self.__call__
+    # The user's metaclass may keep a registry too, so only the standard ones run.
+    maker: Any = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
+    derived: type[nn.Module] = maker.__new__(
+        type(base), base.__name__, (_Unannounced, base), members
+    )
+    return derived
+
+
+def _deepcopy(self: Any, memo: dict[int, Any]) -> Any:
+    remake, (module, *arguments) = self._polyfuse_recipe
+    return remake(copy.deepcopy(module, memo), *arguments)

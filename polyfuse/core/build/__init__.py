@@ -1,0 +1,1 @@
+"""From kernels to launchers: vendors' compilers in child processes, and the cache."""

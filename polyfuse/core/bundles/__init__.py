@@ -1,0 +1,1 @@
+"""A kernel launch as something to keep, guard and replay."""

@@ -1,0 +1,1 @@
+"""Tracing Dynamo's graph to ATen with AOTAutograd, and splitting it for training."""

@@ -1,0 +1,105 @@
+"""How a compiled program is entered at run time."""
+
+from __future__ import annotations
+
+import functools
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch._functorch._aot_autograd.schemas import OutputType
+
+from polyfuse.core.driver.compiler import CompiledProgram
+from polyfuse.core.driver.kernels import KernelStep
+from polyfuse.core.errors import FallbackError, PolyfuseWarning
+from polyfuse.core.runtime.serialised import RestoredProgram, named_for_profiler
+from polyfuse.core.target.interface import Launcher, Runner
+
+_PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, int, torch.SymInt)
+
+
+def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
+    """The function for AOTAutograd. Under `torch.profiler`, it gives each kernel its name."""
+    run, is_profiling = compiled.run, torch.autograd._profiler_enabled
+    # A device's own trace already names its kernels.
+    if not compiled.selected.target.capabilities().asynchronous:
+        plain, named = run, functools.cache(lambda: _profiled(compiled))
+
+        def run(inputs: list[Any]) -> Sequence[Any]:
+            return named()(inputs) if is_profiling() else plain(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def deferred(compile_program: Callable[[], Runner]) -> Runner:
+    """A function for AOTAutograd that compiles at its first call."""
+    compiled = functools.cache(compile_program)
+
+    def run(inputs: list[Any]) -> Sequence[Any]:
+        return compiled()(inputs)
+
+    run._boxed_call = True  # type: ignore[attr-defined]
+    return run
+
+
+def report_eager(cause: str, advice: str, strict: bool) -> None:
+    """Say that a whole function is left to eager PyTorch, or refuse to leave it."""
+    if strict:
+        raise FallbackError(f"a compiled function would run in eager PyTorch {cause}; {advice}")
+    message = f"a compiled function runs in eager PyTorch {cause}; {advice}"
+    warnings.warn(message, PolyfuseWarning, stacklevel=3)
+
+
+def refusing(graph: Callable[..., Any], operator: Any, strict: bool) -> Callable[..., Any]:
+    """For a graph with a call that eager refuses: eager runs it, and raises its own exception."""
+
+    def run(*arguments: Any) -> Any:
+        results = graph(*arguments)
+        cause = f"because {operator} was expected to refuse its arguments, and did not"
+        report_eager(cause, "please report this", strict)
+        return results
+
+    return run
+
+
+def report_tangents(strict: bool) -> None:
+    """Dynamo does not notice dual tensors, and compiled code would drop their tangents."""
+    advice = "compile a function that calls torch.func.jvp instead"
+    report_eager("under forward-mode differentiation", advice, strict)
+
+
+def _profiled(compiled: CompiledProgram | RestoredProgram) -> Runner:
+    if isinstance(compiled, RestoredProgram):
+        return compiled.profiled()
+    return compiled.intercepted(_launch_by_name)
+
+
+def _launch_by_name(step: KernelStep, launch: Launcher, arguments: Sequence[Any]) -> None:
+    named_for_profiler(step.kernel.name, launch)(*arguments)
+
+
+def direct(
+    run: Runner, compiled: CompiledProgram, metadata: Any, inputs: Sequence[Any]
+) -> Callable[..., Any] | None:
+    """A way into an inference graph past AOTAutograd's wrappers, if they have nothing to do.
+
+    They cost several microseconds, which is most of a small call.
+    """
+    given = len(compiled.program.inputs) - len(compiled.use.constants)
+    tracks_gradients = torch.is_grad_enabled() and any(
+        getattr(value, "requires_grad", False) for value in inputs
+    )
+    idle = (
+        given == len(inputs) == len(metadata.input_info)
+        and len(compiled.program.outputs) == len(metadata.output_info)
+        and all(type(value) in _PLAIN_INPUTS for value in inputs)
+        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
+        and all(x.output_type is OutputType.non_alias for x in metadata.output_info)
+        and not any(x.dynamic_dims for x in metadata.output_info)
+        and not any(hasattr(x, "attrs") for x in metadata.subclass_fw_graph_out_meta)
+        and not (metadata.tokens or tracks_gradients or torch._C._is_any_autocast_enabled())
+        and metadata.grad_enabled_mutation is None
+    )
+    return (lambda *arguments: run([*arguments])) if idle else None

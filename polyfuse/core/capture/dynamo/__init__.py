@@ -1,0 +1,1 @@
+"""Calling Python under Dynamo, and the guards that it leaves out."""

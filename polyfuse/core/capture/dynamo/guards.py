@@ -1,0 +1,152 @@
+"""Guards that Dynamo leaves out, without which compiled code would outlive what it assumed."""
+
+from __future__ import annotations
+
+import dis
+import operator
+import sys
+import types
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
+from torch._dynamo.source import AttrSource, GlobalStateSource
+from torch._dynamo.symbolic_convert import InstructionTranslator
+from torch._guards import Guard, TracingContext
+from torch.fx import GraphModule, Node
+
+from polyfuse.core.capture.eager.dry_run import DryRun
+from polyfuse.core.capture.nodes import storage_of
+
+_GLOBAL_HOOKS = (
+    "_global_forward_hooks",
+    "_global_forward_pre_hooks",
+    "_global_backward_hooks",
+    "_global_backward_pre_hooks",
+)
+_ARITHMETIC = ("__add__", "__sub__", "__mul__", "__truediv__")
+# A module's name, and the attributes that lead from it to a function.
+Path = tuple[str, ...]
+
+
+def guard_assumptions(module: GraphModule) -> None:
+    """Recompile for a new hook, for dual tensors, and for a patch to one of torch's functions."""
+    context = TracingContext.try_get()
+    if context is None or not hasattr(torch._dynamo.symbolic_convert.tls, "current_tx"):
+        return  # Not called by Dynamo.
+    if (tracer := InstructionTranslator.current_tx()) is None:
+        return
+
+    def source(path: Path) -> Any:
+        found: Any = tracer.import_source(path[0])
+        for name in path[1:]:
+            found = AttrSource(found, name)
+        return found
+
+    hooks = [
+        guard.originating_source
+        for guard in context.guards_context.dynamo_guards
+        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
+    ]
+    if hooks:
+        hooks += [source((torch.nn.modules.module.__name__, name)) for name in _GLOBAL_HOOKS]
+    install_guard(
+        Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL),
+        *(hook.make_guard(GuardBuilder.SEQUENCE_LENGTH) for hook in hooks),
+        *(source(path).make_guard(GuardBuilder.ID_MATCH) for path in sorted(_unread(module))),
+    )
+
+
+def guard_offsets(
+    module: GraphModule, inputs: Sequence[Any], run: DryRun, fixed: Collection[Node]
+) -> None:
+    """Guard the storage offsets of the `fixed` inputs, and of any that the graph asks for.
+
+    For a view as a wider type, only their alignment matters.
+    """
+    asking = module.graph.find_nodes(op="call_method", target="storage_offset")
+    asked = {storage_of(run.values.get(node.args[0])) for node in asking}
+    widths: dict[int, int] = {}
+    for call in (call for call in run.calls if call.operator is torch.ops.aten.view.dtype):
+        storage = call.arguments["self"].storage
+        widths[storage] = max(widths.get(storage, 1), call.arguments["dtype"].itemsize)
+    for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
+        if (storage := storage_of(run.values.get(node))) and hasattr(node, "_dynamo_source"):
+            offset = f"{node._dynamo_source.name}.storage_offset()"
+            if node in fixed or storage in asked:
+                add_guard(node, f"{offset} == {x.storage_offset()}")
+            elif (period := widths.get(storage, 1) // x.itemsize) > 1:
+                add_guard(node, f"{offset} % {period} == {x.storage_offset() % period}")
+
+
+def add_guard(placeholder: Node, code: str, **functions: Callable[..., bool]) -> None:
+    """Recompile unless a Python expression holds, in which inputs are named as Dynamo does."""
+
+    def add(builder: Any, guard: Any) -> None:
+        names = {**_get_closure_vars(), **functions}
+        builder.add_python_lambda_leaf_guard_to_root([code], [code], names)
+
+    install_guard(placeholder._dynamo_source.make_guard(add))  # type: ignore[attr-defined]
+
+
+def _unread(module: GraphModule) -> set[Path]:
+    """The functions that the graph reaches by name when it runs, unseen by Dynamo."""
+    graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
+    targets = {(node.op, node.target) for graph in graphs for node in graph.nodes}
+    paths: set[Path] = set()
+    pending: list[Any] = [target for op, target in targets if op == "call_function"]
+    methods = {str(target) for op, target in targets if op == "call_method"}
+    for target in pending:
+        if getattr(operator, name := getattr(target, "__name__", ""), None) is target:
+            methods |= {f"__{name.rstrip('_')}__", f"__r{name.rstrip('_')}__"}
+    for path, method in _methods(methods):
+        paths.add(path)
+        pending.append(method)
+    seen = set()
+    while pending:
+        function = pending.pop()
+        if isinstance(function, types.FunctionType) and function not in seen:
+            seen.add(function)
+            pending += [cell.cell_contents for cell in function.__closure__ or () if _is_set(cell)]
+            for path, value in _named_by(function):
+                paths.add(path)
+                pending.append(value)
+    return paths
+
+
+def _methods(names: Iterable[str]) -> Iterator[tuple[Path, Any]]:
+    for name in names:
+        if callable(method := getattr(torch.Tensor, name, None)) and name != "__class__":
+            if method is getattr(torch.Tensor, name):  # A class method is bound anew each time.
+                yield ("torch", "Tensor", name), method
+
+
+def _named_by(function: types.FunctionType) -> Iterator[tuple[Path, Any]]:
+    """Each function that this one finds among its globals, in a module, or on a tensor."""
+    home = sys.modules.get(function.__globals__.get("__name__", ""))
+    if home is None or vars(home) is not function.__globals__ or _is_plumbing(home):
+        return
+    yield from _methods([*function.__code__.co_names, *_ARITHMETIC])
+    owner: Any = None
+    path: Path = ()
+    for instruction in dis.get_instructions(function):
+        if instruction.opname == "LOAD_GLOBAL":
+            owner, path = home, (home.__name__,)
+        elif instruction.opname not in ("LOAD_ATTR", "LOAD_METHOD", "EXTENDED_ARG"):
+            owner = None
+        if isinstance(owner, types.ModuleType) and instruction.opname != "EXTENDED_ARG":
+            path, owner = (*path, instruction.argval), getattr(owner, instruction.argval, None)
+            if isinstance(owner, (types.FunctionType, types.BuiltinFunctionType)):
+                yield path, owner
+
+
+def _is_plumbing(home: types.ModuleType) -> bool:
+    """Whether the module is Python's own, or a private part of torch, which Dynamo may patch."""
+    package, _, rest = home.__name__.partition(".")
+    is_private = package == "torch" and rest.startswith(("_", "overrides", "fx", "utils"))
+    return package in sys.stdlib_module_names or (is_private and rest != "_tensor")
+
+
+def _is_set(cell: types.CellType) -> bool:
+    return cell != types.CellType()

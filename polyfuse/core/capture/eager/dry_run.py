@@ -1,0 +1,296 @@
+"""A run of Dynamo's graph on fake tensors, which shows each ATen call that eager would make.
+
+Dynamo puts functions such as `torch.norm` in its graph unread, and AOTAutograd rewrites the calls
+that they make. This sees them as they are, in a small part of the time that tracing takes.
+"""
+
+from __future__ import annotations
+
+import contextlib
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch._dispatch.python import enable_python_dispatcher
+from torch._guards import detect_fake_mode
+from torch._subclasses.fake_tensor import FakeTensor
+from torch.fx import GraphModule, Interpreter, Node
+from torch.utils import _pytree as pytree
+from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
+
+from polyfuse.core.capture import nodes
+from polyfuse.core.capture.aot.dispatch import keeping_operators_whole, showing_expanded_operators
+
+Decompositions = Mapping[Any, Callable[..., Any]]
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_ATOMS = {
+    *(type(None), bool, int, float, complex, str, type(Ellipsis), torch.Size),
+    *(torch.dtype, torch.device, torch.layout, torch.memory_format),
+    *_SYMBOLIC,
+}
+# Operators that only call a subgraph, each with the position of its first operand.
+_REGIONS = {"tag_activation_checkpoint": 1, "wrap": 1, "invoke_subgraph": 2}
+# Those whose calls are all that there is to them.
+_TRANSPARENT = ("cond", "while_loop", "autograd_function_apply")
+_LARGEST_CONSTANT = 1 << 16
+
+
+@dataclass(frozen=True)
+class Layout:
+    """A tensor as a call saw it. Later calls may change the fake tensor itself."""
+
+    dtype: torch.dtype
+    device: torch.device
+    shape: tuple[Any, ...]
+    strides: tuple[Any, ...]
+    offset: Any
+    storage: int
+
+    @staticmethod
+    def of(x: torch.Tensor) -> Layout:
+        place = x.storage_offset(), x.untyped_storage()._cdata
+        return Layout(x.dtype, x.device, tuple(x.shape), x.stride(), *place)
+
+
+@dataclass(frozen=True)
+class AtenCall:
+    """`arguments` are by name, with defaults, and have a `Layout` for each tensor."""
+
+    operator: Any
+    arguments: Mapping[str, Any]
+    node: Node
+
+    @cached_property
+    def written(self) -> list[Layout]:
+        parameters = self.operator._schema.arguments
+        names = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+        changes_data = torch.Tag.inplace_view not in self.operator.tags
+        return layouts_in([self.arguments[name] for name in names if changes_data])
+
+
+@dataclass
+class DryRun:
+    """`calls` are those of the forward pass, and `values` are the fake results of the nodes.
+
+    `text` also has every decomposition, result and backward call. It says all that the graph does,
+    unless there are `strangers`: things that the graph uses and no text can describe.
+    """
+
+    calls: list[AtenCall] = field(default_factory=list)
+    values: dict[Node, Any] = field(default_factory=dict)
+    text: list[str] = field(default_factory=list)
+    strangers: list[str] = field(default_factory=list)
+
+
+def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompositions) -> DryRun:
+    examples = [nodes.example(node) for node in module.graph.find_nodes(op="placeholder")]
+    fake_mode = detect_fake_mode([nodes.example(node) for node in module.graph.nodes])
+    run = DryRun()
+    if fake_mode is None or not all(map(_can_stand_in, examples)):
+        run.strangers.append("an input that is not a plain tensor")
+        return run
+    recorder = _Recorder(run, decompositions)
+    with contextlib.ExitStack() as stack:
+        stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
+        stack.enter_context(torch._C._PreserveDispatchKeyGuard())
+        stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        if fake_mode.shape_env is not None:
+            stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
+        stack.enter_context(keeping_operators_whole())
+        stack.enter_context(showing_expanded_operators())
+        stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(fake_mode)
+        given = [recorder.stand_in(x, real) for x, real in zip(examples, inputs, strict=True)]
+        sources = [torch.autograd.graph.get_gradient_edge(x) for x in given if _tracks(x)]
+        recorder.note("inputs", given)
+        try:
+            with recorder:
+                outputs = pytree.tree_leaves(_Walker(module, recorder).run(*given))
+                recorder.node = None
+                recorder.note("outputs", (outputs, [*map(_tracks, outputs)]))
+                roots = [x for x in (*outputs, *given) if _tracks(x) and x.grad_fn is not None]
+                if roots and sources:
+                    seeds = [torch.empty_like(root) for root in roots]
+                    gradients = torch.autograd.grad(roots, sources, seeds, allow_unused=True)
+                    recorder.note("gradients", gradients)
+        except Exception as error:  # The calls so far may show that eager raises too.
+            run.strangers.append(f"a call that raises {error!r}")
+    return run
+
+
+def layouts_in(arguments: Any) -> list[Layout]:
+    if isinstance(arguments, (list, dict)):
+        parts = arguments.values() if isinstance(arguments, dict) else arguments
+        return [x for part in parts for x in layouts_in(part)]
+    return [arguments] if isinstance(arguments, Layout) else []
+
+
+def plain_text(value: Any, other: Callable[[Any], str]) -> str:
+    """The text of plain data, with `other` for each object in it that is not."""
+    kind = type(value)
+    if kind in _ATOMS:
+        return repr(value)
+    if isinstance(value, dict):
+        return plain_text([*value.items()], other)
+    if isinstance(value, (tuple, list)):
+        return f"({', '.join([plain_text(item, other) for item in value])})"
+    if kind in (set, frozenset):
+        return f"{{{', '.join(sorted([plain_text(item, other) for item in value]))}}}"
+    return other(value)
+
+
+def _tracks(value: Any) -> bool:
+    return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _can_stand_in(example: Any) -> bool:
+    if not isinstance(example, torch.Tensor):
+        return type(example) in _ATOMS
+    is_plain = type(example) is FakeTensor and example.layout is torch.strided
+    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(example)
+    return is_plain and not (is_wrapped or example.is_quantized)
+
+
+def _stand_in(example: Any, real: Any, memories: dict[int, torch.Tensor]) -> Any:
+    """A new fake tensor, since running the graph may change its inputs."""
+    if not isinstance(example, torch.Tensor):
+        return example
+    storage = example.untyped_storage()
+    memory = memories.get(storage._cdata)
+    if memory is None or memory.dtype is not example.dtype:
+        length = storage.nbytes() // example.itemsize
+        memory = torch.empty([length], dtype=example.dtype, device=example.device)
+    layout = example.shape, example.stride(), example.storage_offset()
+    if real.is_leaf:
+        memories[storage._cdata] = memory
+        return memory.as_strided(*layout).detach().requires_grad_(real.requires_grad)
+    with torch.enable_grad():
+        return memory.detach().requires_grad_().clone().as_strided(*layout)
+
+
+class _Walker(Interpreter):
+    def __init__(self, module: GraphModule, recorder: _Recorder) -> None:
+        super().__init__(module, garbage_collect_values=False)
+        self._recorder, self.extra_traceback = recorder, False
+
+    def run_node(self, n: Node) -> Any:
+        self._recorder.node = n
+        example = nodes.example(n)
+        # A Python float that changes comes as a tensor, whose value only Dynamo's symbol has.
+        is_item = n.target == "item" and isinstance(example, torch.SymFloat)
+        value = example if is_item else super().run_node(n)
+        self._recorder.run.values[n] = value
+        return value
+
+    def get_attr(self, target: Any, args: Any, kwargs: Any) -> Any:
+        value = super().get_attr(target, args, kwargs)
+        if not isinstance(value, torch.Tensor):
+            return value
+        # An optimizer's tensors come this way, and must not be written.
+        self._recorder.run.strangers.append(f"the attribute {target}")
+        return self._recorder.stand_in(nodes.example(self._recorder.node), value)
+
+    def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
+        name = target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
+        if name is None or name in _TRANSPARENT:
+            return target(*args, **kwargs)
+        self._recorder.run.strangers.append(name)
+        if name in _REGIONS:
+            return _Walker(args[0], self._recorder).run(*args[_REGIONS[name] :])
+        example = nodes.example(self._recorder.node)
+        return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
+
+
+class _Recorder(TorchDispatchMode):
+    """`node` is the one that is being run. In a decomposition or the backward pass, none is."""
+
+    supports_higher_order_operators = True
+
+    def __init__(self, run: DryRun, decompositions: Decompositions) -> None:
+        super().__init__()
+        self.run, self._decompositions = run, decompositions
+        self.node: Node | None = None
+        self._memories: dict[int, torch.Tensor] = {}
+        self._seen: dict[int, tuple[int, torch.Tensor]] = {}
+
+    def stand_in(self, example: Any, real: Any) -> Any:
+        node, self.node = self.node, None
+        made = _stand_in(example, real, self._memories)
+        self.node = node
+        return made
+
+    def note(self, what: object, values: Any) -> None:
+        self.run.text.append(f"{what} {plain_text(values, self._object)}")
+
+    def __torch_dispatch__(
+        self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if func is torch.ops.prim.device.default:
+            return func(*args)
+        result = NotImplemented
+        if getattr(func, "_schema", None) and func._schema.is_mutable:
+            given = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+            if not all(isinstance(x, FakeTensor) for x in given):
+                raise RuntimeError(f"{func} would write to a real tensor")
+        if isinstance(func, torch._ops.HigherOrderOperator):
+            self._note_control(func.name(), args)
+        elif func._can_decompose() and func not in self._decompositions:
+            with self:  # Under `inference_mode` these arrive whole.
+                result = func.decompose(*args, **kwargs)
+        else:
+            self.note(func if func.namespace == "aten" else func._schema, (args, kwargs))
+            if self.node is not None and func.namespace == "aten":
+                self.run.calls.append(AtenCall(func, _by_name(func, args, kwargs), self.node))
+            if (decomposition := self._decompositions.get(func)) is not None:
+                result = self._inside(decomposition, *args, **kwargs)
+        result = func(*args, **kwargs) if result is NotImplemented else result
+        self.note("->", result)
+        return result
+
+    def _inside(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        node, self.node = self.node, None
+        with self:
+            result = function(*args, **kwargs)
+        self.node = node
+        return result
+
+    def _note_control(self, name: str, args: Sequence[Any]) -> None:
+        if name not in _TRANSPARENT:
+            self.run.strangers.append(name)
+            return
+        self.note(name, [x for x in args if not callable(x)])
+        operands = [x for part in args if isinstance(part, (tuple, list)) for x in part]
+        for branch in filter(callable, args):
+            self.note("branch", self._inside(branch, *operands))
+
+    def _object(self, value: Any) -> str:
+        if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
+            self.run.strangers.append(f"a {type(value).__qualname__} object")
+            return ""
+        if id(value) in self._seen:
+            return f"%{self._seen[id(value)][0]}"
+        self._seen[id(value)] = len(self._seen), value
+        text = f"{value.dtype} {value.device} {value.shape} {value.stride()}"
+        if isinstance(value, FakeTensor) or value.is_meta:
+            return f"{text} {value.storage_offset()}"
+        if value.numel() > _LARGEST_CONSTANT:
+            self.run.strangers.append("a large constant")
+            return ""
+        with _disable_current_modes():
+            return f"{text} {value.tolist()}"
+
+
+def _by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    def described(value: Any) -> Any:
+        if isinstance(value, (list, tuple)):
+            return [described(item) for item in value]
+        is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
+        return Layout.of(value) if is_strided else value
+
+    parameters = operator._schema.arguments
+    given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
+    return {p.name: described(given.get(p.name, p.default_value)) for p in parameters}

@@ -1,0 +1,1 @@
+"""Changes to Dynamo's graph before AOTAutograd traces it."""

@@ -1,0 +1,1 @@
+"""From an ATen graph to a program."""

@@ -1,0 +1,1 @@
+"""`polyfuse explain`: what a model was compiled to."""

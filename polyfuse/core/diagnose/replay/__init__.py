@@ -1,0 +1,1 @@
+"""`polyfuse replay`: a bundle, run alone."""

@@ -1,0 +1,1 @@
+"""`polyfuse verify`: the first kernel or pass that is wrong."""

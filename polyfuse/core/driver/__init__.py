@@ -1,0 +1,1 @@
+"""The way from a lowered program to a function."""

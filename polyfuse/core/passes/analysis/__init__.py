@@ -1,0 +1,1 @@
+"""Questions about programs and loops that several passes ask."""

@@ -1,0 +1,1 @@
+"""The mechanics of joining two nests, for the passes that decide to."""

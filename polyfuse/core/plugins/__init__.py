@@ -1,0 +1,1 @@
+"""Finding the installed targets, and choosing one for a device."""
