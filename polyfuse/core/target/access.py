@@ -1,7 +1,8 @@
 """How a nest walks through memory: the facts that a choice of vectors, tiles or lanes rests on.
 
 `step` and everything built on it describe typical sizes, so use them for speed only. For a promise
-that elements are adjacent, ask `Index.stride`; `divisor` and `dependence` are exact too.
+that elements are adjacent, ask `Index.stride`; `divisor`, `dependence` and `transposable` are
+exact too.
 """
 
 from __future__ import annotations
@@ -121,6 +122,12 @@ def _bytes(access: Access, axes: Iterable[Axis]) -> int:
     return access.buffer.dtype.itemsize * math.prod(axis.extent.hint for axis in moving)
 
 
+def dominant_axis(nest: Loop) -> Axis | None:
+    """The axis, of the rows or of a stage, that the most bytes are contiguous along."""
+    touched = traffic(nest)
+    return max(filter(None, touched), key=touched.__getitem__, default=None)
+
+
 def transposed_axis(nest: Loop) -> Axis | None:
     """A row axis other than the last that a good share of the data is contiguous along.
 
@@ -131,8 +138,35 @@ def transposed_axis(nest: Loop) -> Axis | None:
     return best if best is not None and 16 * touched[best] > touched.total() else None
 
 
+def transposable(nest: Loop, axis: Axis) -> list[Access]:
+    """The accesses with stride 1 along a row axis that may pass through a transposing tile.
+
+    A tile is loaded whole before the nest's statements run, or stored whole after them.
+    """
+    if nest.stages:
+        return []
+    return [a for a in nest.accesses if a.address.stride(axis) == 1 and _may_move(a, nest)]
+
+
+def _may_move(access: Access, nest: Loop) -> bool:
+    """Whether a load may run before all of the nest's statements, or a store after them."""
+    if access.mask is not None or any(isinstance(s, Indirect) for s in access.address.symbols):
+        return False
+    same = [other for other in nest.accesses if other.buffer is access.buffer]
+    if any(isinstance(earlier, Store) for earlier in same[: same.index(access)]):
+        return False
+    return isinstance(access, Load) or (access.mode == "set" and access is same[-1])
+
+
 def is_column_reduction(nest: Loop) -> bool:
     """Whether a nest with stages finds more neighbours in the next row than in its next step."""
     touched = traffic(nest)
     along_stages = sum(touched[axis] for axis in {a for s in nest.stages for a in s.axes})
     return bool(nest.stages) and any(touched[axis] > along_stages for axis in nest.axes)
+
+
+def column_axis(nest: Loop) -> Axis | None:
+    """The row axis that a column reduction's data is most contiguous along; else None."""
+    if not is_column_reduction(nest):
+        return None
+    return max(reversed(nest.axes), key=traffic(nest).__getitem__)

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
-from polyfuse.sdk import Axis, Buffer, Load, Loop, Reduce, Store
+from polyfuse.sdk import Axis, Buffer, Load, Loop, Reduce, Store, access
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.collisions import is_disjoint, ordered_stores, summed_across_rows
 from polyfuse.targets.cpu.lanes import Lanes, Pattern
@@ -110,9 +110,9 @@ class _Planner:
         nest, lanes = self.nest, plan.rows
         if nest.stages or ordered_stores(nest.accesses):
             return plan
-        strided = [touch for touch in nest.accesses if _may_go_through_tile(touch, nest, lanes)]
+        strided = {touch for touch in nest.accesses if _is_strided(touch, nest, lanes)}
         groups = {
-            axis: tuple(touch for touch in strided if touch.address.stride(axis) == 1)
+            axis: tuple(touch for touch in access.transposable(nest, axis) if touch in strided)
             for axis in nest.axes
             if axis.extent.hint >= _SMALLEST_TRANSPOSED
         }
@@ -163,20 +163,8 @@ def _iteration_cycles(stage: Loop, lanes: Lanes) -> float:
     return sweep / max(lanes.axis.extent.hint, 1) + ending
 
 
-def _may_go_through_tile(touch: Load | Store, nest: Loop, lanes: Lanes) -> bool:
-    """A tile is read before the statements run and written after, whatever their masks say."""
-    if (
-        touch.mask is not None
-        or not lanes.varies(touch)
-        or lanes.pattern(touch) not in (Pattern.STRIDED, Pattern.DISTANT)
-    ):
-        return False
-    if any(symbol.varies and symbol not in nest.axes for symbol in touch.address.symbols):
-        return False
+def _is_strided(touch: Load | Store, nest: Loop, lanes: Lanes) -> bool:
+    """Whether it is linear in every row axis, with lanes too far apart for shuffles."""
     if any(touch.address.stride(axis) is None for axis in nest.axes):
         return False
-    others = [a for a in nest.accesses if a.buffer is touch.buffer and a is not touch]
-    earlier = nest.accesses[: nest.accesses.index(touch)]
-    if isinstance(touch, Store):
-        return touch.mode == "set" and all(isinstance(a, Load) and a in earlier for a in others)
-    return not any(isinstance(a, Store) and a in others for a in earlier)
+    return lanes.varies(touch) and lanes.pattern(touch) in (Pattern.STRIDED, Pattern.DISTANT)

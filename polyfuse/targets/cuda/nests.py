@@ -53,10 +53,7 @@ class NestWriter:
         self._locals: dict[Buffer, Value] = {}
         self._sums: dict[Buffer, tuple[Tile, Loop]] = {}
         self._stage: Loop | None = None
-        self._contiguous: Axis | None = None
-        if nest.stages:
-            touched = access.traffic(nest)
-            self._contiguous = max(filter(None, touched), key=touched.__getitem__, default=None)
+        self._contiguous = access.dominant_axis(nest) if nest.stages else None
 
     def write(self, program: Tile) -> None:
         if self._tiling.programs is None:

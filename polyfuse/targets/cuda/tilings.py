@@ -131,7 +131,8 @@ class Tiler:
             return self._pointwise(nest)
         if self._is_window(nest):
             return self._window(nest)
-        return self._columns(nest) if access.is_column_reduction(nest) else self._rows(nest)
+        along = access.column_axis(nest)
+        return self._rows(nest) if along is None else self._columns(nest, along)
 
     def _warps(self, wish: float) -> int:
         return min(power_below(wish * self.style.warps), _MOST_WARPS)
@@ -246,7 +247,7 @@ class Tiler:
         nest, rows = self._row_blocks(nest, max(warps * WARP * depth // longest, 1))
         return Piece(nest, Tiling(rows, stages), warps)
 
-    def _columns(self, nest: Loop) -> Piece:
+    def _columns(self, nest: Loop, along: Axis) -> Piece:
         """Lanes lie along the rows, and a few steps of the stage are taken at once."""
         itemsize = _itemsize(nest)
         # A long body has many values alive for each element, so a thread takes fewer elements.
@@ -268,8 +269,6 @@ class Tiler:
             width = max(min(width, most // longest), 1)
             budget = width * longest
             warps = self._warps(min(max(budget / (16 * WARP), 1), 16))
-        touched = access.traffic(nest)
-        along = max(reversed(nest.axes), key=touched.__getitem__)
         if along is nest.axes[-1]:
             nest, rows = self._row_blocks(nest, width)
         else:

@@ -8,7 +8,6 @@ from functools import cached_property
 from polyfuse.sdk import (
     Axis,
     Index,
-    Indirect,
     Load,
     Loop,
     Op,
@@ -166,10 +165,9 @@ def _tiles(nest: Loop, settings: Settings) -> Layout | None:
     written = {store.buffer for store in stores}
     loads = tuple(
         load
-        for load in nest.accesses
-        if isinstance(load, Load) and load.mask is None and load.buffer not in written
-        if not any(isinstance(symbol, Indirect) for symbol in load.address.symbols)
-        if load.address.stride(other) == 1 and access.step(load.address, along) not in (0, 1)
+        for load in access.transposable(nest, other)
+        if isinstance(load, Load) and load.buffer not in written
+        if access.step(load.address, along) not in (0, 1)
     )
     shortest = min(along.extent.hint, other.extent.hint)
     tile = 64 if settings.group_size == 1 else 32 if shortest >= 32 else 16
@@ -187,11 +185,10 @@ def _across_rows(nest: Loop, settings: Settings) -> Layout | None:
         return None
     length = max(stage.extent.hint for stage in nest.stages)
     inner = max(stage.axes[-1].extent.hint for stage in nest.stages)
-    if access.is_column_reduction(nest):
-        axis = max(reversed(nest.axes), key=access.traffic(nest).__getitem__)
-    elif length <= 64 and inner < min(8, nest.axes[-1].extent.hint):
+    axis = access.column_axis(nest)
+    if axis is None and length <= 64 and inner < min(8, nest.axes[-1].extent.hint):
         axis = nest.axes[-1]
-    else:
+    if axis is None:
         return None
     rows, group = _rows_along(nest, axis, settings), settings.group_size
     size = 1

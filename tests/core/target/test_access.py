@@ -1,3 +1,5 @@
+import pytest
+
 from polyfuse.core.ir.parser import parse
 from polyfuse.sdk import Axis, Size, access
 
@@ -48,5 +50,50 @@ kernel k(a: f32[99, 99]) -> (y: f32[99]):
       s = reduce add({})
     y[i] = s
 """
-    assert access.is_column_reduction(nest(text.format("a[j, i]")))
-    assert not access.is_column_reduction(nest(text.format("a[i, j]")))
+    columns, rows = nest(text.format("a[j, i]")), nest(text.format("a[i, j]"))
+    assert access.is_column_reduction(columns)
+    assert access.column_axis(columns) is access.dominant_axis(columns) is columns.axes[0]
+    assert not access.is_column_reduction(rows)
+    assert access.column_axis(rows) is None
+    assert access.dominant_axis(rows) is rows.stages[0].axes[0]
+
+
+def test_the_column_axis_follows_the_input_rather_than_the_smaller_output():
+    loop = nest("""
+kernel k(a: f32[50, 8, 99]) -> (y: f32[99, 8]):
+  parallel i < 99, c < 8:
+    for j < 50:
+      s = reduce add(a[j, c, i])
+    y[i, c] = s
+""")
+    assert access.column_axis(loop) is loop.axes[0]
+
+
+def test_a_nest_with_no_contiguous_access_has_no_dominant_axis():
+    loop = nest("""
+kernel k(a: f32[200]) -> (y: f32[200]):
+  parallel i < 99:
+    y[2 * i] = a[2 * i + 1]
+""")
+    assert access.dominant_axis(loop) is None
+
+
+@pytest.mark.parametrize(
+    "body, movable",
+    [
+        (["y[i, j] = a[j, i]"], ["load a"]),
+        (["y[j, i] = a[i, j]"], ["store y"]),
+        (["a[j, i] = a[j, i] + 1"], ["load a", "store a"]),
+        (["y[i, j] = a[j - 1, i if j >= 1]"], []),
+        (["y[i, j] = a[position(at[j], 99), i]"], []),
+        (["y[j, i] add= a[i, j]"], []),
+        (["a[j, i] = f32(1)", "y[i, j] = a[j, i]"], []),
+        (["a[j, i] = f32(1)", "a[j, i] = f32(2)"], []),
+        (["for t < 3:", "  s = reduce add(a[t, i])", "y[j, i] = s"], []),
+    ],
+)
+def test_only_accesses_that_keep_their_order_may_pass_through_a_tile(body, movable):
+    header = "kernel k(a: f32[99, 99], y: f32[99, 99], at: i64[99]):\n  parallel i < 99, j < 99:\n"
+    loop = nest(header + "".join(f"    {line}\n" for line in body))
+    found = access.transposable(loop, loop.axes[0])
+    assert [f"{type(x).__name__.lower()} {x.buffer.name}" for x in found] == movable
