@@ -51,7 +51,7 @@ from polyfuse.core.ir.scalar import (
     select,
 )
 from polyfuse.core.plugins.discovery import pip_command
-from polyfuse.core.target import access
+from polyfuse.core.target import access, idioms
 from polyfuse.core.target.expansions import bf16_bits_to_f32, expand, f32_to_bf16_bits
 from polyfuse.core.target.interface import (
     SDK_VERSION,
@@ -128,6 +128,7 @@ __all__ = [
     "dot",
     "expand",
     "f32_to_bf16_bits",
+    "idioms",
     "indices",
     "load",
     "maximum",

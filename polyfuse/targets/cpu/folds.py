@@ -16,12 +16,11 @@ from polyfuse.sdk import (
     Scan,
     SourceWriter,
     Value,
-    combiners,
+    idioms,
     nonnegative,
     select,
 )
 from polyfuse.targets.cpu.expressions import literal, operation, splat, value_type
-from polyfuse.targets.cpu.rewrites import extreme_kind
 
 
 class FoldTypes:
@@ -78,17 +77,9 @@ def _write_join(out: SourceWriter, combiner: Combiner, lanes: int) -> None:
 def rounds(fold: Reduce) -> bool:
     """Whether a long chain of joins would lose accuracy."""
     combiner = fold.combiner
-    if combiner.op in ("min", "max") or extreme_kind(combiner) is not None:
+    if combiner.op in ("min", "max") or idioms.extreme_kind(combiner) is not None:
         return False
     return any(dtype.is_float for dtype in combiner.dtypes)
-
-
-def is_welford(fold: Reduce) -> bool:
-    """Whether this takes the moments of single elements."""
-    dtype = fold.values[0].dtype
-    if dtype not in (DType.F32, DType.F64) or fold.combiner is not combiners.moments(dtype):
-        return False
-    return [x.value if isinstance(x, Const) else None for x in fold.values[1:]] == [0, 1]
 
 
 def is_carried_in_f64(fold: Scan) -> bool:
@@ -98,7 +89,7 @@ def is_carried_in_f64(fold: Scan) -> bool:
 
 def ordered_step(fold: Reduce, loops: Sequence[Axis]) -> Combiner | None:
     """A cheaper join for an argmax whose positions only rise as `loops` run."""
-    kind = extreme_kind(fold.combiner)
+    kind = idioms.extreme_kind(fold.combiner)
     if kind is None or not isinstance(position := fold.values[1], IndexValue):
         return None
     if any(s.varies and type(s) is not Axis for s in position.index.symbols):

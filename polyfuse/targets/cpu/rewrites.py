@@ -6,7 +6,6 @@ import math
 from collections.abc import Iterable
 
 from polyfuse.sdk import (
-    Combiner,
     Copier,
     DType,
     IndexValue,
@@ -19,6 +18,7 @@ from polyfuse.sdk import (
     access,
     apply,
     combiners,
+    idioms,
     indices,
     select,
 )
@@ -27,22 +27,6 @@ from polyfuse.targets.cpu.lanes import fits_i32
 
 I32, I64 = DType.I32, DType.I64
 _LONGEST_PERIOD = 4  # the widest stride that shuffles serve
-
-
-def extreme_kind(combiner: Combiner) -> tuple[str, bool] | None:
-    """`(op, last)`, if this is the combiner of an argmax or an argmin."""
-    op = combiner.name[-3:]
-    if (
-        op not in ("min", "max")
-        or len(combiner.dtypes) != 2
-        or combiner.dtypes[1] not in (I32, I64)
-    ):
-        return None
-    if combiner.dtypes[0].is_half or combiner.dtypes[0].is_bool:
-        return None
-    last = combiner.name.startswith("last")
-    value, position = combiner.dtypes
-    return (op, last) if combiner is combiners.extreme(op, value, position, last) else None
 
 
 def with_narrow_positions(nest: Loop, narrow: bool) -> Loop:
@@ -85,7 +69,7 @@ class _Narrower(Copier):
                 super().copy([statement])
 
     def _copy_extreme(self, old: Reduce) -> bool:
-        kind = extreme_kind(old.combiner)
+        kind = idioms.extreme_kind(old.combiner)
         if kind is None or not _is_narrowable(self.value(old.values[1]), self.narrow):
             return False
         value, position = map(self.value, old.values)

@@ -5,9 +5,9 @@ from __future__ import annotations
 from contextlib import AbstractContextManager, ExitStack
 from typing import TYPE_CHECKING
 
-from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, combiners
+from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, combiners, idioms
 from polyfuse.targets.cpu import tuning
-from polyfuse.targets.cpu.folds import is_carried_in_f64, is_welford, ordered_step, rounds
+from polyfuse.targets.cpu.folds import is_carried_in_f64, ordered_step, rounds
 from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, steps_of_block, sweep
 
 if TYPE_CHECKING:
@@ -153,9 +153,8 @@ class StageWriter:
             element = f"{kind}<{nest.folds.name(combiner, count)}>"
             nest.declare_for_tile(name, element, state, halves, constructed=True)
             return
-        kind, parts = (
-            ("Welford", self.depth + 2) if is_welford(fold) else ("Accumulator", self.depth)
-        )
+        welford = idioms.is_welford(fold)
+        kind, parts = ("Welford", self.depth + 2) if welford else ("Accumulator", self.depth)
         element = f"{kind}<{self._type(fold)}, {self.depth}>"
         nest.declare_for_tile(name, element, parts * state, constructed=True)
         if fold in self.cascaded:

@@ -11,12 +11,11 @@ from polyfuse.sdk import (
     Const,
     DType,
     Names,
-    Op,
     Reduce,
     Scan,
     SourceWriter,
     Value,
-    combiners,
+    idioms,
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.scope import Scope, Tile
@@ -28,9 +27,11 @@ class Joins:
     def __init__(self, names: Names) -> None:
         self.out = SourceWriter("#")
         self._names = names
-        self._written = {combiners.online_softmax(DType.F32): "lib.join_softmax"}
+        self._written: dict[Combiner, str] = {}
 
     def name(self, combiner: Combiner) -> str:
+        if idioms.is_online_softmax(combiner) and _is_f32(combiner):
+            return "lib.join_softmax"
         if combiner not in self._written:
             self._written[combiner] = self._names.fresh(f"join_{combiner.name}")
             self._write(combiner)
@@ -90,7 +91,7 @@ class Fold:
     def __init__(self, fold: Reduce | Scan, scope: Scope, joins: Joins, extent: Extent) -> None:
         self._fold, self._scope, self._joins, self._extent = fold, scope, joins, extent
         self._state: list[Tile] = []
-        self._moments = fold.combiner is combiners.moments(DType.F32)
+        self._moments = idioms.is_moments(fold.combiner) and _is_f32(fold.combiner)
         if extent.loops:
             shape = extent.shape if isinstance(fold, Reduce) else extent.row_shape
             for identity in fold.combiner.identity:
@@ -120,7 +121,7 @@ class Fold:
         if not self._extent.loops:
             self._state = entries
             return
-        if self._moments and _is_sample(self._fold.values):
+        if self._moments and idioms.is_welford(self._fold, masked=True):
             text = f"lib.add_sample({_listed([*self._state, entries[0], entries[2]])})"
         else:
             text = self._joined(self._state, entries)
@@ -172,12 +173,6 @@ class Fold:
         return f"{text} != 0" if dtype.is_bool else scalars.bitcast(text, dtype)
 
 
-def _is_sample(moments: Sequence[Value]) -> bool:
-    """Whether these are the moments of one element, or of none."""
-    return _outcomes(moments[1]) == {0} and _outcomes(moments[2]) <= {0, 1}
-
-
-def _outcomes(value: Value) -> set[float | None]:
-    if isinstance(value, Op) and value.op == "select":
-        return _outcomes(value.args[1]) | _outcomes(value.args[2])
-    return {value.value if isinstance(value, Const) else None}
+def _is_f32(combiner: Combiner) -> bool:
+    """The functions of `library.py` take no other type."""
+    return combiner.dtypes[0] is DType.F32
