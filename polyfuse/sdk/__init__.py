@@ -67,6 +67,7 @@ from polyfuse.core.target.interface import (
     Target,
     Workshop,
 )
+from polyfuse.core.target.loops import collapse_rows, collapse_stages, copy_masked
 from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.writer import Names, SourceWriter, plain
 
@@ -123,7 +124,10 @@ __all__ = [
     "at_least",
     "bf16_bits_to_f32",
     "ceil_divide",
+    "collapse_rows",
+    "collapse_stages",
     "combiners",
+    "copy_masked",
     "dependencies",
     "dot",
     "expand",

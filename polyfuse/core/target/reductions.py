@@ -8,9 +8,10 @@ from dataclasses import dataclass, replace
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.index import Index, as_index, ceil_divide, dot, product, row_major
-from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Statement, Store
-from polyfuse.core.ir.scalar import Load, Value, at_least, load, select
+from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store
+from polyfuse.core.ir.scalar import Load, at_least, load
 from polyfuse.core.target.access import is_column_reduction
+from polyfuse.core.target.loops import copy_masked, extents
 from polyfuse.core.target.writer import Names
 
 
@@ -92,8 +93,8 @@ class _Split:
         position = nest.body.index(self.stage)
         self.before, self.after = nest.body[:position], nest.body[position + 1 :]
         self.folds = [s for s in self.stage.body if isinstance(s, Reduce)]
-        self.rows = [axis.extent for axis in nest.axes]
-        self.parts = [axis.extent for axis in self.stage.axes[: cut.axis]] + [as_index(cut.count)]
+        self.rows = extents(nest)
+        self.parts = [*extents(self.stage)[: cut.axis], as_index(cut.count)]
         self.parts_first = is_column_reduction(nest)
         length = nest.extent * product(self.parts)
         self.scratch = {
@@ -106,8 +107,8 @@ class _Split:
         return [*part, *row] if self.parts_first else [*row, *part]
 
     def partial(self) -> Loop:
-        extents = self._ordered(self.rows, self.parts)
-        builder = NestBuilder(extents)
+        shape = self._ordered(self.rows, self.parts)
+        builder = NestBuilder(shape)
         edge = len(self.parts if self.parts_first else self.rows)
         row, part = builder.at[:edge], builder.at[edge:]
         if self.parts_first:
@@ -119,10 +120,8 @@ class _Split:
             position = part[-1] * self.cut.length + at[0]
             coordinates = (*part[:-1], position, *at[1:])
             copier.symbols.update(zip(self.stage.axes, coordinates, strict=True))
-            copier.guard = inside = at_least(cut_axis.extent - 1, position)
-            for statement in self.stage.body:
-                _copy_guarded(copier, statement, inside)
-        address = dot(builder.at, row_major(extents))
+            copy_masked(copier, self.stage.body, at_least(cut_axis.extent - 1, position))
+        address = dot(builder.at, row_major(shape))
         for slot, buffer in self.scratch.items():
             builder.store(buffer, [address], copier.value(slot))
         return builder.finish()
@@ -142,13 +141,3 @@ class _Split:
                 copier.values.update(zip(fold.results, joined, strict=True))
         copier.copy(self.after)
         return builder.finish()
-
-
-def _copy_guarded(copier: Copier, statement: Statement, inside: Value) -> None:
-    if isinstance(statement, Reduce):
-        pairs = zip(statement.values, statement.combiner.identity, strict=True)
-        values = [select(inside, copier.value(value), identity) for value, identity in pairs]
-        results = copier.builder.reduce(statement.combiner, values)
-        copier.values.update(zip(statement.results, results, strict=True))
-    else:
-        copier.copy([statement])

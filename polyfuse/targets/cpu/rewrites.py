@@ -17,6 +17,7 @@ from polyfuse.sdk import (
     Value,
     access,
     apply,
+    collapse_rows,
     combiners,
     idioms,
     indices,
@@ -86,14 +87,8 @@ def with_short_axis_merged(nest: Loop, lanes: int) -> Loop | None:
     """A pointwise nest with its last two axes as one, if the last alone cannot fill a vector."""
     if nest.stages or len(nest.axes) < 2 or ordered_stores(nest.accesses):
         return None
-    *outer, row, column = nest.axes
-    if column.extent.static is None or column.extent.static >= lanes:
-        return None
-    builder = NestBuilder([*(axis.extent for axis in outer), row.extent * column.extent])
-    *coordinates, both = builder.at
-    coordinates += [both // column.extent, both % column.extent]
-    Copier(builder, dict(zip(nest.axes, coordinates, strict=True))).copy(nest.body)
-    return builder.finish()
+    length = nest.axes[-1].extent.static
+    return None if length is None or length >= lanes else collapse_rows(nest, 2)
 
 
 def with_phases_unrolled(nest: Loop) -> Loop | None:

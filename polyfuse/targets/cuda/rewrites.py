@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 
 from polyfuse.sdk import (
     Axis,
@@ -24,12 +24,12 @@ from polyfuse.sdk import (
     at_least,
     ceil_divide,
     combiners,
+    copy_masked,
     dot,
     load,
     maximum,
     row_major,
     select,
-    unravel,
 )
 
 VECTOR_BYTES = 16
@@ -48,23 +48,6 @@ def _start(nest: Loop, extents: Sequence[Index | int] = ()) -> tuple[NestBuilder
     """A builder over the nest's rows and then `extents`, and a copier into it."""
     builder = NestBuilder([*_extents(nest), *extents])
     return builder, Copier(builder, dict(zip(nest.axes, builder.at, strict=False)))
-
-
-def flatten(nest: Loop, rows: bool = False, stages: Collection[Loop] = ()) -> Loop:
-    """The nest with one axis in place of those of its rows, or of each of these stages."""
-    if not (rows and len(nest.axes) > 1) and all(len(stage.axes) == 1 for stage in stages):
-        return nest
-    builder = NestBuilder([nest.extent] if rows else _extents(nest))
-    copier = Copier(builder, {})
-    _bind(copier, nest.axes, unravel(builder.at[0], _extents(nest)) if rows else builder.at)
-    for statement in nest.body:
-        if isinstance(statement, Loop) and statement in stages:
-            with builder.stage([statement.extent]) as (position,):
-                _bind(copier, statement.axes, unravel(position, _extents(statement)))
-                copier.copy(statement.body)
-        else:
-            copier.copy([statement])
-    return builder.finish()
 
 
 def sink_last_axis(nest: Loop) -> Loop:
@@ -134,15 +117,9 @@ def _copy_stage(
 ) -> dict[Reduce, Sequence[Value]]:
     """Copy a stage's body for the positions that are `inside`, and give its reductions' results."""
     _bind(copier, stage.axes, [position])
-    copier.guard, results = inside, {}
-    for statement in stage.body:
-        if isinstance(statement, Reduce):
-            entries = _entries(copier, statement, inside)
-            results[statement] = copier.builder.reduce(statement.combiner, entries)
-        else:
-            copier.copy([statement])
-    copier.guard = None
-    return results  # type: ignore[return-value]
+    copy_masked(copier, stage.body, inside)
+    reductions = (statement for statement in stage.body if isinstance(statement, Reduce))
+    return {reduction: [*map(copier.value, reduction.results)] for reduction in reductions}
 
 
 def _entries(copier: Copier, fold: Reduce | Scan, inside: Value) -> list[Value]:

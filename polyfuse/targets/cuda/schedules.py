@@ -8,7 +8,7 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
-from polyfuse.sdk import Kernel, Launch, Loop, Names, Schedule, split_reduction
+from polyfuse.sdk import Kernel, Launch, Loop, Names, Schedule, collapse_stages, split_reduction
 from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.tilings import (
@@ -95,7 +95,7 @@ class _Planner:
     def plan(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
         """The pieces of a nest, each with its phase. A phase waits for all the earlier ones."""
         if sums := rewrites.sums_across_rows(nest):
-            return self._plan_sums(rewrites.flatten(nest, stages=set(sums.values())), phase)
+            return self._plan_sums(collapse_stages(nest, set(sums.values())), phase)
         halves = self._split(nest) or [nest]
         return [(phase + at, self._tiler.tile(half)) for at, half in enumerate(halves)]
 

@@ -6,7 +6,20 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from polyfuse.sdk import Axis, Index, Indirect, Load, Loop, Op, Reduce, Role, Store, access
+from polyfuse.sdk import (
+    Axis,
+    Index,
+    Indirect,
+    Load,
+    Loop,
+    Op,
+    Reduce,
+    Role,
+    Store,
+    access,
+    collapse_rows,
+    collapse_stages,
+)
 from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.gpus import Gpu
@@ -145,7 +158,7 @@ class Tiler:
         if len(nest.axes) > 1 and budget > 1:
             last = nest.axes[-1].extent
             if not (_waste(last, budget) < 1.05 or (typical(last) >= WARP and _gathers_rows(nest))):
-                nest = rewrites.flatten(nest, rows=True)
+                nest = collapse_rows(nest)
         if len(nest.axes) == 1:
             return nest, [min(budget, power_above(typical(nest.extent)))]
         return nest, _share_out(nest.axes, budget, {})
@@ -203,7 +216,7 @@ class Tiler:
             return math.prod(_waste(axis.extent, block) for axis, block in pairs) > 1.15
 
         flat = [s for s in nest.stages if nest.locals or self.style.decide("flat", is_wasteful(s))]
-        nest = rewrites.flatten(nest, stages=flat)
+        nest = collapse_stages(nest, flat)
         return nest, [
             _share_out(stage.axes, budget, {})
             if len(stage.axes) > 1
@@ -234,7 +247,7 @@ class Tiler:
 
     def in_registers(self, nest: Loop, fewest_warps: int = 4) -> Piece:
         """Each stage that is short, or that has a local array, is one block."""
-        nest = rewrites.flatten(nest, stages=nest.stages)
+        nest = collapse_stages(nest, nest.stages)
         stages = [
             [power_above(s.extent.interval[1] if _is_short(s) or s.locals else 1024)]
             for s in nest.stages

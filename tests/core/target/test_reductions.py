@@ -1,8 +1,7 @@
 import pytest
-import torch
+from core.target.interpreting import kernel_of, outputs
 
 from polyfuse.core.ir.parser import parse
-from polyfuse.core.reference.interpreter import run_kernel
 from polyfuse.sdk import split_reduction
 
 TEXT = """
@@ -20,21 +19,12 @@ kernel k(x: i64[12 * {n}], w: i64[3]) -> (y: i64[3], at: i64[3], twice: i64[12 *
 """
 
 
-def outputs(kernels, whole, n):
-    torch.manual_seed(0)
-    buffers = dict.fromkeys(b for kernel in (whole, *kernels) for b in kernel.buffers)
-    tensors = {b: torch.randint(-9, 0, (b.span.evaluate({"n": n}),)) for b in buffers}
-    for kernel in kernels:
-        run_kernel(kernel, tensors, {"n": n})
-    return [tensors[b].tolist() for b in whole.buffers]
-
-
 @pytest.mark.parametrize("address", ["(4 * i + a) * {n} + j", "(a * {n} + j) * 3 + i"])
 @pytest.mark.parametrize("extent, n", [(77, 77), (96, 96), ("n", 0), ("n", 1), ("n", 131)])
 @pytest.mark.parametrize("parts", [3, 20])
 def test_the_two_halves_do_the_work_of_the_whole(address, extent, n, parts):
-    (kernel,) = parse(TEXT.replace("{address}", address).format(n=extent)).steps
-    assert outputs(split_reduction(kernel, parts, 8), kernel, n) == outputs([kernel], kernel, n)
+    kernel = kernel_of(TEXT.replace("{address}", address).format(n=extent))
+    assert outputs(split_reduction(kernel, parts, 8), kernel, n=n) == outputs([kernel], kernel, n=n)
 
 
 def test_a_stage_that_overwrites_what_its_row_read_first_is_not_split():

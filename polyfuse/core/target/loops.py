@@ -1,0 +1,61 @@
+"""Changing the shape of a nest's loops: collapsing axes, and masking a padded stage."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Iterable
+
+from polyfuse.core.ir.builder import Copier, NestBuilder
+from polyfuse.core.ir.index import Index, product, unravel
+from polyfuse.core.ir.kernel import Loop, Reduce, Statement
+from polyfuse.core.ir.scalar import Value, select
+
+
+def extents(loop: Loop) -> list[Index]:
+    return [axis.extent for axis in loop.axes]
+
+
+def collapse_rows(nest: Loop, count: int | None = None) -> Loop:
+    """The nest with one axis in place of its last `count` row axes, or of all of them."""
+    kept = 0 if count is None else max(len(nest.axes) - count, 0)
+    outer, inner = extents(nest)[:kept], extents(nest)[kept:]
+    if len(inner) < 2:
+        return nest
+    builder = NestBuilder([*outer, product(inner)])
+    at = *builder.at[:-1], *unravel(builder.at[-1], inner)
+    Copier(builder, dict(zip(nest.axes, at, strict=True))).copy(nest.body)
+    return builder.finish()
+
+
+def collapse_stages(nest: Loop, stages: Collection[Loop]) -> Loop:
+    """The nest with one axis in place of those of each of these stages."""
+    if all(len(stage.axes) == 1 for stage in stages):
+        return nest
+    builder = NestBuilder(extents(nest))
+    copier = Copier(builder, dict(zip(nest.axes, builder.at, strict=True)))
+    for statement in nest.body:
+        if isinstance(statement, Loop) and statement in stages:
+            with builder.stage([statement.extent]) as (position,):
+                at = unravel(position, extents(statement))
+                copier.symbols.update(zip(statement.axes, at, strict=True))
+                copier.copy(statement.body)
+        else:
+            copier.copy([statement])
+    return builder.finish()
+
+
+def copy_masked(copier: Copier, body: Iterable[Statement], inside: Value) -> None:
+    """Copy a stage's statements into an open stage that also has iterations which do not count.
+
+    Where `inside` is false, memory is not touched and reductions take their identity. Scans are
+    not masked, so for them such iterations must come last.
+    """
+    outer, copier.guard = copier.guard, inside
+    for statement in body:
+        if isinstance(statement, Reduce):
+            pairs = zip(statement.values, statement.combiner.identity, strict=True)
+            values = [select(inside, copier.value(value), identity) for value, identity in pairs]
+            results = copier.builder.reduce(statement.combiner, values)
+            copier.values.update(zip(statement.results, results, strict=True))
+        else:
+            copier.copy([statement])
+    copier.guard = outer
