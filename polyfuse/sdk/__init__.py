@@ -69,7 +69,8 @@ from polyfuse.core.target.interface import (
 )
 from polyfuse.core.target.loops import collapse_rows, collapse_stages, copy_masked
 from polyfuse.core.target.reductions import split_reduction
-from polyfuse.core.target.writer import Names, SourceWriter, plain
+from polyfuse.core.target.scans import split_scan
+from polyfuse.core.target.writer import Names, SourceWriter, plain, unused_names
 
 __all__ = [
     "OPERATIONS",
@@ -146,5 +147,7 @@ __all__ = [
     "row_major",
     "select",
     "split_reduction",
+    "split_scan",
     "unravel",
+    "unused_names",
 ]

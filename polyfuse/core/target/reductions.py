@@ -12,7 +12,7 @@ from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store
 from polyfuse.core.ir.scalar import Load, at_least, load
 from polyfuse.core.target.access import is_column_reduction
 from polyfuse.core.target.loops import copy_masked, extents
-from polyfuse.core.target.writer import Names
+from polyfuse.core.target.writer import Names, unused_names
 
 
 def split_reduction(
@@ -31,9 +31,7 @@ def split_reduction(
     cut = _choose_cut(nest.stages[0], parts, granule)
     if cut is None:
         return None
-    split = _Split(
-        nest, cut, names or Names([x.name for x in kernel.buffers] + [x.name for x in kernel.sizes])
-    )
+    split = _Split(nest, cut, names or unused_names(kernel))
     return (
         replace(kernel, name=f"{kernel.name}_partial", nests=(split.partial(),)),
         replace(kernel, name=f"{kernel.name}_final", nests=(split.final(),)),

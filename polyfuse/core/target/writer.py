@@ -37,6 +37,12 @@ class Names:
         return name
 
 
+def unused_names(kernel: Kernel) -> Names:
+    """Names for scratch buffers, which differ from those of the kernel's buffers and sizes."""
+    buffers = *kernel.buffers, *kernel.locals
+    return Names([x.name for x in buffers] + [x.name for x in kernel.sizes])
+
+
 class SourceWriter:
     """Collects indented lines. `comment` is the language's mark for a comment to the line's end."""
 

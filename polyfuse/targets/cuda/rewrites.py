@@ -10,14 +10,11 @@ from polyfuse.sdk import (
     Copier,
     Index,
     Indirect,
-    Load,
     Loop,
     Names,
     NestBuilder,
     Reduce,
     Role,
-    Scan,
-    Statement,
     Store,
     Value,
     access,
@@ -120,72 +117,6 @@ def _copy_stage(
     copy_masked(copier, stage.body, inside)
     reductions = (statement for statement in stage.body if isinstance(statement, Reduce))
     return {reduction: [*map(copier.value, reduction.results)] for reduction in reductions}
-
-
-def _entries(copier: Copier, fold: Reduce | Scan, inside: Value) -> list[Value]:
-    pairs = zip(fold.values, fold.combiner.identity, strict=True)
-    return [select(inside, copier.value(value), identity) for value, identity in pairs]
-
-
-def split_scan(nest: Loop, parts: int, granule: int, names: Names) -> tuple[Loop, Loop] | None:
-    """A nest that totals each part of a long scan, and one that scans on from those totals."""
-    folds = [s for s in nest.statements() if isinstance(s, (Scan, Reduce))]
-    if len(nest.stages) != 1 or len(folds) != 1 or not _commutes(scan := folds[0]):
-        return None
-    stage = nest.stages[0]
-    before, at = nest.body[: nest.body.index(stage)], stage.body.index(scan)
-    stored = {x.buffer for x in nest.accesses if isinstance(x, Store) and x.mode != "any"}
-    early = (*nest.body, *stage.body[:at])
-    if any(isinstance(s, (Load, Store)) and s.buffer in stored for s in nest.body):
-        return None
-    if any(isinstance(s, Store) and s.mode != "any" for s in early):
-        return None
-    length = ceil_divide(stage.extent, parts * granule) * granule
-    shape = [nest.extent * parts]
-    totals = [Buffer.dense(names.fresh("totals"), slot.dtype, shape) for slot in scan.results]
-
-    def begin() -> tuple[NestBuilder, Copier, Index]:
-        builder, copier = _start(nest, [parts])
-        copier.copy(before)
-        return builder, copier, dot(builder.at[:-1], row_major(_extents(nest))) * parts
-
-    def enter(copier: Copier, offset: Index, body: Sequence[Statement]) -> Value:
-        position = copier.builder.at[-1] * length + offset
-        _bind(copier, stage.axes, [position])
-        inside = copier.guard = at_least(stage.extent - 1, position)
-        copier.copy(body)
-        return inside
-
-    builder, copier, row = begin()
-    with builder.stage([length]) as (offset,):
-        inside = enter(copier, offset, stage.body[:at])
-        state = builder.reduce(scan.combiner, _entries(copier, scan, inside))
-    for buffer, value in zip(totals, state, strict=True):
-        builder.store(buffer, [row + builder.at[-1]], value)
-    first = builder.finish()
-
-    builder, copier, row = begin()
-    with builder.stage([parts]) as (part,):
-        earlier = at_least(builder.at[-1] - 1, part)
-        pairs = zip(totals, scan.combiner.identity, strict=True)
-        state = builder.reduce(
-            scan.combiner, [select(earlier, load(b, [row + part]), i) for b, i in pairs]
-        )
-    with builder.stage([length]) as (offset,):
-        enter(copier, offset, stage.body[:at])
-        running = builder.scan(scan.combiner, [copier.value(value) for value in scan.values])
-        copier.values.update(zip(scan.results, scan.combiner(state, running), strict=True))
-        copier.copy(stage.body[at + 1 :])
-    return first, builder.finish()
-
-
-def _commutes(scan: Reduce | Scan) -> bool:
-    dtypes = scan.combiner.dtypes
-    extremes = (
-        combiners.extreme(op, *dtypes, last=True) for op in ("min", "max") if len(dtypes) == 2
-    )
-    is_simple = scan.combiner.op in combiners.SIMPLE_COMBINERS
-    return isinstance(scan, Scan) and (is_simple or scan.combiner in extremes)
 
 
 def sums_across_rows(nest: Loop) -> dict[Store, Loop]:

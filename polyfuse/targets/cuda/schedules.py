@@ -8,7 +8,16 @@ from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
 
-from polyfuse.sdk import Kernel, Launch, Loop, Names, Schedule, collapse_stages, split_reduction
+from polyfuse.sdk import (
+    Kernel,
+    Launch,
+    Loop,
+    Schedule,
+    collapse_stages,
+    split_reduction,
+    split_scan,
+    unused_names,
+)
 from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.tilings import (
@@ -31,7 +40,7 @@ STYLES = (
     Style(spread=0.5),
     *(Style(reverse=name) for name in ("align", "flat", "registers", "vector", "wide", "window")),
 )
-_GRANULE = 128
+_SCAN_GRANULE, _REDUCTION_GRANULE = 128, 16
 
 
 class Schedules(Sequence[Schedule]):
@@ -88,9 +97,7 @@ def _vector(pieces: Sequence[Piece], style: Style) -> int:
 class _Planner:
     def __init__(self, kernel: Kernel, tiler: Tiler) -> None:
         self._kernel, self._tiler = kernel, tiler
-        self._names = Names(
-            [x.name for x in kernel.buffers + kernel.locals] + [x.name for x in kernel.sizes]
-        )
+        self._names = unused_names(kernel)
 
     def plan(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
         """The pieces of a nest, each with its phase. A phase waits for all the earlier ones."""
@@ -102,9 +109,11 @@ class _Planner:
     def _split(self, nest: Loop) -> Sequence[Loop] | None:
         if len(nest.stages) != 1 or nest.locals or (parts := self._tiler.parts(nest)) < 2:
             return None
+        kernel = replace(self._kernel, nests=(nest,))
         if nest.stages[0].kind == "scan":
-            return rewrites.split_scan(nest, parts, _GRANULE, self._names)
-        halves = split_reduction(replace(self._kernel, nests=(nest,)), parts, 16, self._names)
+            halves = split_scan(kernel, parts, _SCAN_GRANULE, self._names)
+        else:
+            halves = split_reduction(kernel, parts, _REDUCTION_GRANULE, self._names)
         return halves and [half.nests[0] for half in halves]
 
     def _plan_sums(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
