@@ -69,6 +69,7 @@ from polyfuse.core.target.interface import (
 )
 from polyfuse.core.target.loops import collapse_rows, collapse_stages, copy_masked
 from polyfuse.core.target.reductions import split_reduction
+from polyfuse.core.target.row_sums import is_sum_across_rows, split_sums, sums_across_rows
 from polyfuse.core.target.scans import split_scan
 from polyfuse.core.target.writer import Names, SourceWriter, plain, unused_names
 
@@ -135,6 +136,7 @@ __all__ = [
     "f32_to_bf16_bits",
     "idioms",
     "indices",
+    "is_sum_across_rows",
     "load",
     "maximum",
     "needed_for",
@@ -148,6 +150,8 @@ __all__ = [
     "select",
     "split_reduction",
     "split_scan",
+    "split_sums",
+    "sums_across_rows",
     "unravel",
     "unused_names",
 ]

@@ -4,7 +4,16 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 
-from polyfuse.sdk import Axis, Buffer, Index, Load, Loop, Size, Store, nonnegative
+from polyfuse.sdk import (
+    Axis,
+    Buffer,
+    Index,
+    Load,
+    Loop,
+    Store,
+    is_sum_across_rows,
+    nonnegative,
+)
 
 # Private sums cover their whole buffer, so it must not dwarf the part that a row adds to.
 _SUMS_SLACK = 16
@@ -39,20 +48,13 @@ def _tells(axis: Axis, addresses: list[Index]) -> bool:
 
 def summed_across_rows(nest: Loop) -> list[Buffer]:
     """The buffers that every row only adds to, at the same places: each thread keeps its own."""
-    if not nest.axes or not nest.stages:
+    if not nest.stages:
         return []
-    inner = {axis for stage in nest.stages for axis in stage.axes}
     longest = max(stage.extent.hint for stage in nest.stages)
-
-    def is_sum(touch: Load | Store) -> bool:
-        if not isinstance(touch, Store) or touch.mode != "add":
-            return False
-        return all(isinstance(s, Size) or s in inner for s in touch.address.symbols)
-
     buffers = dict.fromkeys(store.buffer for store in ordered_stores(nest.accesses))
     return [
         buffer
         for buffer in buffers
-        if all(is_sum(touch) for touch in nest.accesses if touch.buffer is buffer)
+        if all(is_sum_across_rows(touch, nest) for touch in nest.accesses if touch.buffer is buffer)
         and buffer.span.hint <= _SUMS_SLACK * max(longest, 1024)
     ]

@@ -1,4 +1,4 @@
-"""Changes to a nest's loops that give it a shape which Triton runs well."""
+"""Rewrites of long, unaligned rows, so that Triton accesses them as whole aligned vectors."""
 
 from __future__ import annotations
 
@@ -6,55 +6,39 @@ from collections.abc import Sequence
 
 from polyfuse.sdk import (
     Axis,
-    Buffer,
     Copier,
     Index,
     Indirect,
     Loop,
-    Names,
     NestBuilder,
     Reduce,
     Role,
-    Store,
     Value,
     access,
     at_least,
     ceil_divide,
-    combiners,
     copy_masked,
-    dot,
-    load,
     maximum,
-    row_major,
-    select,
 )
 
 VECTOR_BYTES = 16
 _LONG_RUN = 4096
 
 
-def _extents(loop: Loop) -> list[Index]:
-    return [axis.extent for axis in loop.axes]
-
-
-def _bind(copier: Copier, axes: Sequence[Axis], at: Sequence[Index]) -> None:
-    copier.symbols.update(zip(axes, at, strict=True))
-
-
-def _start(nest: Loop, extents: Sequence[Index | int] = ()) -> tuple[NestBuilder, Copier]:
-    """A builder over the nest's rows and then `extents`, and a copier into it."""
-    builder = NestBuilder([*_extents(nest), *extents])
-    return builder, Copier(builder, dict(zip(nest.axes, builder.at, strict=False)))
+def _start(rows: Sequence[Axis]) -> Copier:
+    """A copier into a new nest over these axes."""
+    builder = NestBuilder(axis.extent for axis in rows)
+    return Copier(builder, dict(zip(rows, builder.at, strict=True)))
 
 
 def sink_last_axis(nest: Loop) -> Loop:
     """A nest with no stage, with its last axis made into one."""
     *rows, last = nest.axes
-    builder, copier = _start(Loop(tuple(rows), ()))
-    with builder.stage([last.extent]) as at:
-        _bind(copier, [last], at)
+    copier = _start(rows)
+    with copier.builder.stage([last.extent]) as (at,):
+        copier.symbols[last] = at
         copier.copy(nest.body)
-    return builder.finish()
+    return copier.builder.finish()
 
 
 def ragged_run(loop: Loop, outer: Sequence[Axis]) -> tuple[Index, int] | None:
@@ -85,7 +69,7 @@ def align_stages(nest: Loop) -> Loop:
     runs = {s: ragged_run(s, nest.axes) for s in nest.stages if len(s.axes) == 1}
     if not any(runs.values()):
         return nest
-    _, copier = _start(nest)
+    copier = _start(nest.axes)
     for statement in nest.body:
         if isinstance(statement, Loop) and (run := runs.get(statement)) is not None:
             _copy_aligned(copier, statement, copier.index(run[0]), run[1])
@@ -113,62 +97,7 @@ def _copy_stage(
     copier: Copier, stage: Loop, position: Index, inside: Value
 ) -> dict[Reduce, Sequence[Value]]:
     """Copy a stage's body for the positions that are `inside`, and give its reductions' results."""
-    _bind(copier, stage.axes, [position])
+    copier.symbols[stage.axes[0]] = position
     copy_masked(copier, stage.body, inside)
     reductions = (statement for statement in stage.body if isinstance(statement, Reduce))
     return {reduction: [*map(copier.value, reduction.results)] for reduction in reductions}
-
-
-def sums_across_rows(nest: Loop) -> dict[Store, Loop]:
-    """The stores that add every row into the same elements, each with its stage."""
-    return {
-        store: stage
-        for stage in nest.stages
-        for store in stage.accesses
-        if isinstance(store, Store) and store.mode == "add" and nest.axes
-        if all(s in stage.axes for s in store.address.symbols if s.varies)
-    }
-
-
-def redirect_sums(
-    nest: Loop, copies: int | None, names: Names
-) -> tuple[Loop, list[Buffer], list[Loop]]:
-    """The nest with its sums across rows sent to scratch, the scratch, and nests that total it.
-
-    The scratch has a row for each of `copies` programs, which the emitter fills from registers.
-    If that is None, it has one for each row of the nest. Each stage with a sum has one axis.
-    """
-    sums = sums_across_rows(nest)
-    count = nest.extent if copies is None else copies
-    scratch = {
-        store: Buffer.dense(names.fresh("sums"), store.buffer.dtype, [stage.extent * count])
-        for store, stage in sums.items()
-    }
-    builder = NestBuilder(_extents(nest))
-    row = dot(builder.at, row_major(_extents(nest)))
-
-    class Redirect(Copier):
-        def store(
-            self, old: Store, index: tuple[Index, ...], value: Value, mask: Value | None
-        ) -> None:
-            if old not in sums:
-                return super().store(old, index, value, mask)
-            column = self.symbols[sums[old].axes[0]]
-            if copies is not None:
-                return builder.store(scratch[old], [column], value, mask, "add")
-            term = value if mask is None else select(mask, value, 0)
-            return builder.store(scratch[old], [row * sums[old].extent + column], term)
-
-    Redirect(builder, dict(zip(nest.axes, builder.at, strict=True))).copy(nest.body)
-    totals = [_total(store, stage, scratch[store], count) for store, stage in sums.items()]
-    return builder.finish(), list(scratch.values()), totals
-
-
-def _total(store: Store, stage: Loop, scratch: Buffer, count: Index | int) -> Loop:
-    builder, copier = _start(stage)
-    builder.origin = store.origin
-    with builder.stage([count]) as (copy,):
-        term = load(scratch, [copy * stage.extent + builder.at[0]])
-        (total,) = builder.reduce(combiners.simple("add", scratch.dtype), [term])
-    builder.store(store.buffer, [copier.index(store.address)], total, mode="add")
-    return builder.finish()

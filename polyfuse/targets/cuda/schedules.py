@@ -16,6 +16,8 @@ from polyfuse.sdk import (
     collapse_stages,
     split_reduction,
     split_scan,
+    split_sums,
+    sums_across_rows,
     unused_names,
 )
 from polyfuse.targets.cuda import rewrites
@@ -101,7 +103,7 @@ class _Planner:
 
     def plan(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
         """The pieces of a nest, each with its phase. A phase waits for all the earlier ones."""
-        if sums := rewrites.sums_across_rows(nest):
+        if sums := sums_across_rows(nest):
             return self._plan_sums(collapse_stages(nest, set(sums.values())), phase)
         halves = self._split(nest) or [nest]
         return [(phase + at, self._tiler.tile(half)) for at, half in enumerate(halves)]
@@ -118,15 +120,20 @@ class _Planner:
 
     def _plan_sums(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
         tiler = self._tiler
-        stages = rewrites.sums_across_rows(nest).values()
+        stages = sums_across_rows(nest).values()
         if fits_registers(nest) and all(stage.extent.static for stage in stages):
             piece = tiler.in_registers(nest, fewest_warps=2)
             resident = max(int(16 * tiler.style.spread) // piece.warps, 1)
             programs = max(min(piece.tiling.tiles(piece.nest).hint, resident * tiler.processors), 2)
-            nest, scratch, totals = rewrites.redirect_sums(piece.nest, programs, self._names)
-            tiling = replace(piece.tiling, programs=programs, sums=[x.name for x in scratch])
-            piece = Piece(nest, tiling, piece.warps)
+            nest, totals = self._split_sums(piece.nest, programs)
+            scratch = [store.buffer.name for store in sums_across_rows(nest)]
+            piece = Piece(nest, replace(piece.tiling, programs=programs, sums=scratch), piece.warps)
         else:
-            nest, _, totals = rewrites.redirect_sums(nest, None, self._names)
+            nest, totals = self._split_sums(nest, None)
             piece = tiler.tile(nest)
         return [(phase, piece), *(x for total in totals for x in self.plan(total, phase + 1))]
+
+    def _split_sums(self, nest: Loop, programs: int | None) -> tuple[Loop, Sequence[Loop]]:
+        halves = split_sums(replace(self._kernel, nests=(nest,)), programs, self._names)
+        assert halves is not None
+        return halves[0].nests[0], halves[1].nests
