@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 
 from polyfuse.sdk import (
@@ -16,6 +15,7 @@ from polyfuse.sdk import (
     Indirect,
     Op,
     Size,
+    float_bits,
     nonnegative,
 )
 from polyfuse.targets.cpu.lanes import Lanes
@@ -56,8 +56,7 @@ def literal(constant: Const) -> str:
             return f"{dtype}({number + 1} - 1)"
         return f"{dtype}({number}{'u' * dtype.is_unsigned})"
     if dtype.is_half:
-        packed = struct.pack("<e", number) if dtype is DType.F16 else struct.pack("<f", number)[2:]
-        return f"{dtype}({int.from_bytes(packed, 'little'):#06x})"
+        return f"{dtype}({float_bits(constant):#06x})"
     suffix = "f" if dtype is DType.F32 else ""
     sign = "-" if math.copysign(1, number) < 0 else ""
     if math.isnan(number):

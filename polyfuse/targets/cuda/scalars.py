@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import math
-import struct
 from collections.abc import Sequence
 
-from polyfuse.sdk import Const, DType, Op, Value
+from polyfuse.sdk import Const, DType, Op, Value, float_bits
 
 _NAMES = {"bool": "int1", "bf16": "bfloat16"}
 _FAMILIES = {"i": "int", "u": "uint", "f": "float"}
@@ -39,11 +38,8 @@ def constant(value: Const, shape: Sequence[int] = ()) -> str:
     dtype, number = value.dtype, value.value
     negative_zero = number == 0 and math.copysign(1, number) < 0
     if dtype is DType.BF16 or negative_zero:  # Triton makes +0 of any zero.
-        code = {DType.F16: "<e", DType.F64: "<d"}.get(dtype, "<f")
-        bits = int.from_bytes(struct.pack(code, number)[-dtype.itemsize :], "little")
-        return bitcast(
-            f"tl.full({list(shape)}, {bits:#x}, {type_name(_UNSIGNED[dtype.bits])})", dtype
-        )
+        word = type_name(_UNSIGNED[dtype.bits])
+        return bitcast(f"tl.full({list(shape)}, {float_bits(value):#x}, {word})", dtype)
     text = repr(number) if math.isfinite(number) else f'float("{number}")'
     return f"tl.full({list(shape)}, {text}, {type_name(dtype)})"
 

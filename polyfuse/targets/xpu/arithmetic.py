@@ -5,7 +5,6 @@ Halves are held as their 16 bits. A scalar operand beside a vector stands for al
 
 from __future__ import annotations
 
-import struct
 from collections.abc import Sequence
 
 from polyfuse.sdk import (
@@ -17,6 +16,7 @@ from polyfuse.sdk import (
     Value,
     bf16_bits_to_f32,
     f32_to_bf16_bits,
+    float_bits,
 )
 from polyfuse.targets.xpu.exponential import exp_f32
 from polyfuse.targets.xpu.function import Function
@@ -59,10 +59,7 @@ class Arithmetic:
         self.function, self._own_exp = function, own_exp
 
     def constant(self, constant: Const) -> Id:
-        value = constant.value
-        if constant.dtype.is_half:
-            data = struct.pack("<e" if constant.dtype is DType.F16 else "<f", value)
-            value = int.from_bytes(data[-2:], "little")
+        value = float_bits(constant) if constant.dtype.is_half else constant.value
         return self.function.module.constant(value_type(constant.dtype), value)
 
     def like(self, value: Id, number: float) -> Id:

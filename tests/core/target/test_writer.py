@@ -1,6 +1,9 @@
-import pytest
+import math
 
-from polyfuse.sdk import Names, SourceWriter, plain
+import pytest
+import torch
+
+from polyfuse.sdk import Const, DType, Names, SourceWriter, float_bits, plain
 
 
 @pytest.mark.parametrize(
@@ -25,3 +28,11 @@ def test_blocks_indent():
         writer.comment("why")
         writer.line("a;\nb;")
     assert writer.text() == "if (x) {\n    // why\n    a;\n    b;\n}\n"
+
+
+@pytest.mark.parametrize("dtype", [DType.F16, DType.BF16, DType.F32, DType.F64])
+@pytest.mark.parametrize("number", [-0.0, 0.1, -3e-7, math.inf])
+def test_a_float_constant_has_the_bits_that_torch_stores(dtype, number):
+    stored = torch.tensor([number], dtype=dtype.torch)
+    want = int.from_bytes(bytes(stored.view(torch.uint8).tolist()), "little")
+    assert float_bits(Const(stored.item(), dtype)) == want
