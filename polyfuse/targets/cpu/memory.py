@@ -15,6 +15,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.arrays import Arrays
+from polyfuse.targets.cpu.blocking import transpose_shape
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.loops import Level
 from polyfuse.targets.cpu.plan import Plan
@@ -44,20 +45,11 @@ class Memory:
         self._streams = find_streams(plan)
         self.arrays = Arrays(out)
 
-    def tile_shape(self) -> tuple[int, int]:
-        """The steps of the axis across the lanes, and of that along them, in one tile."""
-        assert self._plan.across is not None and self._plan.rows.axis is not None
-        count = self._plan.rows.count
-        across, along = self._plan.across.extent.static, self._plan.rows.axis.extent.static
-        width = min(tuning.TRANSPOSE_WIDTH, across or tuning.TRANSPOSE_WIDTH)
-        length = min(tuning.TRANSPOSE_LENGTH, along or tuning.TRANSPOSE_LENGTH)
-        return width, -(-length // count) * count
-
     def declare(self) -> None:
         for buffer in self._plan.nest.locals:
             self._array(parameter_name(buffer), buffer, buffer.span.hint * self._rows_at_once)
         for touch, name in self._tiles.items():
-            width, length = self.tile_shape()
+            width, length = transpose_shape(self._plan)
             self._array(name, touch.buffer, width * (length + _TILE_PADDING))
         for name, rows in self._records.values():
             self._array(name, rows.buffer, rows.length * self._plan.rows.count)
@@ -96,7 +88,7 @@ class Memory:
         if touch in self._tiles:
             assert axis is not None and plan.across is not None
             row, column = (a.index - variable(Level(a).first) for a in (plan.across, axis))
-            address = row * (self.tile_shape()[1] + _TILE_PADDING) + column
+            address = row * (transpose_shape(self._plan)[1] + _TILE_PADDING) + column
             return Place(self._tiles[touch], address, contiguous=True)
         streamed = touch in self._streams.stores
         return Place(parameter_name(buffer), touch.address, streamed=streamed)
@@ -118,7 +110,7 @@ class Memory:
             corner = {level.axis: variable(level.first) for level in (across, along)}
             start = Place(parameter_name(touch.buffer), touch.address.substitute(corner)).pointer()
             memory = f"{start}, {scalar_index(touch.address.split(along.axis)[0])}"
-            tile = f"{name}, {self.tile_shape()[1] + _TILE_PADDING}"
+            tile = f"{name}, {transpose_shape(self._plan)[1] + _TILE_PADDING}"
             width, length = (f"{level.last} - {level.first}" for level in (across, along))
             parts = (tile, memory, length, width) if kind is Load else (memory, tile, width, length)
             self._out.line(f"transpose({', '.join(parts)});")

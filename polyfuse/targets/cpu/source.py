@@ -21,6 +21,7 @@ from polyfuse.sdk import (
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.arrays import ScratchArray
 from polyfuse.targets.cpu.attention import AttentionWriter
+from polyfuse.targets.cpu.context import NestContext
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.folds import FoldTypes
 from polyfuse.targets.cpu.nests import NestWriter, row_cycles
@@ -117,10 +118,10 @@ def _function(
 ) -> tuple[str, list[ScratchArray]]:
     """The parameter list and the body of a nest's function, and the arrays that end that list."""
     body = SourceWriter(indent=_INDENT)
-    writer = NestWriter(body, plan, folds, register_bytes)
+    context = NestContext(body, plan, folds, register_bytes)
     with body.block(") {", "}"):
-        writer.write()
-    arrays = writer.memory.arrays.in_scratch
+        NestWriter(context).write()
+    arrays = context.memory.arrays.in_scratch
     parameters = ["const Team team"]
     for parameter in _parameters(alone):
         restrict = " __restrict" if isinstance(parameter, Buffer) else ""

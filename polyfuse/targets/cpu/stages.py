@@ -3,15 +3,12 @@
 from __future__ import annotations
 
 from contextlib import AbstractContextManager, ExitStack
-from typing import TYPE_CHECKING
 
 from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, combiners, idioms
 from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu.context import NestContext
 from polyfuse.targets.cpu.folds import is_carried_in_f64, ordered_step, rounds
 from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, steps_of_block, sweep
-
-if TYPE_CHECKING:
-    from polyfuse.targets.cpu.nests import NestWriter
 
 # For a stage of unknown length. Past 2**levels blocks the top level is a plain running total.
 _CASCADE_LEVELS = 14
@@ -23,7 +20,7 @@ class StageWriter:
     In a tiled nest there are accumulators for each vector `t` of the tile.
     """
 
-    def __init__(self, nest: NestWriter, stage: Loop) -> None:
+    def __init__(self, nest: NestContext, stage: Loop) -> None:
         self.nest, self.stage, self.out = nest, stage, nest.out
         self.lanes = lanes = nest.plan.stages[stage]
         self.along = lanes.axis if lanes.axis in stage.axes else None
