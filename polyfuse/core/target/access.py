@@ -1,4 +1,4 @@
-"""How a nest walks through memory: the facts that a choice of vectors, tiles or lanes rests on.
+"""A nest's memory access patterns: which axes are contiguous, transposed or reduced across rows.
 
 `step` and everything built on it describe typical sizes, so use them for speed only. For a promise
 that elements are adjacent, ask `Index.stride`; `divisor`, `dependence` and `transposable` are
@@ -61,7 +61,7 @@ def dependence(nest: Loop) -> dict[Value | Indirect, frozenset[Axis]]:
 
 
 def step(index: Index, axis: Axis) -> int | None:
-    """How far `index` moves for most steps of `axis`, or None if the data decides.
+    """The typical stride of `index` along `axis`, or None if it depends on data.
 
     It looks through wrap-arounds and clamps: `j % 64` and `min(j, 9)` move by 1, `j // 64` by 0.
     """
@@ -101,7 +101,7 @@ def _follows(indirect: Indirect, axis: Axis) -> bool:
 
 
 def contiguous_axis(access: Access, axes: Sequence[Axis]) -> Axis | None:
-    """The fastest of `axes` whose steps mostly reach the neighbouring element, if any does."""
+    """The fastest of `axes` along which the access typically has a stride of 1 or -1, if any."""
     return next((a for a in reversed(axes) if step(access.address, a) in (1, -1)), None)
 
 
@@ -159,7 +159,7 @@ def _may_move(access: Access, nest: Loop) -> bool:
 
 
 def is_column_reduction(nest: Loop) -> bool:
-    """Whether a nest with stages finds more neighbours in the next row than in its next step."""
+    """Whether more of a nest's data is contiguous along a row axis than along its stages."""
     touched = traffic(nest)
     along_stages = sum(touched[axis] for axis in {a for s in nest.stages for a in s.axes})
     return bool(nest.stages) and any(touched[axis] > along_stages for axis in nest.axes)

@@ -1,4 +1,4 @@
-"""Splitting a long scan over few rows into two kernels, so that a whole device shares it."""
+"""Splitting a long scan over few rows into a partial and a final kernel."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Writing source text that people can read, and that a user's names cannot break."""
+"""Helpers for generating source: indentation, unique identifiers, safe comments, constants."""
 
 from __future__ import annotations
 
@@ -68,7 +68,7 @@ class SourceWriter:
         self._lines.extend(margin + part if part else "" for part in text.split("\n"))
 
     def comment(self, text: object) -> None:
-        """Add a comment. The text may be anybody's."""
+        """Add a comment. The text may be untrusted: it is sanitised."""
         self.line(f"{self._mark} {plain(text)}".rstrip())
 
     def origins(self, kernel: Kernel) -> None:

@@ -1,4 +1,4 @@
-"""Which loops of a scatter may run in any order."""
+"""Find the axes along which a scatter's stores never collide, and the sums to privatise."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from polyfuse.sdk import (
     nonnegative,
 )
 
-# Private sums cover their whole buffer, so it must not dwarf the part that a row adds to.
+# A thread's private sums cover the whole buffer, so that must not be much larger than a row.
 _SUMS_SLACK = 16
 
 
@@ -31,12 +31,12 @@ def is_disjoint(axis: Axis, accesses: Sequence[Load | Store]) -> bool:
 
 
 def _tells(axis: Axis, addresses: list[Index]) -> bool:
-    """Whether one formula gives the axis back from each of these addresses."""
+    """Whether equal addresses imply equal values of the axis: one formula recovers it from each."""
     first = addresses[0]
     stride = first.stride(axis)
     if stride is None or stride == 0 or not nonnegative(stride):
         return False
-    # An offset that all share moves nothing closer together.
+    # A common offset does not affect collisions.
     offset = first.substitute({s: Index((), 0) for s in first.symbols if s.varies})
     others = [first.split(atom)[0] for atom in first.atoms() if atom.varies and atom is not axis]
     periods = [p for p in (stride * axis.extent, *others) if not p.varies and nonnegative(p)]

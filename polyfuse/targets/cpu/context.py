@@ -48,7 +48,7 @@ class NestContext:
         self.memory.arrays.declare(name, element, each * self.tile, itemsize, live * constructed)
 
     def wait(self) -> None:
-        """Make what each of a crew has stored visible to the others, if any of them loads it."""
+        """A barrier for the threads that share a row, if one may touch what another stored."""
         if self.shares_rows and self._has_hazards():
             self.out.line("crew.wait();")
 

@@ -1,4 +1,4 @@
-"""Reductions and scans: the structs that join their states, and the accumulators that use them."""
+"""Reductions and scans: the C++ struct for each combiner's state, and special cases of joins."""
 
 from __future__ import annotations
 

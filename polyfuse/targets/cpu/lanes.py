@@ -1,4 +1,4 @@
-"""What running a loop's statements along one axis in vectors means, and what it costs."""
+"""Vectorisation along one axis: which values vary, each access's pattern, and the cost."""
 
 from __future__ import annotations
 
@@ -32,7 +32,7 @@ _SHUFFLED_STRIDES = (-1, 0, 2, 3, 4)
 
 
 class Pattern(enum.Enum):
-    """Where the lanes of an access lie. The value is its typical cost in cycles, for 16 lanes."""
+    """The layout of an access's lanes. The value is its typical cost in cycles, for 16 lanes."""
 
     CONTIGUOUS = 2
     SHUFFLED = 4  # a load or a plain store with one of the `_SHUFFLED_STRIDES`
@@ -63,7 +63,7 @@ class Lanes:
     ) -> None:
         self.axis = axis
         self._varying: set[object] = set()
-        self._data: set[object] = set()  # the varying values that memory or a fold has a part in
+        self._data: set[object] = set()  # varying values that depend on a load, reduction or scan
         statements = [] if axis is None else self._find_varying(list(flattened(body)), axis)
         fits = narrow or all(map(fits_i32, self._vector_indices(statements)))
         self.index_dtype = DType.I32 if fits else DType.I64

@@ -1,4 +1,4 @@
-"""What the system allows this process."""
+"""This process's limits on memory and on OpenMP's stacks."""
 
 from __future__ import annotations
 

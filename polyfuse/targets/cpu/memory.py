@@ -1,4 +1,4 @@
-"""Where a nest's accesses go: to their buffers, or to arrays that a thread keeps."""
+"""Place each access of a nest: in its own buffer, or in an array that is private to a thread."""
 
 from __future__ import annotations
 
@@ -116,7 +116,7 @@ class Memory:
             self._out.line(f"transpose({', '.join(parts)});")
 
     def transpose_records(self, kind: type[Load | Store]) -> None:
-        """Within a vector loop, bring in the rows that it loads, or put out those it stores."""
+        """Within a vector loop, transpose the short rows that it loads, or those that it stores."""
         for name, rows in self._records.values():
             if rows.has(kind):
                 function = "load_records" if kind is Load else "store_records"
@@ -125,7 +125,7 @@ class Memory:
                 self._out.line(f"{function}<{shape}>({start}, {name}, where);")
 
     def is_plain(self, touch: Load | Store) -> bool:
-        """Whether an access goes straight to its buffer, by way of the caches."""
+        """Whether an access is an ordinary, cached one to its own buffer."""
         diverted = touch in self._tiles or touch in self._streams.stores
         return (
             not diverted and touch.buffer not in self._sums and touch.buffer.role is not Role.LOCAL

@@ -120,7 +120,7 @@ class NestWriter:
         self.memory.end_row()
 
     def _write_ahead(self, body: Sequence[Statement]) -> list[Statement]:
-        """Write the statements that all lanes share, and give the others."""
+        """Write the statements that are uniform across lanes, and give the others."""
         rest = []
         for statement in body:
             if isinstance(statement, Loop) or self.lanes.varies(statement):

@@ -48,7 +48,7 @@ class Plan:
         return self.nest.extent.hint * (1 if loop is self.nest else loop.extent.hint)
 
     def turns(self, loop: Loop) -> int:
-        """How often to unroll a vector loop: where counting its steps costs as much as its work,
+        """A vector loop's unroll factor: above 1 if the loop's overhead is as large as its work,
         and it runs long enough to repay the compiler's time."""
         lanes, iterations = self.lanes(loop), self.iterations(loop)
         long = lanes.steps() >= 4 * tuning.TURNS and iterations >= tuning.UNROLLED_ITERATIONS
@@ -56,7 +56,7 @@ class Plan:
         return tuning.TURNS if long and light else 1
 
     def jammed(self, stage: Loop) -> int:
-        """How many steps of a column reduction an accumulator takes while it is in a register."""
+        """A column reduction's unroll-and-jam factor: the steps taken for each accumulator load."""
         light = self.rows.cycles(stage.body) <= tuning.JAMMED_STEP_CYCLES
         long = stage.axes[-1].extent.hint >= 2 * tuning.JAMMED_STEPS
         return tuning.JAMMED_STEPS if light and long and stage.kind == "reduce" else 1

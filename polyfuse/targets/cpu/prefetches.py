@@ -1,4 +1,4 @@
-"""Asking for cache lines before they are needed.
+"""Software prefetches.
 
 One core is limited by how many lines it has in flight. The hardware's prefetcher starts afresh
 at each page and at each row that an index picks, and idles while a cached row is computed on.
@@ -72,7 +72,7 @@ class Prefetcher:
         self._upcoming[loop] = {indirect: variable(name) for indirect, name in names.items()}
 
     def _later_steps(self, loop: Loop, axis: Axis, needed: list[Statement]) -> dict[Axis, str]:
-        """Where the axes will be in a while. The end of a stage looks on into the next row."""
+        """The axes at the prefetch distance. The end of a stage continues into the next row."""
         nest, extent = self._plan.nest, axis.extent
         ahead = f"{axis} + {tuning.PREFETCH_GATHERED_ROWS * self._jammed(loop)}"
         row = next((a for a in reversed(nest.axes) if a is not self._plan.rows.axis), None)
@@ -112,7 +112,7 @@ class Prefetcher:
                 yield touch.buffer, self._ahead(touch, loop)
 
     def _ahead(self, touch: Load | Store, loop: Loop) -> Index:
-        """Jammed rows are read side by side, but those that lie end to end are fetched in order."""
+        """The address to prefetch. Jammed rows that are adjacent are fetched in address order."""
         lanes, jammed = self._plan.lanes(loop), self._jammed(loop)
         ahead = tuning.PREFETCH_AHEAD_BYTES * jammed // touch.buffer.dtype.itemsize
         if jammed == 1 or lanes.axis is None or self._is_cut:
@@ -125,7 +125,7 @@ class Prefetcher:
         return start + max(ahead, jammed * lanes.axis.extent.hint)
 
     def _next_in_row(self, busiest: Loop) -> Iterator[tuple[Buffer, Index]]:
-        """What the stages need of the coming rows; those after the busiest, of a row sooner."""
+        """The stages' addresses in later rows. Stages after the busiest look one row less ahead."""
         nest = self._plan.nest
         rows = -(-tuning.PREFETCH_AHEAD_BYTES // max(4 * busiest.extent.hint, 1))
         for number, stage in enumerate(nest.stages):
@@ -198,7 +198,7 @@ def _indirects(touch: Load | Store) -> list[Indirect]:
 
 
 def _sources(indirects: list[Indirect], loop: Loop) -> list[Statement]:
-    """The statements of `loop` that compute these indices, in order; none if a fold has a part."""
+    """The statements of `loop` that compute these indices, in order; none if they need a `Slot`."""
     needed = needed_for(indirects, loop.body)
     return [] if any(isinstance(x, Slot) for s in needed for x in dependencies(s)) else needed
 

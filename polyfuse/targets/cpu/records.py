@@ -1,4 +1,4 @@
-"""Short rows that lie end to end, such as a few class scores or a block of a quantiser.
+"""Short rows that are adjacent in memory, such as a few class scores or a block of a quantiser.
 
 With a row in each lane, a vector's worth of them is one run of memory. Transposing that run turns
 each strided access into a plain one, and leaves nothing to be done across the lanes.
@@ -29,7 +29,7 @@ class Records:
         return any(isinstance(touch, kind) for touch in self.columns)
 
     def cycles(self, lanes: int) -> float:
-        """Of transposing one vector of rows, in and out."""
+        """The cost of transposing one vector of rows, in and out."""
         squares = -(-self.length // lanes) * (self.has(Load) + self.has(Store))
         return squares * lanes * math.log2(lanes)
 

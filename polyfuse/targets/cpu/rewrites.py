@@ -1,4 +1,4 @@
-"""Changes to a nest that compute the same, but fill vectors better."""
+"""Rewrites of a nest that use more of each vector's lanes."""
 
 from __future__ import annotations
 

@@ -39,7 +39,7 @@ _INDENT = "  "
 
 @dataclass(frozen=True)
 class _Call:
-    """Of a nest's function."""
+    """A call of a nest's function."""
 
     function: str
     arguments: Sequence[str]
@@ -158,7 +158,7 @@ def _is_float(parameter: Parameter) -> bool:
 
 
 def _write_scratch(out: SourceWriter, kernel: Kernel, calls: Sequence[_Call]) -> None:
-    """A thread runs its nests one after another, so they take turns in the same memory."""
+    """A thread runs its nests one after another, so they reuse the same scratch."""
     if not any(call.arrays for call in calls):
         out.line("constexpr auto scratch = nullptr;\n")
         return

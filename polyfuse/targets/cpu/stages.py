@@ -37,7 +37,7 @@ class StageWriter:
         self.blocks = self._blocks()
 
     def _depth(self) -> int:
-        """How many accumulators take turns."""
+        """How many independent accumulators hide the latency of a join."""
         if self.nest.tile > 1 or (self.along is None and not self.nest.tile):
             return 1
         steps = self.lanes.steps() if self.along else self.stage.extent.hint

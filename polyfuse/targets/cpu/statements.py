@@ -35,7 +35,7 @@ from polyfuse.targets.cpu.lanes import Lanes, Pattern
 
 @dataclass(frozen=True)
 class Place:
-    """Where an access goes: to its own buffer, or to a tile or private array in its stead."""
+    """The array and address of an access: its own buffer, or a tile or a private array."""
 
     base: str
     address: Index

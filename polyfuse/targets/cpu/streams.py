@@ -1,4 +1,4 @@
-"""Which stores pass the caches: those that fill whole lines of a large output."""
+"""Choose the stores that are non-temporal: those that fill whole cache lines of a large output."""
 
 from __future__ import annotations
 
@@ -24,7 +24,7 @@ from polyfuse.targets.cpu.plan import Plan
 
 @dataclass(frozen=True)
 class Streams:
-    """In a loop with a `lead`, rows start anywhere, and the vectors are aligned for that store."""
+    """`leads` has, for each loop whose rows are unaligned, the store to align its vectors for."""
 
     stores: frozenset[Store]
     leads: dict[Loop, Store]
@@ -76,21 +76,21 @@ def _may_stream(store: Store, loop: Loop, axis: Axis, plan: Plan) -> bool:
 
 
 def _is_long(store: Store, loop: Loop, plan: Plan) -> bool:
-    """Whether a row repays its ends. Short vectors mix both kinds of store in a line there."""
+    """Whether a row is long enough to outweigh its ends, where a line gets both kinds of store."""
     lanes, size = plan.lanes(loop), store.buffer.dtype.itemsize
     shortest = tuning.ODD_ROW_BYTES * (1 if lanes.count * size >= CACHE_LINE else 4)
     return lanes.axis is not None and lanes.axis.extent.hint * size >= shortest
 
 
 def _is_whole_lines(elements: Index, store: Store) -> bool:
-    """For typical sizes. Streaming a part of a line is slow, but right."""
+    """For typical sizes. A non-temporal store to a part of a line is slow, but correct."""
     hints = {s: as_index(s.hint) for s in elements.symbols if isinstance(s, Size)}
     size = store.buffer.dtype.itemsize
     return access.divisor(elements.substitute(hints)) * size % CACHE_LINE == 0
 
 
 def _may_shift(loop: Loop, axis: Axis, plan: Plan) -> bool:
-    """Whether the vectors may start anywhere. A fold's bits must not depend on an address."""
+    """Whether the vectors may start anywhere. A result's bits must not depend on an address."""
     if axis not in loop.axes or loop.stages or plan.across is not None or plan.records:
         return False
     return not any(isinstance(statement, (Reduce, Scan)) for statement in loop.body)

@@ -30,7 +30,7 @@ ONLINE_SOFTMAX_ABOVE = 512 * KB  # elements; a shorter row is still in cache for
 # A transposing tile, in elements: along the lanes, and across them.
 TRANSPOSE_LENGTH = 256
 TRANSPOSE_WIDTH = 128
-LONGEST_RECORD = 32  # elements of a row that may be transposed into a lane; see records.py
+LONGEST_RECORD = 32  # elements of a row that may be transposed into a lane
 
 # Memory.
 PREFETCH_ABOVE_BYTES = 512 * KB  # a smaller buffer is likely to be in a core's own cache
@@ -38,8 +38,8 @@ PREFETCH_AHEAD_BYTES = 4 * KB  # the hardware stops at each page
 PREFETCH_TILE_ROWS = 4  # how far ahead the plain accesses of a transposing tile are fetched
 PREFETCH_GATHERED_ROWS = 2  # and rows that an index picks, such as embeddings
 PREFETCH_ROW_BYTES = 512 * KB  # a row up to this long is fetched while the one before is computed
-STREAM_ABOVE_BYTES = 16 * MB  # a larger output is stored past the caches
-ODD_ROW_BYTES = 8 * KB  # a row this long is streamed even if it starts within a line
+STREAM_ABOVE_BYTES = 16 * MB  # a larger output gets non-temporal stores
+ODD_ROW_BYTES = 8 * KB  # so does a row this long that starts within a cache line
 SMALLEST_POOLED_BYTES = 64 * KB
 POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...
 POOL_SHARE_OF_MEMORY = 1 / 4  # ...and the most of the machine's, or of the container's

@@ -1,4 +1,4 @@
-"""Stores whose lanes take turns in memory, which are woven into whole vectors."""
+"""Interleave several strided stores into whole vector stores."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from polyfuse.targets.cpu.lanes import Lanes, Pattern
 
 
 def weaves(nest: Loop, lanes: Lanes) -> Iterator[list[Store]]:
-    """Each set of stores that leaves no gap, by address. They can all wait for the last of them."""
+    """Each group of stores that fills a range, in address order. All may be delayed to the last."""
     stores = [touch for touch in nest.body if isinstance(touch, Store)]
     for buffer in dict.fromkeys(store.buffer for store in stores):
         touches = [touch for touch in nest.accesses if touch.buffer is buffer]

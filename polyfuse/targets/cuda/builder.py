@@ -50,7 +50,7 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
 
 
 def _compile_to_fit(source: ASTSource, facts: Mapping[str, Any], capability: int) -> Any:
-    """Schedules can only estimate Triton's shared memory. With fewer stages it needs less."""
+    """Schedules can only estimate Triton's shared memory. Fewer pipeline stages need less."""
     limit = shared_bytes(capability)
     for stages in range(facts["stages"], 0, -1):
         options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": stages}

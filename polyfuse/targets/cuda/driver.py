@@ -61,7 +61,7 @@ class Driver:
             self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
     def new_stream(self) -> int:
-        """Unlike torch's, it is nobody else's. It is kept, so its handle is never reused."""
+        """A private stream, unlike torch's pooled ones. It is kept, so its handle is unique."""
         stream = ctypes.c_void_p()
         with self._current():
             self._call("cuStreamCreate", ctypes.byref(stream), _NON_BLOCKING)

@@ -1,4 +1,4 @@
-"""A launch as a Triton module. Its nests take turns along one grid of programs."""
+"""A launch as a Triton module. Each of its nests gets a range of one grid of programs."""
 
 from __future__ import annotations
 

@@ -1,4 +1,4 @@
-"""Reductions and scans over a tile, and the state that they carry around a stage's loop."""
+"""Reductions and scans over a tile, with their loop-carried state."""
 
 from __future__ import annotations
 
@@ -86,7 +86,7 @@ def _packed(items: Sequence[object]) -> str:
 
 
 class Fold:
-    """Writes one `Reduce` or `Scan`: made before its stage's loop, and then told of each step."""
+    """Writes one `Reduce` or `Scan`. Making it declares the state, before the stage's loop."""
 
     def __init__(self, fold: Reduce | Scan, scope: Scope, joins: Joins, extent: Extent) -> None:
         self._fold, self._scope, self._joins, self._extent = fold, scope, joins, extent

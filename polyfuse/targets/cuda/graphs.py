@@ -1,6 +1,6 @@
 """`reduce-overhead`: a program's launches recorded as CUDA graphs, and replayed.
 
-A recording fixes every address. An input whose address holds still is used where it lies, and is
+A recording fixes every address. An input whose address does not change is read in place, and is
 checked on each call; any other is copied in. A recording *lends* its large outputs to the caller,
 and is not replayed until they have been dropped; meanwhile another one serves, and the last
 hands out copies. Each recording has a memory pool of its own, so none can overwrite another's.

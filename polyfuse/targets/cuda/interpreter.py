@@ -45,7 +45,7 @@ def _argument(kind: str, value: float) -> Any:
 
 
 def _execute(text: str, name: str, **modules: Any) -> SimpleNamespace:
-    """The functions of a Triton module, as plain Python that calls the twins below."""
+    """The functions of a Triton module, as plain Python that calls the intrinsics below."""
     tree = ast.parse(text)
     tree.body = [node for node in tree.body if isinstance(node, ast.FunctionDef)]
     jit = SimpleNamespace(jit=lambda function: function)
@@ -141,7 +141,7 @@ def _joined(join: Callable[..., Any], left: Sequence[Any], right: Sequence[Any])
 
 
 class _Intrinsics:
-    """The twins of `intrinsics.py`. Folds work on whole tiles; Triton's own go one by one."""
+    """`intrinsics.py` in NumPy. Reductions and scans take whole tiles, unlike Triton's own."""
 
     divide = _elementwise(np.divide)
     rough_reciprocal = _elementwise(np.reciprocal)

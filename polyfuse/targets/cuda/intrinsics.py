@@ -1,6 +1,6 @@
 """What generated kernels call as `gpu.*`: all that Triton's interpreter lacks or gets wrong.
 
-`interpreter.py` has a NumPy twin of each function. Build workers import this: keep torch out.
+`interpreter.py` has a NumPy version of each function. Build workers import this: keep torch out.
 """
 
 # mypy: ignore-errors

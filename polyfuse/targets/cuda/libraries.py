@@ -1,4 +1,4 @@
-"""What torch's operators keep on the GPU between calls, which a recorded call points into."""
+"""The plans and workspaces that torch's operators cache, which a CUDA graph would point into."""
 
 from __future__ import annotations
 

@@ -24,7 +24,7 @@ class Lanes:
 
 
 class Memory:
-    """Stores are put off for as long as they can be, so that all loads are in flight together."""
+    """Stores are delayed for as long as possible, so that all loads are in flight together."""
 
     def __init__(self, nest: Loop, scope: Scope) -> None:
         self._written = {x.buffer for x in nest.accesses if isinstance(x, Store)}
@@ -33,7 +33,7 @@ class Memory:
         self._unordered: set[tuple[Buffer, str]] = set()  # accesses since the last barrier
 
     def _order(self, buffer: Buffer, mode: str) -> None:
-        """Several warps may hold one element, and another access may deal it to other threads."""
+        """Write a barrier before a conflicting access, which may map elements to other threads."""
         commutes = mode not in ("set", "last")
         if any(b is buffer and not (commutes and m == mode) for b, m in self._unordered):
             self._scope.out.line("tl.debug_barrier()")
@@ -67,7 +67,7 @@ class Memory:
         pointer = self._pointer(load)
         own = None if load.mask is None else self._scope.value(load.mask)
         shape = common_shape([pointer, own])
-        # In a shape of its own, a repeated row would reach the others through shared memory.
+        # Triton would broadcast a row that was loaded in its own shape through shared memory.
         if shape and streams:
             shape = lanes.shape
         mask = conjunction([*lanes.masks_for(shape), own])
@@ -110,7 +110,7 @@ class Memory:
     def _exchange(
         self, store: Store, value: Tile, mask: Tile | None, shape: tuple[int, ...]
     ) -> None:
-        """Accumulate by compare-and-swap, until every lane has had its turn.
+        """Accumulate by compare-and-swap, retrying until every lane has succeeded.
 
         Triton's swap has no mask, so a lane with nothing to do swaps element 0 for itself.
         """

@@ -59,7 +59,7 @@ def power_below(number: float) -> int:
 
 
 def typical(extent: Index) -> int:
-    """An extent that may grow is given room to."""
+    """The extent to plan for. A symbolic one counts as at least 16, since it may grow."""
     return max(extent.hint, 1 if extent.static is not None else 16)
 
 
@@ -78,7 +78,7 @@ def largest_tile(nest: Loop, gpu: Gpu) -> int:
 
 
 def _waste(extent: Index, block: int) -> float:
-    """The lanes that blocks of this size spend on each element."""
+    """The padded extent over the real one, with blocks of this size."""
     return -(-typical(extent) // block) * block / typical(extent)
 
 
@@ -225,7 +225,7 @@ class Tiler:
         ]
 
     def _rows(self, nest: Loop) -> Piece:
-        """Lanes lie along the stages."""
+        """A row reduction: the lanes are along the stages."""
         longest = power_above(max(typical(stage.extent) for stage in nest.stages))
         reuses = len(nest.stages) > 1
         if nest.locals or (
@@ -261,7 +261,7 @@ class Tiler:
         return Piece(nest, Tiling(rows, stages), warps)
 
     def _columns(self, nest: Loop, along: Axis) -> Piece:
-        """Lanes lie along the rows, and a few steps of the stage are taken at once."""
+        """A column reduction: the lanes are along the rows, with a few steps of the stage."""
         itemsize = _itemsize(nest)
         # A long body has many values alive for each element, so a thread takes fewer elements.
         heavy = _has_large_state(nest) or any(len(s.body) > _SHORT_BODY for s in nest.stages)

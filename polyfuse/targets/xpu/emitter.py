@@ -77,7 +77,7 @@ def _team(index: Indexing, layout: Layout, settings: Settings) -> Team:
     item: Index = ZERO
     lane: Index = ZERO
     if cluster > 1:
-        # Numbered by subgroup, since nothing promises how local ids are dealt to subgroups.
+        # Numbered by subgroup, since nothing promises how local ids are mapped to subgroups.
         width = settings.subgroup_size
         lane = index.symbol(function.built_in(BuiltIn.SubgroupLocalInvocationId), width)
         subgroup = index.symbol(function.built_in(BuiltIn.SubgroupId), size * teams // width)

@@ -1,6 +1,6 @@
-"""An f32 `exp` for the CPU runtime, whose own leaves its vectors for any lane that underflows.
+"""An f32 `exp` for the CPU runtime, whose own takes a scalar path if any lane underflows.
 
-That is every masked score of a softmax.
+Every masked score of a softmax does.
 """
 
 import math

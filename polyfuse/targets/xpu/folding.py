@@ -136,7 +136,7 @@ class Team:
         return cluster * self.count + self.number
 
     def _publish(self, combiner: Combiner, state: State, rank: int) -> States:
-        """Show the work-group the state of each cluster's member of this rank."""
+        """Store to local memory the state of each cluster's member of this rank."""
         index = self.index
         length = self.count * self.size // self.cluster
         shared = States(index, combiner, state[0].width, length, shared=True)

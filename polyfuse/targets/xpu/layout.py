@@ -1,4 +1,4 @@
-"""How a nest's iterations are dealt to work-groups, work-items and the lanes of their vectors."""
+"""How a nest's iterations are mapped to work-groups, work-items and vector lanes."""
 
 from __future__ import annotations
 
@@ -180,7 +180,7 @@ def _tiles(nest: Loop, settings: Settings) -> Layout | None:
 
 
 def _across_rows(nest: Loop, settings: Settings) -> Layout | None:
-    """Neighbouring lanes take neighbouring rows, if memory or a tiny stage asks for that."""
+    """Neighbouring lanes take neighbouring rows, for a column reduction or a tiny stage."""
     if not nest.axes:
         return None
     length = max(stage.extent.hint for stage in nest.stages)

@@ -149,7 +149,7 @@ class Memory:
     def _likely_run(
         self, address: Index, lanes: Lanes, active: Id | None
     ) -> tuple[Id, Index, Index] | None:
-        """A test for neighbouring addresses, if only a wrap-around or a clamp can part them."""
+        """A test for neighbouring addresses, which they are but for wrap-arounds and clamps."""
         assert lanes.axis is not None
         if (step := access.step(address, lanes.axis)) is None or abs(step) != 1:
             return None

@@ -43,7 +43,7 @@ class NestEmitter:
             exact = rows.units % layout.teams == 0
             guard = None if exact else index.less(unit, rows.units)
             if self.team.size > 1:
-                # A team with no row still goes through the motions, to reach every barrier.
+                # A team with no row still runs the code, masked, to reach every barrier.
                 self.walker.at(rows, unit, Point().guarded(guard), self._row, converged=True)
             else:
                 with self.function.when(guard):

@@ -32,7 +32,7 @@ class Walker:
     def along(
         self, space: Space, unit: Index, point: Point, visit: Visit, converged: bool = False
     ) -> None:
-        """Visit one unit along the last axis. If `converged`, work-items may not part ways."""
+        """Visit one unit along the last axis. If `converged`, control flow must not diverge."""
         index, width = self.index, space.width
         if width == 1:
             self.bind(space.axes[-1:], [unit] if space.axes else [])

@@ -150,7 +150,7 @@ PF_INLINE void store(T* p, V v, Where where) {
   }
 }
 
-// A store that bypasses the caches where it can. Call `finish_streams` after the last one.
+// A non-temporal store, if the vector is full and aligned. Call `finish_streams` after the last one.
 template <class T, class V, class Where> PF_INLINE void stream(T* p, V v, Where where) {
 #if PF_AVX
   if constexpr (same<Where, Full> && sizeof(V) > REGISTER_BYTES) {
@@ -305,7 +305,7 @@ template <int STRIDE, class T, class V, class Where> PF_INLINE void store_every(
   else scatter(p, Strided{STRIDE}, v, Full{});
 }
 
-// Vector K of COUNT sources woven together, as it takes its lanes from source number FROM.
+// Vector K of COUNT interleaved sources, as it takes its lanes from source number FROM.
 // The first source is the one that the others are brought into.
 template <int N, int COUNT, int K, int FROM> struct Weave {
   static constexpr int from(int i) {

@@ -15,7 +15,7 @@ template <class Fold, class Where> PF_INLINE Fold or_identity(Fold x, Where wher
   }
 }
 
-// DEPTH partial results that take turns, so that a step need not wait for the one before it.
+// DEPTH partial results that are used in rotation, so that a step need not wait for the one before it.
 // Rotating them costs register moves, which are free, where unrolling would cost compile time.
 template <class Fold, int DEPTH> struct Accumulator {
   Fold part[DEPTH];
@@ -104,7 +104,7 @@ template <class Fold, int DISTANCE = Fold::LANES / 2> PF_INLINE Fold across_lane
   }
 }
 
-// Each lane joined with the DISTANCE - 1 before it becomes each lane joined with all before it.
+// An inclusive scan across the lanes, each of which already joins the DISTANCE - 1 before it.
 template <int DISTANCE, class Fold> PF_INLINE Fold prefixes(Fold x) {
   if constexpr (DISTANCE >= Fold::LANES) return x;
   else {
@@ -131,7 +131,7 @@ template <class Fold> struct Running {
   }
 };
 
-// A scan with each lane on its own.
+// An independent scan in each lane.
 template <class Fold> struct RunningLanes {
   Fold carry = Fold::identity();
 

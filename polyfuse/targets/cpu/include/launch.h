@@ -1,4 +1,4 @@
-// What generated kernels and the runtime agree on.
+// The interface between generated kernels and the runtime.
 #pragma once
 
 #define PF_VISIBLE __attribute__((visibility("default")))
@@ -15,8 +15,8 @@ union Word {
 // The threads that run one launch together.
 struct Meeting {
   void (*wait)(Meeting*, int size);
-  const void** shown;  // by each thread to the others
-  // That thread's own, aligned to a cache line, until it asks again. Null if there is none to be had.
+  const void** shown;  // a pointer that each thread publishes to the others
+  // A thread's scratch, aligned to a cache line and valid until it asks again. Null if memory ran out.
   void* (*scratch)(Meeting*, int rank, long long bytes);
   bool lacked_memory;  // Some thread left its work undone for that reason.
 };

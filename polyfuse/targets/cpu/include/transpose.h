@@ -1,4 +1,4 @@
-// Transposition: of a tile of any size, and of N short rows that lie end to end.
+// Transposition: of a tile of any size, and of N short rows that are adjacent in memory.
 #pragma once
 #include "access.h"
 
@@ -88,7 +88,7 @@ template <int N, int LENGTH, class T> PF_OUTLINED void load_records(const T* row
   }
 }
 
-// The reverse. The ragged square goes first, so that later stores mend what its own run over.
+// The reverse. The ragged square goes first, so that later stores overwrite what it spills into.
 template <int N, int LENGTH, class T> PF_OUTLINED void store_records(T* rows, const T* columns, Full) {
 #pragma GCC unroll 8
   for (int c = (LENGTH - 1) / N * N; c >= 0; c -= N) {

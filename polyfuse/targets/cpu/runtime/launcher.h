@@ -21,7 +21,7 @@ struct Region : Meeting {
 
 static PyObject* out_of_memory;  // the exception's class
 
-// OpenMP's own barrier would wait for the threads that sit a small kernel out.
+// OpenMP's own barrier would wait for the threads that have no part in a small kernel.
 static void wait_for_all(Meeting* meeting, int size) {
   auto* region = static_cast<Region*>(meeting);
   const int round = __atomic_load_n(&region->round, __ATOMIC_ACQUIRE);
