@@ -90,15 +90,15 @@ class _Split:
         self.nest, self.cut, self.stage = nest, cut, nest.stages[0]
         position = nest.body.index(self.stage)
         self.before, self.after = nest.body[:position], nest.body[position + 1 :]
-        self.folds = [s for s in self.stage.body if isinstance(s, Reduce)]
+        self.reductions = [s for s in self.stage.body if isinstance(s, Reduce)]
         self.rows = extents(nest)
         self.parts = [*extents(self.stage)[: cut.axis], as_index(cut.count)]
         self.parts_first = is_column_reduction(nest)
         length = nest.extent * product(self.parts)
         self.scratch = {
             slot: Buffer.dense(names.fresh("partial"), slot.dtype, [length])
-            for fold in self.folds
-            for slot in fold.results
+            for reduction in self.reductions
+            for slot in reduction.results
         }
 
     def _ordered(self, row: Sequence[Index], part: Sequence[Index]) -> list[Index]:
@@ -132,10 +132,10 @@ class _Split:
         with builder.stage([count]) as part:
             strides = row_major(self._ordered(self.rows, [count]))
             address = dot(self._ordered(builder.at, part), strides)
-            for fold in self.folds:
-                builder.origin = fold.origin
-                states = [load(self.scratch[slot], [address]) for slot in fold.results]
-                joined = builder.reduce(fold.combiner, states)
-                copier.values.update(zip(fold.results, joined, strict=True))
+            for reduction in self.reductions:
+                builder.origin = reduction.origin
+                states = [load(self.scratch[slot], [address]) for slot in reduction.results]
+                joined = builder.reduce(reduction.combiner, states)
+                copier.values.update(zip(reduction.results, joined, strict=True))
         copier.copy(self.after)
         return builder.finish()

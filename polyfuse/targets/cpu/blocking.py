@@ -38,8 +38,8 @@ def _tile_vectors(plan: Plan) -> int:
     short = all(n is not None and n <= tuning.SHORT_STAGE for n in lengths)
     if lanes.axis is None or short or plan.records:
         return 0
-    folds = (s for s in nest.statements() if isinstance(s, (Reduce, Scan)))
-    state = sum(value.dtype.itemsize for fold in folds for value in fold.values)
+    stateful = (s for s in nest.statements() if isinstance(s, (Reduce, Scan)))
+    state = sum(value.dtype.itemsize for s in stateful for value in s.values)
     rows = tuning.TILE_BYTES // max(state, 4)
     if kept := sum(b.span.hint * b.dtype.itemsize for b in nest.locals):
         rows = min(rows, tuning.LOCAL_BYTES // kept)

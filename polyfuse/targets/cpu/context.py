@@ -8,11 +8,11 @@ from contextlib import contextmanager
 
 from polyfuse.sdk import Indirect, SourceWriter, Store, Value
 from polyfuse.targets.cpu.blocking import choose_blocking
-from polyfuse.targets.cpu.folds import FoldTypes
 from polyfuse.targets.cpu.loops import sweep
 from polyfuse.targets.cpu.memory import Memory
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.prefetches import Prefetcher
+from polyfuse.targets.cpu.reductions import StateTypes
 from polyfuse.targets.cpu.statements import StatementWriter
 
 
@@ -22,8 +22,9 @@ class NestContext:
     `kept` names the arrays that hold a row's values, for each vector of the tile, between stages.
     """
 
-    def __init__(self, out: SourceWriter, plan: Plan, folds: FoldTypes, register_bytes: int):
-        self.out, self.plan, self.folds, self.register_bytes = out, plan, folds, register_bytes
+    def __init__(self, out: SourceWriter, plan: Plan, state_types: StateTypes, register_bytes: int):
+        self.out, self.plan = out, plan
+        self.state_types, self.register_bytes = state_types, register_bytes
         self.tile, self.shares_rows, self.blocks = choose_blocking(plan)
         self.memory = Memory(out, plan, plan.rows.count * max(self.tile, 1))
         self.statements = StatementWriter(out, self.memory.place)

@@ -23,10 +23,10 @@ from polyfuse.targets.cpu.arrays import ScratchArray
 from polyfuse.targets.cpu.attention import AttentionWriter
 from polyfuse.targets.cpu.context import NestContext
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
-from polyfuse.targets.cpu.folds import FoldTypes
 from polyfuse.targets.cpu.nests import NestWriter, row_cycles
 from polyfuse.targets.cpu.plan import Plan, plan_nest
 from polyfuse.targets.cpu.products import Product, ProductWriter, as_product
+from polyfuse.targets.cpu.reductions import StateTypes
 from polyfuse.targets.cpu.rewrites import (
     with_narrow_positions,
     with_phases_unrolled,
@@ -55,14 +55,14 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
         nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
         if (form := as_attention(nest) or as_product(nest, register_bytes)) is not None:
             return _routine_source(kernel, form, register_bytes)
-    folds = FoldTypes()
+    state_types = StateTypes()
     functions = SourceWriter(indent=_INDENT)
     plans = [_best_plan(nest, register_bytes, kernel.narrow) for nest in kernel.nests]
     written: dict[str, str] = {}
     calls = []
     for plan in plans:
         alone = Kernel(kernel.name, (plan.nest,))
-        text, arrays = _function(alone, plan, folds, register_bytes)
+        text, arrays = _function(alone, plan, state_types, register_bytes)
         shape = _without_names(text)
         if shape not in written:
             written[shape] = f"nest{len(written)}"
@@ -72,7 +72,7 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
         calls.append(_Call(written[shape], [*map(parameter_name, _parameters(alone))], arrays))
 
     out = SourceWriter(indent=_INDENT)
-    folds.write(out)
+    state_types.write(out)
     out.line(functions.text().rstrip() + "\n")
     _write_scratch(out, kernel, calls)
     _write_run(out, kernel, plans, calls)
@@ -114,11 +114,11 @@ def _type(parameter: Parameter, kernel: Kernel) -> str:
 
 
 def _function(
-    alone: Kernel, plan: Plan, folds: FoldTypes, register_bytes: int
+    alone: Kernel, plan: Plan, state_types: StateTypes, register_bytes: int
 ) -> tuple[str, list[ScratchArray]]:
     """The parameter list and the body of a nest's function, and the arrays that end that list."""
     body = SourceWriter(indent=_INDENT)
-    context = NestContext(body, plan, folds, register_bytes)
+    context = NestContext(body, plan, state_types, register_bytes)
     with body.block(") {", "}"):
         NestWriter(context).write()
     arrays = context.memory.arrays.in_scratch

@@ -7,8 +7,8 @@ from contextlib import AbstractContextManager, ExitStack
 from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, combiners, idioms
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.context import NestContext
-from polyfuse.targets.cpu.folds import is_carried_in_f64, ordered_step, rounds
 from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, steps_of_block, sweep
+from polyfuse.targets.cpu.reductions import is_carried_in_f64, ordered_step, rounds
 
 # For a stage of unknown length. Past 2**levels blocks the top level is a plain running total.
 _CASCADE_LEVELS = 14
@@ -25,15 +25,17 @@ class StageWriter:
         self.lanes = lanes = nest.plan.stages[stage]
         self.along = lanes.axis if lanes.axis in stage.axes else None
         self.outer = [axis for axis in stage.axes if axis is not self.along]
-        folds = [s for s in stage.body if isinstance(s, (Reduce, Scan))]
-        self.names = {fold: nest.fresh("fold") for fold in folds}
-        self.reductions = [fold for fold in folds if isinstance(fold, Reduce)]
+        stateful = [s for s in stage.body if isinstance(s, (Reduce, Scan))]
+        self.names = {
+            s: nest.fresh("scan" if isinstance(s, Scan) else "reduction") for s in stateful
+        }
+        self.reductions = [s for s in stateful if isinstance(s, Reduce)]
         self.t, self.vectors = ("t", "vectors") if nest.tile else ("0", "1")
         self.depth = self._depth()
         self.chain = tuning.CHAIN_STEPS * self.depth
         self.steps = self._static_steps()
         long = self.steps is None or self.steps > self.chain
-        self.cascaded = [fold for fold in self.reductions if long and rounds(fold)]
+        self.cascaded = [reduction for reduction in self.reductions if long and rounds(reduction)]
         self.blocks = self._blocks()
 
     def _depth(self) -> int:
@@ -44,8 +46,8 @@ class StageWriter:
         if steps < 16:
             return 1
         light = self.lanes.cycles(self.stage.body) <= tuning.LIGHT_STEP_CYCLES
-        slow_join = any(fold.combiner.op != "add" for fold in self.reductions)
-        registers = sum(len(fold.values) for fold in self.reductions)
+        slow_join = any(reduction.combiner.op != "add" for reduction in self.reductions)
+        registers = sum(len(reduction.values) for reduction in self.reductions)
         return 4 if (light or slow_join) and registers <= 3 and steps >= 64 else 2
 
     def _static_steps(self) -> int | None:
@@ -65,8 +67,8 @@ class StageWriter:
         return None
 
     def write(self) -> None:
-        for fold in self.names:
-            self._declare(fold)
+        for statement in self.names:
+            self._declare(statement)
         counter = self.nest.fresh("steps") if self.cascaded else ""
         if counter:
             self.out.line(f"i64 {counter} = 0;")
@@ -77,8 +79,8 @@ class StageWriter:
                 self._write_checkpoint(counter)
         if not self.reductions:
             self.nest.wait()
-        for fold in self.reductions:
-            self._finish(fold)
+        for reduction in self.reductions:
+            self._finish(reduction)
 
     def _loops(self) -> AbstractContextManager[None]:
         levels = [*map(Level, self.outer)]
@@ -132,31 +134,31 @@ class StageWriter:
             results = ", ".join(map(statements.name, statement.results))
             self.out.line(f"const auto [{results}] = {name}.next({{{values}}});")
 
-    def _type(self, fold: Reduce) -> str:
-        step = ordered_step(fold, [*self.outer, *filter(None, [self.along])])
-        return self.nest.folds.name(fold.combiner, self.lanes.count, step)
+    def _type(self, reduction: Reduce) -> str:
+        step = ordered_step(reduction, [*self.outer, *filter(None, [self.along])])
+        return self.nest.state_types.name(reduction.combiner, self.lanes.count, step)
 
-    def _state_bytes(self, fold: Reduce | Scan) -> int:
-        return sum(value.dtype.itemsize for value in fold.values) * self.lanes.count
+    def _state_bytes(self, statement: Reduce | Scan) -> int:
+        return sum(value.dtype.itemsize for value in statement.values) * self.lanes.count
 
-    def _declare(self, fold: Reduce | Scan) -> None:
-        nest, name, state = self.nest, self.names[fold], self._state_bytes(fold)
-        if isinstance(fold, Scan):
-            combiner, count, halves = fold.combiner, self.lanes.count, 1
-            if is_carried_in_f64(fold):
+    def _declare(self, statement: Reduce | Scan) -> None:
+        nest, name, state = self.nest, self.names[statement], self._state_bytes(statement)
+        if isinstance(statement, Scan):
+            combiner, count, halves = statement.combiner, self.lanes.count, 1
+            if is_carried_in_f64(statement):
                 combiner = combiners.simple(str(combiner.op), DType.F64)
                 count, halves = min(count, nest.register_bytes // 8), 2
             kind = "Running" if self.along else "RunningLanes"
-            element = f"{kind}<{nest.folds.name(combiner, count)}>"
+            element = f"{kind}<{nest.state_types.name(combiner, count)}>"
             nest.declare_for_tile(name, element, state, halves, constructed=True)
             return
-        welford = idioms.is_welford(fold)
+        welford = idioms.is_welford(statement)
         kind, parts = ("Welford", self.depth + 2) if welford else ("Accumulator", self.depth)
-        element = f"{kind}<{self._type(fold)}, {self.depth}>"
+        element = f"{kind}<{self._type(statement)}, {self.depth}>"
         nest.declare_for_tile(name, element, parts * state, constructed=True)
-        if fold in self.cascaded:
+        if statement in self.cascaded:
             levels = (self.steps // self.chain).bit_length() if self.steps else _CASCADE_LEVELS
-            element, size = f"Cascade<{self._type(fold)}, {levels}>", (levels + 1) * state
+            element, size = f"Cascade<{self._type(statement)}, {levels}>", (levels + 1) * state
             nest.memory.arrays.declare(
                 f"{name}_blocks", element, nest.tile or 1, size, self.vectors
             )
@@ -171,23 +173,27 @@ class StageWriter:
             taken = f"blocks({taken}, {self.lanes.count})" if self.along else taken
         with self.out.block(f"if (({counter} += {taken}) >= {self.chain}) {{", "}"):
             self.out.line(f"{counter} = 0;")
-            for fold in self.cascaded:
-                name = self.names[fold]
+            for reduction in self.cascaded:
+                name = self.names[reduction]
                 self._each_vector(f"{name}_blocks[{self.t}].push({name}[{self.t}].drain());")
 
-    def _finish(self, fold: Reduce) -> None:
-        name = self.names[fold]
+    def _finish(self, reduction: Reduce) -> None:
+        name = self.names[reduction]
         total = f"{name}[{self.t}].drain()"
-        if fold in self.cascaded:
+        if reduction in self.cascaded:
             total = f"{name}_blocks[{self.t}].total().join({total})"
-        self.nest.declare_for_tile(f"{name}_total", self._type(fold), self._state_bytes(fold))
+        self.nest.declare_for_tile(
+            f"{name}_total", self._type(reduction), self._state_bytes(reduction)
+        )
         result = f"{name}_total[{self.t}]"
         self._each_vector(f"{result} = {f'across_lanes({total})' if self.along else total};")
         if self.nest.shares_rows:
-            self.nest.declare_for_tile(f"{name}_shown", self._type(fold), self._state_bytes(fold))
+            self.nest.declare_for_tile(
+                f"{name}_shown", self._type(reduction), self._state_bytes(reduction)
+            )
             self.out.line(f"crew.join({name}_total, {name}_shown, {self.vectors});")
         statements = self.nest.statements
-        for number, slot in enumerate(fold.results):
+        for number, slot in enumerate(reduction.results):
             if self.along is None:
                 statements.names[slot] = f"{result}.s{number}"
             else:

@@ -17,11 +17,11 @@ from polyfuse.sdk import (
     product,
 )
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.folds import Joins
 from polyfuse.targets.cuda.geometry import OPERAND_BYTES, SMALLEST_DOT, Tiling
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
+from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
 from polyfuse.targets.cuda.tilings import power_above
 

@@ -22,10 +22,10 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.attention import AttentionWriter
-from polyfuse.targets.cuda.folds import Joins
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.products import ProductWriter
+from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
 
 _IMPORTS = """import triton

@@ -29,10 +29,10 @@ from polyfuse.sdk import (
     product,
 )
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.folds import Extent, Fold, Joins, gathered
 from polyfuse.targets.cuda.geometry import Tiling
 from polyfuse.targets.cuda.memory import Lanes, Memory
 from polyfuse.targets.cuda.operations import WIDE_TILE, Operations
+from polyfuse.targets.cuda.reductions import Accumulator, Extent, Joins, merge_simple
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
 
 _WIDEST_VECTOR = 8  # elements
@@ -160,9 +160,13 @@ class NestWriter:
             self._rank = _count_blocked(blocks)
         dimensions = tuple(range(self._rank - _count_blocked(blocks), self._rank))
         extent = Extent(self._stage_shape(rows.shape, blocks), rows.shape, dimensions, bool(looped))
-        scans = {s: Fold(s, scope, self._joins, extent) for s in stage.body if isinstance(s, Scan)}
-        reductions = gathered([s for s in stage.body if isinstance(s, Reduce)])
-        folds = [Fold(reduction, scope, self._joins, extent) for reduction in reductions]
+        scans = {
+            s: Accumulator(s, scope, self._joins, extent) for s in stage.body if isinstance(s, Scan)
+        }
+        reductions = merge_simple([s for s in stage.body if isinstance(s, Reduce)])
+        accumulators = [
+            Accumulator(reduction, scope, self._joins, extent) for reduction in reductions
+        ]
         self._memory.flush()
         self._stage = stage
         with ExitStack() as loops:
@@ -177,12 +181,12 @@ class NestWriter:
                 self._write_statement(statement, lanes)
                 if isinstance(statement, Scan):
                     scans[statement].scan()
-            for fold in folds:
-                fold.accumulate(conjunction(lanes.masks[len(rows.masks) :]))
+            for accumulator in accumulators:
+                accumulator.accumulate(conjunction(lanes.masks[len(rows.masks) :]))
             self._memory.flush()
         self._stage = None
-        for fold in folds:
-            fold.finish()
+        for accumulator in accumulators:
+            accumulator.finish()
 
     def _range(self, extent: Index, block: int, innermost: bool) -> str:
         limit = self._scope.typed(extent) if extent.hint >= 1 << 30 else self._scope.index(extent)

@@ -88,9 +88,9 @@ def _copy_aligned(copier: Copier, stage: Loop, start: Index, width: int) -> None
         position = at + at // width * (end - start - width)
         outside = at_least(at, width) | at_least(first - 1, start + at)
         ends = _copy_stage(copier, stage, position, outside & at_least(extent - 1, position))
-    for fold, state in middle.items():
-        joined = fold.combiner(state, ends[fold])
-        copier.values.update(zip(fold.results, map(builder.place, joined), strict=True))
+    for reduction, state in middle.items():
+        joined = reduction.combiner(state, ends[reduction])
+        copier.values.update(zip(reduction.results, map(builder.place, joined), strict=True))
 
 
 def _copy_stage(

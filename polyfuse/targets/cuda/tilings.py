@@ -121,8 +121,11 @@ def vector_length(nest: Loop) -> int:
 def _has_large_state(nest: Loop) -> bool:
     """Whether each lane of some loop carries three registers or more."""
     for stage in nest.stages:
-        folds = (s for s in stage.body if isinstance(s, Reduce))
-        if sum(max(x.dtype.itemsize, 4) for fold in folds for x in fold.results) >= 12:
+        reductions = (s for s in stage.body if isinstance(s, Reduce))
+        if (
+            sum(max(x.dtype.itemsize, 4) for reduction in reductions for x in reduction.results)
+            >= 12
+        ):
             return True
     return False
 

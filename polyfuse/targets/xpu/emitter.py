@@ -5,7 +5,6 @@ from __future__ import annotations
 from polyfuse.sdk import DType, Index, Kernel, Loop, Source
 from polyfuse.targets.xpu import formulas
 from polyfuse.targets.xpu.arithmetic import Arithmetic, memory_type, value_type
-from polyfuse.targets.xpu.folding import Team
 from polyfuse.targets.xpu.function import Function
 from polyfuse.targets.xpu.grammar import BuiltIn, Storage
 from polyfuse.targets.xpu.indexing import ZERO, Indexing
@@ -13,6 +12,7 @@ from polyfuse.targets.xpu.layout import Layout, Settings, choose_layout
 from polyfuse.targets.xpu.memory import Array, Memory
 from polyfuse.targets.xpu.module import I64
 from polyfuse.targets.xpu.nest import NestEmitter
+from polyfuse.targets.xpu.reductions import Team
 from polyfuse.targets.xpu.statements import Statements
 
 _LISTED_ORIGINS = 12

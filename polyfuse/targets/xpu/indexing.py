@@ -49,8 +49,8 @@ class Indexing:
             factors = [self._atom(atom) for atom in monomial]
             if coefficient != 1:
                 factors.append(constant(self.type, coefficient))
-            terms.append(self._fold("mul", factors))
-        return self._fold("add", terms)
+            terms.append(self._chain("mul", factors))
+        return self._chain("add", terms)
 
     def less(self, left: Index | int, right: Index | int) -> Id:
         return self.arithmetic.apply("lt", self.dtype, self(left), self(right))
@@ -72,7 +72,7 @@ class Indexing:
         with self.function.count(self(start), self(stop), step) as current:
             yield self.symbol(current)
 
-    def _fold(self, op: str, parts: list[Id]) -> Id:
+    def _chain(self, op: str, parts: list[Id]) -> Id:
         # Scalars first, so that as little as possible is done in every lane.
         parts.sort(key=lambda part: part.width)
         return reduce(lambda a, b: self.arithmetic.apply(op, self.dtype, a, b), parts)

@@ -136,8 +136,8 @@ def _affordable_width(nest: Loop, settings: Settings) -> int:
 
 
 def _state_bytes(stage: Loop) -> int:
-    folds = (statement for statement in stage.body if isinstance(statement, Reduce))
-    return sum(dtype.itemsize for fold in folds for dtype in fold.combiner.dtypes)
+    reductions = (statement for statement in stage.body if isinstance(statement, Reduce))
+    return sum(dtype.itemsize for reduction in reductions for dtype in reduction.combiner.dtypes)
 
 
 def _row_bytes(nest: Loop) -> int:

@@ -7,11 +7,11 @@ from functools import partial
 
 from polyfuse.sdk import Buffer, Index, Load, Loop, Reduce, Role, Scan, Statement, Store
 from polyfuse.targets.xpu.arithmetic import memory_type
-from polyfuse.targets.xpu.folding import State, States, Team, reduce_vector, scan_vector
 from polyfuse.targets.xpu.indexing import ZERO
 from polyfuse.targets.xpu.layout import Layout, Space
 from polyfuse.targets.xpu.memory import Array
 from polyfuse.targets.xpu.module import Id
+from polyfuse.targets.xpu.reductions import State, States, Team, reduce_vector, scan_vector
 from polyfuse.targets.xpu.statements import Point, Statements
 from polyfuse.targets.xpu.walking import Visit, Walker
 
@@ -95,16 +95,16 @@ class NestEmitter:
 
             with self.function.when(point.lanes.guard):
                 self._in_blocks(stage, space, totals, width, sweep)
-        for fold, total in totals.items():
+        for reduction, total in totals.items():
             state = total.get()
             if space.width > 1:
-                state = reduce_vector(self.arithmetic, fold.combiner, state)
-            self._define(fold, team.reduce(fold.combiner, state))
+                state = reduce_vector(self.arithmetic, reduction.combiner, state)
+            self._define(reduction, team.reduce(reduction.combiner, state))
 
     def _totals(self, stage: Loop, kind: type[Reduce | Scan], width: int) -> Totals:
         length = self.layout.run if self.layout.in_strips else 1
-        folds = [statement for statement in stage.body if isinstance(statement, kind)]
-        totals: Totals = {f: States(self.index, f.combiner, width, length) for f in folds}
+        chosen = [statement for statement in stage.body if isinstance(statement, kind)]
+        totals: Totals = {s: States(self.index, s.combiner, width, length) for s in chosen}
         for total in totals.values():
             total.clear()
         return totals
@@ -125,33 +125,35 @@ class NestEmitter:
         with self.index.count(0, space.units, block) as start:
             subtotals = self._totals(stage, Reduce, width)
             sweep(start, self.index.extreme("min", start + block, space.units), subtotals)
-            for fold, total in totals.items():
-                total.absorb(subtotals[fold])
+            for reduction, total in totals.items():
+                total.absorb(subtotals[reduction])
 
     def _iteration(self, stage: Loop, totals: Totals, place: Index, point: Point) -> None:
-        self.statements.run(stage.body, point, partial(self._fold, stage, totals, place))
+        self.statements.run(stage.body, point, partial(self._accumulate, stage, totals, place))
 
-    def _fold(
+    def _accumulate(
         self,
         stage: Loop,
         totals: Totals,
         place: Index,
-        fold: Reduce | Scan,
+        statement: Reduce | Scan,
         state: State,
         point: Point,
     ) -> None:
         along_stage = stage.axes[-1] in point.spread
         real = self.arithmetic.both(point.lanes.guard, point.lanes.tail if along_stage else None)
-        state = self.arithmetic.or_identity(fold.combiner, real, state)
-        if isinstance(fold, Reduce):
-            totals[fold].append(state, place)
+        state = self.arithmetic.or_identity(statement.combiner, real, state)
+        if isinstance(statement, Reduce):
+            totals[statement].append(state, place)
         elif along_stage or self.team.size > 1:
-            self._define(fold, self._scan_step(fold, state, point.lanes.width, totals[fold]))
+            self._define(
+                statement, self._scan_step(statement, state, point.lanes.width, totals[statement])
+            )
         else:
-            self._define(fold, totals[fold].append(state))
+            self._define(statement, totals[statement].append(state))
 
-    def _define(self, fold: Reduce | Scan, state: State) -> None:
-        self.statements.values.update(zip(fold.results, state, strict=True))
+    def _define(self, statement: Reduce | Scan, state: State) -> None:
+        self.statements.values.update(zip(statement.results, state, strict=True))
 
     def _scan_stage(self, stage: Loop, space: Space, point: Point, totals: Totals) -> None:
         index, team = self.index, self.team
@@ -163,15 +165,15 @@ class NestEmitter:
                 guard = self.arithmetic.both(guard, index.less(unit, space.units))
             self.walker.at(space, unit, point.guarded(guard), visit, converged=team.size > 1)
 
-    def _scan_step(self, fold: Scan, state: State, width: int, carried: States) -> State:
-        function, join = self.function, partial(self.arithmetic.join, fold.combiner)
+    def _scan_step(self, scan: Scan, state: State, width: int, carried: States) -> State:
+        function, join = self.function, partial(self.arithmetic.join, scan.combiner)
         state = [function.splat(part, width) for part in state]
-        state = scan_vector(self.arithmetic, fold.combiner, state)
+        state = scan_vector(self.arithmetic, scan.combiner, state)
         before, total = carried.get(), [function.lane(part, width - 1) for part in state]
         if self.team.size == 1:
             carried.append(total)
             return join(before, state)
-        in_team, team_total = self.team.scan(fold.combiner, total)
+        in_team, team_total = self.team.scan(scan.combiner, total)
         carried.append(team_total)
         return join(join(before, in_team), state)
 
@@ -198,8 +200,8 @@ class NestEmitter:
             self.walker.through(space, start, stop, 1, Point(), lambda _: across(step))
 
         def finish(place: Index, point: Point) -> None:
-            for fold, total in totals.items():
-                self._define(fold, total.get(place))
+            for reduction, total in totals.items():
+                self._define(reduction, total.get(place))
             self.statements.run(after, point)
 
         self._in_blocks(stage, space, totals, rows.width, sweep)
@@ -247,8 +249,8 @@ class NestEmitter:
         sweep(Space((slow, fast), rows.width), self._row)
 
 
-def _rounds(fold: Reduce | Scan) -> bool:
-    return any(op.dtype.is_float and op.op in ("add", "fma") for op in fold.combiner.body)
+def _rounds(statement: Reduce | Scan) -> bool:
+    return any(op.dtype.is_float and op.op in ("add", "fma") for op in statement.combiner.body)
 
 
 class _Unordered:

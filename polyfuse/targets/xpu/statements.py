@@ -40,7 +40,7 @@ class Point:
         return replace(self, lanes=replace(self.lanes, guard=guard))
 
 
-Fold = Callable[[Reduce | Scan, list[Id], Point], None]
+Accumulate = Callable[[Reduce | Scan, list[Id], Point], None]
 
 
 class Statements:
@@ -68,7 +68,9 @@ class Statements:
             return self._arguments[value.name, value.dtype]
         return self.values[value]
 
-    def run(self, body: Iterable[Statement], point: Point, fold: Fold | None = None) -> None:
+    def run(
+        self, body: Iterable[Statement], point: Point, accumulate: Accumulate | None = None
+    ) -> None:
         for statement in body:
             origin = getattr(statement, "origin", None)
             if origin is not None and origin != self._origin:
@@ -83,8 +85,8 @@ class Statements:
                 value = self.value(statement.value)
                 self.memory.store(array, address, value, point.lanes, mask, statement.mode)
             else:
-                assert isinstance(statement, (Reduce, Scan)) and fold is not None
-                fold(statement, [self.value(value) for value in statement.values], point)
+                assert isinstance(statement, (Reduce, Scan)) and accumulate is not None
+                accumulate(statement, [self.value(value) for value in statement.values], point)
 
     def _compute(self, value: Value, point: Point) -> Id:
         if isinstance(value, Op):

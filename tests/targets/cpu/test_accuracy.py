@@ -16,7 +16,7 @@ FUNCTION = """kernel {name}_{dtype}(x: {dtype}[n]) -> (y: {dtype}[n], first: {dt
   parallel:
     first[0] = {name}(x[0])
 """
-FOLDS = [
+REDUCTIONS = [
     """kernel rows(x: f32[n, m]) -> (total: f32[n], mean: f32[n], squares: f32[n], at: i64[n]):
   parallel i < n:
     for j < m:
@@ -59,8 +59,8 @@ def functions(any_bench):
 
 
 @pytest.fixture(scope="module")
-def folds(bench):
-    return bench.build(FOLDS)
+def reductions(bench):
+    return bench.build(REDUCTIONS)
 
 
 def exactly(name, x):
@@ -110,38 +110,38 @@ def relative_error(got, want):
 
 @pytest.mark.parametrize("count", [1, 3])
 @pytest.mark.parametrize(("name", "n", "m"), [("rows", 1, 3_000_017), ("columns", 19, 200_003)])
-def test_long_sums_keep_their_digits_and_their_bits(folds, threads, count, name, n, m):
+def test_long_sums_keep_their_digits_and_their_bits(reductions, threads, count, name, n, m):
     threads(count)
     x = 250 + torch.rand(n, m)
     given = {"x": x if name == "rows" else x.t().contiguous(), "n": n, "m": m}
-    results = folds[name].run(**given)
+    results = reductions[name].run(**given)
     assert relative_error(results["total"], x.double().sum(1)) < 3e-7
     assert relative_error(results["mean"], x.double().mean(1)) < 3e-7
     assert relative_error(results["squares"], x.double().var(1) * (m - 1)) < 1e-5
     assert results["at"].tolist() == x.argmax(1).tolist()
-    folds[name].compare(folds[name].run(**given), results, exact=True)
+    reductions[name].compare(reductions[name].run(**given), results, exact=True)
 
 
 @pytest.mark.parametrize("name", ["rows", "columns"])
-def test_argmax_takes_the_first_nan_or_tie(folds, threads, name):
+def test_argmax_takes_the_first_nan_or_tie(reductions, threads, name):
     threads(3)
     x = torch.full((4, 70_001), -INF)
     x[1, [33_000, 33_016, 70_000]] = 1
     x[2, [5, 60_000, 60_001, 69_999]] = torch.tensor([INF, math.nan, math.nan, math.nan])
     x[3, -1] = -1e38
-    results = folds[name].run(x=x if name == "rows" else x.t().contiguous(), n=4, m=70_001)
+    results = reductions[name].run(x=x if name == "rows" else x.t().contiguous(), n=4, m=70_001)
     assert results["at"].tolist() == [0, 33_000, 60_000, 70_000]
 
 
-def test_running_sums_are_as_accurate_as_eagers(folds):
+def test_running_sums_are_as_accurate_as_eagers(reductions):
     x = torch.randn(300_007)
-    got = folds["running"].run(x=x, m=len(x))["y"]
+    got = reductions["running"].run(x=x, m=len(x))["y"]
     torch.testing.assert_close(got, x.cumsum(0), rtol=1.2e-7, atol=1e-9)
 
 
-def test_sums_across_rows_keep_their_digits_and_their_bits(folds, threads):
+def test_sums_across_rows_keep_their_digits_and_their_bits(reductions, threads):
     threads(3)
     given = {"x": 0.3 + 1e-3 * torch.rand(100_003, 20), "total": torch.ones(20), "m": 100_003}
-    total = folds["across"].run(**given)["total"]
+    total = reductions["across"].run(**given)["total"]
     assert relative_error(total, given["x"].double().sum(0) + 1) < 3e-7
-    assert torch.equal(folds["across"].run(**given)["total"], total)
+    assert torch.equal(reductions["across"].run(**given)["total"], total)

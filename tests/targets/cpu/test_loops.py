@@ -45,7 +45,7 @@ def text_of(bench):
 
 @pytest.mark.slow
 def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
-    names = ["strides", "padded", "wrapped", "gathered", "one_hot", "row_folds", "pooled"]
+    names = ["strides", "padded", "wrapped", "gathered", "one_hot", "row_reductions", "pooled"]
     for built in any_bench.build([TEXTS[NAMES.index(x)] for x in names], narrow=False).values():
         built.check(n=37, m=131)
 
@@ -61,8 +61,8 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
         ("resampled", "gather_runs", "gather("),
         ("long_light_loops", "true, 4>", "true>"),
         ("one_hot", "sweep<{lanes}", "iota<i64"),
-        ("row_folds", "sweep<{lanes}", "gather"),
-        ("column_folds", "Welford", "gather"),
+        ("row_reductions", "sweep<{lanes}", "gather"),
+        ("column_reductions", "Welford", "gather"),
         ("whole_sum", "crew.join", "gather"),
         ("embedding_mean", "load<{lanes}>(b_table", "gather"),
         ("scatter_rows", "store<Add>", "scatter<"),

@@ -1,7 +1,7 @@
 // All that a generated kernel includes.
 #pragma once
 #include "arrays.h"
-#include "folds.h"
+#include "reductions.h"
 #include "functions.h"
 #include "product.h"
 #include "team.h"

@@ -35,14 +35,14 @@ struct Team {
   PF_INLINE i64 block(i64 extent) const { return larger(blocks(extent, 64 * size), i64(1)) * 64; }
 
   // Leaves each thread with the join of all threads' `parts`. `mine` is room for a copy of them.
-  template <class Fold> PF_INLINE void join(Fold* parts, Fold* mine, int count) const {
+  template <class State> PF_INLINE void join(State* parts, State* mine, int count) const {
     if (size == 1) return;
-    for (int t = 0; t < count; ++t) mine[t] = parts[t], parts[t] = Fold::identity();
+    for (int t = 0; t < count; ++t) mine[t] = parts[t], parts[t] = State::identity();
     meeting->shown[rank] = mine;
     wait();
     for (int other = 0; other < size; ++other)
       for (int t = 0; t < count; ++t)
-        parts[t] = parts[t].join(static_cast<const Fold*>(meeting->shown[other])[t]);
+        parts[t] = parts[t].join(static_cast<const State*>(meeting->shown[other])[t]);
     wait();
   }
 };

@@ -23,15 +23,15 @@ from polyfuse.sdk import (
 from polyfuse.targets.cpu.expressions import literal, operation, splat, value_type
 
 
-class FoldTypes:
-    """The `Fold` structs of one kernel; folds.h says what they must offer."""
+class StateTypes:
+    """The `State` structs of one kernel; reductions.h says what they must offer."""
 
     def __init__(self) -> None:
         self._names: dict[tuple[Combiner, Combiner, int], str] = {}
 
     def name(self, combiner: Combiner, lanes: int, step: Combiner | None = None) -> str:
         key = combiner, step or combiner, lanes
-        return self._names.setdefault(key, f"Fold{len(self._names)}")
+        return self._names.setdefault(key, f"State{len(self._names)}")
 
     def write(self, out: SourceWriter) -> None:
         for (combiner, step, lanes), name in self._names.items():
@@ -74,23 +74,23 @@ def _write_join(out: SourceWriter, combiner: Combiner, lanes: int) -> None:
     out.line(f"return {{{', '.join(map(name, combiner.results))}}};")
 
 
-def rounds(fold: Reduce) -> bool:
+def rounds(reduction: Reduce) -> bool:
     """Whether a long chain of joins would lose accuracy."""
-    combiner = fold.combiner
+    combiner = reduction.combiner
     if combiner.op in ("min", "max") or idioms.extreme_kind(combiner) is not None:
         return False
     return any(dtype.is_float for dtype in combiner.dtypes)
 
 
-def is_carried_in_f64(fold: Scan) -> bool:
+def is_carried_in_f64(scan: Scan) -> bool:
     """Eager PyTorch carries running sums and products of f32 in f64."""
-    return fold.combiner.op in ("add", "mul") and fold.values[0].dtype is DType.F32
+    return scan.combiner.op in ("add", "mul") and scan.values[0].dtype is DType.F32
 
 
-def ordered_step(fold: Reduce, loops: Sequence[Axis]) -> Combiner | None:
+def ordered_step(reduction: Reduce, loops: Sequence[Axis]) -> Combiner | None:
     """A cheaper join for an argmax whose positions only rise as `loops` run."""
-    kind = idioms.extreme_kind(fold.combiner)
-    if kind is None or not isinstance(position := fold.values[1], IndexValue):
+    kind = idioms.extreme_kind(reduction.combiner)
+    if kind is None or not isinstance(position := reduction.values[1], IndexValue):
         return None
     if any(s.varies and type(s) is not Axis for s in position.index.symbols):
         return None
@@ -100,7 +100,7 @@ def ordered_step(fold: Reduce, loops: Sequence[Axis]) -> Combiner | None:
         if stride is None or not nonnegative(stride - reach - 1):
             return None
         reach += stride * (axis.extent - 1)
-    return _later_extreme(fold.combiner, *kind) if nonnegative(position.index) else None
+    return _later_extreme(reduction.combiner, *kind) if nonnegative(position.index) else None
 
 
 @cache

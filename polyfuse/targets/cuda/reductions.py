@@ -63,18 +63,26 @@ class Extent:
     loops: bool
 
 
-def gathered(reductions: Sequence[Reduce]) -> list[Reduce]:
+def merge_simple(reductions: Sequence[Reduce]) -> list[Reduce]:
     """A stage's reductions, with the simple ones made one so that they share their barriers."""
-    simple = [fold for fold in reductions if fold.combiner.op is not None]
+    simple = [reduction for reduction in reductions if reduction.combiner.op is not None]
     if len(simple) < 2:
         return list(reductions)
 
     def join(left: Sequence[Value], right: Sequence[Value]) -> list[Value]:
-        return [fold.combiner([a], [b])[0] for fold, a, b in zip(simple, left, right, strict=True)]
+        return [
+            reduction.combiner([a], [b])[0]
+            for reduction, a, b in zip(simple, left, right, strict=True)
+        ]
 
-    combiner = Combiner.of("each", [fold.combiner.identity[0] for fold in simple], join)
-    values, results = zip(*((fold.values[0], fold.results[0]) for fold in simple), strict=True)
-    return [Reduce(combiner, values, results), *(fold for fold in reductions if fold not in simple)]
+    combiner = Combiner.of("each", [reduction.combiner.identity[0] for reduction in simple], join)
+    values, results = zip(
+        *((reduction.values[0], reduction.results[0]) for reduction in simple), strict=True
+    )
+    return [
+        Reduce(combiner, values, results),
+        *(reduction for reduction in reductions if reduction not in simple),
+    ]
 
 
 def _listed(items: Sequence[object]) -> str:
@@ -85,30 +93,34 @@ def _packed(items: Sequence[object]) -> str:
     return f"({_listed(items)})" if len(items) > 1 else str(items[0])
 
 
-class Fold:
+class Accumulator:
     """Writes one `Reduce` or `Scan`. Making it declares the state, before the stage's loop."""
 
-    def __init__(self, fold: Reduce | Scan, scope: Scope, joins: Joins, extent: Extent) -> None:
-        self._fold, self._scope, self._joins, self._extent = fold, scope, joins, extent
+    def __init__(
+        self, statement: Reduce | Scan, scope: Scope, joins: Joins, extent: Extent
+    ) -> None:
+        self._statement, self._scope, self._joins, self._extent = statement, scope, joins, extent
         self._state: list[Tile] = []
-        self._moments = idioms.is_moments(fold.combiner) and _is_f32(fold.combiner)
+        self._moments = idioms.is_moments(statement.combiner) and _is_f32(statement.combiner)
         if extent.loops:
-            shape = extent.shape if isinstance(fold, Reduce) else extent.row_shape
-            for identity in fold.combiner.identity:
+            shape = extent.shape if isinstance(statement, Reduce) else extent.row_shape
+            for identity in statement.combiner.identity:
                 self._state.append(scope.assign("state", scalars.constant(identity, shape), shape))
 
     def _define(self, wish: str, text: str, shape: tuple[int, ...]) -> list[Tile]:
-        tiles = [Tile(self._scope.names.fresh(wish), shape) for _ in self._fold.results]
+        tiles = [Tile(self._scope.names.fresh(wish), shape) for _ in self._statement.results]
         self._scope.out.line(f"{_listed(tiles)} = {text}")
         return tiles
 
     def _joined(self, left: Sequence[object], right: Sequence[object]) -> str:
-        return f"{self._joins.name(self._fold.combiner)}({_listed([*left, *right])})"
+        return f"{self._joins.name(self._statement.combiner)}({_listed([*left, *right])})"
 
     def _entries(self, inside: Tile | None) -> list[Tile]:
         """The elements, with the identity in the lanes that are past the end."""
         entries = []
-        for value, identity in zip(self._fold.values, self._fold.combiner.identity, strict=True):
+        for value, identity in zip(
+            self._statement.values, self._statement.combiner.identity, strict=True
+        ):
             tile = self._scope.value(value).spread(self._extent.shape)
             if inside is not None:
                 tile = Tile(f"tl.where({inside}, {tile}, {scalars.literal(identity)})", tile.shape)
@@ -121,7 +133,7 @@ class Fold:
         if not self._extent.loops:
             self._state = entries
             return
-        if self._moments and idioms.is_welford(self._fold, masked=True):
+        if self._moments and idioms.is_welford(self._statement, masked=True):
             text = f"lib.add_sample({_listed([*self._state, entries[0], entries[2]])})"
         else:
             text = self._joined(self._state, entries)
@@ -138,28 +150,28 @@ class Fold:
             if self._moments:
                 text = f"lib.total_moments({_listed(state)}, {dimension}, {bool(shape)})"
             else:
-                join = self._joins.name(self._fold.combiner)
+                join = self._joins.name(self._statement.combiner)
                 text = f"gpu.reduce({_packed(state)}, {dimension}, {join}, keep_dims={bool(shape)})"
             state = self._define("total", text, shape)
         if not self._extent.loops and not self._moments:
             # Through the identity, as a loop would go: the sum of negative zeros is +0.
-            identity = [scalars.constant(x, shape) for x in self._fold.combiner.identity]
+            identity = [scalars.constant(x, shape) for x in self._statement.combiner.identity]
             state = self._define("total", self._joined(identity, state), shape)
-        self._scope.known.update(zip(self._fold.results, state, strict=True))
+        self._scope.known.update(zip(self._statement.results, state, strict=True))
 
     def scan(self) -> None:
         """Lanes past the end need no mask, since they come after every lane that counts."""
         extent, state = self._extent, self._entries(None)
         if extent.dimensions:
-            join = self._joins.name(self._fold.combiner)
+            join = self._joins.name(self._statement.combiner)
             text = f"gpu.scan({_packed(state)}, {extent.dimensions[-1]}, {join})"
             state = self._define("running", text, extent.shape)
-        identity = [Tile(scalars.constant(x)) for x in self._fold.combiner.identity]
+        identity = [Tile(scalars.constant(x)) for x in self._statement.combiner.identity]
         earlier = [tile.spread(extent.shape) for tile in self._state or identity]
         state = self._define("running", self._joined(earlier, state), extent.shape)
-        self._scope.known.update(zip(self._fold.results, state, strict=True))
+        self._scope.known.update(zip(self._statement.results, state, strict=True))
         if extent.loops:
-            for carry, tile, slot in zip(self._state, state, self._fold.results, strict=True):
+            for carry, tile, slot in zip(self._state, state, self._statement.results, strict=True):
                 self._scope.out.line(f"{carry} = {self._last(tile, slot.dtype)}")
 
     def _last(self, tile: Tile, dtype: DType) -> str:

@@ -1,9 +1,9 @@
 import pytest
 import torch
 
-# Each fold's output types, and its statement. The data is negative and the positions tie, so a
-# masked lane that reached a result would show.
-FOLDS = {
+# Each reduction's output types, and its statement. The data is negative and the positions tie, so
+# a masked lane that reached a result would show.
+REDUCTIONS = {
     "add": ("f32", "reduce add(v)"),
     "mul": ("f32", "reduce mul(1.0 + v / 4096.0)"),
     "max": ("f32", "reduce max(v)"),
@@ -18,9 +18,9 @@ FOLDS = {
 }
 
 
-def every_fold(rows, length, columns=False, header=""):
+def every_reduction(rows, length, columns=False, header=""):
     outputs, inside, after = [], "", ""
-    for name, (types, statement) in FOLDS.items():
+    for name, (types, statement) in REDUCTIONS.items():
         results = [f"{name}_{at}" for at in range(len(types.split()))]
         outputs += [f"{r}_out: {t}[{rows}]" for r, t in zip(results, types.split(), strict=True)]
         inside += f"      {', '.join(results)} = {statement}\n"
@@ -45,26 +45,26 @@ def blocks(program):
 @pytest.mark.parametrize("columns", [False, True])
 def test_masked_lanes_reach_no_result_at_any_length(agrees, device, columns):
     lengths = [1, 77, *(2**power + 1 for power in range(1, 11))]
-    text = every_fold(5, "n", columns, "size n >= 1 hint 128\n")
+    text = every_reduction(5, "n", columns, "size n >= 1 hint 128\n")
     agrees(text, device, *(negative(5, n, columns) for n in lengths), tolerance=1e-4)
 
 
 @pytest.mark.parametrize("length", [1, 77, *(2**power + 1 for power in range(1, 16))])
 @pytest.mark.parametrize("columns", [False, True])
 def test_masked_lanes_reach_no_result_one_past_each_block(agrees, slow_device, length, columns):
-    text = every_fold(3, length, columns)
+    text = every_reduction(3, length, columns)
     agrees(text, slow_device, negative(3, length, columns), tolerance=1e-3)
 
 
 def test_a_short_row_is_one_block(agrees, device):
-    program = agrees(every_fold(9, 77), device, negative(9, 77), tolerance=1e-4)
+    program = agrees(every_reduction(9, 77), device, negative(9, 77), tolerance=1e-4)
     assert blocks(program) == [128]
 
 
 @pytest.mark.parametrize("rows, length, columns", [(1, 70001, False), (70, 30011, True)])
 def test_few_long_rows_are_split(agrees, slow_device, rows, length, columns):
     inputs = negative(rows, length, columns)
-    program = agrees(every_fold(rows, length, columns), slow_device, inputs, tolerance=1e-3)
+    program = agrees(every_reduction(rows, length, columns), slow_device, inputs, tolerance=1e-3)
     assert len(program.kernels[0].sources) == 2
 
 
