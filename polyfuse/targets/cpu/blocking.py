@@ -36,7 +36,7 @@ def _tile_vectors(plan: Plan) -> int:
     lanes, nest = plan.rows, plan.nest
     lengths = [stage.extent.static for stage in nest.stages]
     short = all(n is not None and n <= tuning.SHORT_STAGE for n in lengths)
-    if lanes.axis is None or short or plan.records:
+    if lanes.axis is None or short or plan.short_rows:
         return 0
     stateful = (s for s in nest.statements() if isinstance(s, (Reduce, Scan)))
     state = sum(value.dtype.itemsize for s in stateful for value in s.values)

@@ -51,7 +51,7 @@ class NestContext:
     def wait(self) -> None:
         """A barrier for the threads that share a row, if one may touch what another stored."""
         if self.shares_rows and self._has_hazards():
-            self.out.line("crew.wait();")
+            self.out.line("row_team.wait();")
 
     def _has_hazards(self) -> bool:
         touched = [touch.buffer for touch in self.plan.nest.accesses]

@@ -102,12 +102,12 @@ def sweep(
     out: SourceWriter,
     lanes: Lanes,
     blocks: Level | None,
-    turns: int = 1,
+    unroll_factor: int = 1,
     aligned_row: str | None = None,
 ) -> Iterator[None]:
     """The vector loop, over the current one of `blocks` or else over the whole axis.
 
-    Each step of it takes `turns` vectors, or else one that is aligned in `aligned_row`.
+    Each step of it takes `unroll_factor` vectors, or else one that is aligned in `aligned_row`.
     """
     axis = lanes.axis
     if axis is None:
@@ -116,7 +116,7 @@ def sweep(
     bounds = f"{blocks.first}, {blocks.last}" if blocks else f"0, {scalar_index(axis.extent)}"
     ragged = "true" if access.divisor(axis.extent) % lanes.count else "false"
     body = f"[&](i64 {axis}, auto where) PF_LAMBDA {{"
-    unrolling = f", {turns}" * (turns > 1)
+    unrolling = f", {unroll_factor}" * (unroll_factor > 1)
     opening = f"sweep<{lanes.count}, {ragged}{unrolling}>("
     if aligned_row is not None:
         opening = f"sweep_aligned<{lanes.count}>({aligned_row}, "

@@ -18,9 +18,9 @@ from polyfuse.targets.cpu.arrays import Arrays
 from polyfuse.targets.cpu.blocking import transpose_shape
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.loops import Level
+from polyfuse.targets.cpu.nontemporal_stores import choose_nontemporal, row_start
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place
-from polyfuse.targets.cpu.streams import find_streams, row_start
 
 # A tile's rows are a cache line longer than they need be, so that they fall on different sets.
 _TILE_PADDING = 16
@@ -41,8 +41,10 @@ class Memory:
         self._out, self._plan, self._rows_at_once = out, plan, rows_at_once
         self._tiles = {touch: f"tile{n}" for n, touch in enumerate(plan.transposed)}
         self._sums = {buffer: f"sums{n}" for n, buffer in enumerate(plan.summed)}
-        self._records = {rows.buffer: (f"records{n}", rows) for n, rows in enumerate(plan.records)}
-        self._streams = find_streams(plan)
+        self._short_rows = {
+            rows.buffer: (f"short_rows{n}", rows) for n, rows in enumerate(plan.short_rows)
+        }
+        self._nontemporal = choose_nontemporal(plan)
         self.arrays = Arrays(out)
 
     def declare(self) -> None:
@@ -51,7 +53,7 @@ class Memory:
         for touch, name in self._tiles.items():
             width, length = transpose_shape(self._plan)
             self._array(name, touch.buffer, width * (length + _TILE_PADDING))
-        for name, rows in self._records.values():
+        for name, rows in self._short_rows.values():
             self._array(name, rows.buffer, rows.length * self._plan.rows.count)
         for buffer, name in self._sums.items():
             total = "f64" if buffer.dtype.is_float else str(buffer.dtype)
@@ -70,8 +72,8 @@ class Memory:
     def finish(self) -> None:
         for buffer, name in self._sums.items():
             self._out.line(f"{name}.add_to({parameter_name(buffer)}, team);")
-        if self._streams.stores:
-            self._out.line("finish_streams();")
+        if self._nontemporal.stores:
+            self._out.line("fence_nontemporal();")
 
     def place(self, touch: Load | Store) -> Place:
         plan, buffer, axis = self._plan, touch.buffer, self._plan.rows.axis
@@ -82,20 +84,20 @@ class Memory:
             if self._rows_at_once > plan.rows.count:
                 address += axis.index - variable(Level(axis).first)
             return Place(parameter_name(buffer), address, contiguous=True)
-        if buffer in self._records:
-            name, rows = self._records[buffer]
+        if buffer in self._short_rows:
+            name, rows = self._short_rows[buffer]
             return Place(name, rows.columns[touch] * plan.rows.count, contiguous=True)
         if touch in self._tiles:
             assert axis is not None and plan.across is not None
             row, column = (a.index - variable(Level(a).first) for a in (plan.across, axis))
             address = row * (transpose_shape(self._plan)[1] + _TILE_PADDING) + column
             return Place(self._tiles[touch], address, contiguous=True)
-        streamed = touch in self._streams.stores
-        return Place(parameter_name(buffer), touch.address, streamed=streamed)
+        nontemporal = touch in self._nontemporal.stores
+        return Place(parameter_name(buffer), touch.address, nontemporal=nontemporal)
 
     def aligned_row(self, loop: Loop) -> str | None:
         """A pointer to the row that the vectors of `loop` must be aligned in, if there is one."""
-        lead, axis = self._streams.leads.get(loop), self._plan.lanes(loop).axis
+        lead, axis = self._nontemporal.leads.get(loop), self._plan.lanes(loop).axis
         if lead is None or axis is None:
             return None
         return self.place(lead).pointer(row_start(lead, axis))
@@ -115,18 +117,18 @@ class Memory:
             parts = (tile, memory, length, width) if kind is Load else (memory, tile, width, length)
             self._out.line(f"transpose({', '.join(parts)});")
 
-    def transpose_records(self, kind: type[Load | Store]) -> None:
+    def transpose_short_rows(self, kind: type[Load | Store]) -> None:
         """Within a vector loop, transpose the short rows that it loads, or those that it stores."""
-        for name, rows in self._records.values():
+        for name, rows in self._short_rows.values():
             if rows.has(kind):
-                function = "load_records" if kind is Load else "store_records"
+                function = "load_short_rows" if kind is Load else "store_short_rows"
                 start = Place(parameter_name(rows.buffer), rows.start).pointer()
                 shape = f"{self._plan.rows.count}, {rows.length}"
                 self._out.line(f"{function}<{shape}>({start}, {name}, where);")
 
     def is_plain(self, touch: Load | Store) -> bool:
         """Whether an access is an ordinary, cached one to its own buffer."""
-        diverted = touch in self._tiles or touch in self._streams.stores
+        diverted = touch in self._tiles or touch in self._nontemporal.stores
         return (
             not diverted and touch.buffer not in self._sums and touch.buffer.role is not Role.LOCAL
         )

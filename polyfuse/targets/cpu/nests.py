@@ -25,6 +25,7 @@ from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.blocking import transpose_shape
 from polyfuse.targets.cpu.context import NestContext
 from polyfuse.targets.cpu.expressions import scalar_index, value_type
+from polyfuse.targets.cpu.interleaved_stores import find_interleaved
 from polyfuse.targets.cpu.loops import (
     Level,
     plain_loops,
@@ -36,7 +37,6 @@ from polyfuse.targets.cpu.loops import (
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.stages import StageWriter
 from polyfuse.targets.cpu.statements import is_looked_through
-from polyfuse.targets.cpu.weaves import weaves
 
 
 def row_cycles(plan: Plan) -> str:
@@ -98,7 +98,7 @@ class NestWriter:
         long = f"{row_cycles(self.plan)} >= {limit:.6g}"
         self.out.line(f"const bool together = team.shares_each({task_count(shared)}, {long});")
         self.out.line(
-            "const Team crew = together ? team : Team{}, apart = together ? Team{} : team;"
+            "const Team row_team = together ? team : Team{}, apart = together ? Team{} : team;"
         )
         return "apart"
 
@@ -107,7 +107,7 @@ class NestWriter:
             self.statements.write(statement, self.lanes)
             return
         self.context.wait()
-        with self.out.block("if (crew.rank == 0) {", "}"):
+        with self.out.block("if (row_team.rank == 0) {", "}"):
             self.statements.write(statement, self.lanes)
         self.context.wait()
 
@@ -135,20 +135,25 @@ class NestWriter:
         with nullcontext() if across is None else steps_of_block(self.out, Level(across)):
             rest = self._write_ahead(self.nest.body)
             self.context.prefetcher.look_ahead(self.nest)
-            turns, row = self.plan.turns(self.nest), self.memory.aligned_row(self.nest)
-            with sweep(self.out, self.lanes, self._blocks, turns, row):
+            unroll_factor = self.plan.unroll_factor(self.nest)
+            row = self.memory.aligned_row(self.nest)
+            with sweep(self.out, self.lanes, self._blocks, unroll_factor, row):
                 self.context.prefetcher.write(self.nest)
-                self.memory.transpose_records(Load)
-                woven = {store: all_ for all_ in weaves(self.nest, self.lanes) for store in all_}
+                self.memory.transpose_short_rows(Load)
+                interleaved = {
+                    store: group
+                    for group in find_interleaved(self.nest, self.lanes)
+                    for store in group
+                }
                 for statement in rest:
                     if isinstance(statement, Loop):
                         StageWriter(self.context, statement).write()
-                    elif isinstance(statement, Store) and statement in woven:
-                        if woven.keys().isdisjoint(stores := woven.pop(statement)):
-                            self.statements.write_woven(stores, self.lanes)
+                    elif isinstance(statement, Store) and statement in interleaved:
+                        if interleaved.keys().isdisjoint(stores := interleaved.pop(statement)):
+                            self.statements.write_interleaved(stores, self.lanes)
                     else:
                         self.statements.write(statement, self.lanes)
-                self.memory.transpose_records(Store)
+                self.memory.transpose_short_rows(Store)
         self.memory.transpose(Store)
 
     def _write_tile(self) -> None:

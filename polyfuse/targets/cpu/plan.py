@@ -9,7 +9,7 @@ from polyfuse.sdk import Axis, Buffer, Load, Loop, Reduce, Store, access
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.collisions import is_disjoint, ordered_stores, summed_across_rows
 from polyfuse.targets.cpu.lanes import Lanes, Pattern
-from polyfuse.targets.cpu.records import Records, find_records
+from polyfuse.targets.cpu.short_rows import ShortRows, find_short_rows
 
 _LOOP_CYCLES = 4  # entering and leaving a vector loop
 _ACROSS_LANES_JOINS = 10  # the shuffles and joins that end a reduction along the lanes
@@ -31,7 +31,7 @@ class Plan:
     stage_cycles: Mapping[Loop, float]  # for each iteration
     across: Axis | None = None  # with the lanes' axis, it spans the transposing tiles
     transposed: tuple[Load | Store, ...] = ()
-    records: tuple[Records, ...] = ()
+    short_rows: tuple[ShortRows, ...] = ()
 
     @property
     def cycles(self) -> float:
@@ -47,13 +47,15 @@ class Plan:
         """How often that loop's body typically runs in the whole nest."""
         return self.nest.extent.hint * (1 if loop is self.nest else loop.extent.hint)
 
-    def turns(self, loop: Loop) -> int:
+    def unroll_factor(self, loop: Loop) -> int:
         """A vector loop's unroll factor: above 1 if the loop's overhead is as large as its work,
         and it runs long enough to repay the compiler's time."""
         lanes, iterations = self.lanes(loop), self.iterations(loop)
-        long = lanes.steps() >= 4 * tuning.TURNS and iterations >= tuning.UNROLLED_ITERATIONS
+        long = (
+            lanes.steps() >= 4 * tuning.UNROLL_FACTOR and iterations >= tuning.UNROLLED_ITERATIONS
+        )
         light = not loop.stages and lanes.cycles(loop.body) <= tuning.UNROLLED_STEP_CYCLES
-        return tuning.TURNS if long and light else 1
+        return tuning.UNROLL_FACTOR if long and light else 1
 
     def jammed(self, stage: Loop) -> int:
         """A column reduction's unroll-and-jam factor: the steps taken for each accumulator load."""
@@ -79,8 +81,8 @@ class _Planner:
             for axis in _lane_axes(self.nest, self.shared):
                 plan = self._along_rows(axis)
                 yield self._with_tiles(plan)
-                if records := tuple(find_records(self.nest, plan.rows)):
-                    yield _with_records(plan, records)
+                if short_rows := tuple(find_short_rows(self.nest, plan.rows)):
+                    yield _with_short_rows(plan, short_rows)
         yield self._along_stages()
 
     def _along_rows(self, axis: Axis) -> Plan:
@@ -128,20 +130,20 @@ class _Planner:
         return replace(plan, row_cycles=cycles, across=across, transposed=groups[across])
 
 
-def _with_records(plan: Plan, records: tuple[Records, ...]) -> Plan:
+def _with_short_rows(plan: Plan, short_rows: tuple[ShortRows, ...]) -> Plan:
     lanes = plan.rows
     assert lanes.axis is not None
     vectors_per_row = lanes.steps() / max(lanes.axis.extent.hint, 1)
 
     def saved(loop: Loop) -> float:
-        own = [touch for rows in records for touch in rows.columns if touch in loop.body]
+        own = [touch for rows in short_rows for touch in rows.columns if touch in loop.body]
         gains = (lanes.pattern(touch).value - Pattern.CONTIGUOUS.value for touch in own)
         return sum(gains) * lanes.count / 16 * vectors_per_row
 
-    added = sum(rows.cycles(lanes.count) for rows in records) * vectors_per_row
+    added = sum(rows.cycles(lanes.count) for rows in short_rows) * vectors_per_row
     row_cycles = plan.row_cycles + added - saved(plan.nest)
     inner = {stage: cycles - saved(stage) for stage, cycles in plan.stage_cycles.items()}
-    return replace(plan, row_cycles=row_cycles, stage_cycles=inner, records=records)
+    return replace(plan, row_cycles=row_cycles, stage_cycles=inner, short_rows=short_rows)
 
 
 def _lane_axes(loop: Loop, accesses: Sequence[Load | Store]) -> list[Axis]:

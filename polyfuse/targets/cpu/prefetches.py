@@ -29,9 +29,9 @@ from polyfuse.targets.cpu.expressions import parameter_name, scalar_index
 from polyfuse.targets.cpu.lanes import Pattern
 from polyfuse.targets.cpu.loops import Level
 from polyfuse.targets.cpu.memory import Memory, variable
+from polyfuse.targets.cpu.nontemporal_stores import typical_bytes
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place, StatementWriter
-from polyfuse.targets.cpu.streams import typical_bytes
 
 _REUSED = 8  # a buffer that a nest goes through this many times is in cache for most of them
 
@@ -83,7 +83,7 @@ class Prefetcher:
 
     def write(self, loop: Loop) -> None:
         """Within the vector loop of `loop`, ask for the lines that later iterations need."""
-        wanted = [*self._picked_later(loop), *self._streamed_later(loop)]
+        wanted = [*self._picked_later(loop), *self._sequential_later(loop)]
         lines = {(buffer, at - at.constant % 16): None for buffer, at in wanted}
         for buffer, address in lines:
             pointer = Place(parameter_name(buffer), address).pointer()
@@ -97,18 +97,18 @@ class Prefetcher:
             if not touch.address.symbols.isdisjoint(upcoming):
                 yield touch.buffer, touch.address.substitute(upcoming)
 
-    def _streamed_later(self, loop: Loop) -> Iterator[tuple[Buffer, Index]]:
+    def _sequential_later(self, loop: Loop) -> Iterator[tuple[Buffer, Index]]:
         plan = self._plan
         if self._busiest is not None:
             if loop is self._busiest:
                 yield from self._next_in_row(loop)
         elif plan.across is not None:
-            yield from _along(self._streams(loop), plan.across, tuning.PREFETCH_TILE_ROWS)
+            yield from _along(self._sequential(loop), plan.across, tuning.PREFETCH_TILE_ROWS)
         elif plan.rows.axis is not None and 0 < self._tile_width < plan.rows.axis.extent.hint:
             # The run ends where the tile does.
-            yield from _along(self._streams(loop), loop.axes[-1], self._jammed(loop))
+            yield from _along(self._sequential(loop), loop.axes[-1], self._jammed(loop))
         else:
-            for touch in self._streams(loop):
+            for touch in self._sequential(loop):
                 yield touch.buffer, self._ahead(touch, loop)
 
     def _ahead(self, touch: Load | Store, loop: Loop) -> Index:
@@ -129,7 +129,7 @@ class Prefetcher:
         nest = self._plan.nest
         rows = -(-tuning.PREFETCH_AHEAD_BYTES // max(4 * busiest.extent.hint, 1))
         for number, stage in enumerate(nest.stages):
-            touches = [self._seen_from(busiest, stage, touch) for touch in self._streams(stage)]
+            touches = [self._seen_from(busiest, stage, touch) for touch in self._sequential(stage)]
             steps = rows - (number > nest.stages.index(busiest))
             yield from _along((x for x in touches if x is not None), nest.axes[-1], steps)
 
@@ -156,7 +156,7 @@ class Prefetcher:
         if stages[0].extent.hint * 4 > tuning.PREFETCH_ROW_BYTES:
             return None
         busiest = max(stages, key=lambda stage: plan.stage_cycles[stage] * stage.extent.hint)
-        seen = (self._seen_from(busiest, s, touch) for s in stages for touch in self._streams(s))
+        seen = (self._seen_from(busiest, s, touch) for s in stages for touch in self._sequential(s))
         return busiest if all(touch is not None for touch in seen) else None
 
     def _jammed(self, loop: Loop) -> int:
@@ -178,7 +178,7 @@ class Prefetcher:
                 if lanes.pattern(touch) is Pattern.CONTIGUOUS:
                     yield touch
 
-    def _streams(self, loop: Loop) -> Iterator[Load | Store]:
+    def _sequential(self, loop: Loop) -> Iterator[Load | Store]:
         iterations = self._plan.iterations(loop)
         for touch in self._large(loop):
             if not _indirects(touch) and touch.buffer.span.hint * _REUSED > iterations:

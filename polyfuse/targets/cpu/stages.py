@@ -87,7 +87,7 @@ class StageWriter:
         if self.blocks:
             levels = [*(x for x in levels if x.axis is not self.blocks.axis), self.blocks]
         if self.nest.shares_rows:
-            return shared_loops(self.out, levels, "crew")
+            return shared_loops(self.out, levels, "row_team")
         if not levels:
             return self.out.block("{", "}")
         count = self.stage.extent.static or tuning.UNROLLED_STATEMENTS
@@ -106,9 +106,9 @@ class StageWriter:
                     self.nest.statements.write(statement, lanes)
             self.nest.prefetcher.look_ahead(self.stage)
             if self.along is not None:
-                turns = self.nest.plan.turns(self.stage)
+                unroll_factor = self.nest.plan.unroll_factor(self.stage)
                 row = self.nest.memory.aligned_row(self.stage)
-                loops.enter_context(sweep(self.out, lanes, self.blocks, turns, row))
+                loops.enter_context(sweep(self.out, lanes, self.blocks, unroll_factor, row))
             elif self.nest.tile and not jammed:
                 loops.enter_context(self.nest.tile_sweep())
             self.nest.prefetcher.write(self.stage)
@@ -191,7 +191,7 @@ class StageWriter:
             self.nest.declare_for_tile(
                 f"{name}_shown", self._type(reduction), self._state_bytes(reduction)
             )
-            self.out.line(f"crew.join({name}_total, {name}_shown, {self.vectors});")
+            self.out.line(f"row_team.join({name}_total, {name}_shown, {self.vectors});")
         statements = self.nest.statements
         for number, slot in enumerate(reduction.results):
             if self.along is None:

@@ -40,7 +40,7 @@ class Place:
     base: str
     address: Index
     contiguous: bool = False  # along the lanes, whatever the access's own address says
-    streamed: bool = False
+    nontemporal: bool = False
 
     def pointer(self, offset: Index | None = None) -> str:
         offset = self.address if offset is None else offset
@@ -84,9 +84,9 @@ class StatementWriter:
             kind = "auto" if vector else statement.dtype
             self.out.line(f"const {kind} {self.name(statement)} = {text};")
 
-    def write_woven(self, stores: Sequence[Store], lanes: Lanes) -> None:
+    def write_interleaved(self, stores: Sequence[Store], lanes: Lanes) -> None:
         values = ", ".join(self._stored(store, lanes) for store in stores)
-        self.out.line(f"store_woven({self._place(stores[0]).pointer()}, where, {values});")
+        self.out.line(f"store_interleaved({self._place(stores[0]).pointer()}, where, {values});")
 
     def _stored(self, store: Store, lanes: Lanes) -> str:
         value = self.vector(store.value, lanes)
@@ -169,7 +169,9 @@ class StatementWriter:
         mode = f"<{name}>" if (name := _mode(store)) else ""
         stride = lanes.stride(place.address)
         if place.contiguous or lanes.pattern(store) is Pattern.CONTIGUOUS:
-            call = f"{'stream' if place.streamed else 'store'}{mode}({place.pointer()}"
+            call = (
+                f"{'store_nontemporal' if place.nontemporal else 'store'}{mode}({place.pointer()}"
+            )
         elif stride is None:
             shared, moving = split_index(place.address, lanes)
             call = f"scatter{mode}({place.pointer(shared)}, {vector_index(moving, lanes)}"

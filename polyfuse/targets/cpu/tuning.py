@@ -10,7 +10,7 @@ BLOCK_ELEMENTS = 1024  # a task of a pointwise loop, at least
 LARGEST_BLOCK_ELEMENTS = 16 * KB
 
 # Unrolling a vector loop.
-TURNS = 4
+UNROLL_FACTOR = 4
 UNROLLED_STEP_CYCLES = 8  # a costlier step hides the loop's own instructions
 UNROLLED_ITERATIONS = 1 * MB  # elements of the whole nest, at least
 
@@ -30,7 +30,7 @@ ONLINE_SOFTMAX_ABOVE = 512 * KB  # elements; a shorter row is still in cache for
 # A transposing tile, in elements: along the lanes, and across them.
 TRANSPOSE_LENGTH = 256
 TRANSPOSE_WIDTH = 128
-LONGEST_RECORD = 32  # elements of a row that may be transposed into a lane
+LONGEST_SHORT_ROW = 32  # elements of a row that may be transposed into a lane
 
 # Memory.
 PREFETCH_ABOVE_BYTES = 512 * KB  # a smaller buffer is likely to be in a core's own cache
@@ -38,7 +38,7 @@ PREFETCH_AHEAD_BYTES = 4 * KB  # the hardware stops at each page
 PREFETCH_TILE_ROWS = 4  # how far ahead the plain accesses of a transposing tile are fetched
 PREFETCH_GATHERED_ROWS = 2  # and rows that an index picks, such as embeddings
 PREFETCH_ROW_BYTES = 512 * KB  # a row up to this long is fetched while the one before is computed
-STREAM_ABOVE_BYTES = 16 * MB  # a larger output gets non-temporal stores
+NONTEMPORAL_ABOVE_BYTES = 16 * MB  # a larger output gets non-temporal stores
 ODD_ROW_BYTES = 8 * KB  # so does a row this long that starts within a cache line
 SMALLEST_POOLED_BYTES = 64 * KB
 POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...

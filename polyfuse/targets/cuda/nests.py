@@ -66,11 +66,11 @@ class NestWriter:
                 if store.buffer.name in self._tiling.sums and store.buffer not in self._sums:
                     zero = scalars.constant(Const(0, store.buffer.dtype), shape)
                     self._sums[store.buffer] = scope.assign("sum", zero, shape), stage
-        turn, tiles = scope.names.fresh("turn"), scope.typed(self._tiling.tiles(self._nest))
+        tile_id, tiles = scope.names.fresh("tile_id"), scope.typed(self._tiling.tiles(self._nest))
         with self._memory.block(
-            f"for {turn} in range({program}, {tiles}, {self._tiling.programs}):"
+            f"for {tile_id} in range({program}, {tiles}, {self._tiling.programs}):"
         ):
-            self._write_tile(Tile(turn))
+            self._write_tile(Tile(tile_id))
         for buffer, (total, stage) in self._sums.items():
             self._write_sum(buffer, total, stage, program)
 

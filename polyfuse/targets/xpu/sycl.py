@@ -96,7 +96,7 @@ def build(queue: Any, module: bytes, entry: str, plain: bool = False) -> Any:
     return create(queue, module, build_options(queue, plain)).get_sycl_kernel(entry)
 
 
-def rehearse(device: str, module: bytes, entry: str, plain: bool = False) -> None:
+def trial_build(device: str, module: bytes, entry: str, plain: bool = False) -> None:
     """Build a module and drop it: what a worker does to show that the compiler survives it."""
     os.environ.setdefault("DPCTL_VERBOSITY", "error")
     build(queue(device), module, entry, plain)

@@ -135,7 +135,7 @@ class XpuTarget(Target):
             if os.environ.get(_VALIDATE_VARIABLE, "0") not in ("", "0"):
                 (workshop.folder / "module.spv").write_bytes(source.binary)
                 workshop.run(["spirv-val", "--target-env", "spv1.2", "module.spv"])
-            workshop.call(f"{sycl.__name__}:rehearse", device, source.binary, *_entry(source))
+            workshop.call(f"{sycl.__name__}:trial_build", device, source.binary, *_entry(source))
         return [source.binary for source in sources]
 
     def load(self, source: Source, artifact: Path) -> Launcher:

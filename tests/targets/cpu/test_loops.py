@@ -26,12 +26,12 @@ def test_loop_agrees_with_the_interpreter(kernels, threads, name):
 
 @pytest.fixture
 def all_large(monkeypatch):
-    """Every buffer is prefetched or streamed, as large ones are."""
-    for threshold in ("PREFETCH_ABOVE_BYTES", "STREAM_ABOVE_BYTES", "ODD_ROW_BYTES"):
+    """Every buffer is prefetched or stored non-temporally, as large ones are."""
+    for threshold in ("PREFETCH_ABOVE_BYTES", "NONTEMPORAL_ABOVE_BYTES", "ODD_ROW_BYTES"):
         monkeypatch.setattr(tuning, threshold, 0)
 
 
-def test_streams_and_prefetches_change_no_result(any_bench, all_large, threads):
+def test_nontemporal_stores_and_prefetches_change_no_result(any_bench, all_large, threads):
     threads(3)
     for built in any_bench.build(TEXTS).values():
         for n, m in SIZES[:5] if built.kernel.sizes else SIZES[:1]:
@@ -55,21 +55,21 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
     [
         ("transposed", "transpose(tile", "scatter"),
         ("short_last_axis", "sweep<{lanes}", "scatter"),
-        ("woven", "store_woven(b_b", "store_woven(b_gaps"),
-        ("rotated_in_place", "store_woven", "store_every"),
-        ("unpacked", "store_woven", "gather"),
+        ("interleaved", "store_interleaved(b_b", "store_interleaved(b_gaps"),
+        ("rotated_in_place", "store_interleaved", "store_every"),
+        ("unpacked", "store_interleaved", "gather"),
         ("resampled", "gather_runs", "gather("),
         ("long_light_loops", "true, 4>", "true>"),
         ("one_hot", "sweep<{lanes}", "iota<i64"),
         ("row_reductions", "sweep<{lanes}", "gather"),
         ("column_reductions", "Welford", "gather"),
-        ("whole_sum", "crew.join", "gather"),
+        ("whole_sum", "row_team.join", "gather"),
         ("embedding_mean", "load<{lanes}>(b_table", "gather"),
         ("scatter_rows", "store<Add>", "scatter<"),
         ("norm_backward", "RowSums", "scatter"),
         ("row_scans", "Running<", "gather"),
-        ("short_rows", "store_records<{lanes}, 10>(b_y", "across_lanes"),
-        ("short_rows_in_place", "store_records<{lanes}, 21>(b_x", "scatter"),
+        ("short_rows", "store_short_rows<{lanes}, 10>(b_y", "across_lanes"),
+        ("short_rows_in_place", "store_short_rows<{lanes}, 21>(b_x", "scatter"),
         ("short_wide_rows", ", 5>(b_x", ", 6>(b_gaps"),
         ("many_nests", "void nest2", "void nest3"),
         ("widened", "sweep<{lanes}", "scatter"),
@@ -85,8 +85,8 @@ def test_loop_takes_its_fast_form(bench, text_of, name, present, absent):
 @pytest.mark.parametrize(
     ("name", "present", "absent"),
     [
-        ("two_halves", "stream(b_y", "store(b_y"),
-        ("odd_rows", "stream(b_z", "stream(b_h"),
+        ("two_halves", "store_nontemporal(b_y", "store(b_y"),
+        ("odd_rows", "store_nontemporal(b_z", "store_nontemporal(b_h"),
         ("odd_rows", "sweep_aligned<{lanes}>(b_y", "store(b_y"),
         ("softmax", "sweep_aligned<{lanes}>(b_y", "store(b_y"),
         ("row_scans", "Running<", "sweep_aligned"),

@@ -8,10 +8,10 @@
 
 namespace pf {
 
-struct Full { int turn = 0; };  // which vector of an unrolled loop's step this is
+struct Full { int copy = 0; };  // which vector of an unrolled loop's step this is
 struct Part {
   int count;
-  static constexpr int turn = 0;
+  static constexpr int copy = 0;
 };
 struct Bits { u32 set; };  // only for AVX-512's loads
 
@@ -30,13 +30,13 @@ template <class Where, class M> PF_INLINE M both(Where where, M m) {
 }
 
 // Calls `body(position, where)` for each vector of [first, last). Unless RAGGED, all are full.
-template <int N, bool RAGGED, int TURNS = 1, class Body> PF_INLINE void sweep(i64 first, i64 last, Body body) {
+template <int N, bool RAGGED, int UNROLL_FACTOR = 1, class Body> PF_INLINE void sweep(i64 first, i64 last, Body body) {
   i64 at = first;
-  if constexpr (TURNS > 1) {
+  if constexpr (UNROLL_FACTOR > 1) {
 #pragma GCC unroll 1
-    for (; at + TURNS * N <= last; at += TURNS * N)
+    for (; at + UNROLL_FACTOR * N <= last; at += UNROLL_FACTOR * N)
 #pragma GCC unroll 8
-      for (int turn = 0; turn < TURNS; ++turn) body(at + turn * N, Full{turn});
+      for (int copy = 0; copy < UNROLL_FACTOR; ++copy) body(at + copy * N, Full{copy});
   }
 #pragma GCC unroll 1
   for (; at + N <= last; at += N) body(at, Full{});
@@ -150,12 +150,12 @@ PF_INLINE void store(T* p, V v, Where where) {
   }
 }
 
-// A non-temporal store, if the vector is full and aligned. Call `finish_streams` after the last one.
-template <class T, class V, class Where> PF_INLINE void stream(T* p, V v, Where where) {
+// A non-temporal store, if the vector is full and aligned. Call `fence_nontemporal` after the last one.
+template <class T, class V, class Where> PF_INLINE void store_nontemporal(T* p, V v, Where where) {
 #if PF_AVX
   if constexpr (same<Where, Full> && sizeof(V) > REGISTER_BYTES) {
     const auto [lower, upper] = bit_cast<Halves<V>>(v);
-    return stream(p, lower, where), stream(p + lanes_of<V> / 2, upper, where);
+    return store_nontemporal(p, lower, where), store_nontemporal(p + lanes_of<V> / 2, upper, where);
   } else if constexpr (same<Where, Full> && sizeof(V) >= 16) {
     if (reinterpret_cast<u64>(p) % sizeof(V) == 0) {
       asm volatile("vmovntps %1, %0" : "=m"(*reinterpret_cast<V*>(p)) : "v"(v) : "memory");
@@ -165,7 +165,7 @@ template <class T, class V, class Where> PF_INLINE void stream(T* p, V v, Where 
 #endif
   store(p, v, where);
 }
-PF_INLINE void finish_streams() {
+PF_INLINE void fence_nontemporal() {
 #if PF_AVX
   asm volatile("sfence" ::: "memory");
 #endif
@@ -174,7 +174,7 @@ PF_INLINE void finish_streams() {
 // Into the second-level cache, which can have many more lines in flight than the first.
 PF_INLINE void prefetch(const void* p) { __builtin_prefetch(p, 0, 2); }
 template <int N, class T, class Where> PF_INLINE void prefetch(const T* p, Where where) {
-  if (where.turn * N * sizeof(T) % 64 == 0) prefetch(p);  // Once a line is enough.
+  if (where.copy * N * sizeof(T) % 64 == 0) prefetch(p);  // Once a line is enough.
 }
 
 template <class T, class Offsets, class Where>
@@ -307,31 +307,31 @@ template <int STRIDE, class T, class V, class Where> PF_INLINE void store_every(
 
 // Vector K of COUNT interleaved sources, as it takes its lanes from source number FROM.
 // The first source is the one that the others are brought into.
-template <int N, int COUNT, int K, int FROM> struct Weave {
+template <int N, int COUNT, int K, int FROM> struct InterleaveSources {
   static constexpr int from(int i) {
     const int at = K * N + i;
     return at % COUNT == FROM ? N + at / COUNT : FROM == 1 ? at / COUNT : i;
   }
 };
-template <int K, class V, int COUNT, int... FROM> PF_INLINE V woven(const V (&sources)[COUNT], Lanes<FROM...>) {
+template <int K, class V, int COUNT, int... FROM> PF_INLINE V interleaved(const V (&sources)[COUNT], Lanes<FROM...>) {
   V v = sources[0];
-  ((v = shuffle<Weave<lanes_of<V>, COUNT, K, FROM + 1>>(v, sources[FROM + 1])), ...);
+  ((v = shuffle<InterleaveSources<lanes_of<V>, COUNT, K, FROM + 1>>(v, sources[FROM + 1])), ...);
   return v;
 }
 template <class T, class V, int COUNT, class Where, int... K>
-PF_INLINE void store_weave(T* p, const V (&sources)[COUNT], Where where, Lanes<K...>) {
+PF_INLINE void store_interleaved_parts(T* p, const V (&sources)[COUNT], Where where, Lanes<K...>) {
   constexpr int N = lanes_of<V>;
   const auto part = [&](int k) PF_LAMBDA {
     if constexpr (same<Where, Full>) return where;
     else return Part{larger(smaller(where.count * COUNT - k * N, N), 0)};
   };
-  (store(p + K * N, woven<K>(sources, LanesUpTo<COUNT - 1>{}), part(K)), ...);
+  (store(p + K * N, interleaved<K>(sources, LanesUpTo<COUNT - 1>{}), part(K)), ...);
 }
 
 // Stores the first lane of each vector, then the second of each, and so on.
-template <class T, class Where, class V, class... Rest> PF_INLINE void store_woven(T* p, Where where, V first, Rest... rest) {
+template <class T, class Where, class V, class... Rest> PF_INLINE void store_interleaved(T* p, Where where, V first, Rest... rest) {
   const V sources[] = {first, rest...};
-  store_weave(p, sources, where, LanesUpTo<1 + sizeof...(rest)>{});
+  store_interleaved_parts(p, sources, where, LanesUpTo<1 + sizeof...(rest)>{});
 }
 
 }  // namespace pf

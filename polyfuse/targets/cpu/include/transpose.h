@@ -68,17 +68,17 @@ PF_INLINE void transpose(T* to, i64 to_stride, const T* from, i64 from_stride, i
   transpose_bits((U*)to, to_stride, (const U*)from, from_stride, rows, columns);
 }
 
-constexpr int RECORDS_AHEAD = 4096;  // bytes; rows are read in bursts, which the hardware follows poorly
+constexpr int SHORT_ROWS_AHEAD = 4096;  // bytes; rows are read in bursts, which the hardware follows poorly
 
 // `columns[c * N + r] = rows[r * LENGTH + c]`. A load may run on into later rows, but not past the last.
-template <int N, int LENGTH, class T> PF_OUTLINED void load_records(const T* rows, T* columns, Full) {
+template <int N, int LENGTH, class T> PF_OUTLINED void load_short_rows(const T* rows, T* columns, Full) {
 #pragma GCC unroll 8
   for (int c = 0; c < LENGTH; c += N) {
     Vec<T, N> v[N];
 #pragma GCC unroll 16
     for (int r = 0; r < N; ++r) {
       const int at = r * LENGTH + c;
-      prefetch(rows + at + RECORDS_AHEAD / sizeof(T));
+      prefetch(rows + at + SHORT_ROWS_AHEAD / sizeof(T));
       v[r] = at + N <= N * LENGTH ? load<N>(rows + at, Full{}) : load<N>(rows + at, Part{LENGTH - c});
     }
     transpose_square(v);
@@ -89,7 +89,7 @@ template <int N, int LENGTH, class T> PF_OUTLINED void load_records(const T* row
 }
 
 // The reverse. The ragged square goes first, so that later stores overwrite what it spills into.
-template <int N, int LENGTH, class T> PF_OUTLINED void store_records(T* rows, const T* columns, Full) {
+template <int N, int LENGTH, class T> PF_OUTLINED void store_short_rows(T* rows, const T* columns, Full) {
 #pragma GCC unroll 8
   for (int c = (LENGTH - 1) / N * N; c >= 0; c -= N) {
     Vec<T, N> v[N];
@@ -99,17 +99,17 @@ template <int N, int LENGTH, class T> PF_OUTLINED void store_records(T* rows, co
 #pragma GCC unroll 16
     for (int r = 0; r < N; ++r) {
       const int at = r * LENGTH + c;
-      prefetch(rows + at + RECORDS_AHEAD / sizeof(T));
+      prefetch(rows + at + SHORT_ROWS_AHEAD / sizeof(T));
       if (at + N <= N * LENGTH) store(rows + at, v[r], Full{});
       else store(rows + at, v[r], Part{LENGTH - c});
     }
   }
 }
 
-template <int N, int LENGTH, class T> PF_INLINE void load_records(const T* rows, T* columns, Part where) {
+template <int N, int LENGTH, class T> PF_INLINE void load_short_rows(const T* rows, T* columns, Part where) {
   for (int at = 0; at < where.count * LENGTH; ++at) columns[at % LENGTH * N + at / LENGTH] = rows[at];
 }
-template <int N, int LENGTH, class T> PF_INLINE void store_records(T* rows, const T* columns, Part where) {
+template <int N, int LENGTH, class T> PF_INLINE void store_short_rows(T* rows, const T* columns, Part where) {
   for (int at = 0; at < where.count * LENGTH; ++at) rows[at] = columns[at % LENGTH * N + at / LENGTH];
 }
 

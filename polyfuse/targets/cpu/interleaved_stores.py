@@ -8,7 +8,7 @@ from polyfuse.sdk import Loop, Store
 from polyfuse.targets.cpu.lanes import Lanes, Pattern
 
 
-def weaves(nest: Loop, lanes: Lanes) -> Iterator[list[Store]]:
+def find_interleaved(nest: Loop, lanes: Lanes) -> Iterator[list[Store]]:
     """Each group of stores that fills a range, in address order. All may be delayed to the last."""
     stores = [touch for touch in nest.body if isinstance(touch, Store)]
     for buffer in dict.fromkeys(store.buffer for store in stores):

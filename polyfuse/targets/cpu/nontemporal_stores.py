@@ -23,7 +23,7 @@ from polyfuse.targets.cpu.plan import Plan
 
 
 @dataclass(frozen=True)
-class Streams:
+class NontemporalStores:
     """`leads` has, for each loop whose rows are unaligned, the store to align its vectors for."""
 
     stores: frozenset[Store]
@@ -34,12 +34,16 @@ def typical_bytes(buffer: Buffer) -> int:
     return buffer.span.hint * buffer.dtype.itemsize
 
 
-def find_streams(plan: Plan) -> Streams:
+def choose_nontemporal(plan: Plan) -> NontemporalStores:
     stores, leads = set(), {}
     for loop in (plan.nest, *plan.nest.stages):
         if (axis := plan.lanes(loop).axis) is None:
             continue
-        large = [s for s in loop.body if isinstance(s, Store) and _may_stream(s, loop, axis, plan)]
+        large = [
+            s
+            for s in loop.body
+            if isinstance(s, Store) and _may_be_nontemporal(s, loop, axis, plan)
+        ]
         aligned = [s for s in large if _is_whole_lines(row_start(s, axis), s)]
         if (
             large
@@ -51,16 +55,16 @@ def find_streams(plan: Plan) -> Streams:
             alike = (s for s in large if s.buffer.dtype.itemsize == lead.buffer.dtype.itemsize)
             aligned = [s for s in alike if _is_whole_lines(s.address - lead.address, s)]
         stores.update(aligned)
-    return Streams(frozenset(stores), leads)
+    return NontemporalStores(frozenset(stores), leads)
 
 
 def row_start(store: Store, axis: Axis) -> Index:
     return store.address.substitute({axis: as_index(0)})
 
 
-def _may_stream(store: Store, loop: Loop, axis: Axis, plan: Plan) -> bool:
+def _may_be_nontemporal(store: Store, loop: Loop, axis: Axis, plan: Plan) -> bool:
     buffer = store.buffer
-    if buffer.role is Role.LOCAL or typical_bytes(buffer) <= tuning.STREAM_ABOVE_BYTES:
+    if buffer.role is Role.LOCAL or typical_bytes(buffer) <= tuning.NONTEMPORAL_ABOVE_BYTES:
         return False
     touches = [touch for touch in plan.nest.accesses if touch.buffer is buffer]
     if not all(
@@ -91,6 +95,6 @@ def _is_whole_lines(elements: Index, store: Store) -> bool:
 
 def _may_shift(loop: Loop, axis: Axis, plan: Plan) -> bool:
     """Whether the vectors may start anywhere. A result's bits must not depend on an address."""
-    if axis not in loop.axes or loop.stages or plan.across is not None or plan.records:
+    if axis not in loop.axes or loop.stages or plan.across is not None or plan.short_rows:
         return False
     return not any(isinstance(statement, (Reduce, Scan)) for statement in loop.body)

@@ -17,7 +17,7 @@ from polyfuse.targets.cpu.lanes import Lanes, Pattern
 
 
 @dataclass(frozen=True, eq=False)
-class Records:
+class ShortRows:
     """Rows of `length` elements from `start` on, and the column that each access touches."""
 
     buffer: Buffer
@@ -34,10 +34,10 @@ class Records:
         return squares * lanes * math.log2(lanes)
 
 
-def find_records(nest: Loop, lanes: Lanes) -> Iterator[Records]:
+def find_short_rows(nest: Loop, lanes: Lanes) -> Iterator[ShortRows]:
     """The buffers whose every row is loaded whole, stored whole, or both."""
     lengths = [stage.extent.static for stage in nest.stages]
-    if not all(length and length <= tuning.LONGEST_RECORD for length in lengths):
+    if not all(length and length <= tuning.LONGEST_SHORT_ROW for length in lengths):
         return
     touches: dict[Buffer, list[tuple[Load | Store, Loop | None]]] = defaultdict(list)
     for stage in (None, *nest.stages):
@@ -46,7 +46,7 @@ def find_records(nest: Loop, lanes: Lanes) -> Iterator[Records]:
                 touches[statement.buffer].append((statement, stage))
     for own in touches.values():
         if all(_is_plainly_strided(touch, lanes) for touch, _ in own):
-            yield from filter(None, [_as_records(own, lanes)])
+            yield from filter(None, [_as_short_rows(own, lanes)])
 
 
 def _is_plainly_strided(touch: Load | Store, lanes: Lanes) -> bool:
@@ -58,7 +58,9 @@ def _is_plainly_strided(touch: Load | Store, lanes: Lanes) -> bool:
     )
 
 
-def _as_records(touches: list[tuple[Load | Store, Loop | None]], lanes: Lanes) -> Records | None:
+def _as_short_rows(
+    touches: list[tuple[Load | Store, Loop | None]], lanes: Lanes
+) -> ShortRows | None:
     starts: dict[Load | Store, Index] = {}
     reached: dict[type, set[int]] = defaultdict(set)
     for touch, stage in touches:
@@ -75,9 +77,9 @@ def _as_records(touches: list[tuple[Load | Store, Loop | None]], lanes: Lanes) -
     start, *others = {start + first for start in starts.values()}
     stride = lanes.stride(start)
     length = None if stride is None else stride.static
-    if others or length is None or not 0 < length <= tuning.LONGEST_RECORD:
+    if others or length is None or not 0 < length <= tuning.LONGEST_SHORT_ROW:
         return None
     if any(offsets != set(range(first, first + length)) for offsets in reached.values()):
         return None
     columns = {touch: touch.address - start for touch in starts}
-    return Records(touches[0][0].buffer, start, length, columns)
+    return ShortRows(touches[0][0].buffer, start, length, columns)
