@@ -9,7 +9,7 @@ from contextlib import contextmanager
 from polyfuse.sdk import Indirect, SourceWriter, Store, Value
 from polyfuse.targets.cpu.blocking import choose_blocking
 from polyfuse.targets.cpu.loops import sweep
-from polyfuse.targets.cpu.memory import Memory
+from polyfuse.targets.cpu.placement import Placement
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.prefetches import Prefetcher
 from polyfuse.targets.cpu.reductions import StateTypes
@@ -26,11 +26,11 @@ class NestContext:
         self.out, self.plan = out, plan
         self.state_types, self.register_bytes = state_types, register_bytes
         self.tile, self.shares_rows, self.blocks = choose_blocking(plan)
-        self.memory = Memory(out, plan, plan.rows.count * max(self.tile, 1))
-        self.statements = StatementWriter(out, self.memory.place)
+        self.placement = Placement(out, plan, plan.rows.count * max(self.tile, 1))
+        self.statements = StatementWriter(out, self.placement.place)
         is_cut = self.blocks is not None and self.blocks.block == "width"
         self.prefetcher = Prefetcher(
-            plan, self.memory, self.statements, plan.rows.count * self.tile, is_cut
+            plan, self.placement, self.statements, plan.rows.count * self.tile, is_cut
         )
         self.kept: dict[Value | Indirect, str] = {}
         self._numbers = itertools.count()
@@ -46,7 +46,7 @@ class NestContext:
             self.out.line(f"{element} {name}[{each}];")
             return
         live = "vectors" if each == 1 else f"{each} * vectors"
-        self.memory.arrays.declare(name, element, each * self.tile, itemsize, live * constructed)
+        self.placement.arrays.declare(name, element, each * self.tile, itemsize, live * constructed)
 
     def wait(self) -> None:
         """A barrier for the threads that share a row, if one may touch what another stored."""

@@ -57,10 +57,10 @@ class NestWriter:
             context.shares_rows,
             context.blocks,
         )
-        self.memory, self.statements = context.memory, context.statements
+        self.placement, self.statements = context.placement, context.statements
 
     def write(self) -> None:
-        self.memory.declare()
+        self.placement.declare()
         shared, serial = self._levels()
         team = self._choose_teams(shared)
         with shared_loops(self.out, shared, team), plain_loops(self.out, serial):
@@ -70,7 +70,7 @@ class NestWriter:
                 self._write_tile()
             else:
                 self._write_vectors()
-        self.memory.finish()
+        self.placement.finish()
 
     def _levels(self) -> tuple[list[Level], list[Level]]:
         """The loops that threads share, and those within them that one thread takes in order."""
@@ -117,7 +117,7 @@ class NestWriter:
                 StageWriter(self.context, statement).write()
             else:
                 self._write_row_statement(statement)
-        self.memory.end_row()
+        self.placement.end_row()
 
     def _write_ahead(self, body: Sequence[Statement]) -> list[Statement]:
         """Write the statements that are uniform across lanes, and give the others."""
@@ -130,16 +130,16 @@ class NestWriter:
         return rest
 
     def _write_vectors(self) -> None:
-        self.memory.transpose(Load)
+        self.placement.transpose(Load)
         across = self.plan.across
         with nullcontext() if across is None else steps_of_block(self.out, Level(across)):
             rest = self._write_ahead(self.nest.body)
             self.context.prefetcher.look_ahead(self.nest)
             unroll_factor = self.plan.unroll_factor(self.nest)
-            row = self.memory.aligned_row(self.nest)
+            row = self.placement.aligned_row(self.nest)
             with sweep(self.out, self.lanes, self._blocks, unroll_factor, row):
                 self.context.prefetcher.write(self.nest)
-                self.memory.transpose_short_rows(Load)
+                self.placement.transpose_short_rows(Load)
                 interleaved = {
                     store: group
                     for group in find_interleaved(self.nest, self.lanes)
@@ -153,8 +153,8 @@ class NestWriter:
                             self.statements.write_interleaved(stores, self.lanes)
                     else:
                         self.statements.write(statement, self.lanes)
-                self.memory.transpose_short_rows(Store)
-        self.memory.transpose(Store)
+                self.placement.transpose_short_rows(Store)
+        self.placement.transpose(Store)
 
     def _write_tile(self) -> None:
         assert self._blocks is not None

@@ -28,8 +28,8 @@ from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import parameter_name, scalar_index
 from polyfuse.targets.cpu.lanes import Pattern
 from polyfuse.targets.cpu.loops import Level
-from polyfuse.targets.cpu.memory import Memory, variable
 from polyfuse.targets.cpu.nontemporal_stores import typical_bytes
+from polyfuse.targets.cpu.placement import Placement, variable
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place, StatementWriter
 
@@ -41,9 +41,14 @@ class Prefetcher:
     the threads may each take less."""
 
     def __init__(
-        self, plan: Plan, memory: Memory, statements: StatementWriter, tile_width: int, is_cut: bool
+        self,
+        plan: Plan,
+        placement: Placement,
+        statements: StatementWriter,
+        tile_width: int,
+        is_cut: bool,
     ) -> None:
-        self._plan, self._memory, self._statements = plan, memory, statements
+        self._plan, self._placement, self._statements = plan, placement, statements
         self._tile_width, self._is_cut = tile_width, is_cut
         self._busiest = self._busiest_stage()
         self._upcoming: dict[Loop, dict[Indirect, Index]] = {}
@@ -172,7 +177,11 @@ class Prefetcher:
         stays = row_bytes <= tuning.PREFETCH_ROW_BYTES
         cached = {touch.buffer for stage in earlier for touch in stage.accesses if stays}
         for touch in loop.accesses:
-            if touch.buffer in cached or not self._memory.is_plain(touch) or touch.mask is not None:
+            if (
+                touch.buffer in cached
+                or not self._placement.is_plain(touch)
+                or touch.mask is not None
+            ):
                 continue
             if typical_bytes(touch.buffer) >= tuning.PREFETCH_ABOVE_BYTES:
                 if lanes.pattern(touch) is Pattern.CONTIGUOUS:

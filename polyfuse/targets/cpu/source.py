@@ -121,7 +121,7 @@ def _function(
     context = NestContext(body, plan, state_types, register_bytes)
     with body.block(") {", "}"):
         NestWriter(context).write()
-    arrays = context.memory.arrays.in_scratch
+    arrays = context.placement.arrays.in_scratch
     parameters = ["const Team team"]
     for parameter in _parameters(alone):
         restrict = " __restrict" if isinstance(parameter, Buffer) else ""

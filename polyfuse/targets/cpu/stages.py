@@ -107,7 +107,7 @@ class StageWriter:
             self.nest.prefetcher.look_ahead(self.stage)
             if self.along is not None:
                 unroll_factor = self.nest.plan.unroll_factor(self.stage)
-                row = self.nest.memory.aligned_row(self.stage)
+                row = self.nest.placement.aligned_row(self.stage)
                 loops.enter_context(sweep(self.out, lanes, self.blocks, unroll_factor, row))
             elif self.nest.tile and not jammed:
                 loops.enter_context(self.nest.tile_sweep())
@@ -159,7 +159,7 @@ class StageWriter:
         if statement in self.cascaded:
             levels = (self.steps // self.chain).bit_length() if self.steps else _CASCADE_LEVELS
             element, size = f"Cascade<{self._type(statement)}, {levels}>", (levels + 1) * state
-            nest.memory.arrays.declare(
+            nest.placement.arrays.declare(
                 f"{name}_blocks", element, nest.tile or 1, size, self.vectors
             )
 

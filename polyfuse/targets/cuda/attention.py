@@ -19,10 +19,10 @@ from polyfuse.sdk import (
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.geometry import OPERAND_BYTES, SMALLEST_DOT, Tiling
 from polyfuse.targets.cuda.gpus import Gpu
-from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
+from polyfuse.targets.cuda.tile_accesses import Lanes
 from polyfuse.targets.cuda.tilings import power_above
 
 # Queries, keys, warps, and blocks of keys in flight. The first that fits is the default.
@@ -90,7 +90,7 @@ class AttentionWriter(NestWriter):
         total = scope.assign("total", f"tl.full([{self._rows}, 1], 0, tl.float32)", top.shape)
         mixed = scope.assign("mixed", f"tl.full({list(lanes.shape)}, 0, tl.float32)", lanes.shape)
         first = scope.names.fresh("first")
-        with self._memory.block(f"for {first} in range({self._window(rows)}, {self._keys}):"):
+        with self._accesses.block(f"for {first} in range({self._window(rows)}, {self._keys}):"):
             # Loaded as the rows that they are in memory, and then turned.
             down = self._block(a.key, self._keys, 0, first)
             k = self._scope.matrix(

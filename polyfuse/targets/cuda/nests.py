@@ -30,10 +30,10 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.geometry import Tiling
-from polyfuse.targets.cuda.memory import Lanes, Memory
 from polyfuse.targets.cuda.operations import WIDE_TILE, Operations
 from polyfuse.targets.cuda.reductions import Accumulator, Extent, Joins, merge_simple
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
+from polyfuse.targets.cuda.tile_accesses import Lanes, TileAccesses
 
 _WIDEST_VECTOR = 8  # elements
 
@@ -45,7 +45,7 @@ class NestWriter:
         self, nest: Loop, tiling: Tiling, scope: Scope, joins: Joins, threads: int
     ) -> None:
         self._nest, self._tiling, self._scope, self._joins = nest, tiling, scope, joins
-        self._threads, self._memory = threads, Memory(nest, scope)
+        self._threads, self._accesses = threads, TileAccesses(nest, scope)
         self._row_rank = _count_blocked(tiling.rows)
         self._rank = self._row_rank + max(map(_count_blocked, tiling.stages), default=0)
         self._blocks = dict(zip(nest.stages, tiling.stages, strict=True))
@@ -67,7 +67,7 @@ class NestWriter:
                     zero = scalars.constant(Const(0, store.buffer.dtype), shape)
                     self._sums[store.buffer] = scope.assign("sum", zero, shape), stage
         tile_id, tiles = scope.names.fresh("tile_id"), scope.typed(self._tiling.tiles(self._nest))
-        with self._memory.block(
+        with self._accesses.block(
             f"for {tile_id} in range({program}, {tiles}, {self._tiling.programs}):"
         ):
             self._write_tile(Tile(tile_id))
@@ -99,9 +99,9 @@ class NestWriter:
             return
         # Triton loads a vector only under a mask that it knows to be the same for all of it.
         whole = scope.test(axes[-1].extent - starts[-1] - blocks[-1])
-        with self._memory.block(f"if {whole}:"):
+        with self._accesses.block(f"if {whole}:"):
             self._write_body(self._nest.body, Lanes(lanes.shape, lanes.masks[:-1]))
-        with self._memory.block("else:"):
+        with self._accesses.block("else:"):
             self._write_body(self._nest.body, lanes)
 
     def _has_ragged_vector(self) -> bool:
@@ -167,7 +167,7 @@ class NestWriter:
         accumulators = [
             Accumulator(reduction, scope, self._joins, extent) for reduction in reductions
         ]
-        self._memory.flush()
+        self._accesses.flush()
         self._stage = stage
         with ExitStack() as loops:
             starts: list[Tile | None] = []
@@ -175,7 +175,7 @@ class NestWriter:
                 starts.append(Tile(scope.names.fresh("start")) if axis in looped else None)
                 if axis in looped:
                     steps = self._range(axis.extent, block, axis is looped[-1])
-                    loops.enter_context(self._memory.block(f"for {starts[-1]} in {steps}:"))
+                    loops.enter_context(self._accesses.block(f"for {starts[-1]} in {steps}:"))
             lanes = self._enter(stage.axes, blocks, starts, rows)
             for statement in stage.body:
                 self._write_statement(statement, lanes)
@@ -183,7 +183,7 @@ class NestWriter:
                     scans[statement].scan()
             for accumulator in accumulators:
                 accumulator.accumulate(conjunction(lanes.masks[len(rows.masks) :]))
-            self._memory.flush()
+            self._accesses.flush()
         self._stage = None
         for accumulator in accumulators:
             accumulator.finish()
@@ -200,7 +200,7 @@ class NestWriter:
                 self._write_stage(statement, lanes)
             else:
                 self._write_statement(statement, lanes)
-        self._memory.flush()
+        self._accesses.flush()
 
     def _write_statement(self, statement: Statement, lanes: Lanes) -> None:
         scope = self._scope
@@ -231,7 +231,7 @@ class NestWriter:
 
     def _load(self, load: Load, lanes: Lanes) -> None:
         if load.buffer.role is not Role.LOCAL:
-            tile = self._memory.load(load, lanes, self._streams(load), self._eviction(load))
+            tile = self._accesses.load(load, lanes, self._is_contiguous(load), self._eviction(load))
             self._scope.known[load] = tile
         elif load.mask is None:
             self._operations.alias(load, self._locals[load.buffer])
@@ -246,7 +246,7 @@ class NestWriter:
         text = f"tl.where({mask}, {tile}, {scalars.literal(Const(dtype.convert(0), dtype))})"
         return self._scope.assign("kept", text, common_shape([tile, mask]))
 
-    def _streams(self, load: Load) -> bool:
+    def _is_contiguous(self, load: Load) -> bool:
         axis = self._contiguous
         return self._stage is not None and axis is not None and access.step(load.address, axis) == 1
 
@@ -273,7 +273,7 @@ class NestWriter:
             term = self._or_zero(value, [*lanes.masks, store.mask], store.buffer.dtype)
             self._scope.out.line(f"{self._sums[store.buffer][0]} += {term}")
         else:
-            self._memory.store(store, lanes)
+            self._accesses.store(store, lanes)
 
 
 def fits(extent: Index, block: int) -> bool:

@@ -30,10 +30,10 @@ from polyfuse.sdk import (
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.geometry import OPERAND_BYTES, SMALLEST_DOT, Tiling
 from polyfuse.targets.cuda.gpus import Gpu
-from polyfuse.targets.cuda.memory import Lanes
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
+from polyfuse.targets.cuda.tile_accesses import Lanes
 from polyfuse.targets.cuda.tilings import largest_tile, power_above
 
 # Rows, columns, depth, warps, and blocks of the operands in flight; from large to small.
@@ -151,7 +151,7 @@ class ProductWriter(NestWriter):
         if (step.extent.static or 0) > 1:
             # This 0 hides the count. Written out, the loop would wait for its own instructions.
             steps += " + tl.program_id(1)"
-        with self._memory.block(f"for {step} in range(0, {steps}):"):
+        with self._accesses.block(f"for {step} in range(0, {steps}):"):
             scope.known[step] = Tile(step.name)
             a = self._operand(left, stage, step.index, rows, (rows.shape[0], depth), 1)
             b = self._operand(right, stage, step.index, rows, (depth, rows.shape[1]), 0)

@@ -9,11 +9,11 @@ from polyfuse.targets.xpu.function import Function
 from polyfuse.targets.xpu.grammar import BuiltIn, Storage
 from polyfuse.targets.xpu.indexing import ZERO, Indexing
 from polyfuse.targets.xpu.layout import Layout, Settings, choose_layout
-from polyfuse.targets.xpu.memory import Array, Memory
 from polyfuse.targets.xpu.module import I64
 from polyfuse.targets.xpu.nest import NestEmitter
 from polyfuse.targets.xpu.reductions import Team
 from polyfuse.targets.xpu.statements import Statements
+from polyfuse.targets.xpu.vector_accesses import Array, VectorAccesses
 
 _LISTED_ORIGINS = 12
 
@@ -68,7 +68,7 @@ def _declare_parameters(kernel: Kernel, index: Indexing) -> Statements:
         )
         for argument in kernel.arguments
     }
-    return Statements(Memory(index), arrays, arguments)
+    return Statements(VectorAccesses(index), arrays, arguments)
 
 
 def _team(index: Indexing, layout: Layout, settings: Settings) -> Team:

@@ -9,10 +9,10 @@ from polyfuse.sdk import Buffer, Index, Load, Loop, Reduce, Role, Scan, Statemen
 from polyfuse.targets.xpu.arithmetic import memory_type
 from polyfuse.targets.xpu.indexing import ZERO
 from polyfuse.targets.xpu.layout import Layout, Space
-from polyfuse.targets.xpu.memory import Array
 from polyfuse.targets.xpu.module import Id
 from polyfuse.targets.xpu.reductions import State, States, Team, reduce_vector, scan_vector
 from polyfuse.targets.xpu.statements import Point, Statements
+from polyfuse.targets.xpu.vector_accesses import Array
 from polyfuse.targets.xpu.walking import Visit, Walker
 
 # A float total takes this many terms before it is added to a second one, to bound rounding.
@@ -238,7 +238,7 @@ class NestEmitter:
             self.statements.run(tiles, point)
             for load, tile in tiles.items():
                 value = self.statements.value(load)
-                self.statements.memory.store(
+                self.statements.accesses.store(
                     tile, place.substitute(point.spread), value, point.lanes
                 )
 

@@ -25,8 +25,8 @@ from polyfuse.sdk import (
     Value,
 )
 from polyfuse.targets.xpu.arithmetic import value_type
-from polyfuse.targets.xpu.memory import Array, Lanes, Memory
 from polyfuse.targets.xpu.module import Id
+from polyfuse.targets.xpu.vector_accesses import Array, Lanes, VectorAccesses
 
 
 @dataclass(frozen=True)
@@ -51,11 +51,11 @@ class Statements:
 
     def __init__(
         self,
-        memory: Memory,
+        accesses: VectorAccesses,
         arrays: Mapping[Buffer, Array],
         arguments: Mapping[tuple[str, DType], Id],
     ) -> None:
-        self.memory, self.index, self.arithmetic = memory, memory.index, memory.arithmetic
+        self.accesses, self.index, self.arithmetic = accesses, accesses.index, accesses.arithmetic
         self.arrays, self._arguments = arrays, arguments
         self.values: dict[Value, Id] = {}
         self.redirect: dict[Load | Store, tuple[Array, Index]] = {}
@@ -83,7 +83,7 @@ class Statements:
             elif isinstance(statement, Store):
                 array, address, mask = self._reach(statement, point)
                 value = self.value(statement.value)
-                self.memory.store(array, address, value, point.lanes, mask, statement.mode)
+                self.accesses.store(array, address, value, point.lanes, mask, statement.mode)
             else:
                 assert isinstance(statement, (Reduce, Scan)) and accumulate is not None
                 accumulate(statement, [self.value(value) for value in statement.values], point)
@@ -93,7 +93,7 @@ class Statements:
             return self.arithmetic.operation(value, [self.value(arg) for arg in value.args])
         if isinstance(value, Load):
             array, address, mask = self._reach(value, point)
-            return self.memory.load(array, address, point.lanes, mask)
+            return self.accesses.load(array, address, point.lanes, mask)
         assert isinstance(value, (IndexValue, IndexTest))
         index = value.index.substitute(point.spread)
         if isinstance(value, IndexValue):

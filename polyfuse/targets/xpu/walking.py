@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from polyfuse.sdk import Axis, Index, ceil_divide, product
 from polyfuse.targets.xpu.indexing import ZERO, Indexing
 from polyfuse.targets.xpu.layout import Space
-from polyfuse.targets.xpu.memory import Lanes
 from polyfuse.targets.xpu.statements import Point
+from polyfuse.targets.xpu.vector_accesses import Lanes
 
 Visit = Callable[[Point], None]
 

@@ -17,7 +17,7 @@ _UNROLLED_LANES = 4
 
 @dataclass(frozen=True)
 class Array:
-    """Memory whose `pointer` is a multiple of `alignment` bytes.
+    """VectorAccesses whose `pointer` is a multiple of `alignment` bytes.
 
     `constant_length` is given if nothing writes to it, so that any element of it may be read.
     """
@@ -44,7 +44,7 @@ class Lanes:
         return 1 if self.axis is None else self.axis.extent.constant
 
 
-class Memory:
+class VectorAccesses:
     def __init__(self, indexing: Indexing) -> None:
         self.index = indexing
         self.arithmetic, self.function = indexing.arithmetic, indexing.function

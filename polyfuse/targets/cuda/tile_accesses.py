@@ -23,7 +23,7 @@ class Lanes:
         return [mask for mask in self.masks if common_shape([mask, Tile("", shape)]) == shape]
 
 
-class Memory:
+class TileAccesses:
     """Stores are delayed for as long as possible, so that all loads are in flight together."""
 
     def __init__(self, nest: Loop, scope: Scope) -> None:
@@ -59,8 +59,8 @@ class Memory:
             f"{base} + ({offset})" if " " in offset.text else f"{base} + {offset}", offset.shape
         )
 
-    def load(self, load: Load, lanes: Lanes, streams: bool, policy: str) -> Tile:
-        """`streams` says that the load moves along the tile's contiguous dimension."""
+    def load(self, load: Load, lanes: Lanes, contiguous: bool, policy: str) -> Tile:
+        """`contiguous` says that the load moves along the tile's contiguous dimension."""
         if any(store.buffer is load.buffer for store, _ in self._waiting):
             self.flush()
         self._order(load.buffer, "load")
@@ -68,7 +68,7 @@ class Memory:
         own = None if load.mask is None else self._scope.value(load.mask)
         shape = common_shape([pointer, own])
         # Triton would broadcast a row that was loaded in its own shape through shared memory.
-        if shape and streams:
+        if shape and contiguous:
             shape = lanes.shape
         mask = conjunction([*lanes.masks_for(shape), own])
         arguments = [pointer.spread(shape), *[mask] * (mask is not None)]

@@ -31,7 +31,7 @@ def variable(name: str) -> Index:
     return Axis(name, Size("unbounded").index).index
 
 
-class Memory:
+class Placement:
     """The arrays that a thread keeps for one nest: locals, transposing tiles and private sums.
 
     `rows_at_once` is how many rows are in progress together, each with its own local arrays.
