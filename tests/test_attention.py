@@ -7,9 +7,9 @@ import torch
 import torch.nn.functional as F
 from support import check, compiled, kernels_of
 
-from polyfuse.core.ir.attention import as_attention
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
+from polyfuse.core.target.attention import StridedAttention
 from polyfuse.targets.cpu.toolchain import PORTABLE, native_isa
 
 INF = float("inf")
@@ -36,7 +36,7 @@ def operands(place, queries, keys, depth, width=None, heads=2):
 
 
 def attentions(program):
-    found = (as_attention(kernel.nests[0]) for kernel in kernels_of(program))
+    found = (StridedAttention.of(kernel.nests[0]) for kernel in kernels_of(program))
     return [attention for attention in found if attention is not None]
 
 

@@ -11,6 +11,7 @@ import torch
 from polyfuse.core.build.builds import build_all
 from polyfuse_conformance.bench import Bench, Case, Unsupported, Untestable, Wrong, one_line
 from polyfuse_conformance.ir import accesses, folds, random_kernels, scalars
+from polyfuse_conformance.ir.written import cases_in
 from polyfuse_conformance.records import Outcome, Settings, Status
 
 
@@ -20,6 +21,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield from scalars.cases()
         yield from folds.cases()
         yield from accesses.cases()
+        yield from cases_in("nodes.ir", "node")
         yield from random_kernels.cases(settings)
     # These levels are imported only when wanted, because Dynamo takes seconds to import.
     if settings.wants_level("programs"):

@@ -9,7 +9,7 @@ from fnmatch import fnmatchcase
 from importlib import resources
 
 LEVELS = ("ir", "operators", "programs")
-SUITE_VERSION = 1
+SUITE_VERSION = 2
 
 
 class Status(enum.StrEnum):
@@ -68,7 +68,7 @@ class Settings:
         return shlex.join(words + ["--all-samples"] * self.all_samples)
 
 
-def must_pass() -> frozenset[str]:
-    """The cases that a target must pass to conform to this version of the suite."""
-    listed = resources.files(__package__).joinpath(f"must_pass_{SUITE_VERSION}.txt")
-    return frozenset(listed.read_text().split())
+def must_pass(version: int = SUITE_VERSION) -> frozenset[str]:
+    """The cases that a target must pass to conform. Each version of the suite adds a list."""
+    lists = (resources.files(__package__) / f"must_pass_{n + 1}.txt" for n in range(version))
+    return frozenset(name for listed in lists for name in listed.read_text().split())

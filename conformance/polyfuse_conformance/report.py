@@ -41,6 +41,7 @@ class Report:
     environment: dict[str, str]
     results: dict[str, Result] = field(default_factory=dict)
     waivers: dict[str, str] = field(default_factory=dict)
+    suite: int = SUITE_VERSION  # the version that was run, whose list decides the verdict
 
     @staticmethod
     def load(place: str | Path) -> Report:
@@ -48,10 +49,11 @@ class Report:
         path = Path(place, "report.json") if Path(place).is_dir() else Path(place)
         try:
             content = json.loads(path.read_text(encoding="utf-8-sig"))
-            if (content["version"], content["suite"]) != (FORMAT_VERSION, SUITE_VERSION):
+            suite = content["suite"]
+            if content["version"] != FORMAT_VERSION or suite not in range(1, SUITE_VERSION + 1):
                 raise PolyfuseError(f"{path} is from another version of the suite")
             results = {name: Result.of(fields) for name, fields in content["results"].items()}
-            return Report(dict(content["environment"]), results, dict(content["waivers"]))
+            return Report(dict(content["environment"]), results, dict(content["waivers"]), suite)
         except OSError as error:
             raise PolyfuseError(f"cannot read the report {path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -65,7 +67,7 @@ class Report:
     def verdict(self) -> str:
         if self.failed:
             return "does not conform"
-        if absent := len(must_pass() - self.results.keys()):
+        if absent := len(must_pass(self.suite) - self.results.keys()):
             return f"no failures, but {absent} of the must-pass cases were not run"
         waived = any(result.status is Status.WAIVED for result in self.results.values())
         return "conforms, with waivers" if waived else "conforms"
@@ -91,7 +93,7 @@ class Report:
         yield f"{facts.get('target')} ({facts.get('runs')}): {self.verdict}"
 
     def save(self, folder: Path) -> None:
-        content = {"version": FORMAT_VERSION, "suite": SUITE_VERSION, "verdict": self.verdict}
+        content = {"version": FORMAT_VERSION, "verdict": self.verdict}
         content |= {"counts": self.counts(), **asdict(self)}
         try:
             folder.mkdir(parents=True, exist_ok=True)
@@ -109,7 +111,7 @@ class Report:
         }
         template = jinja2.Environment(autoescape=True, trim_blocks=True).from_string(source)
         groups = {status: rows for status, rows in groups.items() if rows}
-        return template.render(report=self, groups=groups, suite=SUITE_VERSION)
+        return template.render(report=self, groups=groups, suite=self.suite)
 
     def _junit(self) -> ElementTree.ElementTree[Any]:
         def add(parent: Any, tag: str, **attributes: str) -> Any:
@@ -135,7 +137,7 @@ class Report:
 
 def merged(reports: Sequence[Report]) -> Report:
     """The shards of one run as one report. Where two have run a case, a failure stands."""
-    whole = Report(reports[0].environment)
+    whole = Report(reports[0].environment, suite=reports[0].suite)
     for report in reports:
         if changed := _changed_facts(whole, report):
             raise PolyfuseError(f"these reports are not of one environment: {'; '.join(changed)}")

@@ -2,7 +2,6 @@
 
 from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.ir import combiners
-from polyfuse.core.ir.attention import Attention, as_attention, needed_for
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.combiners import Combiner
@@ -24,6 +23,11 @@ from polyfuse.core.ir.index import (
     unravel,
 )
 from polyfuse.core.ir.kernel import (
+    Attend,
+    Attention,
+    Bounds,
+    Contraction,
+    Dot,
     Kernel,
     Loop,
     Reduce,
@@ -32,6 +36,8 @@ from polyfuse.core.ir.kernel import (
     Store,
     dependencies,
     indices,
+    loaded,
+    needed_for,
     operands,
 )
 from polyfuse.core.ir.operations import OPERATIONS
@@ -52,6 +58,7 @@ from polyfuse.core.ir.scalar import (
 )
 from polyfuse.core.plugins.discovery import pip_command
 from polyfuse.core.target import access, idioms
+from polyfuse.core.target.attention import StridedAttention
 from polyfuse.core.target.expansions import bf16_bits_to_f32, expand, f32_to_bf16_bits
 from polyfuse.core.target.interface import (
     SDK_VERSION,
@@ -59,7 +66,9 @@ from polyfuse.core.target.interface import (
     Capabilities,
     Launch,
     Launcher,
+    Point,
     ReplayFacts,
+    Route,
     Runner,
     Schedule,
     Source,
@@ -68,6 +77,7 @@ from polyfuse.core.target.interface import (
     Workshop,
 )
 from polyfuse.core.target.loops import collapse_rows, collapse_stages, copy_masked
+from polyfuse.core.target.matmul import Matmul
 from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.row_sums import is_sum_across_rows, split_sums, sums_across_rows
 from polyfuse.core.target.scans import split_scan
@@ -77,17 +87,21 @@ __all__ = [
     "OPERATIONS",
     "SDK_VERSION",
     "Argument",
+    "Attend",
     "Attention",
     "Availability",
     "Axis",
+    "Bounds",
     "Buffer",
     "BuildError",
     "Capabilities",
     "Combiner",
     "Compound",
     "Const",
+    "Contraction",
     "Copier",
     "DType",
+    "Dot",
     "Index",
     "IndexTest",
     "IndexValue",
@@ -97,14 +111,17 @@ __all__ = [
     "Launcher",
     "Load",
     "Loop",
+    "Matmul",
     "Names",
     "NestBuilder",
     "Op",
     "Origin",
+    "Point",
     "PolyfuseWarning",
     "Reduce",
     "ReplayFacts",
     "Role",
+    "Route",
     "Runner",
     "Scan",
     "Schedule",
@@ -115,13 +132,13 @@ __all__ = [
     "Statement",
     "Status",
     "Store",
+    "StridedAttention",
     "Target",
     "TargetError",
     "Value",
     "Workshop",
     "access",
     "apply",
-    "as_attention",
     "as_index",
     "at_least",
     "bf16_bits_to_f32",
@@ -139,6 +156,7 @@ __all__ = [
     "indices",
     "is_sum_across_rows",
     "load",
+    "loaded",
     "maximum",
     "needed_for",
     "nonnegative",

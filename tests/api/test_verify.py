@@ -19,7 +19,7 @@ from polyfuse.core.ir.printer import to_text
 from polyfuse.core.passes import pipeline
 from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.sdk import Capabilities, DType
+from polyfuse.sdk import Capabilities, Route
 
 
 class Net(nn.Module):
@@ -249,8 +249,8 @@ def test_a_nan_that_a_library_makes_is_traced_to_it(then):
 
 def test_a_nan_is_followed_through_a_generated_product():
     class Multiplying(ReferenceTarget):
-        def capabilities(self):
-            return replace(super().capabilities(), products=frozenset({DType.F32}))
+        def route(self, kernel):
+            return Route.GENERATE
 
     x, weight = torch.randn(64, 64), torch.randn(64, 64)
     x[3, :2] = torch.inf
@@ -305,7 +305,7 @@ def test_attention_may_round_its_weights(dtype):
         return scores.masked_fill(position[:, None] < position, -torch.inf).softmax(-1) @ v
 
     inputs = (torch.randn(3, 1, 2, 128, 32) * 2).to(dtype)
-    assert "reduce attend" in polyfuse.explain(capped, *inputs, target="cuda").graphs[0].ir
+    assert "attend(" in polyfuse.explain(capped, *inputs, target="cuda").graphs[0].ir
     result = polyfuse.verify(capped, *inputs, target="cuda")
     assert result.ok, result
 

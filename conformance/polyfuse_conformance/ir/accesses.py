@@ -1,56 +1,25 @@
-"""Strides, masks, indirect access, symbolic sizes and kernels of several stages.
-
-Most are in `accesses.ir`, each under a line `## name` that may go on with:
-
-    quick, general, schedules   in the quick run; also unaligned and 64-bit; with every schedule
-    close                       floats need not be exact
-    needs=field                 only for a target with this capability
-    n=1,2,3                     a size's value in each call
-    x:-9..9                     a buffer holds whole numbers in this range
-"""
+"""Strides, masks, indirect access, symbolic sizes and kernels of several stages."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from dataclasses import replace
-from importlib import resources
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import ACCUMULATIONS
 from polyfuse_conformance.bench import Case
 from polyfuse_conformance.ir import data
 from polyfuse_conformance.ir.harness import KernelTest, Tolerance, kernel_text
+from polyfuse_conformance.ir.written import cases_in
 
 
 def cases() -> Iterator[Case]:
-    for section in (
-        resources.files(__package__).joinpath("accesses.ir").read_text().split("## ")[1:]
-    ):
-        header, text = section.strip().split("\n", 1)
-        name, *words = header.split()
-        test = _described(text, words)
-        yield test.case(f"access/{name}", "quick" in words)
-        if "general" in words:
-            yield replace(test, general=True).case(f"access/{name}/general", name == "strided")
-        if "schedules" in words:
-            yield replace(test, every_schedule=True).case(f"access/{name}/schedules")
+    yield from cases_in("accesses.ir", "access")
     for mode, dtype in itertools.product(ACCUMULATIONS, ("i32", "i64", "f32", "f64")):
         quick = dtype == "f32" or (mode, dtype) == ("add", "i64")
         yield _accumulation(mode, dtype).case(f"access/accumulate/{mode}/{dtype}", quick)
     for element in DType:
         yield _every_access(element).case(f"access/every_kind/{element}", element.is_bool)
-
-
-def _described(text: str, words: list[str]) -> KernelTest:
-    settings = dict(word.split("=") for word in words if "=" in word)
-    needs = settings.pop("needs", None)
-    columns = [map(int, values.split(",")) for values in settings.values()]
-    calls = [dict(zip(settings, row, strict=True)) for row in zip(*columns, strict=True)]
-    ranges = dict(word.split(":") for word in words if ":" in word)
-    fillers = {name: data.between(*map(int, ends.split(".."))) for name, ends in ranges.items()}
-    tolerance = Tolerance(ulps=256 * ("close" in words))
-    return KernelTest(text, calls or [{}], fillers, tolerance, needs=needs)
 
 
 def _accumulation(mode: str, dtype: str) -> KernelTest:

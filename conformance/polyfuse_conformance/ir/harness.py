@@ -21,6 +21,7 @@ from polyfuse.core.ir.verifier import verify_kernel
 from polyfuse.core.passes.flatten import FlatKernel, flatten
 from polyfuse.core.reference.interpreter import run_kernel
 from polyfuse.core.target.interface import Launcher, Schedule, Source
+from polyfuse.core.target.plain_loops import schedules_of
 from polyfuse_conformance.bench import Bench, Case, Unsupported, Wrong
 from polyfuse_conformance.ir import data
 
@@ -55,6 +56,8 @@ class KernelTest:
     every_schedule: bool = False
     # A field of Capabilities that must be true.
     needs: str | None = None
+    # It tests the edges of a target's own tiles, and would take long in plain loops.
+    is_for_own_code: bool = False
 
     def case(self, name: str, quick: bool = False) -> Case:
         return Case(f"ir/{name}", self.run, quick, self.sources)
@@ -93,7 +96,9 @@ class KernelTest:
         if self.needs and not getattr(able, self.needs):
             raise Unsupported(f"the target does not claim {self.needs}")
         flat = flatten(kernel, able, not self.general)
-        schedules = bench.target.schedules(flat.kernel) if flat.kernel.nests else []
+        if self.is_for_own_code and not bench.target.generates(flat.kernel):
+            raise Unsupported("the target has no code of its own for this node")
+        schedules = schedules_of(bench.target, flat.kernel) if flat.kernel.nests else []
         return flat, schedules if self.every_schedule else schedules[:1]
 
     def _compare(

@@ -1,4 +1,4 @@
-"""`max-autotune`: race a generated product against the library's, and remember which won."""
+"""`max-autotune`: time a generated node against its library call, and remember which won."""
 
 from __future__ import annotations
 
@@ -19,29 +19,32 @@ from polyfuse.core.ir.index import Size
 from polyfuse.core.ir.program import Call, Host, Program, Step, map_leaves
 from polyfuse.core.options import Options
 from polyfuse.core.passes.analysis.dataflow import numbers_used, with_role
+from polyfuse.core.passes.context import Context, Offer
 from polyfuse.core.passes.flatten import fingerprint, flatten
 from polyfuse.core.passes.prove_bounds import prove_bounds
-from polyfuse.core.passes.race_library import Offer
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.target.interface import Runner
+from polyfuse.core.target.plain_loops import schedules_of
 
 # Makes a function of a program as it stands, with no passes.
 Linker = Callable[[Program, Options], Runner]
 
 
-class ProductRaces:
+class LibraryChoice:
     """Says whether an offer is faster than the steps that it would replace."""
 
     def __init__(self, selected: Selected, options: Options, link: Linker) -> None:
         self._selected, self._target, self._link = selected, selected.target, link
-        self._options = replace(options, mode="max-autotune-no-cudagraphs", strict=True)
+        self._options = replace(
+            options, mode="max-autotune-no-cudagraphs", strict=True, checked=False
+        )
         self._cache = Cache(options.cache_dir)
         self._known: dict[Hashable, bool] = {}
 
     def __call__(self, offer: Offer) -> bool:
         flat = flatten(offer.kernel, self._target.capabilities(), specialise=True).kernel
         if (likeness := fingerprint(flat)) not in self._known:
-            sources = emit(self._target, self._target.schedules(flat)[0])
+            sources = emit(self._target, schedules_of(self._target, flat)[0])
             texts = [key_of(s.text, s.binary, s.facts) for s in sources]
             hints = [size.hint for size in flat.sizes]
             calls = [_described(step) for step in offer.steps if isinstance(step, Call)]
@@ -73,7 +76,7 @@ class ProductRaces:
                 Program((*roots, *hosts, *lengths), steps, results), roots, Role.INPUT
             )
             program = with_role(program, own, Role.TEMPORARY)
-            program = prove_bounds(program, self._target.capabilities())
+            program = prove_bounds(program, Context(self._target))
             return self._link(program, replace(self._options, mode=mode))
 
         def outcome(run: Runner) -> tuple[Callable[[], object], list[Tensor]]:
@@ -87,7 +90,7 @@ class ProductRaces:
         library, wanted = outcome(linked(offer.steps, (), "default"))
         generated, got = outcome(linked((kernel,), results, self._options.mode))
         if not tuner.agree(kernel, got, wanted):
-            message = f"tuning {kernel.name}: rejected the generated product, whose results"
+            message = f"tuning {kernel.name}: rejected the generated kernel, whose results"
             warnings.warn(f"{message} disagree with the library's", PolyfuseWarning, stacklevel=1)
             return False
         return tuner.fastest(self._target, [library, generated]) == 1

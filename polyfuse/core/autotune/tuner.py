@@ -28,6 +28,7 @@ from polyfuse.core.ir.scalar import Op
 from polyfuse.core.options import Options
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.target.interface import Launcher, Schedule, Source, Target
+from polyfuse.core.target.plain_loops import schedules_of
 
 _ROUNDS = 7
 _WORTHWHILE = 0.98
@@ -46,7 +47,7 @@ class _Contest:
 
 def choose(kernels: Sequence[Kernel], selected: Selected, options: Options) -> list[Schedule]:
     """A schedule for each flat kernel: the target's default, unless the options ask for tuning."""
-    offered = [selected.target.schedules(kernel) for kernel in kernels]
+    offered = [schedules_of(selected.target, kernel) for kernel in kernels]
     chosen = [schedules[0] for schedules in offered]
     if not options.tunes:
         return chosen

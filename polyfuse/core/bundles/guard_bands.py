@@ -9,14 +9,14 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.bundles.cases import Case, Tensors, bits, poison, poison_bits
-from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.buffer import FAULT_RECORD, Buffer
 from polyfuse.core.target.interface import Launcher, Target
 
-_FENCE_BYTES = 4096
+_BAND_BYTES = 4096
 _PROT_NONE = 0
 
 
-class Fenced:
+class Guarded:
     """Copies with poison on both sides. A stray write changes it, and a stray read gets a NaN."""
 
     def __init__(self, case: Case, target: Target) -> None:
@@ -40,8 +40,8 @@ class Fenced:
         for buffer, whole in self._wholes.items():
             inside, mark = self._inside[buffer], poison_bits(whole.dtype)
             start, end = self._start(buffer), self._start(buffer) + len(inside)
-            for first, fence in (-start, whole[:start]), (len(inside), whole[end:]):
-                if len(changed := (bits(fence) != mark).nonzero()):
+            for first, band in (-start, whole[:start]), (len(inside), whole[end:]):
+                if len(changed := (bits(band) != mark).nonzero()):
                     at = first + int(changed[0])
                     return f"it wrote to element {at} of {buffer.name}, of {len(inside)} elements"
             if buffer not in self._case.outputs:
@@ -51,8 +51,22 @@ class Fenced:
                     return f"it wrote to element {at} of {buffer.name}, which it should only read"
         return None
 
+    def stray_read(self, launch: Launcher) -> str | None:
+        """Whether the last launch's results depend on what lies beside its inputs.
+
+        This launches again, with zeros in those bands, so the kernel must be deterministic.
+        """
+        first = {buffer: self._inside[buffer] for buffer in self._case.outputs}
+        for buffer in (x for x in self._wholes if x not in first):
+            whole, start = bits(self._wholes[buffer]), self._start(buffer)
+            whole[:start], whole[start + len(self._inside[buffer]) :] = 0, 0
+        for buffer, again in self.launch(launch).items():
+            if buffer.name != FAULT_RECORD and not torch.equal(bits(again), bits(first[buffer])):
+                return f"it read outside its buffers: {buffer.name} depends on what lies there"
+        return None
+
     def _start(self, buffer: Buffer) -> int:
-        return _FENCE_BYTES // buffer.dtype.itemsize + self._case.skews.get(buffer.name, 0)
+        return _BAND_BYTES // buffer.dtype.itemsize + self._case.skews.get(buffer.name, 0)
 
     def _renew(self, buffer: Buffer) -> None:
         case, start = self._case, self._start(buffer)

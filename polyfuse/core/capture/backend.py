@@ -27,7 +27,6 @@ from polyfuse.core.capture.dynamo.overlap import guard_overlap
 from polyfuse.core.capture.eager import refusals
 from polyfuse.core.capture.eager.dry_run import DryRun, dry_run
 from polyfuse.core.capture.rewrites import writes
-from polyfuse.core.capture.rewrites.attention import simplify_masks
 from polyfuse.core.capture.rewrites.draws import keep_draws
 from polyfuse.core.capture.rewrites.flex import write_out_flex_attention
 from polyfuse.core.capture.rewrites.returned_views import return_views_apart
@@ -38,7 +37,7 @@ from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime.executable import Use
-from polyfuse.core.target.interface import Capabilities, Runner
+from polyfuse.core.target.interface import Runner, Target
 
 if TYPE_CHECKING:
     from polyfuse.core.capture.warm.graphs import Slot
@@ -77,7 +76,7 @@ class Backend:
         if forward_ad._current_level >= 0:
             entry.report_tangents(self.options.strict)
             return module.forward
-        rewrite_attention(module, self.options)
+        rewrite_traced(module, self.options, self.device)
         run = DryRun(strangers=["a dry run that failed"])
         with attempt("run the graph on fake tensors"):
             run = dry_run(module, example_inputs, decomposition_table(self.options))
@@ -168,7 +167,7 @@ class Backend:
             return run
 
         forward: Any = functools.partial(compiler, "forward")
-        capabilities = functools.partial(_capabilities, self.options)
+        target = _target(self.options, main_device(module, self.device))
         with contextlib.ExitStack() as stack:
             stack.enter_context(keeping_operators_whole())
             with attempt("have AOTAutograd describe its wrappers"):
@@ -177,7 +176,7 @@ class Backend:
                 inference_compiler=functools.partial(compiler, "inference"),
                 fw_compiler=forward,
                 bw_compiler=functools.partial(compiler, "backward"),
-                partition_fn=functools.partial(partition, self.options, capabilities),
+                partition_fn=functools.partial(partition, self.options, target),
                 decompositions=decomposition_table(self.options),
                 keep_inference_input_mutations=True,
             )(module, example_inputs)
@@ -198,7 +197,7 @@ class Backend:
     ) -> tuple[CompiledProgram, bool]:
         """The program, and whether the user was warned about it."""
         device = main_device(module, self.device)
-        translator = Translator(module, device, _capabilities(self.options, device), self.options)
+        translator = Translator(module, device, _target(self.options, device), self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
         use = replace(use, values=translator.values, cached=cached) if self.observer else use
@@ -214,15 +213,15 @@ class Backend:
         return compiled, bool(translator.lacking)
 
 
-def rewrite_attention(module: GraphModule, options: Options) -> None:
-    """What must be done before AOTAutograd chooses attention's kernels."""
+def rewrite_traced(module: GraphModule, options: Options, device: torch.device | None) -> None:
+    """What must be done before AOTAutograd expands operators and chooses their kernels."""
     write_out_flex_attention(module)
-    simplify_masks(module, lambda device: _capabilities(options, device).dense_attention_masks)
+    _target(options, main_device(module, device)).rewrite_traced(module)
 
 
-def _capabilities(options: Options, device: torch.device) -> Capabilities:
+def _target(options: Options, device: torch.device) -> Target:
     with unset_fake_temporarily():
-        return registry.select(options.target, device).target.capabilities()
+        return registry.select(options.target, device).target
 
 
 def _mutated(metadata: Any, inputs: Sequence[Any]) -> Collection[int]:

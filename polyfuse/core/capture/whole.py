@@ -21,7 +21,7 @@ from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
-from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_attention
+from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_traced
 from polyfuse.core.capture.eager import refusals
 from polyfuse.core.capture.eager.dry_run import dry_run
 from polyfuse.core.capture.rewrites import writes
@@ -30,7 +30,7 @@ from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.program import Program
 from polyfuse.core.options import Options
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.target.interface import Target
 
 # Torch 2.14's way to state a limit. These texts are shown to users.
 _OWN_MINIMUM = re.compile(r"^(L\[[^]]*\]) == torch\.sym_min\((\d+), \1\)$")
@@ -49,13 +49,13 @@ class WholeGraph:
     options: Options
     fake_arguments: Sequence[torch.Tensor]
 
-    def lowered(self, capabilities: Capabilities) -> tuple[Program, list[Any]]:
+    def lowered(self, target: Target | None) -> tuple[Program, list[Any]]:
         """The program, and its constants."""
         names = [
             f"input{x}" if isinstance(x, int) else re.sub(r"\W", "_", x[0][-NAME_LENGTH:])
             for x in self.inputs
         ]
-        translator = Translator(self.module, self.device, capabilities, self.options)
+        translator = Translator(self.module, self.device, target, self.options)
         with _any_sizes():
             program = translator.program(names)
         outputs = program.outputs[: self.results]
@@ -151,7 +151,7 @@ def _functional(
         found.append((graph, context.fw_metadata))
         return lambda inputs: None
 
-    rewrite_attention(module, options)
+    rewrite_traced(module, options, None)
     run = dry_run(module, fakes, table := decomposition_table(options))
     if call := refusals.broken_rule(run.calls) or refusals.refused_by_kernel(run.calls, table):
         raise RuntimeError(f"eager PyTorch refuses the arguments of {nodes.origin_of(call.node)}")

@@ -1,4 +1,4 @@
-"""Checked mode's launches: each is tried between fences first, and a fault leaves a bundle."""
+"""Checked mode's launches: each is tried between guard bands first. A fault leaves a bundle."""
 
 from __future__ import annotations
 
@@ -10,9 +10,11 @@ from typing import Any
 from polyfuse.core.bundles import crash_recorder
 from polyfuse.core.bundles.bundle import Bundle
 from polyfuse.core.bundles.cases import Case, poison
-from polyfuse.core.bundles.guard_bands import Fenced
+from polyfuse.core.bundles.guard_bands import Guarded
 from polyfuse.core.driver.kernels import KernelStep
 from polyfuse.core.errors import TargetError
+from polyfuse.core.ir.buffer import FAULT_RECORD
+from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.options import Options
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime import faults
@@ -38,6 +40,12 @@ def runner(intercepted: Callable[[Any], Runner], selected: Selected, options: Op
     return run_checked
 
 
+def _has_own_addressing(kernel: Kernel) -> bool:
+    """A target reads a node's operands in tiles, at addresses that no check of the IR has seen."""
+    stores = (x for x in kernel.accesses if isinstance(x, Store) and x.buffer.name != FAULT_RECORD)
+    return bool(kernel.nodes) and all(store.mode == "set" for store in stores)
+
+
 class _Checker:
     def __init__(self, selected: Selected, options: Options) -> None:
         self._selected, self._target, self._options = selected, selected.target, options
@@ -60,13 +68,15 @@ class _Checker:
         self._survived.add(step.built)
 
     def _try(self, step: KernelStep, case: Case, launch: Launcher) -> None:
-        fenced = Fenced(case, self._target)
+        guarded = Guarded(case, self._target)
         try:
-            outputs = fenced.launch(launch)
+            outputs = guarded.launch(launch)
         except Exception as error:
             problem: str | None = f"its launch failed: {error}"
         else:
-            problem = fenced.stray_write()
+            problem = guarded.stray_write()
+            if problem is None and _has_own_addressing(step.kernel):
+                problem = guarded.stray_read(launch)
         if problem is not None:
             message = f"{problem}\n  in {step}"
             raise TargetError(f"{message}\n  {self._saved(step, case, message)}")

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyfuse.core.autotune.library_choice import ProductRaces
+from polyfuse.core.autotune.library_choice import LibraryChoice
 from polyfuse.core.build import progress
 from polyfuse.core.bundles import bundle
 from polyfuse.core.driver import checked
@@ -16,8 +16,8 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
+from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.pipeline import optimise
-from polyfuse.core.passes.race_library import Judge
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
@@ -34,25 +34,24 @@ def compile_program(
 ) -> CompiledProgram:
     refuse_fallbacks(program, options)
     use = use or Use()
-    frozen, judge = use.frozen(options, selected.target), product_judge(selected, options)
+    context = pass_context(selected, options, use)
     try:
         with progress.doing(f"optimising {len(program.steps)} steps"):
-            optimised = optimise(program, selected.target.capabilities(), options, frozen, judge)
+            optimised = optimise(program, context)
     except InvalidIR as error:
-        facts = bundle.circumstances(selected, options, frozen)
+        facts = bundle.circumstances(selected, options, context.frozen)
         kept = bundle.Bundle(program, (), str(error), facts)
         raise InvalidIR(f"{error}\n{kept.keep(options)}") from None
     with progress.doing("tuning kernels" if options.tunes else "writing kernels"):
         return CompiledProgram(program, optimised, selected, options, use)
 
 
-def product_judge(selected: Selected, options: Options) -> Judge | None:
-    # A check on each access would make a generated product many times slower.
-    if not options.tunes or options.checked or not selected.target.capabilities().tuned_products:
-        return None
-    return ProductRaces(
-        selected, options, lambda p, given: CompiledProgram(p, p, selected, given, Use()).run
-    )
+def pass_context(selected: Selected, options: Options, use: Use) -> Context:
+    def link(program: Program, given: Options) -> Runner:
+        return CompiledProgram(program, program, selected, given, Use()).run
+
+    is_faster = LibraryChoice(selected, options, link) if options.tunes else None
+    return Context(selected.target, options, use.frozen(options, selected.target), is_faster)
 
 
 class CompiledProgram:

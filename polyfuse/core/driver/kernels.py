@@ -24,6 +24,7 @@ from polyfuse.core.runtime.executable import KernelCall
 from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.runtime.linking import replacements
 from polyfuse.core.target.interface import Launch, Launcher, Schedule, Source, Target
+from polyfuse.core.target.plain_loops import schedules_of
 
 
 @dataclass(eq=False)
@@ -136,7 +137,7 @@ def build_program(
     load(dict(zip(kernels, chosen, strict=True)))
     # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
     failed = {kernel: kernel.failure for kernel in kernels if kernel.failure is not None}
-    load({kernel: target.schedules(kernel.kernel)[-1] for kernel in failed}, plain=True)
+    load({kernel: schedules_of(target, kernel.kernel)[-1] for kernel in failed}, plain=True)
     notes = [_after_retry(kernel, cause, selected, options) for kernel, cause in failed.items()]
     return Build(steps, replacements(program.steps, target), notes)
 

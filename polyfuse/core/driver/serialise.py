@@ -46,7 +46,7 @@ def serialised(compiled: CompiledProgram) -> Serialised:
 
     def as_call(step: KernelCall | Call) -> Call:
         if isinstance(step, Call):
-            return replace(step, args=map_leaves(step.args, stand_in))
+            return replace(step, args=map_leaves(step.args, stand_in), definition=None)
         source = launched[step.kernel]
         args = (
             numbers[source.name, source.text],

@@ -23,7 +23,6 @@ from polyfuse.core.options import Options, suggestion
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
-from polyfuse.core.target.interface import Capabilities
 
 Dynamic = bool | Mapping[str, int | Collection[int]]
 
@@ -77,9 +76,9 @@ def save(
     graph = whole.trace(flat, examples, varying, device, options)
     device, selected = graph.device, registry.select(options.target, graph.device)
 
-    stored, constants = graph.lowered(Capabilities())
+    stored, constants = graph.lowered(None)
     _refuse_nameless(stored)
-    program, own_constants = graph.lowered(selected.target.capabilities())
+    program, own_constants = graph.lowered(selected.target)
     if dynamic is not True:
         _require_varying(dict(zip(leaves, varying, strict=True)), graph)
     weights = frozenset(at for at, item in enumerate(graph.inputs) if not isinstance(item, int))

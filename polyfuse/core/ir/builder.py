@@ -4,14 +4,28 @@ from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import ZERO, Axis, Index, Indirect, as_index, as_indices, recombine
-from polyfuse.core.ir.kernel import Check, Loop, Reduce, Scan, Statement, Store, dependencies
+from polyfuse.core.ir.kernel import (
+    Attend,
+    Bounds,
+    Check,
+    Dot,
+    Loop,
+    Reduce,
+    Scan,
+    Statement,
+    Store,
+    dependencies,
+    make_stage,
+)
+from polyfuse.core.ir.nodes import make_attend, make_dot
 from polyfuse.core.ir.scalar import (
     Argument,
     Const,
@@ -77,7 +91,7 @@ class NestBuilder:
         self._folding = around
         if axes:
             self._scopes.pop()
-            self._scopes[-1].body.append(Loop(tuple(axes), tuple(stage.body)))
+            self._scopes[-1].body.append(make_stage(axes, stage.body))
 
     def store(
         self,
@@ -122,29 +136,44 @@ class NestBuilder:
 
     def reduce(self, combiner: Combiner, values: Sequence[Value]) -> tuple[Value, ...]:
         """Join `values` over the open stage. Use the results only after it has closed."""
-        return self._fold(Reduce, combiner, values)
+        return self._join(Reduce(combiner, tuple(values), _slots(combiner), self.origin))
 
     def scan(self, combiner: Combiner, values: Sequence[Value]) -> tuple[Value, ...]:
         """Join `values` up to and including this iteration of the open stage."""
-        return self._fold(Scan, combiner, values)
+        return self._join(Scan(combiner, tuple(values), _slots(combiner), self.origin))
 
-    def _fold(
-        self, kind: type[Reduce | Scan], combiner: Combiner, values: Sequence[Value]
+    def dot(
+        self, left: Value, right: Value, total: DType | None = None, bounds: Bounds | None = None
+    ) -> Value:
+        """The sum of `left * right` over the open stage, which becomes a node."""
+        left, right, bounds = self.place(left), self.place(right), self._placed_bounds(bounds)
+        return self._join(make_dot(left, right, total, bounds, self.origin))[0]
+
+    def attend(
+        self, score: Value, value: Value, bounds: Bounds | None = None, skips_hidden: bool = False
     ) -> tuple[Value, ...]:
-        placed = tuple([self.place(value) for value in values])
+        """The results of `Attend` over the open stage, which becomes a node."""
+        score, value, bounds = self.place(score), self.place(value), self._placed_bounds(bounds)
+        return self._join(make_attend(score, value, bounds, skips_hidden, self.origin))
+
+    def _placed_bounds(self, bounds: Bounds | None) -> Bounds | None:
+        return bounds and Bounds(*map(self.place, bounds))
+
+    def _join(self, given: Reduce | Scan) -> tuple[Value, ...]:
+        combiner, placed = given.combiner, tuple([self.place(value) for value in given.values])
         if tuple(value.dtype for value in placed) != combiner.dtypes:
             raise InvalidIR(f"{combiner.name} joins {combiner.dtypes}, not these values")
         if (stage := self._folding) is None:
             # Through the identity, as any longer loop would go: a sum of -0.0 is +0.0.
-            adds = kind is Reduce or combiner.op == "add"
+            adds = isinstance(given, Reduce) or combiner.op == "add"
             joined = combiner(combiner.identity, placed) if adds else placed
             return tuple([self.place(value) for value in joined])
-        fold = kind(combiner, placed, tuple(Slot(value.dtype) for value in placed), self.origin)
-        first: Reduce | Scan = stage.known.setdefault((kind, combiner, placed), fold)
-        if first is fold:
-            stage.body.append(fold)
-            home = self._scopes[-2] if kind is Reduce else stage
-            home.placed.update({result: result for result in fold.results})
+        made = replace(given, values=placed)
+        first: Reduce | Scan = stage.known.setdefault((type(made), combiner, placed), made)
+        if first is made:
+            stage.body.append(made)
+            home = self._scopes[-2] if isinstance(made, Reduce) else stage
+            home.placed.update({result: result for result in made.results})
         return first.results
 
     def finish(self) -> Loop:
@@ -250,6 +279,10 @@ class NestBuilder:
         return first
 
 
+def _slots(combiner: Combiner) -> tuple[Slot, ...]:
+    return tuple([Slot(dtype) for dtype in combiner.dtypes])
+
+
 def _apart_from(
     elements: dict[Any, Value], address: Index, buffer: Buffer
 ) -> dict[Hashable, Value]:
@@ -270,7 +303,7 @@ def without_dead(
     for statement in reversed(body):
         if isinstance(statement, Loop):
             if inner := without_dead(statement.body, used):
-                kept.append(Loop(statement.axes, inner))
+                kept.append(make_stage(statement.axes, inner))
             continue
         if isinstance(statement, (Reduce, Scan)):
             live = any(result in used for result in statement.results)
@@ -329,10 +362,19 @@ class Copier:
             self.values[old] = place(at_least(self.index(old.index), 0))
         elif isinstance(old, Check):
             self.check(old, self.value(old.value), self._mask(old.mask))
+        elif isinstance(old, (Dot, Attend)):
+            self.values.update(zip(old.results, self.node_sum(old), strict=True))
         elif isinstance(old, (Reduce, Scan)):
             fold = self.builder.reduce if isinstance(old, Reduce) else self.builder.scan
             results = fold(self.combiner(old.combiner), [self.value(value) for value in old.values])
             self.values.update(zip(old.results, results, strict=True))
+
+    def node_sum(self, old: Dot | Attend) -> Sequence[Value]:
+        first, second, *ends = map(self.value, old.parts)
+        bounds = Bounds(*ends) if ends else None
+        if isinstance(old, Attend):
+            return self.builder.attend(first, second, bounds, old.skips_hidden)
+        return [self.builder.dot(first, second, old.results[0].dtype, bounds)]
 
     def _mask(self, old: Value | None) -> Value | None:
         return both(self.guard, None if old is None else self.value(old))

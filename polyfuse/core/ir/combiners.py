@@ -77,12 +77,6 @@ def simple(op: str, dtype: DType) -> Combiner:
     return Combiner.of(op, [identity], lambda a, b: [apply(op, a[0], b[0])])
 
 
-@cache
-def dot(dtype: DType) -> Combiner:
-    """A sum that marks its stage as a matrix product's; see `Loop.factors`."""
-    return Combiner.of("dot", [const(0, dtype)], lambda a, b: [a[0] + b[0]])
-
-
 def extreme(op: str, dtype: DType, position: DType, last: bool = False) -> Combiner:
     """`(value, position)` of the "max" or "min": NaN beats all, and the first or last tie wins."""
     return _extreme(op, dtype, position, last)  # `cache` would tell keywords from positions.
@@ -120,19 +114,23 @@ def moments(dtype: DType) -> Combiner:
 
 
 @cache
-def attend(dtype: DType) -> Combiner:
-    """`(maximum, sum of weights, sum of weighted values)`, where a score x weighs exp(x - maximum).
+def softmax_mean(dtype: DType) -> Combiner:
+    """`(weighted mean, log-sum-exp, maximum, sum of weights)`, which defines `Attend`.
 
-    An element enters as `(x, 1, value)`. One with a score of -inf weighs 0, and a target may
-    leave it out. Weights may be rounded to the type that the values are loaded in.
+    A score x weighs exp(x - maximum), and enters as `(value, x, x, 1)`. A mean, unlike a sum of
+    weighted values, cannot overflow. It is 0 if every score is -inf.
     """
 
     def join(a: State, b: State) -> State:
-        top = apply("max", a[0], b[0])
-        p, q = (select(x[0].eq(dtype.lowest), 0, apply("exp", x[0] - top)) for x in (a, b))
-        return top, a[1] * p + b[1] * q, a[2] * p + b[2] * q
+        top = apply("max", a[2], b[2])
+        p, q = (select(x[2].eq(dtype.lowest), 0, apply("exp", x[2] - top) * x[3]) for x in (a, b))
+        total = p + q
+        divisor = select(total.eq(0), 1, total)
+        log_sum = select(abs(top).eq(dtype.highest), top, top + apply("log", total))
+        return a[0] * (p / divisor) + b[0] * (q / divisor), log_sum, top, total
 
-    return Combiner.of("attend", [const(dtype.lowest, dtype), *[const(0, dtype)] * 2], join)
+    zero, lowest = const(0, dtype), const(dtype.lowest, dtype)
+    return Combiner.of("softmax_mean", [zero, lowest, lowest, zero], join)
 
 
 @cache

@@ -1,20 +1,22 @@
 """Kernels: nests of loops around scalar statements.
 
 A nest is a parallel loop over *rows*. Its body holds statements and inner loops, the *stages*,
-which hold statements alone, except in attention. Rows are independent of each other; within a row,
-the body runs in order, and a stage sees all that earlier stages stored.
+which hold statements and contractions. Rows are independent of each other; within a row, the body
+runs in order, and a stage sees all that earlier stages stored.
+
+Two kinds of stage are *nodes*: `Contraction` and `Attention`. A node names its operands, for a
+target with matrix instructions. Its body is also its definition in plain loops, for all else.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from typing import NamedTuple
 
-from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.combiners import Combiner
-from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Axis, Index, Indirect, Size, product
 from polyfuse.core.ir.scalar import Argument, IndexTest, IndexValue, Load, Op, Origin, Slot, Value
 
@@ -67,6 +69,47 @@ class Reduce:
     origin: Origin | None = None
 
 
+class Bounds(NamedTuple):
+    """Only the iterations with `first <= position < limit` count. The ends may come from data."""
+
+    position: Value
+    first: Value
+    limit: Value
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Dot(Reduce):
+    """The sum of `left * right`. They have the type that is multiplied in, and the result that of
+    the accumulator. A target may fuse each multiplication with its addition.
+    """
+
+    left: Value
+    right: Value
+    bounds: Bounds | None
+
+    @property
+    def parts(self) -> tuple[Value, ...]:
+        return self.left, self.right, *(self.bounds or ())
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Attend(Reduce):
+    """The mean of `value` weighted by `softmax(score)`, the scores' log-sum-exp, and their maximum.
+
+    A target may round the weights to the type of `value`, and may read keys outside the bounds.
+    With `skips_hidden`, a key whose score is -inf need not be read even if it holds a NaN.
+    """
+
+    score: Value
+    value: Value
+    bounds: Bounds | None
+    skips_hidden: bool
+
+    @property
+    def parts(self) -> tuple[Value, ...]:
+        return self.score, self.value, *(self.bounds or ())
+
+
 @dataclass(frozen=True, eq=False, slots=True)
 class Scan:
     """`results` join `values` up to and including this iteration. The stage has one axis."""
@@ -87,8 +130,9 @@ class Loop:
     @cached_property
     def kind(self) -> str:
         """ "scan" or "reduce" if the body itself holds such a statement, else "parallel"."""
-        kinds = {type(statement) for statement in self.body}
-        return "scan" if Scan in kinds else "reduce" if Reduce in kinds else "parallel"
+        if any(isinstance(statement, Scan) for statement in self.body):
+            return "scan"
+        return "reduce" if any(isinstance(s, Reduce) for s in self.body) else "parallel"
 
     @cached_property
     def extent(self) -> Index:
@@ -100,24 +144,9 @@ class Loop:
         return tuple(statement for statement in self.body if isinstance(statement, Loop))
 
     @cached_property
-    def factors(self) -> tuple[Load, Load] | None:
-        """The two loads, if this stage does nothing but take the `dot` of their product."""
-        effects = [s for s in self.body if isinstance(s, (Store, Check, Reduce, Scan, Loop))]
-        match effects:
-            case [Reduce(combiner, (Op("mul", (a, b)),))] if combiner is combiners.dot(a.dtype):
-                left, right = loaded(a), loaded(b)
-                return (left, right) if left is not None and right is not None else None
-        return None
-
-    @cached_property
-    def matrices(self) -> tuple[Load, ...]:
-        """The loads that this loop's products multiply. Passes leave such a nest's loops alone."""
-        found = [*(self.factors or ()), *(x for stage in self.stages for x in stage.matrices)]
-        for fold in self.body:
-            if isinstance(fold, Reduce) and fold.combiner is combiners.attend(DType.F32):
-                if (values := loaded(fold.values[2])) is not None:
-                    found.append(values)
-        return tuple(found)
+    def nodes(self) -> tuple[Contraction | Attention, ...]:
+        """Those inside this loop, at any depth."""
+        return tuple(s for s in self.statements() if isinstance(s, (Contraction, Attention)))
 
     @cached_property
     def accesses(self) -> tuple[Load | Store, ...]:
@@ -134,6 +163,36 @@ class Loop:
             yield statement
             if isinstance(statement, Loop):
                 yield from statement.statements()
+
+
+class Contraction(Loop):
+    """A stage that only takes dot products. Its axes are the depth, and the statements that an
+    operand needs are that operand's body. What follows it in the row is its epilogue.
+    """
+
+    @cached_property
+    def dots(self) -> tuple[Dot, ...]:
+        return tuple(statement for statement in self.body if isinstance(statement, Dot))
+
+
+class Attention(Loop):
+    """A stage that takes scores from contractions, and weighs operands by a function of them.
+
+    The forward pass ends in `Attend`. A gradient recomputes the weights from the log-sum-exp,
+    and ends in `Dot`s.
+    """
+
+    @cached_property
+    def sums(self) -> tuple[Attend | Dot, ...]:
+        return tuple(statement for statement in self.body if isinstance(statement, (Attend, Dot)))
+
+
+def make_stage(axes: Sequence[Axis], body: Sequence[Statement]) -> Loop:
+    """A node, if the body has a node's statements, and else a plain stage."""
+    kinds = {type(statement) for statement in body}
+    if Attend in kinds or {Dot, Contraction} <= kinds:
+        return Attention(tuple(axes), tuple(body))
+    return (Contraction if Dot in kinds else Loop)(tuple(axes), tuple(body))
 
 
 Statement = Op | Load | IndexValue | IndexTest | Indirect | Store | Check | Reduce | Scan | Loop
@@ -156,6 +215,8 @@ def operands(statement: Statement) -> tuple[Value, ...]:
         case Store() | Check():
             mask = statement.mask
             return (statement.value,) if mask is None else (statement.value, mask)
+        case Dot() | Attend():
+            return *statement.values, *statement.parts
         case Reduce() | Scan():
             return statement.values
         case Indirect():
@@ -184,6 +245,17 @@ def dependencies(statement: Statement) -> list[Value | Indirect]:
     parts = statement.index if isinstance(statement, (Load, Store)) else indices(statement)
     found = [s for part in parts for s in part.symbols if isinstance(s, Indirect)]
     return [*operands(statement), *sorted(found, key=lambda indirect: indirect.name)]
+
+
+def needed_for(goals: Iterable[Statement | Value], body: Iterable[Statement]) -> list[Statement]:
+    """The statements of `body`, in order, that are among the goals or that those need."""
+    needed: set[object] = set(goals)
+    kept = []
+    for statement in reversed(list(body)):
+        if statement in needed:
+            kept.append(statement)
+            needed.update(dependencies(statement))
+    return kept[::-1]
 
 
 @dataclass(frozen=True, eq=False)
@@ -255,6 +327,10 @@ class Kernel:
     def _roots(accesses: list[Load | Store]) -> tuple[Buffer, ...]:
         roots = dict.fromkeys(access.buffer.root for access in accesses)
         return tuple(root for root in roots if root.role is not Role.LOCAL)
+
+    @cached_property
+    def nodes(self) -> tuple[Contraction | Attention, ...]:
+        return tuple(node for nest in self.nests for node in nest.nodes)
 
     @cached_property
     def checks(self) -> tuple[Check, ...]:

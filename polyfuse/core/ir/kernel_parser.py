@@ -2,17 +2,31 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 
+from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.expression_parser import Expressions, Term
 from polyfuse.core.ir.index import Axis, Index, Size
-from polyfuse.core.ir.kernel import STORE_MODES, Check, Loop, Reduce, Scan, Statement, Store
-from polyfuse.core.ir.scalar import Const, Origin, Slot, Value
-from polyfuse.core.ir.spelling import named_combiner
+from polyfuse.core.ir.kernel import (
+    STORE_MODES,
+    Attend,
+    Bounds,
+    Check,
+    Dot,
+    Loop,
+    Reduce,
+    Scan,
+    Statement,
+    Store,
+)
+from polyfuse.core.ir.migration import old_combiner
+from polyfuse.core.ir.nodes import make_attend, make_dot
+from polyfuse.core.ir.scalar import Const, Op, Origin, Slot, Value
+from polyfuse.core.ir.spelling import STAGES, named_combiner
 from polyfuse.core.ir.tokens import Line, is_name
 
 
@@ -42,7 +56,7 @@ class NestReader:
         self.names: dict[str, Term] = {}
 
     def loop(self, line: Line) -> Loop:
-        line.take()
+        kind = STAGES.get(line.take(), Loop)
         extents = Expressions(line, self.definitions.sizes, self.names, {}, [], declares=True)
 
         def axis() -> Axis:
@@ -56,7 +70,7 @@ class NestReader:
         body: list[Statement] = []
         for inner in line.open_block():
             self._statement(inner, body)
-        return Loop(axes, tuple(body))
+        return kind(axes, tuple(body))
 
     def combiner(self, line: Line) -> Combiner:
         """`name(left: type = identity, ...)(right, ...):`, assignments, and `yield`."""
@@ -95,7 +109,7 @@ class NestReader:
         return Expressions(line, self.definitions.sizes, self.names, self.buffers, body, origin)
 
     def _statement(self, line: Line, body: list[Statement]) -> None:
-        if line.peek(1) not in ("[", "=", ",") and line.peek() in ("for", "parallel"):
+        if line.peek(1) not in ("[", "=", ",") and line.peek() in (*STAGES, "parallel"):
             body.append(self.loop(line))
             return
         reader = self._expressions(line, body)
@@ -113,6 +127,8 @@ class NestReader:
         line.expect("=")
         if line.peek() in ("reduce", "scan") and is_name(line.peek(1)):
             terms: tuple[Term, ...] = self._fold(reader)
+        elif line.peek() in ("dot", "attend") and line.peek(1) == "(":
+            terms = _node_sum(reader)[: len(names)]
         else:
             reader.position_name = names[0] if line.peek() == "position" else ""
             terms = (reader.term(),)
@@ -134,11 +150,56 @@ class NestReader:
             values.append(reader.typed(term, wanted.get(n, follows), at))
         dtypes = [value.dtype for value in values]
         combiner = combiner or (named_combiner(name, dtypes) if dtypes else None)
+        combiner = combiner or (old_combiner(name, dtypes[0]) if dtypes else None)
         if combiner is None:
             line.fail(f"there is no combiner {name!r} for {dtypes}", at)
         results = tuple(Slot(dtype) for dtype in combiner.dtypes)
         reader.body.append(kind(combiner, tuple(values), results, reader.origin))
         return results
+
+
+def _node_sum(reader: Expressions) -> tuple[Slot, ...]:
+    """`dot(left, right)` or `attend(score, value)`, and then its clauses."""
+    line = reader.line
+    at, is_dot = line.at, line.take() == "dot"
+    first, second = _values(reader, 2)
+    total = reader.dtype() if is_dot and line.accept("in") else None
+    bounds = Bounds(*_values(reader, 3)) if line.accept("within") else None
+    try:
+        if is_dot:
+            made: Dot | Attend = make_dot(first, second, total, bounds, reader.origin)
+        else:
+            made = make_attend(first, second, bounds, line.accept("skipping"), reader.origin)
+    except InvalidIR as error:
+        line.fail(str(error), at)
+    known: set[Value] = set(made.parts)
+
+    def define(value: Value) -> None:
+        if isinstance(value, Op) and value not in known and not _is_within(value, made.parts):
+            known.add(value)
+            for operand in value.args:
+                define(operand)
+            reader.body.append(value)
+
+    for value in made.values:
+        define(value)
+    reader.body.append(made)
+    return made.results
+
+
+def _is_within(value: Value, parts: Sequence[Value], depth: int = 2) -> bool:
+    """Whether a part is a cast of the value. A definition may see through such casts."""
+    casts = [x.args[0] for x in parts if isinstance(x, Op) and x.op == "cast"]
+    return any(x is value for x in casts) or (depth > 0 and _is_within(value, casts, depth - 1))
+
+
+def _values(reader: Expressions, count: int) -> list[Value]:
+    """A number or an index among them takes the type of the first that is neither."""
+    at, terms = reader.line.at, reader.line.enclosed("()", reader.term)
+    if len(terms) != count:
+        reader.line.fail(f"{count} operands are needed here, not {len(terms)}", at)
+    dtype = next((term.dtype for term in terms if isinstance(term, Value)), None)
+    return [x if isinstance(x, Value) else reader.typed(x, dtype, at) for x in terms]
 
 
 def _store(reader: Expressions) -> Store:

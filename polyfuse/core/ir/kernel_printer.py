@@ -14,11 +14,23 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType, Number
 from polyfuse.core.ir.index import Indirect
-from polyfuse.core.ir.kernel import Check, Loop, Reduce, Scan, Statement, Store, operands
+from polyfuse.core.ir.kernel import (
+    Attend,
+    Check,
+    Dot,
+    Loop,
+    Reduce,
+    Scan,
+    Statement,
+    Store,
+    operands,
+)
+from polyfuse.core.ir.nodes import accumulator
 from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Origin, Value
-from polyfuse.core.ir.spelling import INFIX, PREFIX
+from polyfuse.core.ir.spelling import INFIX, PREFIX, STAGES
 
 _LONGEST_INLINED = 56
+_STAGE_WORDS = {kind: word for word, kind in STAGES.items()}
 
 
 class Namer(Protocol):
@@ -63,10 +75,13 @@ class NestWriter:
         self._uses: Counter[Value] = Counter()
         self._pending: list[_Pending] = []
         self._inlined: dict[Value, _Pending] = {}
+        self._implied: set[object] = set()
         self._indent = ""
 
     def nest(self, nest: Loop, indent: str) -> list[str]:
-        self._uses.update(x for statement in nest.statements() for x in operands(statement))
+        self._implied = _definitions(nest)
+        shown = (statement for statement in nest.statements() if statement not in self._implied)
+        self._uses.update(x for statement in shown for x in _shown_operands(statement))
         self._indent = indent
         self._loop("parallel", nest)
         return self.lines
@@ -99,8 +114,8 @@ class NestWriter:
         self._indent += "  "
         for statement in loop.body:
             if isinstance(statement, Loop):
-                self._loop("for", statement)
-            else:
+                self._loop(_STAGE_WORDS[type(statement)], statement)
+            elif statement not in self._implied:
                 self._statement(statement)
         self._flush()
         self._indent = self._indent[:-2]
@@ -108,7 +123,7 @@ class NestWriter:
     def _statement(self, statement: Statement) -> None:
         origin = self.namer.origin(getattr(statement, "origin", None))
         # A store's mask is written, and so read, before its value.
-        self._take(operands(statement)[:: -1 if isinstance(statement, Store) else 1], origin)
+        self._take(_shown_operands(statement)[:: -1 if isinstance(statement, Store) else 1], origin)
         if isinstance(statement, Value):
             text, is_factor = self._expression(statement)
             self._pending.append(_Pending(statement, text, origin, is_factor))
@@ -192,7 +207,39 @@ class NestWriter:
             limits = f"{statement.low}, {statement.limit}"
             word = "check" if statement.is_index else "require"
             return f"{word}({value}, {limits}, {subject}{self._mask(statement.mask)})"
+        if isinstance(statement, (Dot, Attend)):
+            return self._node_sum(statement)
         assert isinstance(statement, (Reduce, Scan))
         word = "reduce" if isinstance(statement, Reduce) else "scan"
         fold = f"{self.namer.combiner(statement.combiner)}({self._operands(statement.values)})"
         return f"{', '.join(map(self._define, statement.results))} = {word} {fold}"
+
+    def _node_sum(self, statement: Dot | Attend) -> str:
+        text, total = f"({self._operands(statement.parts[:2])})", statement.results[0].dtype
+        if isinstance(statement, Dot) and total is not accumulator(statement.left.dtype):
+            text += f" in {total}"
+        if statement.bounds is not None:
+            text += f" within({self._operands(statement.bounds)})"
+        if isinstance(statement, Attend) and statement.skips_hidden:
+            text += " skipping"
+        names = ", ".join(map(self._define, statement.results))
+        return f"{names} = {'dot' if isinstance(statement, Dot) else 'attend'}{text}"
+
+
+def _shown_operands(statement: Statement) -> tuple[Value, ...]:
+    return statement.parts if isinstance(statement, (Dot, Attend)) else operands(statement)
+
+
+def _definitions(nest: Loop) -> set[object]:
+    """The operations that only define nodes. The parser makes them again."""
+    implied: set[object] = set()
+    shown: set[Value] = set()
+    for statement in reversed(list(nest.statements()) if nest.nodes else []):
+        if isinstance(statement, Op) and statement in implied and statement not in shown:
+            implied.update(statement.args)
+            continue
+        implied.discard(statement)
+        shown.update(_shown_operands(statement))
+        if isinstance(statement, (Dot, Attend)):
+            implied.update(statement.values)
+    return implied

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterable, Sequence
 
 from polyfuse.core.errors import InvalidIR
-from polyfuse.core.ir.attention import as_attention
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
@@ -13,13 +12,18 @@ from polyfuse.core.ir.index import Axis, Index, Indirect, Size, ravel
 from polyfuse.core.ir.kernel import (
     ACCUMULATIONS,
     STORE_MODES,
+    Attend,
+    Attention,
     Check,
+    Contraction,
+    Dot,
     Loop,
     Reduce,
     Scan,
     Statement,
     Store,
     indices,
+    needed_for,
     operands,
 )
 from polyfuse.core.ir.operations import COMPARISONS
@@ -39,11 +43,45 @@ _ARGUMENTS = (DType.I64, DType.F32, DType.F64)
 _ACCUMULATED = (DType.I32, DType.I64, DType.F32, DType.F64)
 
 
-def verify_nest(nest: Loop) -> None:
+def verify_scopes(nest: Loop) -> None:
     _Scope().enter(nest, is_stage=False)
-    if any(stage.stages for stage in nest.stages) and as_attention(nest) is None:
-        raise InvalidIR("a stage cannot hold another stage, except in the form of attention")
+
+
+def verify_nest(nest: Loop) -> None:
+    verify_scopes(nest)
+    _verify_nodes(nest)
     _verify_locals(nest)
+
+
+def _verify_nodes(nest: Loop) -> None:
+    if type(nest) is not Loop:
+        raise InvalidIR("a node must be inside a nest")
+    written = {access.buffer.root for access in nest.accesses if isinstance(access, Store)}
+    for stage in (s for s in nest.statements() if isinstance(s, Loop)):
+        effects = {type(s) for s in stage.body if not isinstance(s, (Value, Indirect, Check))}
+        if isinstance(stage, Contraction):
+            if effects != {Dot}:
+                raise InvalidIR("a contraction takes dot products, and does nothing else")
+        elif isinstance(stage, Attention):
+            if not (stage.sums and effects <= {Attend, Dot, Store, Contraction}):
+                raise InvalidIR(
+                    "attention holds contractions and stores, and ends in attend or dot"
+                )
+            if len(stage.axes) != 1:
+                raise InvalidIR(f"attention has one axis, not {len(stage.axes)}")
+        elif effects & {Attend, Dot}:
+            raise InvalidIR("dot belongs in a contraction or in attention, and attend in attention")
+        elif effects & {Loop, Attention}:
+            raise InvalidIR("a stage cannot hold another stage, except for a contraction")
+        # A target may compute an inner contraction ahead, for all of the stage's iterations.
+        if stage.stages and any(x.buffer.root in written for x in _loads_until(nest, stage)):
+            raise InvalidIR("a nest cannot write what an inner contraction reads")
+
+
+def _loads_until(nest: Loop, stage: Loop) -> list[Load]:
+    """Those that the stage's contractions may depend on."""
+    inner = [part for contraction in stage.stages for part in contraction.body]
+    return [s for s in needed_for(inner, nest.statements()) if isinstance(s, Load)]
 
 
 class _Scope:

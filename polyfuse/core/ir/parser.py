@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -12,6 +13,7 @@ from polyfuse.core.ir.expression_parser import Expressions
 from polyfuse.core.ir.index import ZERO, Index, Size, row_major
 from polyfuse.core.ir.kernel import Kernel, Loop
 from polyfuse.core.ir.kernel_parser import Definitions, NestReader
+from polyfuse.core.ir.migration import OLD_VERSIONS, migrated
 from polyfuse.core.ir.program import Call, CallKind, Host, Program, Step
 from polyfuse.core.ir.scalar import Origin
 from polyfuse.core.ir.spelling import FORMAT_VERSION, WORDS
@@ -52,8 +54,8 @@ def parse(text: str) -> Program:
 
 def _define(word: str, line: Line, definitions: Definitions) -> None:
     if word == "version":
-        if (version := line.integer()) != FORMAT_VERSION:
-            line.fail(f"this Polyfuse reads IR of version {FORMAT_VERSION}, not {version}", 1)
+        if (version := line.integer()) not in (*OLD_VERSIONS, FORMAT_VERSION):
+            line.fail(f"this Polyfuse reads IR up to version {FORMAT_VERSION}, not {version}", 1)
     elif word == "size":
         name = line.name()
         low = line.integer() if line.accept(">=") else None if line.accept("signed") else 0
@@ -93,6 +95,11 @@ class _ProgramReader:
                 steps.append(self._kernel(line.name(), line))
             elif line.accept("call"):
                 steps.append(self._call(line))
+            elif line.accept("or"):
+                line.expect("kernel")
+                if not steps or not isinstance(call := steps.pop(), Call):
+                    line.fail("`or kernel` must follow the call that it defines", 0)
+                steps.append(replace(call, definition=self._kernel(line.name(), line)))
             elif line.accept("return"):
                 outputs = self._outputs(line)
             else:
@@ -149,7 +156,7 @@ class _ProgramReader:
         nests: list[Loop] = []
         for line in header.open_block():
             if line.peek() == "parallel":
-                nests.append(NestReader(self.definitions, self.buffers).loop(line))
+                nests.append(migrated(NestReader(self.definitions, self.buffers).loop(line)))
             else:
                 self._declaration(line, "parallel")
         return Kernel(name, tuple(nests), narrow, alignment)

@@ -112,12 +112,17 @@ class _ProgramWriter:
         self.lines.append(f"program {name}({inputs}):")
         for step in program.steps:
             if isinstance(step, Kernel):
-                body = self._nests(step, "    ")
-                self.lines += [f"  kernel {_identifier(step.name)}{_settings(step)}:", *body]
+                lines = self._kernel("kernel", step)
             else:
-                self.lines.append(f"  {self._call(step)}")
+                lines = [f"  {self._call(step)}"]
+                lines += self._kernel("or kernel", step.definition) if step.definition else []
+            self.lines += lines
         outputs = self._arguments(program.outputs)
         return [*self._size_lines(), *self.lines, f"  return {outputs}".rstrip()]
+
+    def _kernel(self, word: str, kernel: Kernel) -> list[str]:
+        header = f"  {word} {_identifier(kernel.name)}{_settings(kernel)}:"
+        return [header, *self._nests(kernel, "    ")]
 
     def lone_kernel(self, kernel: Kernel) -> list[str]:
         first: dict[Buffer, Load | Store] = {}

@@ -42,7 +42,8 @@ class Call:
     role RESULT, a `Size` or a `Host` that the step defines, or None for one that is not used.
     `sizes` are defined by those results, each as `(size, result, "size" or "stride", dimension)`.
     `mutates` are the arguments that are written, an `out=` among them. `ordered` calls have
-    effects (random draws, collectives, assertions), and keep their order.
+    effects (random draws, collectives, assertions), and keep their order. A `definition` is a
+    kernel that does the same to the same memory, and that a target may have in the call's place.
     """
 
     op: str
@@ -55,6 +56,7 @@ class Call:
     ordered: bool = False
     reason: str = ""
     origin: Origin | None = None
+    definition: Kernel | None = None
 
     @property
     def is_opaque(self) -> bool:

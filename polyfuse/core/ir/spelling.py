@@ -9,21 +9,22 @@ from typing import Any
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
+from polyfuse.core.ir.kernel import Attention, Contraction, Loop
 from polyfuse.core.ir.operations import FLOATS, NUMBERS, OPERATIONS
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 DTYPES = {dtype.text: dtype for dtype in DType}
 INFIX = {"add": "+", "sub": "-", "mul": "*", "div": "/", "and": "&", "or": "|", "xor": "^"}
 INFIX |= {"shl": "<<", "shr": ">>", "eq": "==", "ne": "!=", "lt": "<", "le": "<="}
 PREFIX = {"neg": "-", "not": "~"}
 WORDS: dict[str, Any] = {"true": True, "false": False, "inf": math.inf, "nan": math.nan}
+STAGES = {"for": Loop, "contract": Contraction, "attention": Attention}
 EXTREMES = ("argmax", "argmin", "last_argmax", "last_argmin")
 COMBINER_NAMES = (
     *combiners.SIMPLE_COMBINERS,
     *EXTREMES,
-    "dot",
-    "attend",
+    "softmax_mean",
     "moments",
     "online_softmax",
 )
@@ -38,10 +39,8 @@ def named_combiner(name: str, dtypes: Sequence[DType]) -> Combiner | None:
         if name.startswith("last_"):
             return combiners.extreme(name[-3:], first, dtypes[-1], True)
         return combiners.extreme(name[-3:], first, dtypes[-1])
-    if name == "dot" and first in FLOATS:
-        return combiners.dot(first)
-    if name == "attend" and first in FLOATS:
-        return combiners.attend(first)
+    if name == "softmax_mean" and first in FLOATS:
+        return combiners.softmax_mean(first)
     if name == "moments" and first in FLOATS:
         return combiners.moments(first)
     if name == "online_softmax" and first in FLOATS:

@@ -43,6 +43,8 @@ def verify(program: Program) -> None:
     for step in program.steps:
         if isinstance(step, Kernel):
             verify_kernel(step)
+        elif step.definition is not None:
+            _verify_definition(step, step.definition)
         try:
             state.run_kernel(step) if isinstance(step, Kernel) else state.run_call(step)
         except InvalidIR as error:
@@ -53,6 +55,13 @@ def verify(program: Program) -> None:
         state.use(leaves(program.outputs))
     except InvalidIR as error:
         raise InvalidIR(f"in the outputs: {error}") from None
+
+
+def _verify_definition(call: Call, kernel: Kernel) -> None:
+    verify_kernel(kernel)
+    if set(kernel.writes) != set(call.writes) or not set(kernel.reads) <= set(call.reads):
+        problem = f"it must write what {call.op} writes, and read nothing that the call does not"
+        raise _in_kernel(kernel, InvalidIR(problem))
 
 
 def _in_kernel(kernel: Kernel, error: InvalidIR) -> InvalidIR:

@@ -170,6 +170,10 @@ class Graph:
             wanted = None
         return self.copy(tensor, wanted or row_major(tensor.shape))
 
+    def laid_out(self, tensor: Tensor, strides: Shape | None = None) -> Tensor:
+        """The tensor itself, or a copy of it, such that `as_buffer` would copy nothing."""
+        return tensor.as_held_in(self.as_buffer(tensor, strides))
+
     def operand(self, argument: Any) -> Any:
         """An argument as a `Call` holds it. A tensor gets the strides that it has in eager."""
         if isinstance(argument, (list, tuple)):
@@ -189,12 +193,13 @@ class Graph:
         out: Buffer | None = None,
         kind: CallKind = CallKind.LIBRARY,
         ordered: bool = False,
+        definition: NestBuilder | None = None,
     ) -> None:
         """Call an operator, such as "aten.mm.out", that writes `out` or returns `results`.
 
         Pass a `Buffer` from `as_buffer` where the operator takes any strides, and a `Tensor` where
         it needs eager's. A result is made by `empty(..., role=Role.RESULT)`; if the operator
-        returns other strides, the executable copies.
+        returns other strides, the executable copies. `definition` holds a node that does the same.
         """
         named = [(name, self.operand(value)) for name, value in (kwargs or {}).items()]
         written = () if out is None else (out,)
@@ -208,6 +213,7 @@ class Graph:
             mutates=written,
             ordered=ordered,
             origin=self.operator.origin,
+            definition=None if definition is None else Kernel(self.name(), (definition.finish(),)),
         )
         self.steps.append(call)
 

@@ -111,6 +111,10 @@ class Tensor:
 
         return self.reindex(new, source)
 
+    def as_held_in(self, buffer: Buffer) -> Tensor:
+        """This tensor if `buffer` is a view of it, and else the copy that `buffer` is."""
+        return self if buffer.root is self.buffer.root else Tensor.of(buffer)
+
     def layout(self) -> tuple[Point, Index] | None:
         """Strides and offset in the buffer's memory, if the map can be put that way."""
         address = self.buffer.address(self.index)

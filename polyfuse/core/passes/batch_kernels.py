@@ -5,13 +5,13 @@ from __future__ import annotations
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph, writes_input
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 # Moving a kernel earlier keeps its results alive for longer, so only small ones go far.
 _SMALL_RESULT_BYTES = 1 << 16
 
 
-def batch_kernels(program: Program, capabilities: Capabilities) -> Program:
+def batch_kernels(program: Program, context: Context) -> Program:
     graph = StepGraph()
     batches: dict[bool, Node] = {}
     for step in program.steps:
@@ -25,8 +25,8 @@ def batch_kernels(program: Program, capabilities: Capabilities) -> Program:
             continue
         assert isinstance(batch.step, Kernel)
         both = Kernel(batch.step.name, batch.step.nests + step.nests)
-        fits = len(both.nests) <= capabilities.max_nests
-        if not fits or len({b.root for b in both.buffers}) > capabilities.max_buffers:
+        fits = len(both.nests) <= context.capabilities.max_nests
+        if not fits or len({b.root for b in both.buffers}) > context.capabilities.max_buffers:
             continue
         between = graph.between(batch, node)
         if between is not None and not between and batch not in node.needs:

@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
 
-from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.combiners import Combiner
@@ -67,9 +66,6 @@ def flatten(kernel: Kernel, capabilities: Capabilities, specialise: bool) -> Fla
     }
     nests, narrower = [], Narrower(specialise)
     for nest in kernel.nests:
-        if any(stage.stages for stage in nest.stages):
-            if (dtype := nest.matrices[0].dtype) not in capabilities.attention:
-                raise TargetError(f"{kernel.name} is attention in {dtype}, which this target lacks")
         extents, places = _merged(nest.axes, nest.statements())
         builder = NestBuilder(extents)
         _Flattener(builder, places(builder.at), flat, capabilities, narrower).copy(nest.body)

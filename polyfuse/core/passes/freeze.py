@@ -11,17 +11,12 @@ from dataclasses import replace
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.program import ONCE, Call, CallKind, Program, Step
 from polyfuse.core.passes.analysis.dataflow import Merges, Usage, numbers_used
-from polyfuse.core.passes.inline_producers import inline_producers
-from polyfuse.core.passes.raise_attention import raise_attention
-from polyfuse.core.passes.remove_dead import remove_dead
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 
-def freeze(program: Program, capabilities: Capabilities, weights: Collection[int]) -> Program:
-    """`weights` are positions of inputs."""
-    # What costs nothing where it is used should not be stored.
-    for run in (remove_dead, raise_attention, inline_producers):
-        program = run(program, capabilities)
+def freeze(program: Program, context: Context) -> Program:
+    if not (weights := context.frozen):
+        return program
     usage = Usage(program)
     given = unwritten_weights(program, weights)
     fixed = set(given)

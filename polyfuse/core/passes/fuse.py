@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import replace
 
-from polyfuse.core.ir.attention import as_attention
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Refusal, Step
@@ -28,9 +27,10 @@ from polyfuse.core.passes.analysis.loops import (
     typical_stride,
 )
 from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph, writes_input
+from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.fusion.join_nests import Alignment, align, join
 from polyfuse.core.passes.fusion.merge_stages import merge_stages
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.target.interface import Capabilities, Target
 
 _MOST_STATEMENTS = 600
 _READERS_TRIED, _PARTNERS_TRIED, _LINKS_TRIED = 4, 6, 3
@@ -41,14 +41,14 @@ _COLUMNS_AT_ONCE = 64
 _SHORTEST_EPILOGUE_RUN = 16
 
 
-def fuse(program: Program, capabilities: Capabilities, held_back: Collection[Step] = ()) -> Program:
+def fuse(program: Program, context: Context, held_back: Collection[Step] = ()) -> Program:
     """`held_back` are left as they are."""
     graph = StepGraph()
     refusals: dict[tuple[Node, Node], str] = {}
     for step in program.steps:
         node: Node | None = graph.add(step, sealed=step in held_back)
         while node is not None and _is_fusible(node):
-            node = _merge_with_best(graph, node, capabilities, refusals)
+            node = _merge_with_best(graph, node, context, refusals)
     apart = {(a.current, b.current): reason for (a, b), reason in refusals.items()}
     notes = [
         Refusal(a.step.origins, b.step.origins, reason)
@@ -63,7 +63,7 @@ def _is_fusible(node: Node) -> bool:
 
 
 def _merge_with_best(
-    graph: StepGraph, node: Node, capabilities: Capabilities, refusals: dict[tuple[Node, Node], str]
+    graph: StepGraph, node: Node, context: Context, refusals: dict[tuple[Node, Node], str]
 ) -> Node | None:
     for partner in partners(graph, node):
         first, second = sorted((node, partner), key=lambda n: n.position)
@@ -74,7 +74,7 @@ def _merge_with_best(
         if second.position - first.position > REACH:
             reason = "they are too far apart"
         elif (between := graph.between(first, second)) is not None:
-            result = fused(first.step, second.step, capabilities)
+            result = fused(first.step, second.step, context)
             if isinstance(result, Kernel):
                 return graph.merge(first, second, result, between)
             reason = result
@@ -126,8 +126,9 @@ def links(first: Kernel, second: Kernel) -> list[tuple[Access, Access]]:
     return sorted(pairs.values(), key=rank, reverse=True)[:_LINKS_TRIED]
 
 
-def fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel | str:
+def fused(first: Kernel, second: Kernel, context: Context) -> Kernel | str:
     """The two as one kernel, or the reason why not."""
+    capabilities = context.capabilities
     if sum(1 for kernel in (first, second) for _ in kernel.statements()) > _MOST_STATEMENTS:
         return "the kernel would be too long"
     if len({b.root for b in (*first.buffers, *second.buffers)}) > capabilities.max_buffers:
@@ -139,8 +140,8 @@ def fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel |
             if store.mode == "last" or any(b.root is store.buffer.root for b in other.buffers):
                 return f"a scatter into {store.buffer.root.name} must run on its own"
     nests = first.nests[0], second.nests[0]
-    if nests[0].matrices or nests[1].matrices:
-        return _with_epilogue(first, second)
+    if nests[0].nodes or nests[1].nodes:
+        return _with_epilogue(first, second, context.target)
     reason = "their loops do not line up"
     for ours, theirs in links(first, second):
         if (alignment := align(*nests, (ours.address, theirs.address))) is None:
@@ -161,26 +162,26 @@ def fused(first: Kernel, second: Kernel, capabilities: Capabilities) -> Kernel |
     return reason
 
 
-def _with_epilogue(first: Kernel, second: Kernel) -> Kernel | str:
-    """A matrix product takes on pointwise work that goes along the rows of its result."""
-    product, after = first.nests[0], second.nests[0]
-    reason = "a matrix product is joined only by pointwise work that follows its rows"
+def _with_epilogue(first: Kernel, second: Kernel, target: Target) -> Kernel | str:
+    """A node takes on pointwise work that goes along the rows of its result."""
+    node, after = first.nests[0], second.nests[0]
+    reason = "a matmul or attention is joined only by pointwise work that follows its rows"
     if after.stages or any(isinstance(a, Store) and a.mode != "set" for a in after.accesses):
         return reason
-    factors = {access.buffer.root for stage in product.stages for access in stage.accesses}
+    factors = {access.buffer.root for stage in node.stages for access in stage.accesses}
     if not factors.isdisjoint(second.writes):
         return reason
     for ours, theirs in links(first, second):
-        alignment = align(product, after, (ours.address, theirs.address))
+        alignment = align(node, after, (ours.address, theirs.address))
         if not isinstance(ours, Store) or alignment is None or any(alignment.staged):
             continue
-        nest = join(product, after, alignment)
-        if product.stages[0].stages and as_attention(nest) is None:
+        nest = join(node, after, alignment)
+        if not target.generates(Kernel(first.name, (nest,))):
             continue
         along = nest.axes[-1]
         stores = [access for access in nest.accesses if isinstance(access, Store)]
         if (
-            along.extent.hint >= min(_SHORTEST_EPILOGUE_RUN, product.axes[-1].extent.hint)
+            along.extent.hint >= min(_SHORTEST_EPILOGUE_RUN, node.axes[-1].extent.hint)
             and all(store.address.stride(along) == 1 for store in stores)
             and all(typical_stride(a.address, along) <= 1 for a in nest.body if isinstance(a, Load))
         ):

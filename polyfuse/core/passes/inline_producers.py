@@ -13,11 +13,12 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.index import Index, Indirect, matched
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
+from polyfuse.core.ir.nodes import direct_loads
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, select
 from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 # Up to this many evaluations of each element count as one.
 _ONCE = 1.25
@@ -41,7 +42,7 @@ class _Producer:
     valid_until: float = math.inf  # the first step that overwrites something that it reads
 
 
-def inline_producers(program: Program, capabilities: Capabilities) -> Program:
+def inline_producers(program: Program, context: Context) -> Program:
     usage = Usage(program)
     evaluations = _evaluations(program)
     pinned = usage.viewed | usage.called | program.returned
@@ -139,11 +140,11 @@ class _Inliner(Copier):
     ) -> None:
         super().__init__(builder, symbols, guard)
         self.inlined, self.expanded = inlined, expanded
-        self.matrices: set[Load] = set()
+        self.operands: set[Load] = set()
 
     def load(self, old: Load, index: tuple[Index, ...], mask: Value | None) -> Value:
         producer = self.inlined.get(old.buffer)
-        if producer is None or old in self.matrices:
+        if producer is None or old in self.operands:
             return super().load(old, index, mask)
         mask = None if mask is None else self.builder.place(mask)
         if isinstance(mask, Const) and not mask.value:
@@ -164,6 +165,6 @@ class _Inliner(Copier):
 
     def stage(self, old: Loop) -> None:
         self.expanded = {}
-        self.matrices.update(old.matrices)
+        self.operands.update(direct_loads(old))
         super().stage(old)
         self.expanded = {}

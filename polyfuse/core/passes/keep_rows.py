@@ -13,14 +13,14 @@ from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Load, Value, load
 from polyfuse.core.passes.analysis.loops import Access, by_position
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 
-def keep_rows(program: Program, capabilities: Capabilities) -> Program:
+def keep_rows(program: Program, context: Context) -> Program:
     steps: list[Step] = []
     for step in program.steps:
         if isinstance(step, Kernel) and not step.locals:
-            plans = [_plan(nest, capabilities.local_bytes) for nest in step.nests]
+            plans = [_plan(nest, context.capabilities.local_bytes) for nest in step.nests]
             if any(plans):
                 nests = [rewrite(n, _Keeper, p) for n, p in zip(step.nests, plans, strict=True)]
                 step = replace(step, nests=tuple(nests))

@@ -33,15 +33,15 @@ from polyfuse.core.passes.analysis.loops import (
     joined,
     whole,
 )
+from polyfuse.core.passes.context import Context
 from polyfuse.core.target.access import dependence
-from polyfuse.core.target.interface import Capabilities
 
 # A contiguous loop shorter than this wastes more of a vector than a division costs.
 _SHORTEST_INNER_LOOP = 8
 _MOST_CUTS = 8
 
 
-def order_loops(program: Program, capabilities: Capabilities) -> Program:
+def order_loops(program: Program, context: Context) -> Program:
     usage = Usage(program)
     pinned = usage.viewed | usage.called | program.returned
     relaid: dict[Buffer, Buffer] = {}
@@ -67,7 +67,7 @@ def _ordered(
 ) -> Loop:
     if any(isinstance(access, Store) and access.mode == "last" for access in nest.accesses):
         return nest  # Which store is the last depends on the order.
-    if nest.matrices:
+    if nest.nodes:
         return nest
     for _ in range(_MOST_CUTS):
         if not (cuts := _cuts(nest, free)):

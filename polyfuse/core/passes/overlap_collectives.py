@@ -6,14 +6,14 @@ from dataclasses import replace
 
 from polyfuse.core.ir.program import Call, CallKind, Program, Step
 from polyfuse.core.passes.analysis.step_graph import Node, StepGraph
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 # Work that jumps the queue brings its results to life early, so no more does than one library
 # call or this many kernels.
 _KERNELS_OF_COVER = 8
 
 
-def overlap_collectives(program: Program, capabilities: Capabilities) -> Program:
+def overlap_collectives(program: Program, context: Context) -> Program:
     if not any(isinstance(step, Call) and step.is_wait for step in program.steps):
         return program
     graph, order = StepGraph(), []

@@ -10,16 +10,18 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.index import Axis, Index, Indirect, nonnegative
-from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.kernel import Kernel, Loop, Store, needed_for, operands
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.ir.scalar import IndexTest, Load, Op, Value, both, in_range, index_value
+from polyfuse.core.ir.scalar import IndexTest, Load, Op, Slot, Value, both, in_range, index_value
 from polyfuse.core.passes.analysis.loops import Access
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
+from polyfuse.core.target.access import dependence
+
+Doubts = Mapping[Access, Collection[int]]  # the dimensions of each access that are not proved
 
 
-def prove_bounds(
-    program: Program, capabilities: Capabilities, trust_proofs: bool = True
-) -> Program:
+def prove_bounds(program: Program, context: Context) -> Program:
+    """Checked mode does not take the proofs' word, and checks every access."""
     steps: list[Step] = []
     for step in program.steps:
         for buffer in step.buffers:
@@ -28,17 +30,35 @@ def prove_bounds(
             doubts = {
                 access: doubtful
                 for access in step.accesses
-                if (doubtful := unproved_dimensions(access, trust_proofs))
+                if (doubtful := unproved_dimensions(access, not context.options.checked))
             }
             if doubts:
-                step = replace(step, nests=tuple([rewrite(n, _Guard, doubts) for n in step.nests]))
+                ahead = dict(_checks_ahead(step, doubts))
+                steps += ahead.values()
+                nests = [rewrite(nest, _Guard, doubts, ahead) for nest in step.nests]
+                step = replace(step, nests=tuple(nests))
         steps.append(step)
     return program.with_steps(steps)
 
 
-def check_every_access(program: Program, capabilities: Capabilities) -> Program:
-    """For checked mode, which does not take the proofs' word."""
-    return prove_bounds(program, capabilities, trust_proofs=False)
+def _checks_ahead(kernel: Kernel, doubts: Doubts) -> Iterator[tuple[Access, Kernel]]:
+    """A kernel that checks each operand of a node once, and not once for each of its uses."""
+    for nest in (nest for nest in kernel.nests if nest.nodes):
+        varying = dependence(nest)
+        for load in dict.fromkeys(x for node in nest.nodes for x in node.accesses):
+            if load not in doubts or not isinstance(load, Load):
+                continue
+            needed = needed_for([load], nest.statements())
+            sums = any(isinstance(x, Slot) for s in needed for x in operands(s))
+            if sums or any(isinstance(s, Load) and s.buffer.root in kernel.writes for s in needed):
+                continue
+            used = {symbol for index in load.index for symbol in index.symbols} | varying[load]
+            loops = (s for s in (nest, *nest.statements()) if isinstance(s, Loop))
+            axes = [*dict.fromkeys(a for loop in loops for a in loop.axes if a in used)]
+            builder = NestBuilder([axis.extent for axis in axes], load.origin)
+            places = dict(zip(axes, builder.at, strict=True))
+            _Guard(builder, places, doubts, ()).copy(needed)
+            yield load, Kernel(f"{kernel.name}__check_{load.buffer.name}", (builder.finish(),))
 
 
 def _require_inside_root(view: Buffer) -> None:
@@ -118,16 +138,18 @@ class _Guard(Copier):
         self,
         builder: NestBuilder,
         symbols: Mapping[Any, Index],
-        doubts: Mapping[Access, Collection[int]],
+        doubts: Doubts,
+        checked_ahead: Collection[Access],
     ) -> None:
         super().__init__(builder, symbols)
-        self.doubts = doubts
+        self.doubts, self.checked_ahead = doubts, checked_ahead
 
     def _guarded(self, old: Access, index: tuple[Index, ...], mask: Value | None) -> Value | None:
         guarded = mask
         for dimension in self.doubts.get(old, ()):
             at, extent = index[dimension], old.buffer.shape[dimension]
-            self.builder.check(index_value(at), 0, extent, f"dimension {dimension}", mask)
+            if old not in self.checked_ahead:
+                self.builder.check(index_value(at), 0, extent, f"dimension {dimension}", mask)
             guarded = both(guarded, in_range(at, 0, extent))
             for indirect in (s for s in at.symbols if isinstance(s, Indirect)):
                 guarded = both(guarded, in_range(0, 0, indirect.extent))

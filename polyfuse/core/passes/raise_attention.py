@@ -1,78 +1,93 @@
-"""Make one kernel of a product, any pointwise score, a softmax and a product.
+"""Raise a matmul, any pointwise score, a softmax and a second matmul into an attention node.
 
-The second product's left operand is written out in terms of the kernels that made it. If that has
-the form exp(x - max x) / sum exp(x - max x), and x comes from a product, it is attention.
+The second matmul's left operand is written out in terms of the kernels that made it. If that has
+the form exp(x - max x) / sum exp(x - max x), and x comes from a matmul, it is attention.
 """
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-from polyfuse.core.ir import combiners
-from polyfuse.core.ir.attention import as_attention, needed_for
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.builder import Copier, NestBuilder, make_axes
+from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import ZERO, Index, Indirect, matched, recombine
-from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store, loaded
+from polyfuse.core.ir.kernel import (
+    Contraction,
+    Dot,
+    Kernel,
+    Loop,
+    Reduce,
+    Store,
+    loaded,
+    needed_for,
+)
+from polyfuse.core.ir.nodes import direct_loads
 from polyfuse.core.ir.program import Call, Program, Step
-from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, load, select
+from polyfuse.core.ir.scalar import Const, Load, Op, Value, load, select
 from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
+from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.prove_bounds import unproved_dimensions
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.target.interface import Route
 
 F32 = DType.F32
 Point = tuple[Index, ...]
-_SHORTEST_SIDE = 8
-_WIDEST_HEAD = 256  # A row of results, and one of `q`, must fit in registers.
 _MOST_STEPS = 48
 
 
 @dataclass(frozen=True)
-class _Product:
-    left: Buffer
-    right: Buffer
-    out: Buffer
+class _Matmul:
+    """A step that stores `left @ right`, or a pointwise function of that, to all of a buffer."""
+
+    nest: Loop
+    stage: Contraction
+    left: Load
+    right: Load
+    store: Store
 
 
-def raise_attention(program: Program, capabilities: Capabilities) -> Program:
-    if not capabilities.attention:
-        return program
-    products = {at: p for at, step in enumerate(program.steps) if (p := _as_product(step))}
-    if len(products) < 2:
+def raise_attention(program: Program, context: Context) -> Program:
+    matmuls = {at: found for at, step in enumerate(program.steps) if (found := _as_matmul(step))}
+    if len(matmuls) < 2:
         return program
     usage, steps = Usage(program), dict(enumerate(program.steps))
-    for position, product in products.items():
-        if product.left.dtype not in capabilities.attention or position not in steps:
+    for position in matmuls:
+        if position not in steps:
             continue
-        search = _Search(program, usage, products, position)
+        search = _Search(program, usage, matmuls, position)
         kernel = search.attention()
-        if kernel is not None and all(steps.get(at) is program.steps[at] for at in search.chain):
+        if kernel is None or context.target.route(kernel) is not Route.GENERATE:
+            continue
+        if all(steps.get(at) is program.steps[at] for at in search.chain):
             steps[position] = kernel
             for at in search.chain:
                 del steps[at]
     return program.with_steps(list(steps.values()))
 
 
-def _as_product(step: Step) -> _Product | None:
-    if isinstance(step, Call):
-        plain = step.op in ("aten.mm.out", "aten.bmm.out") and len(step.args) == 2
-        return _Product(step.args[0], step.args[1], step.mutates[0]) if plain else None
-    match step.nests[0].body:
-        case (Loop(factors=(a, b)) as stage, Store(value=total) as store):
-            pass
-        case (Loop(factors=(a, b)) as stage, Op("cast", (total,)) as rounded, Store() as store):
-            if store.value is not rounded or rounded.dtype is not a.dtype:
-                return None
-        case _:
-            return None
-    *batch, row, column = store.index if len(store.index) > 1 else (ZERO, ZERO)
-    k, whole = stage.axes[0].index, store.index == make_axes("i", store.buffer.shape)[1]
-    if a.index == (*batch, row, k) and b.index == (*batch, k, column) and whole:
-        if any(isinstance(s, Reduce) and total in s.results for s in stage.body):
-            return _Product(a.buffer, b.buffer, store.buffer) if len(step.nests) == 1 else None
+def _as_matmul(step: Step) -> _Matmul | None:
+    kernel = step.definition if isinstance(step, Call) else step
+    if kernel is None or not kernel.nodes or (store := defining_store(kernel)) is None:
+        return None
+    (nest,) = kernel.nests
+    match nest.stages:
+        case (
+            Contraction(
+                axes=(_,), dots=(Dot(left=Load() as a, right=Load() as b, bounds=None),)
+            ) as stage,
+        ):
+            gathers = any(isinstance(s, Indirect) for x in (a, b) for s in x.address.symbols)
+            is_plain = a.mask is None and b.mask is None and a.dtype.arithmetic is F32
+            if (
+                is_plain
+                and not gathers
+                and store is nest.body[-1]
+                and store.buffer.role is Role.TEMPORARY
+            ):
+                return _Matmul(nest, stage, a, b, store)
     return None
 
 
@@ -104,66 +119,61 @@ class _Expander(Copier):
 
 
 class _Search:
-    """Looks back from one product. `chain` are the steps between the scores and that product."""
+    """Looks back from one matmul. `chain` are the steps between the scores and that matmul."""
 
     def __init__(
-        self, program: Program, usage: Usage, products: Mapping[int, _Product], position: int
+        self, program: Program, usage: Usage, matmuls: Mapping[int, _Matmul], position: int
     ) -> None:
-        self.program, self.usage, self.products, self.position = program, usage, products, position
-        self.second = products[position]
+        self.program, self.usage, self.matmuls, self.position = program, usage, matmuls, position
+        self.second = matmuls[position]
+        self.keys = self.second.stage.extent
         self.chain: set[int] = set()
         self._first: int | None = None
         self._scored: dict[int, bool] = {}
         self._values: dict[tuple[Buffer, Point], Value | None] = {}
-        self._folds: dict[Value, tuple[str | None, Value]] = {}
+        self._reductions: dict[Value, tuple[str | None, Value]] = {}
 
     def attention(self) -> Kernel | None:
-        weights, values, out = self.second.left, self.second.right, self.second.out
-        keys, width = values.shape[-2:]
-        if not _fits(width) or min(keys.hint, out.shape[-2].hint) < _SHORTEST_SIDE:
+        nest, stage, weights = self.second.nest, self.second.stage, self.second.left
+        # With no keys, the result is 0 and not 0 / 0.
+        if self.keys.interval[0] < 1 or not self._is_scored(weights.buffer, 0):
             return None
-        if keys.interval[0] < 1:
-            return None  # With no keys, the result is 0 and not 0 / 0.
-        if weights.shape != (*out.shape[:-1], keys) or not self._is_scored(weights, 0):
-            return None
-        self.builder = builder = NestBuilder(out.shape, self._origin())
-        *batch, query, column = builder.at
-        with builder.stage([keys]) as (self.key,):
-            weight = self._element(weights, (*batch, query, self.key))
+        self.builder = builder = NestBuilder([axis.extent for axis in nest.axes], weights.origin)
+        copier = Copier(builder, dict(zip(nest.axes, builder.at, strict=True)))
+        copier.copy(nest.body[: nest.body.index(stage)])
+        with builder.stage([self.keys]) as (self.key,):
+            copier.symbols[stage.axes[0]] = self.key
+            weight = self._element(weights.buffer, tuple(map(copier.index, weights.index)))
             softmax = None if weight is None else self._softmax(builder.place(weight))
-            if softmax is None:
+            if softmax is None or self._first is None:
                 return None
             score, is_safe = softmax
-            value = load(values, (*batch, self.key, column)).to(F32)
-            top, total, mixed = builder.reduce(combiners.attend(F32), [score, const(1, F32), value])
-        mean = select(top.eq(F32.lowest), mixed, mixed / total) if is_safe else mixed / total
-        builder.store(out, builder.at, mean.to(out.dtype))
-        kernel = Kernel(f"{out.name}__attention", (builder.finish(),))
+            copier.copy(needed_for([self.second.right], stage.body))
+            mean, _, top, _ = builder.attend(score, copier.value(self.second.right))
+        total = mean if is_safe else select(top.eq(F32.lowest), math.nan, mean)
+        copier.values[stage.dots[0].results[0]] = builder.place(total)
+        copier.copy(nest.body[nest.body.index(stage) + 1 :])
+        kernel = Kernel(f"{self.second.store.buffer.name}__attention", (builder.finish(),))
         return kernel if self._may_replace_chain(kernel) else None
-
-    def _origin(self) -> Any:
-        step = self.program.steps[self.position]
-        return step.origin if isinstance(step, Call) else next(iter(step.origins), None)
 
     def _writer(self, buffer: Buffer) -> int | None:
         writes = self.usage.writes.get(buffer.root, [])
         return writes[0] if buffer.role is Role.TEMPORARY and len(writes) == 1 else None
 
     def _is_scored(self, buffer: Buffer, depth: int) -> bool:
-        """Whether the buffer comes from a product of the weights' size, by simple kernels alone."""
+        """Whether the buffer comes from a matmul of the weights' size, by simple kernels alone."""
         at = self._writer(buffer)
         if at is None or depth > _MOST_STEPS:
             return False
         if at not in self._scored:
-            step, weights = self.program.steps[at], self.second.left
-            if at in self.products:
-                first = self.products[at]
-                self._scored[at] = first.out.numel == weights.numel and _fits(first.left.shape[-1])
+            step, scores = self.program.steps[at], self.second.left.buffer.numel
+            if at in self.matmuls:
+                self._scored[at] = self.matmuls[at].store.buffer.numel == scores
             elif isinstance(step, Kernel) and _is_simple(step):
                 points = step.nests[0].extent.hint
                 large = points * max([s.extent.hint for s in step.nests[0].stages] + [1])
-                rows = weights.numel.hint // max(weights.shape[-1].hint, 1)
-                sources = step.reads if large in (weights.numel.hint, rows) else ()
+                rows = scores.hint // max(self.keys.hint, 1)
+                sources = step.reads if large in (scores.hint, rows) else ()
                 scored = [root for root in sources if self._is_scored(root, depth + 1)]
                 self._scored[at] = bool(scored)
             else:
@@ -171,26 +181,34 @@ class _Search:
         return self._scored[at]
 
     def _element(self, buffer: Buffer, index: Point) -> Value | None:
-        """The element as an expression of the product; None if it is to be loaded as it is."""
+        """The element as an expression of the first matmul; None if it is to be loaded as it is."""
         at = self._writer(buffer)
         if at is None or not self._scored.get(at) or (place := _in_root(buffer, index)) is None:
             return None
         if (buffer.root, place) not in self._values:
             self.chain.add(at)
-            made = self._product(at, place) if at in self.products else self._computed(at, place)
+            made = self._score(at, place) if at in self.matmuls else self._computed(at, place)
             self._values[buffer.root, place] = made
         return self._values[buffer.root, place]
 
-    def _product(self, at: int, place: Point) -> Value | None:
+    def _score(self, at: int, place: Point) -> Value | None:
         if self._first is not None:
             return None
-        self._first, first = at, self.products[at]
-        *batch, row, column = place
-        with self.builder.stage([first.left.shape[-1]]) as (k,):
-            a = self._narrowed(first.left, (*batch, row, k))
-            b = self._narrowed(first.right, (*batch, k, column))
-            (total,) = self.builder.reduce(combiners.dot(F32), [a.to(F32) * b.to(F32)])
-        return total.to(first.out.dtype)
+        self._first, first = at, self.matmuls[at]
+        body, (dot,) = first.nest.body, first.stage.dots
+        copier = Copier(self.builder, matched(first.store.index, place))
+        copier.copy(body[: body.index(first.stage)])
+        with self.builder.stage([first.stage.extent]) as (depth,):
+            copier.symbols[first.stage.axes[0]] = depth
+            left, right = (
+                self._narrowed(x.buffer, tuple(map(copier.index, x.index)))
+                for x in (first.left, first.right)
+            )
+            if left.dtype is not right.dtype:
+                left, right = left.to(F32), right.to(F32)
+            copier.values[dot.results[0]] = self.builder.dot(left, right)
+        copier.copy(body[body.index(first.stage) + 1 : -1])
+        return copier.value(first.store.value)
 
     def _narrowed(self, buffer: Buffer, index: Point) -> Value:
         """An operand, from before it was widened if it is wider than the values."""
@@ -220,15 +238,13 @@ class _Search:
         # A row's reduction stays a load, and its term at this key is noted for the comparison.
         stage = nest.stages[0]
         (fold,) = (statement for statement in stage.body if isinstance(statement, Reduce))
-        if stage.extent != self.second.left.shape[-1] or any(
-            self.key.atom in index.symbols for index in place
-        ):
+        if stage.extent != self.keys or any(self.key.atom in index.symbols for index in place):
             return None
         expander.symbols[stage.axes[0]] = self.key
         expander.copy(needed_for(fold.values, [*body[: body.index(stage)], *stage.body]))
         result = self.builder.place(load(store.buffer, place))
         if store.value is fold.results[0]:
-            self._folds[result] = fold.combiner.op, expander.value(fold.values[0])
+            self._reductions[result] = fold.combiner.op, expander.value(fold.values[0])
         return result
 
     def _softmax(self, weight: Value) -> tuple[Value, bool] | None:
@@ -245,18 +261,14 @@ class _Search:
             case Op("mul", (power, Op("div", (Const(1), total)))) | Op("div", (power, total)):
                 match power:
                     case Op("exp", (Op("sub", (score, top)),)) if power.dtype is F32:
-                        folds = self._folds.get(top), self._folds.get(total)
+                        folds = self._reductions.get(top), self._reductions.get(total)
                         if folds == (("max", score), ("add", power)) and tested in (None, top):
                             return score, tested is not None
         return None
 
     def _may_replace_chain(self, kernel: Kernel) -> bool:
-        found = as_attention(kernel.nests[0])
-        if found is None or self._first is None or kernel.checks:
-            return False
-        if any(unproved_dimensions(operand) for operand in (found.q, found.k, found.v)):
-            return False
-        if found.q.dtype is not self.second.left.dtype:
+        operands = direct_loads(kernel.nests[0])
+        if kernel.checks or not kernel.nodes or any(map(unproved_dimensions, operands)):
             return False
         users = {*self.chain, self.position}
         made = {root for at in self.chain for root in self.program.steps[at].writes}
@@ -277,10 +289,6 @@ class _Search:
         )
 
 
-def _fits(width: Index) -> bool:
-    return width.hint >= _SHORTEST_SIDE and width.interval[1] <= _WIDEST_HEAD
-
-
 def _is_simple(kernel: Kernel) -> bool:
     """Whether it defines each element of one buffer, by at most one reduction of one value."""
     nest, store = kernel.nests[0], defining_store(kernel)
@@ -289,6 +297,6 @@ def _is_simple(kernel: Kernel) -> bool:
     folds = [s for s in nest.statements() if isinstance(s, Reduce)]
     return (
         len(nest.stages) == len(folds) <= 1
-        and all(s.kind == "reduce" and len(s.axes) == 1 and not s.factors for s in nest.stages)
+        and all(s.kind == "reduce" and len(s.axes) == 1 and type(s) is Loop for s in nest.stages)
         and all(len(fold.values) == 1 for fold in folds)
     )

@@ -7,10 +7,10 @@ from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Load
 from polyfuse.core.passes.analysis.dataflow import Merges, Usage
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 
-def remove_copies(program: Program, capabilities: Capabilities) -> Program:
+def remove_copies(program: Program, context: Context) -> Program:
     return _update_inputs_in_place(_share_memory(program))
 
 

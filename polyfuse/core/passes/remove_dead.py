@@ -10,10 +10,10 @@ from polyfuse.core.ir.builder import without_dead
 from polyfuse.core.ir.kernel import Kernel, Loop, Statement, Store
 from polyfuse.core.ir.program import Call, Program, Step, leaves
 from polyfuse.core.passes.analysis.dataflow import numbers_defined, numbers_in, numbers_used
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 
-def remove_dead(program: Program, capabilities: Capabilities) -> Program:
+def remove_dead(program: Program, context: Context) -> Program:
     live: set[Hashable] = {*program.returned, *numbers_in(leaves(program.outputs))}
     kept: list[Step] = []
     for step in reversed(program.steps):

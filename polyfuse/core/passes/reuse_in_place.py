@@ -7,13 +7,13 @@ from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program
 from polyfuse.core.ir.races import find_race
 from polyfuse.core.passes.analysis.dataflow import Merges, Usage, swap_buffers
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 # A smaller buffer gains nothing from being warm, and sharing makes equal kernels differ.
 _SMALLEST_BYTES = 1 << 14
 
 
-def reuse_in_place(program: Program, capabilities: Capabilities) -> Program:
+def reuse_in_place(program: Program, context: Context) -> Program:
     usage, merges = Usage(program), Merges()
     for position, step in enumerate(program.steps):
         if not isinstance(step, Kernel):

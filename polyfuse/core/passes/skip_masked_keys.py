@@ -1,7 +1,8 @@
 """Find for each query of an attention the first and last key that its mask leaves, beforehand.
 
-A target then skips the blocks outside that window. Eager lets a NaN through a mask (as 0 * NaN, or
-as NaN - inf), so the window is the whole row wherever an operand is not of an ordinary size.
+These become the node's bounds, outside which a target skips whole blocks. Attention that is written
+out lets a NaN through its mask (as 0 * NaN, or as NaN - inf), so there the bounds are the whole row
+wherever an operand is not of an ordinary size.
 """
 
 from __future__ import annotations
@@ -11,15 +12,24 @@ from dataclasses import replace
 from typing import Any
 
 from polyfuse.core.ir import combiners
-from polyfuse.core.ir.attention import Attention, as_attention, needed_for
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Axis, Index
-from polyfuse.core.ir.kernel import Kernel, Reduce, Statement, dependencies, indices
+from polyfuse.core.ir.kernel import (
+    Attend,
+    Bounds,
+    Dot,
+    Kernel,
+    Statement,
+    dependencies,
+    indices,
+    needed_for,
+)
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import FALSE, Const, Load, Op, Value, index_value, load, select
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
+from polyfuse.core.target.attention import StridedAttention
 
 I32, F32 = DType.I32, DType.F32
 # Below this, what is skipped does not pay for the extra launches.
@@ -28,12 +38,15 @@ _FEWEST_KEYS = 192
 _ORDINARY, _ORDINARY_SCALE, _MOST_SCALES = 1e10, 1e3, 4
 
 
-def skip_masked_keys(program: Program, capabilities: Capabilities) -> Program:
+def skip_masked_keys(program: Program, context: Context) -> Program:
+    names = {step.name for step in program.steps if isinstance(step, Kernel)}
     steps: list[Step] = []
     for step in program.steps:
-        found = as_attention(step.nests[0]) if isinstance(step, Kernel) else None
-        if isinstance(step, Kernel) and found is not None and not step.checks:
-            if _FEWEST_KEYS <= found.key.extent.hint < I32.highest // 2 and found.window is None:
+        # Text of version 1 has its window in the score, and not as bounds.
+        if isinstance(step, Kernel) and f"{step.name}__window" not in names and not step.checks:
+            found = StridedAttention.of(step.nests[0])
+            is_open = found is not None and found.attend.bounds is None
+            if found and is_open and _FEWEST_KEYS <= found.key.extent.hint < I32.highest // 2:
                 steps += _with_window(step, found)
                 continue
         steps.append(step)
@@ -43,11 +56,11 @@ def skip_masked_keys(program: Program, capabilities: Capabilities) -> Program:
 class _Mask:
     """Says where a score is -inf whatever the product is, in terms of the values in `used`."""
 
-    def __init__(self, attention: Attention) -> None:
+    def __init__(self, attention: StridedAttention) -> None:
         self.used: list[Value] = []
         self.needs_finite_product = False
-        self._score = attention.fold.values[0]
-        self._product = attention.product.results[0]
+        self._score = attention.score
+        self._product = attention.dot.results[0]
         self._scored: set[object] = {self._product}
         for statement in attention.scoring:
             if not self._scored.isdisjoint(dependencies(statement)):
@@ -85,12 +98,13 @@ class _Mask:
         return value is self._product
 
 
-def _with_window(kernel: Kernel, attention: Attention) -> list[Kernel]:
+def _with_window(kernel: Kernel, attention: StridedAttention) -> list[Kernel]:
     nest, mask = attention.nest, _Mask(attention)
     if isinstance(mask.hidden(), Const):
         return [kernel]
     window = _window(f"{kernel.name}__window", attention, mask)
     operands = [attention.v, *([attention.q, attention.k] if mask.needs_finite_product else [])]
+    operands = [] if attention.attend.skips_hidden else operands
     tests = [_ordinary(f"{kernel.name}__finite{n}", attention, x) for n, x in enumerate(operands)]
     builder = NestBuilder(axis.extent for axis in nest.axes)
     copier = _Windowed(builder, dict(zip(nest.axes, builder.at, strict=True)), attention)
@@ -99,7 +113,7 @@ def _with_window(kernel: Kernel, attention: Attention) -> list[Kernel]:
         (ordinary,) = copier.results_of(*test)
         first = select(ordinary, first, 0)
         last = select(ordinary, last, index_value(attention.key.extent - 1, I32))
-    copier.window = builder.place(first), builder.place(last)
+    copier.window = builder.place(first), builder.place(last + 1)
     copier.copy(nest.body)
     return [window[0], *(test[0] for test in tests), replace(kernel, nests=(builder.finish(),))]
 
@@ -113,12 +127,12 @@ def _stored(
     return Kernel(name, (builder.finish(),))
 
 
-def _window(name: str, attention: Attention, mask: _Mask) -> tuple[Kernel, list[Axis]]:
+def _window(name: str, attention: StridedAttention, mask: _Mask) -> tuple[Kernel, list[Axis]]:
     """A kernel for the first and the last key that are not hidden, and the axes of its results."""
     statements = needed_for(mask.used, [*attention.nest.body, *attention.stage.body])
     used = {symbol for s in statements for index in _indices(s) for symbol in index.symbols}
     rows = [axis for axis in attention.nest.axes if axis in used]
-    builder = NestBuilder([axis.extent for axis in rows], attention.fold.origin)
+    builder = NestBuilder([axis.extent for axis in rows], attention.attend.origin)
     copier = Copier(builder, dict(zip(rows, builder.at, strict=True)))
     with builder.stage([attention.key.extent]) as (key,):
         copier.symbols[attention.key] = key
@@ -135,13 +149,13 @@ def _indices(statement: Statement) -> Sequence[Index]:
     return statement.index if isinstance(statement, Load) else indices(statement)
 
 
-def _ordinary(name: str, attention: Attention, operand: Load) -> tuple[Kernel, list[Axis]]:
+def _ordinary(name: str, attention: StridedAttention, operand: Load) -> tuple[Kernel, list[Axis]]:
     """A kernel that says for each batch whether all of an operand is of an ordinary size."""
     used = {symbol for index in operand.index for symbol in index.symbols}
     rows = [axis for axis in attention.batches if axis in used]
     every = (*attention.nest.axes, attention.key, attention.depth)
     inner = [axis for axis in every if axis in used and axis not in rows]
-    builder = NestBuilder([axis.extent for axis in rows], attention.fold.origin)
+    builder = NestBuilder([axis.extent for axis in rows], attention.attend.origin)
     with builder.stage(axis.extent for axis in inner) as at:
         copier = Copier(builder, dict(zip([*rows, *inner], [*builder.at, *at], strict=True)))
         copier.copy([operand])
@@ -154,7 +168,7 @@ class _Windowed(Copier):
     window: tuple[Value, Value]
 
     def __init__(
-        self, builder: NestBuilder, symbols: Mapping[Any, Index], attention: Attention
+        self, builder: NestBuilder, symbols: Mapping[Any, Index], attention: StridedAttention
     ) -> None:
         super().__init__(builder, symbols)
         self.attention = attention
@@ -162,13 +176,10 @@ class _Windowed(Copier):
     def results_of(self, kernel: Kernel, rows: Sequence[Axis]) -> list[Value]:
         return [load(buffer, [self.symbols[axis] for axis in rows]) for buffer in kernel.writes]
 
-    def _copy(self, old: Statement) -> None:
-        if old is self.attention.fold:
-            assert isinstance(old, Reduce)
-            key = self.builder.place(index_value(self.symbols[self.attention.key], I32))
-            inside = (self.window[0] <= key) & (key <= self.window[1])
-            score, *rest = (self.value(value) for value in old.values)
-            results = self.builder.reduce(old.combiner, [select(inside, score, F32.lowest), *rest])
-            self.values.update(zip(old.results, results, strict=True))
-        else:
-            super()._copy(old)
+    def node_sum(self, old: Dot | Attend) -> Sequence[Value]:
+        if not isinstance(old, Attend):
+            return super().node_sum(old)
+        bounds = Bounds(index_value(self.symbols[self.attention.key], I32), *self.window)
+        return self.builder.attend(
+            self.value(old.score), self.value(old.value), bounds, old.skips_hidden
+        )

@@ -12,10 +12,10 @@ from polyfuse.core.ir.kernel import Kernel, Reduce, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import load
 from polyfuse.core.passes.analysis.loops import SHORT_RUN, SMALL_WORK, fastest_axis, footprint
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 
-def split_interleaved(program: Program, capabilities: Capabilities) -> Program:
+def split_interleaved(program: Program, context: Context) -> Program:
     steps: list[Step] = []
     for step in program.steps:
         steps += _split(step) if isinstance(step, Kernel) and _is_interleaved(step) else [step]
@@ -24,7 +24,7 @@ def split_interleaved(program: Program, capabilities: Capabilities) -> Program:
 
 def _is_interleaved(kernel: Kernel) -> bool:
     nest = kernel.nests[0]
-    if len(kernel.nests) != 1 or len(nest.stages) != 1 or kernel.checks or nest.matrices:
+    if len(kernel.nests) != 1 or len(nest.stages) != 1 or kernel.checks or nest.nodes:
         return False
     stage = nest.stages[0]
     if stage.kind != "reduce" or len(stage.axes) < 2 or stage.axes[-1].extent.hint >= SHORT_RUN:

@@ -15,6 +15,7 @@ from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import const, load
 from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph
+from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.fuse import fuse, links, partners, runs_down_columns
 from polyfuse.core.passes.fusion.join_nests import align, join
 from polyfuse.core.passes.fusion.merge_stages import merge_stages
@@ -35,13 +36,15 @@ class _Sums:
     finish: Kernel
 
 
-def sum_across_rows(program: Program, capabilities: Capabilities) -> Program:
+def sum_across_rows(program: Program, context: Context) -> Program:
     """Fuse all but the column sums, and then join those to the kernels that this has made."""
     kernels = (step for step in program.steps if isinstance(step, Kernel))
-    column_sums = {k for k in kernels if len(k.nests) == 1 and _is_column_sum(k, capabilities)}
-    if not capabilities.sums_across_rows or not column_sums:
+    column_sums = {
+        k for k in kernels if len(k.nests) == 1 and _is_column_sum(k, context.capabilities)
+    }
+    if not context.capabilities.sums_across_rows or not column_sums:
         return program
-    program = fuse(program, capabilities, held_back=column_sums)
+    program = fuse(program, context, held_back=column_sums)
     graph = StepGraph()
     around: dict[Node, list[_Sums]] = defaultdict(list)
     for step in program.steps:
@@ -52,7 +55,9 @@ def sum_across_rows(program: Program, capabilities: Capabilities) -> Program:
             if not 0 < node.position - partner.position <= REACH:
                 continue
             between = graph.between(partner, node)
-            joined = None if between is None else _joined(partner, node, around, capabilities)
+            joined = (
+                None if between is None else _joined(partner, node, around, context.capabilities)
+            )
             if between is not None and joined is not None:
                 node = graph.merge(partner, node, joined[0], between)
                 around[node].append(joined[1])
@@ -72,7 +77,7 @@ def _joined(
     if len(columns) != 1:
         return None
     summed, rows = kernels[columns[0]], kernels[1 - columns[0]]
-    if not rows.nests[0].stages or rows.nests[0].matrices or runs_down_columns(rows.nests[0]):
+    if not rows.nests[0].stages or rows.nests[0].nodes or runs_down_columns(rows.nests[0]):
         return None
     if len({b.root for b in (*rows.buffers, *summed.buffers)}) > capabilities.max_buffers:
         return None
@@ -110,7 +115,7 @@ def _is_column_sum(kernel: Kernel, capabilities: Capabilities) -> bool:
     folds = [statement for statement in stage.body if isinstance(statement, Reduce)]
     early = nest.body[: nest.body.index(stage)]
     return (
-        not nest.matrices
+        not nest.nodes
         and all(fold.combiner.op == "add" and fold.combiner.dtypes[0].is_float for fold in folds)
         and not any(isinstance(statement, Store) for statement in (*early, *stage.body))
         and columns is not None

@@ -15,13 +15,13 @@ from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import IndexTest
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.passes.context import Context
 
 _MOST_PIECES = 4
 _MOST_STATEMENTS = 800
 
 
-def unroll_pieces(program: Program, capabilities: Capabilities) -> Program:
+def unroll_pieces(program: Program, context: Context) -> Program:
     steps: list[Step] = []
     for step in program.steps:
         if isinstance(step, Kernel):

@@ -14,18 +14,30 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Axis, Indirect
-from polyfuse.core.ir.kernel import Check, Kernel, Loop, Reduce, Scan, Statement, Store, operands
+from polyfuse.core.ir.kernel import (
+    Attend,
+    Attention,
+    Check,
+    Contraction,
+    Dot,
+    Kernel,
+    Loop,
+    Reduce,
+    Scan,
+    Statement,
+    Store,
+    needed_for,
+    operands,
+)
 from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Value
 from polyfuse.core.reference import accesses, reductions
 from polyfuse.core.reference.arithmetic import carrier, constant, evaluate
 from polyfuse.core.reference.boxes import Box, pieces
 
 POINTS_IN_A_BOX = 1 << 18
-ROWS_IN_A_PRODUCT = 1 << 20
+ROWS_IN_A_CONTRACTION = 1 << 20
 POINTS_IN_ATTENTION = 1 << 24
 
 
@@ -64,10 +76,19 @@ def run_kernel(
 
 
 def _rows_in_a_box(nest: Loop, longest: int) -> int:
-    """A product never holds all of its terms, and a row of attention shares its scores."""
-    if len(nest.stages) != 1 or not nest.matrices:
+    """A contraction never holds all of its terms, and a row of attention shares its scores."""
+    if not nest.stages or not all(map(_is_dense_node, nest.stages)):
         return max(POINTS_IN_A_BOX // longest, 1)
-    return ROWS_IN_A_PRODUCT if nest.stages[0].factors else max(POINTS_IN_ATTENTION // longest, 1)
+    if any(isinstance(stage, Attention) for stage in nest.stages):
+        return max(POINTS_IN_ATTENTION // longest, 1)
+    return ROWS_IN_A_CONTRACTION
+
+
+def _is_dense_node(stage: Loop) -> bool:
+    """Whether `einsum` can take its sums. Any other node is run by its definition."""
+    dots = [statement for statement in stage.body if isinstance(statement, Dot)]
+    is_dense = all(dot.bounds is None and dot.left.dtype.is_float for dot in dots)
+    return is_dense and isinstance(stage, (Contraction, Attention))
 
 
 @dataclass
@@ -185,24 +206,33 @@ class _Frame:
         for spans in pieces(self.run.extents(stage), POINTS_IN_A_BOX):
             ranges = self.box.ranges | dict(zip(stage.axes, spans, strict=True))
             frame = _Frame(self.run, ranges, self)
-            if stage.factors:
-                frame._multiply(stage)
+            if _is_dense_node(stage):
+                frame._node(stage)
             else:
                 frame.execute(stage)
         for reduction in reductions:
             for result, total in zip(reduction.results, self.totals[reduction], strict=True):
                 self.values[result] = total.squeeze(-1)
 
-    def _multiply(self, stage: Loop) -> None:
-        """Run a product's stage without holding all of its terms at once."""
-        (fold,) = (statement for statement in stage.body if isinstance(statement, Reduce))
-        (term,) = fold.values
-        for statement in stage.body:
-            if statement is not fold and statement is not term:
+    def _node(self, node: Loop) -> None:
+        """Run a node as its definition says, but without holding all of its terms at once."""
+        totals, wide = self.rows.totals, self.run.wide
+        sums = [statement for statement in node.body if isinstance(statement, (Dot, Attend))]
+        effects = [s for s in node.statements() if isinstance(s, (Store, Check, Loop))]
+        inner = [part for stage in node.stages for part in stage.body]
+        needs = [x for s in sums for x in (s.parts if isinstance(s, Dot) else s.values)]
+        needed = set(needed_for([*needs, *effects, *inner], node.statements()))
+        for statement in node.body:
+            if statement in needed:
                 self._execute(statement)
-        assert isinstance(term, Op)
-        total = self._contracted(*(self._value(factor) for factor in term.args))
-        self.rows.totals[fold] = [self.rows.totals[fold][0] + total]
+        state: reductions.State
+        for total in sums:
+            if isinstance(total, Dot):
+                dtype = carrier(total.results[0].dtype, wide)
+                state = [self._contracted(*(self._value(x).to(dtype) for x in total.parts))]
+            else:
+                state = self._attended(*map(self._value, total.values[:2]))
+            totals[total] = reductions.join(total.combiner, totals[total], state, wide)
 
     def _contracted(self, a: Tensor, b: Tensor) -> Tensor:
         """The sum of `a * b` over this stage, as a last dimension of 1."""
@@ -211,23 +241,21 @@ class _Frame:
         a = a.expand(*a.shape[:rank], *self.box.shape[rank:])
         return torch.einsum(a, every, b, every, every[:rank])[..., None]
 
-    def _attended(self, score: Tensor, count: Tensor, value: Tensor) -> reductions.State:
+    def _attended(self, value: Tensor, score: Tensor) -> reductions.State:
         score = self._widened(score)
+        score = score.expand(*score.shape[:-1], self.box.shape[-1])
         top = score.amax(-1, keepdim=True)
         weights = torch.where(score == -math.inf, 0, (score - top).exp())
-        return [top, self._contracted(weights, count), self._contracted(weights, value)]
+        total = weights.sum(-1, keepdim=True)
+        mean = self._contracted(weights / torch.where(total == 0, 1, total), value)
+        return [mean, torch.where(top.isinf(), top, top + total.log()), top, total]
 
     def _fold(self, fold: Reduce | Scan, args: list[Tensor]) -> None:
         combiner, totals, wide = fold.combiner, self.rows.totals, self.run.wide
         shape, rows = self.box.shape, self.rows.box.shape
-        is_row = isinstance(fold, Reduce) and len(shape) == len(rows) + 1
-        if is_row and combiner is combiners.attend(DType.F32):
-            state = self._attended(*args)
-        else:
-            state = [x.expand(shape).reshape(*rows, -1) for x in args]
-            state = (reductions.reduce if isinstance(fold, Reduce) else reductions.scan)(
-                combiner, state, wide
-            )
+        terms = [x.expand(shape).reshape(*rows, -1) for x in args[: len(fold.values)]]
+        combine = reductions.reduce if isinstance(fold, Reduce) else reductions.scan
+        state = combine(combiner, terms, wide)
         if fold in totals:
             state = reductions.join(combiner, totals[fold], state, wide)
         totals[fold] = [x[..., -1:] for x in state]

@@ -6,18 +6,19 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import FORMAT_VERSION, to_text
 from polyfuse.core.reference.interpreter import run_kernel
+from polyfuse.core.target.attention import StridedAttention
 from polyfuse.core.target.interface import (
     SDK_VERSION,
     Availability,
     Capabilities,
     Launch,
     Launcher,
+    Route,
     Source,
     Status,
     Target,
@@ -43,8 +44,14 @@ class ReferenceTarget(Target):
             local_bytes=1 << 16,
             max_nests=16,
             sums_across_rows=True,
-            attention=frozenset({DType.F16, DType.BF16, DType.F32}),
         )
+
+    def route(self, kernel: Kernel) -> Route:
+        """Attention, because no library takes any score. Matmuls are faster in the library."""
+        return Route.GENERATE if StridedAttention.of(kernel.nests[0]) else Route.LIBRARY
+
+    def generates(self, kernel: Kernel) -> bool:
+        return True
 
     def toolchain(self) -> str:
         return f"IR text, version {FORMAT_VERSION}"

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import abc
 import enum
-import itertools
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -12,13 +11,20 @@ from pathlib import Path
 from typing import Any, ClassVar, Protocol
 
 import torch
+from torch.fx import GraphModule
 
+from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
 
-SDK_VERSION = 1
+SDK_VERSION = 2
 OLDEST_SDK_VERSION = 1
+
+_REPLACED_BY_HOOKS = frozenset(
+    """products panel_width tuned_products vector_products attention matrix_alignment
+    dense_attention_masks channels_last widened_convolutions""".split()
+)
 
 Launcher = Callable[..., object]
 Runner = Callable[[list[Any]], Sequence[Any]]
@@ -40,7 +46,7 @@ class Status:
 
 @dataclass(frozen=True, kw_only=True)
 class Capabilities:
-    """What the core may ask of a target on one device. The defaults suit the simplest target."""
+    """Facts about a target on one device. The defaults suit the simplest target."""
 
     dtypes: frozenset[DType] = frozenset(DType)
     # The derived operations that the target emits itself; the core expands the others.
@@ -67,33 +73,34 @@ class Capabilities:
     # A stage may accumulate into an element for each of its own iterations, across all rows,
     # about as fast as it can store, and with the same bits on every run.
     sums_across_rows: bool = False
-    # Matrix products and convolutions of these types come as kernels, with the pointwise work
-    # that follows them, and not as library calls. See `Loop.factors`.
-    products: frozenset[DType] = frozenset()
-    # If above 0, `freezing` gives such kernels f32 weights as `[panels, depth, panel_width]`.
-    panel_width: int = 0
-    # Those of these types are library calls, but `max-autotune` also tries them as such kernels.
-    tuned_products: frozenset[DType] = frozenset()
-    # A vector times a matrix of these types comes as an ordinary sum, which fuses like any other.
-    vector_products: frozenset[DType] = frozenset()
-    # Attention on operands of these types comes as one kernel. See `Attention`.
-    attention: frozenset[DType] = frozenset()
-    # The library's large matrix products are faster when rows are a multiple of this many bytes.
-    matrix_alignment: int = 1
-    # The library's fused attention is slower with a mask, and refuses one of last stride not 1.
-    dense_attention_masks: bool = False
-    # The library's convolutions are faster on channels-last data.
-    channels_last: bool = False
-    # They are so slow on these half types that they are given f32 instead.
-    widened_convolutions: frozenset[DType] = frozenset()
+
+    def __new__(cls, **fields: Any) -> Capabilities:
+        if gone := sorted(_REPLACED_BY_HOOKS.intersection(fields)):
+            raise TargetError(
+                f"a plugin sets Capabilities.{gone[0]}, which SDK 2 replaces by hooks of Target: "
+                "see the changelog of Polyfuse"
+            )
+        return super().__new__(cls)
 
     def __post_init__(self) -> None:
-        products = self.products, self.tuned_products, self.vector_products
-        for dtype in itertools.chain(
-            self.dtypes, self.attention, self.widened_convolutions, *products
-        ):
+        for dtype in self.dtypes:
             if not isinstance(dtype, DType):
                 raise TypeError(f"Capabilities takes types such as DType.F32, not {dtype!r}")
+
+
+class Route(enum.Enum):
+    """Who computes a matmul, a convolution or attention."""
+
+    GENERATE = enum.auto()  # the target's own kernel
+    LIBRARY = enum.auto()  # PyTorch's operator
+    RACE = enum.auto()  # the library, unless `max-autotune` finds the kernel faster
+
+
+class Point(enum.Enum):
+    """A place in the pipeline for a target's own passes."""
+
+    ROUTED = enum.auto()  # Nodes have their routes, and nothing is fused yet.
+    FUSED = enum.auto()  # Kernels are final, but memory is not yet reused nor bounds proved.
 
 
 @dataclass(frozen=True)
@@ -198,6 +205,37 @@ class Target(abc.ABC):
         An exported program's kernels are loaded as they are where this is the same.
         """
         return self.toolchain()
+
+    def rewrite_traced(self, module: GraphModule) -> None:
+        """Change Dynamo's graph in place, before AOTAutograd expands its operators."""
+        return None
+
+    def rewrite_split(self, forward: GraphModule, backward: GraphModule, visible: int) -> None:
+        """Change a training graph's halves. Outputs after the first `visible` are only saved."""
+        return None
+
+    def lowerings(self) -> Mapping[Any, Callable[..., Any]]:
+        """By ATen overload, lowerings to use in place of the core's. See `sdk.lowering`."""
+        return {}
+
+    def passes(self, point: Point) -> Sequence[Callable[..., Any]]:
+        """The passes to run at that point of the pipeline. See `sdk.passes`."""
+        return ()
+
+    def route(self, kernel: Kernel) -> Route:
+        """Who computes this kernel's node, where a library could too."""
+        return Route.LIBRARY
+
+    def generates(self, kernel: Kernel) -> bool:
+        """Whether the target has code of its own for this kernel's nodes, flat or not.
+
+        If not, it is given their definitions in plain loops.
+        """
+        return False
+
+    def configuration(self) -> str:
+        """The global state that the hooks above read. It is part of a compiled graph's key."""
+        return ""
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
         """Ways to run a kernel. The first is the default, and `max-autotune` tries them all.

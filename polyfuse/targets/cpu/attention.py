@@ -6,11 +6,11 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from polyfuse.sdk import (
-    Attention,
     Axis,
     Load,
     SourceWriter,
     Statement,
+    StridedAttention,
     as_index,
     dependencies,
     needed_for,
@@ -31,7 +31,11 @@ class AttentionWriter:
     """Writes the functions that the routine calls. `unpacking` defines the kernel's parameters."""
 
     def __init__(
-        self, out: SourceWriter, attention: Attention, unpacking: str, machine: tuple[int, bool]
+        self,
+        out: SourceWriter,
+        attention: StridedAttention,
+        unpacking: str,
+        machine: tuple[int, bool],
     ) -> None:
         self.out, self.attention, self.unpacking = out, attention, unpacking
         self._machine = machine
@@ -77,28 +81,28 @@ class AttentionWriter:
             return
         statements = plain_statements(self.out)
         with self._function("Range window", "Range rows"):
-            self.out.line(f"i64 first = {scalar_index(self.attention.key.extent)}, last = -1;")
+            self.out.line(f"i64 first = {scalar_index(self.attention.key.extent)}, limit = 0;")
             with self._rows():
                 for statement in needed_for(window, self.attention.nest.body):
                     statements.write(statement, self._scalars)
-                first, last = map(statements.name, window)
+                first, limit = map(statements.name, window)
                 self.out.line(
-                    f"first = smaller<i64>(first, {first}), last = larger<i64>(last, {last});"
+                    f"first = smaller<i64>(first, {first}), limit = larger<i64>(limit, {limit});"
                 )
-            self.out.line("return {first, last + 1 - first};")
+            self.out.line("return {first, limit - first};")
 
     def _write_score(self) -> None:
         out, a, statements = self.out, self.attention, plain_statements(self.out)
-        score = a.fold.values[0]
+        score = a.score
         needs = [score, *(value for statement in a.scoring for value in dependencies(statement))]
-        lanes = Lanes([a.product, *a.scoring], a.key, *self._machine)
+        lanes = Lanes([a.dot, *a.scoring], a.key, *self._machine)
         with self._function("void score", "Range rows, Range keys, f32* scores, i64 stride"):
             with self._rows(", scores += stride"):
                 for statement in needed_for(needs, a.nest.body):
                     statements.write(statement, self._scalars)
                 with self._sweep(lanes, "keys.first, keys.last()"):
                     place = f"scores + ({a.key} - keys.first)"
-                    name = statements.name(a.product.results[0])
+                    name = statements.name(a.dot.results[0])
                     out.line(f"const auto {name} = load<{lanes.count}>({place}, where);")
                     for statement in a.scoring:
                         statements.write(statement, lanes)
@@ -107,13 +111,14 @@ class AttentionWriter:
     def _write_finish(self) -> None:
         out, a, statements = self.out, self.attention, plain_statements(self.out)
         rest: Sequence[Statement] = [s for s in a.nest.body if s is not a.stage]
-        lanes = Lanes([a.fold, *rest], a.column, *self._machine)
-        parameters = "Range rows, const f32* tops, const f32* totals, const f32* sums, i64 stride"
-        with self._function("void finish", parameters), self._rows(", sums += stride"):
+        lanes = Lanes([a.attend, *rest], a.column, *self._machine)
+        parameters = "Range rows, const Softmax* found, const f32* means, i64 stride"
+        with self._function("void finish", parameters), self._rows(", means += stride"):
             with self._sweep(lanes, f"0, {scalar_index(a.column.extent)}"):
-                results = [splat(f"{x}[row - rows.first]", lanes.count) for x in ("tops", "totals")]
-                results.append(f"load<{lanes.count}>(sums + {a.column}, where)")
-                for result, text in zip(a.fold.results, results, strict=True):
+                parts = [f"found[row - rows.first].{x}" for x in ("log_sum_exp", "top", "total")]
+                results = [f"load<{lanes.count}>(means + {a.column}, where)"]
+                results += [splat(part, lanes.count) for part in parts]
+                for result, text in zip(a.attend.results, results, strict=True):
                     out.line(f"const auto {statements.name(result)} = {text};")
                 for statement in rest:
                     statements.write(statement, lanes)

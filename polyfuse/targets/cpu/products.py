@@ -14,11 +14,13 @@ from polyfuse.sdk import (
     Indirect,
     Load,
     Loop,
+    Matmul,
     Reduce,
     SourceWriter,
     Store,
     as_index,
     ceil_divide,
+    loaded,
     product,
     ravel,
 )
@@ -56,10 +58,15 @@ def panel_width(register_bytes: int) -> int:
 
 def as_product(nest: Loop, register_bytes: int) -> Product | None:
     """The nest as a product that the routine can take, if it is one."""
-    if len(nest.stages) != 1 or not nest.axes or (factors := nest.stages[0].factors) is None:
+    if (
+        not nest.axes
+        or (matmul := Matmul.of(nest)) is None
+        or matmul.dot.results[0].dtype is not DType.F32
+    ):
         return None
-    stage = nest.stages[0]
-    left, right = sorted(factors, key=lambda load: nest.axes[-1] in load.address.symbols)
+    stage, left, right = matmul.stage, loaded(matmul.left), loaded(matmul.right)
+    if left is None or right is None:
+        return None
     tests = [] if left.mask is None else conjuncts(left.mask)
     inside = tuple(test.index for test in tests if isinstance(test, IndexTest))
     of_left = left.address.symbols.union(*(index.symbols for index in inside))
@@ -73,7 +80,7 @@ def as_product(nest: Loop, register_bytes: int) -> Product | None:
     rows = tuple(axis for axis in nest.axes if axis in of_left and axis not in of_right)
     batches = tuple(axis for axis in nest.axes if axis not in (*rows, *columns))
     *taps, run = stage.axes
-    written = {access.buffer for access in nest.accesses if isinstance(access, Store)}
+    written = {access.buffer.root for access in nest.accesses if isinstance(access, Store)}
     if (
         not {left.dtype, right.dtype} <= MULTIPLIED
         or not columns
@@ -81,7 +88,7 @@ def as_product(nest: Loop, register_bytes: int) -> Product | None:
         or len(inside) < len(tests)
         or any(run in index.symbols for index in inside)
         or any(isinstance(symbol, Indirect) for symbol in of_left | of_right)
-        or not written.isdisjoint([left.buffer, right.buffer])
+        or not written.isdisjoint([left.buffer.root, right.buffer.root])
         or ordered_stores(nest.accesses)
     ):
         return None

@@ -9,14 +9,13 @@ from dataclasses import dataclass
 
 from polyfuse.sdk import (
     Argument,
-    Attention,
     Buffer,
     Kernel,
     Loop,
     Size,
     Source,
     SourceWriter,
-    as_attention,
+    StridedAttention,
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.arrays import ScratchArray
@@ -50,11 +49,17 @@ class _Call:
         return f"{self.function}({', '.join([team, *self.arguments, *taken])});"
 
 
+def routine_form(kernel: Kernel, register_bytes: int) -> StridedAttention | Product | None:
+    """The kernel as one of the routines takes it, if one does."""
+    if len(kernel.nests) != 1 or not kernel.nodes:
+        return None
+    nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
+    return StridedAttention.of(nest) or as_product(nest, register_bytes)
+
+
 def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
-    if len(kernel.nests) == 1 and kernel.nests[0].matrices:
-        nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
-        if (form := as_attention(nest) or as_product(nest, register_bytes)) is not None:
-            return _routine_source(kernel, form, register_bytes)
+    if (form := routine_form(kernel, register_bytes)) is not None:
+        return _routine_source(kernel, form, register_bytes)
     state_types = StateTypes()
     functions = SourceWriter(indent=_INDENT)
     plans = [_best_plan(nest, register_bytes, kernel.narrow) for nest in kernel.nests]
@@ -80,7 +85,9 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
     return _as_source(kernel, out.text())
 
 
-def _routine_source(kernel: Kernel, form: Attention | Product, register_bytes: int) -> Source:
+def _routine_source(
+    kernel: Kernel, form: StridedAttention | Product, register_bytes: int
+) -> Source:
     out, unpacking = SourceWriter(indent=_INDENT), SourceWriter()
     _unpack(unpacking, kernel, _parameters(kernel))
     if isinstance(form, Product):

@@ -4,34 +4,38 @@ from __future__ import annotations
 
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from polyfuse.sdk import (
     Availability,
     Capabilities,
-    DType,
+    Kernel,
     Launch,
     Launcher,
+    Matmul,
+    Point,
+    Route,
     Source,
     Status,
     Target,
     TargetError,
     Workshop,
 )
-from polyfuse.targets.cpu import tuning
+from polyfuse.targets.cpu import routing, tuning
 from polyfuse.targets.cpu.native import RUNTIME, Allocator
-from polyfuse.targets.cpu.products import MULTIPLIED, panel_width
-from polyfuse.targets.cpu.source import kernel_source
+from polyfuse.targets.cpu.source import kernel_source, routine_form
 from polyfuse.targets.cpu.toolchain import PORTABLE, Isa, Toolchain, find_compiler, native_isa
 
 
 class CpuTarget(Target):
     """Generates C++ with explicit vectors, for `isa` or else for this machine."""
 
-    sdk_version = 1
+    sdk_version = 2
     device_type = "cpu"
     is_default = True
     batch_size = tuning.KERNELS_PER_BUILD
@@ -50,14 +54,7 @@ class CpuTarget(Target):
         return Status(Availability.NATIVE, f"{native_isa().name}, with {Path(compiler[0]).name}")
 
     def capabilities(self) -> Capabilities:
-        multiplies = self.isa is not PORTABLE and _wants_full_precision()
-        multiplied = MULTIPLIED if multiplies else frozenset()
-        generated = multiplied - _halves_of_the_library()
         return Capabilities(
-            products=generated,
-            panel_width=panel_width(self.isa.register_bytes) if generated else 0,
-            vector_products=multiplied,
-            attention=generated,
             derived_operations=frozenset({"mulhi", "rsqrt", "tanh", "erf"}),
             takes_addresses=True,
             ordered_scatter=True,
@@ -66,9 +63,39 @@ class CpuTarget(Target):
             max_nests=tuning.MOST_NESTS,
             max_buffers=tuning.MOST_BUFFERS,
             sums_across_rows=True,
-            channels_last=True,
-            widened_convolutions=generated - {DType.F32},
         )
+
+    def configuration(self) -> str:
+        return str(
+            [
+                sorted(map(str, types(self.isa)))
+                for types in (routing.multiplied_types, routing.generated_types)
+            ]
+        )
+
+    def rewrite_split(self, forward: GraphModule, backward: GraphModule, visible: int) -> None:
+        from polyfuse.sdk.rewrites import save_channels_last
+
+        save_channels_last(forward, backward, visible)
+
+    def lowerings(self) -> Mapping[Any, Callable[..., Any]]:
+        from polyfuse.targets.cpu.convolutions import CpuConvolutions
+
+        return CpuConvolutions(routing.generated_types(self.isa)).lowerings()
+
+    def passes(self, point: Point) -> Sequence[Callable[..., Any]]:
+        from polyfuse.targets.cpu.pack_weights import pack_weights
+
+        return [pack_weights] if point is Point.FUSED else []
+
+    def route(self, kernel: Kernel) -> Route:
+        return Route.GENERATE if routing.is_generated(kernel, self.isa) else Route.LIBRARY
+
+    def generates(self, kernel: Kernel) -> bool:
+        matmul = Matmul.of(kernel.nests[0])
+        if self.isa is PORTABLE or (matmul is not None and matmul.has_vector):
+            return False
+        return routine_form(kernel, self.isa.register_bytes) is not None
 
     def toolchain(self) -> str:
         return self._toolchain.description
@@ -87,7 +114,7 @@ class CpuTarget(Target):
         return [library] * len(sources)
 
     def prepare(self, workshop: Workshop) -> None:
-        self._toolchain.support(bool(self.capabilities().products), workshop)
+        self._toolchain.support(bool(routing.generated_types(self.isa)), workshop)
 
     def load(self, source: Source, artifact: Path) -> Launcher:
         return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
@@ -97,20 +124,3 @@ class CpuTarget(Target):
 
     def release_memory(self) -> None:
         RUNTIME.release_memory()
-
-
-def _wants_full_precision() -> bool:
-    """Otherwise the library may use bf16 units, which are several times faster."""
-    return bool(torch.backends.mkldnn.matmul.fp32_precision != "bf16")  # type: ignore[attr-defined]
-
-
-def _halves_of_the_library() -> set[DType]:
-    """Those that oneDNN multiplies on this processor. For the others, torch has only slow loops."""
-    if not torch.backends.mkldnn.is_available():
-        return set()
-    onednn = torch.ops.mkldnn
-    asked = {
-        DType.F16: onednn._is_mkldnn_fp16_supported,
-        DType.BF16: onednn._is_mkldnn_bf16_supported,
-    }
-    return {dtype for dtype, is_supported in asked.items() if is_supported()}

@@ -6,12 +6,13 @@ from collections.abc import Sequence
 from dataclasses import asdict
 
 from polyfuse.sdk import (
-    Attention,
     Axis,
+    DType,
     Kernel,
     Launch,
     Load,
     Schedule,
+    StridedAttention,
     access,
     ceil_divide,
     product,
@@ -37,7 +38,7 @@ def _whole(axis: Axis) -> int:
     return max(power_above(axis.extent.interval[1]), SMALLEST_DOT)
 
 
-def schedules(kernel: Kernel, attention: Attention, gpu: Gpu) -> list[Schedule]:
+def schedules(kernel: Kernel, attention: StridedAttention, gpu: Gpu) -> list[Schedule]:
     depth, width = _whole(attention.depth), _whole(attention.column)
     queries = 1 if attention.query is None else attention.query.extent.hint
     batches = product(axis.extent for axis in attention.batches).hint
@@ -69,7 +70,7 @@ class AttentionWriter(NestWriter):
     """Tiles have queries down their first dimension, and keys or columns along their second."""
 
     def __init__(
-        self, attention: Attention, tiling: Tiling, scope: Scope, joins: Joins, threads: int
+        self, attention: StridedAttention, tiling: Tiling, scope: Scope, joins: Joins, threads: int
     ) -> None:
         super().__init__(attention.nest, tiling, scope, joins, threads)
         self._attention, self._contiguous = attention, None
@@ -89,7 +90,7 @@ class AttentionWriter(NestWriter):
         )
         total = scope.assign("total", f"tl.full([{self._rows}, 1], 0, tl.float32)", top.shape)
         mixed = scope.assign("mixed", f"tl.full({list(lanes.shape)}, 0, tl.float32)", lanes.shape)
-        first = scope.names.fresh("first")
+        halvings, first = self._halvings(), scope.names.fresh("first")
         with self._accesses.block(f"for {first} in range({self._window(rows)}, {self._keys}):"):
             # Loaded as the rows that they are in memory, and then turned.
             down = self._block(a.key, self._keys, 0, first)
@@ -100,20 +101,39 @@ class AttentionWriter(NestWriter):
             shape = self._rows, self._keys
             zeros = f"tl.full({list(shape)}, 0, tl.float32)"
             text = f"gpu.dot({q}, tl.trans({k}), {zeros})"
-            scope.known[a.product.results[0]] = scope.assign("product", text, shape)
+            scope.known[a.dot.results[0]] = scope.assign("product", text, shape)
             along = self._block(a.key, self._keys, 1, first)
             self._forget_expressions()
             self._write_body(a.scoring, Lanes(shape, (*rows, *along)))
-            score = self._operations.tile(a.fold.values[0]).spread(shape).text
+            score = self._operations.tile(a.score).spread(shape).text
             if along:
                 score = f"tl.where({along[0]}, {score}, {_NOTHING})"
             state = f"{top}, {total}, {mixed}"
-            scope.out.line(f"{state} = lib.attend({state}, {score}, {v})")
+            scope.out.line(f"{state} = lib.attend({state}, {score}, {v}, {halvings})")
         # The running maximum passes over a NaN, which the total keeps.
         text = f'tl.where(({total} != {total}) & ({top} != float("inf")), {total}, {top})'
-        results = scope.assign("top", text, top.shape), total, mixed
-        scope.known.update(zip(a.fold.results, results, strict=True))
+        top = scope.assign("top", text, top.shape)
+        text = f"{mixed} * lib.reciprocal_or_one({total})"
+        mean = scope.assign("mean", text, mixed.shape)
+        total = scope.assign("total", f"{total} * tl.exp2({halvings})", top.shape)
+        text = f'tl.where(tl.abs({top}) == float("inf"), {top}, {top} + tl.log({total}))'
+        results = mean, scope.assign("log_sum_exp", text, top.shape), top, total
+        scope.known.update(zip(a.attend.results, results, strict=True))
         self._write_body(a.nest.body[start + 1 :], lanes)
+
+    def _halvings(self) -> Tile:
+        """How often to halve the weights, so that no sum overflows where the mean does not.
+
+        Sums of f16 values cannot overflow, and weights in f16 would lose their digits.
+        """
+        attention, scope = self._attention, self._scope
+        keys = f"tl.full([1, 1], 0, tl.float32) + {scope.typed(attention.key.extent)}"
+        text = (
+            "tl.full([1, 1], 0, tl.float32)"
+            if attention.v.dtype is DType.F16
+            else f"tl.ceil(tl.log2({keys}))"
+        )
+        return scope.assign("halvings", text, (1, 1))
 
     def _forget_expressions(self) -> None:
         self._scope.known = {k: v for k, v in self._scope.known.items() if not isinstance(k, str)}
@@ -151,14 +171,13 @@ class AttentionWriter(NestWriter):
         scope, keys = self._scope, self._scope.typed(self._attention.key.extent)
         if (window := self._attention.window) is None:
             return f"0, {keys}"
-        first, last = (scope.value(end).spread((self._rows, 1)).text for end in window)
+        first, limit = (scope.value(end).spread((self._rows, 1)).text for end in window)
         if rows:
-            first, last = (
+            first, limit = (
                 f"tl.where({rows[0]}, {first}, 2147483647)",
-                f"tl.where({rows[0]}, {last}, -1)",
+                f"tl.where({rows[0]}, {limit}, 0)",
             )
-        highest = f"tl.minimum(lib.highest(tl.maximum({last}, -1)), {keys} - 1)"
-        high = scope.assign("high", f"{highest} + 1")
+        high = scope.assign("high", f"tl.minimum(lib.highest(tl.maximum({limit}, 0)), {keys})")
         # Never far past the end: loads run ahead of the loop, and its counter must not wrap.
         low = scope.assign("low", f"tl.minimum(-lib.highest(-tl.maximum({first}, 0)), {high})")
         return f"{low} // {self._keys} * {self._keys}, {high}"

@@ -17,7 +17,7 @@ from polyfuse.sdk import (
     Size,
     Source,
     SourceWriter,
-    as_attention,
+    StridedAttention,
     as_index,
 )
 from polyfuse.targets.cuda import scalars
@@ -84,7 +84,7 @@ def _write_nests(
     threads: int,
 ) -> Index:
     program = scope.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (not kernel.narrow))
-    if (attention := as_attention(kernel.nests[0])) is not None:
+    if (attention := StridedAttention.of(kernel.nests[0])) is not None:
         AttentionWriter(attention, tilings[0], scope, joins, threads).write(program)
         return tilings[0].grid(kernel.nests[0])
     if len(tilings) == 1:

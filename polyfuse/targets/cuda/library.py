@@ -103,11 +103,16 @@ def highest(column):
 
 
 @triton.jit
-def attend(top, total, mixed, scores, values):
+def attend(top, total, mixed, scores, values, halvings):
     """An online softmax's state after one more block. Weights are rounded to the values' type."""
     higher = tl.maximum(top, gpu.reduce(scores, 1, larger, keep_dims=True))
     shift = tl.where(higher == float("-inf"), 0.0, higher)
-    weights = gpu.rough_exp2((scores - shift) * 1.4426950408889634)
+    weights = gpu.rough_exp2(tl.fma(scores - shift, 1.4426950408889634, -halvings))
     scale = gpu.rough_exp2((top - shift) * 1.4426950408889634)
     total = total * scale + gpu.reduce(weights, 1, add, keep_dims=True)
     return higher, total, gpu.dot(weights, values, mixed * scale)
+
+
+@triton.jit
+def reciprocal_or_one(total):
+    return 1.0 / tl.where(total == 0, 1.0, total)

@@ -10,14 +10,15 @@ from dataclasses import asdict, replace
 from polyfuse.sdk import (
     Axis,
     Copier,
+    DType,
     Index,
     Indirect,
     Kernel,
     Launch,
     Load,
     Loop,
+    Matmul,
     NestBuilder,
-    Reduce,
     Schedule,
     Store,
     access,
@@ -58,10 +59,7 @@ _Shape = tuple[int, int, int, int, int]
 
 
 def schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
-    """None, unless each nest is a product of half-precision matrices."""
-    nests = [nest for nest in map(_as_matrices, kernel.nests) if nest is not None]
-    if len(nests) < len(kernel.nests):
-        return []
+    nests = [_as_matrices(matmul) for matmul in map(tiled_matmul, kernel.nests) if matmul]
     kernel = replace(kernel, nests=tuple(nests))
     found: list[Schedule] = []
     for rows, columns, depth, warps, stages in _shapes(nests, gpu):
@@ -71,26 +69,28 @@ def schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
     return found
 
 
-def _as_matrices(nest: Loop) -> Loop | None:
-    """The nest with one axis for each of its batches, if it has any, its rows and its columns."""
-    if len(nest.stages) != 1 or (factors := nest.stages[0].factors) is None:
+def tiled_matmul(nest: Loop) -> Matmul | None:
+    """The nest's matmul, if `tl.dot` can take its operands straight from memory."""
+    if (matmul := Matmul.of(nest)) is None or not (matmul.rows and matmul.columns):
         return None
+    loads, varying = [x for x in matmul.dot.parts if isinstance(x, Load)], access.dependence(nest)
     stores = [x for x in nest.accesses if isinstance(x, Store)]
-    if (
-        not all(x.dtype.is_half and x.dtype is factors[0].dtype for x in factors)
-        or any(isinstance(s, Indirect) for x in factors for s in x.address.symbols)
-        or set(nest.stages[0].accesses) != set(factors)
-        or any(store.buffer is x.buffer for store in stores for x in factors)
+    is_refused = (
+        len(loads) < 2
+        or not matmul.left.dtype.is_half
+        or matmul.dot.results[0].dtype is not DType.F32
+        or any(isinstance(s, Indirect) for x in loads for s in x.address.symbols)
+        or set(matmul.stage.accesses) != set(loads)
+        or any(not varying[x].issuperset(matmul.stage.axes) for x in loads)
+        or any(store.buffer.root is x.buffer.root for store in stores for x in loads)
         or any(store.mode == "last" for store in stores)
-    ):
-        return None
-    varying = access.dependence(nest)
-    left, right = sorted((varying[x] for x in factors), key=lambda axes: nest.axes[-1] in axes)
-    rows = [axis for axis in nest.axes if axis in left - right]
-    columns = [axis for axis in nest.axes if axis in right - left]
-    if not rows or not columns or not set(nest.stages[0].axes) <= left & right:
-        return None
-    groups = [[axis for axis in nest.axes if axis not in left ^ right], rows, columns]
+    )
+    return None if is_refused else matmul
+
+
+def _as_matrices(matmul: Matmul) -> Loop:
+    """The nest with one axis for each of its batches, if it has any, its rows and its columns."""
+    nest, groups = matmul.nest, [matmul.batches, matmul.rows, matmul.columns]
     builder = NestBuilder(product(axis.extent for axis in group) for group in groups)
     copier = Copier(builder, {})
     for group, position in zip(groups, builder.at, strict=True):
@@ -140,11 +140,10 @@ class ProductWriter(NestWriter):
         self._rank, self._contiguous = 2, None
 
     def _write_stage(self, stage: Loop, rows: Lanes) -> None:
-        scope, (depth,), column = self._scope, self._blocks[stage], self._nest.axes[-1]
-        assert stage.factors is not None
-        varying = access.dependence(self._nest)
-        left, right = sorted(stage.factors, key=lambda load: column in varying[load])
-        (fold,) = (statement for statement in stage.body if isinstance(statement, Reduce))
+        scope, (depth,), matmul = self._scope, self._blocks[stage], Matmul.of(self._nest)
+        assert matmul is not None
+        left, right = matmul.left, matmul.right
+        assert isinstance(left, Load) and isinstance(right, Load)
         total = scope.assign("total", f"tl.full({list(rows.shape)}, 0, tl.float32)", rows.shape)
         step = Axis(scope.names.fresh("step"), ceil_divide(stage.extent, depth))
         steps = scope.typed(step.extent).text
@@ -156,7 +155,7 @@ class ProductWriter(NestWriter):
             a = self._operand(left, stage, step.index, rows, (rows.shape[0], depth), 1)
             b = self._operand(right, stage, step.index, rows, (depth, rows.shape[1]), 0)
             scope.out.line(f"{total} = gpu.dot({a}, {b}, {total})")
-        scope.known[fold.results[0]] = total
+        scope.known[matmul.dot.results[0]] = total
 
     def _operand(
         self, load: Load, stage: Loop, step: Index, rows: Lanes, shape: tuple[int, int], along: int

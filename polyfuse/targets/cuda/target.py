@@ -5,21 +5,23 @@ from __future__ import annotations
 import hashlib
 import importlib.metadata
 import importlib.util
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from polyfuse.sdk import (
     OPERATIONS,
     Availability,
     Capabilities,
-    DType,
     Kernel,
     Launch,
     Launcher,
     ReplayFacts,
+    Route,
     Runner,
     Schedule,
     Source,
@@ -27,10 +29,9 @@ from polyfuse.sdk import (
     Target,
     TargetError,
     Workshop,
-    as_attention,
     pip_command,
 )
-from polyfuse.targets.cuda import attention, emitter, internals, libraries, products
+from polyfuse.targets.cuda import attention, emitter, internals, libraries, products, routing
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
 from polyfuse.targets.cuda.graphs import Replayer
@@ -43,7 +44,6 @@ _OVERLAPS_FROM = 90
 _EMULATED_CAPABILITIES = (80, 90)
 _EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
 _MOST_READS = 128  # of the filler before a measurement: about 10 ms
-_HALVES = frozenset({DType.F16, DType.BF16})
 _BUILT_INTO_KERNELS = ("builder.py", "gpus.py", "intrinsics.py", "library.py")
 
 
@@ -70,7 +70,7 @@ def _age_problem(index: int) -> str:
 
 
 class CudaTarget(Target):
-    sdk_version = 1
+    sdk_version = 2
     device_type = "cuda"
     is_default = True
 
@@ -118,13 +118,28 @@ class CudaTarget(Target):
             max_nests=32,
             max_buffers=128,
             sums_across_rows=True,
-            tuned_products=_HALVES,
-            vector_products=_HALVES | {DType.F32},
-            attention=_HALVES,
-            dense_attention_masks=True,
-            channels_last=True,
-            matrix_alignment=VECTOR_BYTES,
         )
+
+    def rewrite_traced(self, module: GraphModule) -> None:
+        from polyfuse.targets.cuda.attention_masks import simplify_masks
+
+        simplify_masks(module, self.device)
+
+    def rewrite_split(self, forward: GraphModule, backward: GraphModule, visible: int) -> None:
+        from polyfuse.sdk.rewrites import save_channels_last
+
+        save_channels_last(forward, backward, visible)
+
+    def lowerings(self) -> Mapping[Any, Callable[..., Any]]:
+        from polyfuse.targets.cuda.lowerings import LOWERINGS
+
+        return LOWERINGS
+
+    def route(self, kernel: Kernel) -> Route:
+        return routing.route(kernel)
+
+    def generates(self, kernel: Kernel) -> bool:
+        return routing.generates(kernel)
 
     def toolchain(self) -> str:
         return self._toolchain
@@ -144,9 +159,9 @@ class CudaTarget(Target):
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
         gpu = Gpu(min(self._capabilities, key=shared_bytes), self._processors)
-        if (found := as_attention(kernel.nests[0])) is not None:
+        if (found := routing.flash_attention(kernel)) is not None:
             return attention.schedules(kernel, found, gpu)
-        return products.schedules(kernel, gpu) or Schedules(kernel, gpu)
+        return products.schedules(kernel, gpu) if kernel.nodes else Schedules(kernel, gpu)
 
     def emit(self, launch: Launch) -> Source:
         return emitter.emit(launch, overlaps=min(self._capabilities) >= _OVERLAPS_FROM)

@@ -45,7 +45,6 @@ class Limits:
             online_softmax_above=1 << 13 if self.is_gpu else None,
             max_nests=16,
             max_buffers=96,
-            channels_last=True,
         )
 
 

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 import importlib.util
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 import torch
+from torch.fx import GraphModule
 
 from polyfuse.sdk import (
     Availability,
@@ -38,7 +39,7 @@ _VALIDATE_VARIABLE = "POLYFUSE_XPU_VALIDATE"
 
 
 class XpuTarget(Target):
-    sdk_version = 1
+    sdk_version = 2
     device_type = "xpu"
     is_default = True
     emulates_unasked = True
@@ -107,6 +108,16 @@ class XpuTarget(Target):
 
     def capabilities(self) -> Capabilities:
         return replace(self.limits.capabilities(), asynchronous=not self.is_emulated)
+
+    def rewrite_split(self, forward: GraphModule, backward: GraphModule, visible: int) -> None:
+        from polyfuse.sdk.rewrites import save_channels_last
+
+        save_channels_last(forward, backward, visible)
+
+    def lowerings(self) -> Mapping[Any, Callable[..., Any]]:
+        from polyfuse.sdk.lowering import ChannelsLastConvolutions
+
+        return ChannelsLastConvolutions().lowerings()
 
     def toolchain(self) -> str:
         driver = self._queue.sycl_device.driver_version

@@ -229,3 +229,9 @@ def test_a_value_keeps_its_name_on_a_target_that_expands_operations():
     stored = Bundle(kernel, [x, torch.empty(5, device="meta")], "", {"target": "reference"})
     ((got, want),) = KernelReplay(stored, registry.select("example", registry.HOST)).shown(name)
     assert_close((got, want), (x.tanh() * 2,) * 2)
+
+
+def test_a_matmul_that_was_saved_as_a_marked_reduction_replays_as_a_node():
+    saved = bundle.load(SAMPLE.with_name("matmul_bundle_format_1"))
+    assert saved.code.nodes
+    assert outcome(saved, registry.select("cpu", registry.HOST)).failure is None

@@ -4,6 +4,7 @@ from pathlib import Path
 import faulty_targets
 import pytest
 import torch
+import torch.nn.functional as F
 from processes import python
 
 import polyfuse
@@ -11,6 +12,7 @@ from polyfuse.core.bundles import bundle
 from polyfuse.core.diagnose.replay.runner import KernelReplay
 from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.sdk import Route
 
 
 def replayed(message, target):
@@ -94,3 +96,28 @@ def test_a_compilers_crash_leaves_a_bundle_even_without_checked_mode():
         (warning,) = (w.message for w in caught if w.category is polyfuse.PolyfuseWarning)
         assert replayed(warning, "faulty").kind == "build"
     assert replayed(warning, "reference").failure is None
+
+
+class ReadsPastItsOperand(ReferenceTarget):
+    """Its own matmul takes one element too many from each row of the right operand."""
+
+    def route(self, kernel):
+        return Route.GENERATE
+
+    def load(self, source, artifact):
+        if "dot(" not in source.text:
+            return super().load(source, artifact)
+
+        def launch(a, b, y):
+            longer = b.as_strided((8, 9), (8, 1))
+            torch.mm(F.pad(a.view(8, 8), (0, 1), value=1), longer.T, out=y.view(8, 8))
+
+        return launch
+
+
+def test_a_generated_matmul_is_itself_checked():
+    with registry.supplied("faulty", ReadsPastItsOperand):
+        fast = polyfuse.compile(lambda x, w: F.linear(x, w), target="faulty", checked=True)
+        with pytest.raises(polyfuse.TargetError, match="read outside its buffers") as caught:
+            fast(torch.ones(8, 8), torch.ones(8, 8))
+        assert replayed(caught.value, "faulty").failure

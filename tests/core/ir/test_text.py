@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 import support
 import torch
+import torch.nn.functional as F
 
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir import combiners
@@ -17,6 +18,7 @@ from polyfuse.core.ir.kernel import Kernel, Reduce, Store
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.scalar import Op, Origin, const, load
+from polyfuse.core.ir.spelling import FORMAT_VERSION
 from polyfuse.core.ir.verifier import verify
 
 SAMPLE = Path(__file__).with_name("sample_version_1.ir").read_text()
@@ -27,9 +29,28 @@ def kernel(*lines):
     return "\n    ".join([header, *lines])
 
 
-def test_the_kept_sample_reads_and_prints_the_same():
-    verify(parse(SAMPLE))
-    assert to_text(parse(SAMPLE)) == SAMPLE
+def as_current(text):
+    return re.sub(r"\Aversion \d+", f"version {FORMAT_VERSION}", text)
+
+
+@pytest.mark.parametrize("version", range(1, FORMAT_VERSION + 1))
+def test_each_kept_sample_reads_and_prints_the_same(version):
+    sample = Path(__file__).with_name(f"sample_version_{version}.ir").read_text()
+    verify(parse(sample))
+    assert to_text(parse(sample)) == as_current(sample)
+
+
+@pytest.mark.parametrize("target", ["reference", "cpu"])
+def test_the_marked_reductions_of_version_1_become_nodes_with_the_same_results(target):
+    program = parse(Path(__file__).with_name("nodes_version_1.ir").read_text())
+    nodes = [type(node).__name__ for step in program.steps for node in step.nodes]
+    assert (nodes.count("Contraction"), nodes.count("Attention")) == (4, 2)
+    given = [torch.randn([n.constant for n in buffer.shape]) / 4 for buffer in program.inputs]
+    filters, offsets, x, weight, bias = given
+    t = F.conv2d(x, filters, offsets, padding=1).relu().flatten(2).mT[:, None]
+    causal = F.scaled_dot_product_attention(t, t, t, is_causal=True, scale=1 / 8)
+    want = F.linear(causal, weight, bias) + F.scaled_dot_product_attention(t, t, t)
+    torch.testing.assert_close(support.run_ir(program, target, *given)[0], want)
 
 
 def test_the_sample_means_what_it_says():
@@ -48,7 +69,7 @@ def test_the_sample_means_what_it_says():
 
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])
 def test_line_endings_and_a_byte_order_mark_change_nothing(ending):
-    assert to_text(parse("\ufeff" + SAMPLE.replace("\n", ending))) == SAMPLE
+    assert to_text(parse("\ufeff" + SAMPLE.replace("\n", ending))) == as_current(SAMPLE)
 
 
 def test_a_compiled_programs_text_reads_back():
@@ -68,7 +89,7 @@ def test_a_compiled_programs_text_reads_back():
 
 def test_origins_can_be_left_out():
     bare = to_text(parse(SAMPLE), origins=False)
-    assert bare == re.sub(r"(?m)^origin .*\n|  @\d+$", "", SAMPLE)
+    assert bare == re.sub(r"(?m)^origin .*\n|  @\d+$", "", as_current(SAMPLE))
 
 
 def test_the_manuals_examples_are_valid():
@@ -119,7 +140,7 @@ def test_nothing_is_simplified_and_precedence_is_pythons():
     ("text", "message"),
     [
         ("", "holds no program"),
-        ("version 2\n", "line 1, column 9: this Polyfuse reads IR of version 1, not 2"),
+        ("version 3\n", "line 1, column 9: this Polyfuse reads IR up to version 2, not 3"),
         (kernel("y[i] = z[i]"), "line 3, column 12: there is no buffer 'z'"),
         (kernel("y[i] = x[i] +"), "line 3, column 18: expected an expression"),
         (kernel("y[i] = w"), "line 3, column 12: 'w' is not defined"),

@@ -1,14 +1,11 @@
 """What is left to the device's libraries, and what is not."""
 
-from dataclasses import replace
-
 import pytest
 import support
 import torch
 import torch.nn.functional as F
 
 from polyfuse.core.ir.program import Call, CallKind
-from polyfuse.core.reference.target import ReferenceTarget
 
 
 def library_calls(program):
@@ -23,38 +20,6 @@ def test_transposed_and_sliced_matrices_are_multiplied_without_a_copy():
     (compiled,) = support.check(program, torch.randn(6, 4), torch.randn(6, 7), torch.randn(5))
     assert len(library_calls(compiled)) == 2
     assert not support.kernels_of(compiled)
-
-
-@pytest.fixture
-def wants_aligned_rows(monkeypatch):
-    usual = ReferenceTarget.capabilities
-    monkeypatch.setattr(
-        ReferenceTarget, "capabilities", lambda t: replace(usual(t), matrix_alignment=16)
-    )
-
-
-@pytest.mark.parametrize("columns", [257, 258, 260, 263])
-def test_a_returned_product_is_written_into_its_odd_rows_with_no_copy(wants_aligned_rows, columns):
-    def program(x, weight):
-        logits = F.linear(x[1:], weight[2:])
-        return logits, logits.amax(-1)
-
-    x, weight = torch.randint(-2, 3, (3, 128, 256)), torch.randint(-1, 2, (columns + 2, 256))
-    (compiled,) = support.check(program, x.half(), weight.half())
-    assert library_calls(compiled) == ["aten.mm.out", "aten.mm.out", "aten.bmm.out"]
-    calls = [step for step in compiled.program.steps if isinstance(step, Call)]
-    for matrix in (x for call in calls for x in call.buffers):
-        assert all(s == 1 or s.static % 8 == 0 for s in (*matrix.strides, matrix.offset))
-    assert calls[-1].mutates[0].root is compiled.program.outputs[0].root
-
-
-def test_large_half_precision_products_are_padded_where_the_library_wants_it(wants_aligned_rows):
-    shapes = (257, 259), (261, 259), (261,)
-    inputs = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in shapes]
-    for compiled in support.check(lambda *xs: F.linear(*xs), *inputs, grad=True):
-        calls = [step for step in compiled.program.steps if isinstance(step, Call)]
-        matrices = [x for call in calls for x in call.buffers if len(x.shape) == 2]
-        assert matrices and all(max(s.static for s in x.strides) % 8 == 0 for x in matrices)
 
 
 def test_products_that_are_bound_by_memory_are_loops():
@@ -92,21 +57,6 @@ def test_convolutions_and_their_gradients(dynamic):
     shapes = (2, 4, 6, 7), (4, 2, 3, 3), (4,)
     inputs = [torch.randn(shape, dtype=torch.float64, requires_grad=True) for shape in shapes]
     support.check(program, *inputs, dynamic=dynamic, grad=True)
-
-
-@pytest.mark.parametrize("dynamic", [False, True])
-@pytest.mark.parametrize(
-    ("size", "window"), [((17,), (4,)), ((13, 9), (4, 3)), ((4, 6, 7), (2, 3, 3))]
-)
-def test_patches_of_few_channels_are_one_matrix_product(size, window, dynamic):
-    def embed(x, weight, bias):
-        return torch.convolution(x, weight, bias, weight.shape[2:], [0], [1], False, [0], 1)
-
-    shapes = (2, 3, *size), (5, 3, *window), (5,)
-    inputs = [(torch.randint(-4, 5, shape) / 8).bfloat16() for shape in shapes]
-    inputs[1] = torch.nn.Parameter(inputs[1], requires_grad=False)
-    (program,) = support.check(embed, *inputs, dynamic=dynamic, exact=True)
-    assert library_calls(program) == ["aten.addmm.out"]
 
 
 def test_weight_norm_and_its_gradient():

@@ -6,10 +6,8 @@ import torch
 import torch.nn.functional as F
 
 from polyfuse.core.autotune import tuner
-from polyfuse.core.ir.products import matrix_sum
 from polyfuse.core.ir.program import Call
-from polyfuse.core.passes import race_library
-from polyfuse.sdk import PolyfuseWarning
+from polyfuse.sdk import NestBuilder, PolyfuseWarning
 from polyfuse.targets.cuda import builder, products
 
 pytestmark = pytest.mark.filterwarnings("error:tuning")
@@ -135,7 +133,8 @@ def test_symbolic_sizes_and_gradients(check):
 
 
 def test_a_kernel_that_disagrees_with_the_library_is_rejected(check, monkeypatch):
-    monkeypatch.setattr(race_library, "matrix_sum", lambda *given: matrix_sum(*given) + 1.0)
+    dot = NestBuilder.dot
+    monkeypatch.setattr(NestBuilder, "dot", lambda *given: dot(*given) + 1.0)
     with pytest.warns(PolyfuseWarning, match="disagree with the library's"):
         programs = check(lambda x, w: x @ w, (32, 32), (32, 32))
     assert calls(programs) == ["aten.mm.out"]

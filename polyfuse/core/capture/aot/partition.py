@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,13 +15,12 @@ from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
 
 from polyfuse.core.capture import nodes
-from polyfuse.core.capture.aot.saved_layouts import save_channels_last
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.lowering.library import LIBRARY_OPERATORS
 from polyfuse.core.lowering.random import SEED_RANGE, with_seed
 from polyfuse.core.lowering.registry import lowering_of
 from polyfuse.core.options import Options
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.target.interface import Target
 
 # With none at all, the partitioner would recompute even the seeds.
 _LEAST_BUDGET = 1e-9
@@ -31,7 +29,7 @@ _DISTINCT = "polyfuse_draw"
 
 def partition(
     options: Options,
-    capabilities: Callable[[torch.device], Capabilities],
+    target: Target,
     joint: GraphModule,
     *args: Any,
     **kwargs: Any,
@@ -49,7 +47,7 @@ def partition(
         for node in half.graph.nodes:
             if nodes.wrapped_operator(node) is not None and "val" not in node.meta:
                 node.meta["val"] = _value_with_generator_state(node)
-    save_channels_last(halves[0], halves[1], kwargs["num_fwd_outputs"], capabilities)
+    target.rewrite_split(halves[0], halves[1], kwargs["num_fwd_outputs"])
     return halves
 
 

@@ -6,7 +6,6 @@ No user sees these tensors, so eager's strides would only cost a transpose in ea
 from __future__ import annotations
 
 import operator
-from collections.abc import Callable
 
 import torch
 from torch.fx import GraphModule, Node
@@ -14,20 +13,14 @@ from torch.fx import GraphModule, Node
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.lowering.registry import lowering_of
-from polyfuse.core.target.interface import Capabilities
 
 
-def save_channels_last(
-    forward: GraphModule,
-    backward: GraphModule,
-    visible: int,
-    capabilities: Callable[[torch.device], Capabilities],
-) -> None:
+def save_channels_last(forward: GraphModule, backward: GraphModule, visible: int) -> None:
     """The forward graph's outputs after the first `visible` are the saved ones."""
     images = {
         _shape(node)
         for layer in forward.graph.find_nodes(op="call_function", target=aten.convolution.default)
-        if example(layer).dim() == 4 and capabilities(example(layer).device).channels_last
+        if example(layer).dim() == 4
         for node in (layer, layer.args[0])
     }
     outputs = nodes.returned(forward)

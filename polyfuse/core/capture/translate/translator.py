@@ -26,7 +26,7 @@ from polyfuse.core.lowering.graph import Graph, Operator
 from polyfuse.core.lowering.registry import Lowering, Unsupported, lowering_of
 from polyfuse.core.lowering.tensor import Spec, Tensor
 from polyfuse.core.options import Options
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.target.interface import Capabilities, Target
 
 _CONTAINERS = (list, tuple, dict)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -38,17 +38,18 @@ _WITHOUT_EFFECT = {
 
 
 class Translator:
-    """Lowers one graph for tensors on `device`.
+    """Lowers one graph for tensors on `device`. With no target, the program suits any.
 
     The program takes the graph's inputs and then `constants`: the graph's own tensors, and any
     function that has no name to be called by.
     """
 
     def __init__(
-        self, module: GraphModule, device: torch.device, caps: Capabilities, options: Options
+        self, module: GraphModule, device: torch.device, target: Target | None, options: Options
     ) -> None:
         self.module, self.device = module, device
-        self.graph = Graph(caps, options, device)
+        self._target, self._own_lowerings = target, target.lowerings() if target else {}
+        self.graph = Graph(target.capabilities() if target else Capabilities(), options, device)
         self.sizes = SizeTable(self.graph.name)
         self.values: dict[Any, Any] = {}
         self.constants: list[Any] = []
@@ -88,7 +89,7 @@ class Translator:
         return map_arg(arguments, self.values.__getitem__)
 
     def nested(self, module: GraphModule) -> Translator:
-        return Translator(module, self.device, self.graph.capabilities, self.graph.options)
+        return Translator(module, self.device, self._target, self.graph.options)
 
     def constant(self, value: Any, stand_in: Buffer | None = None) -> Any:
         """A name for an object that every call of the program is given."""
@@ -224,7 +225,7 @@ class Translator:
         return value
 
     def _lower(self, node: Node) -> Any:
-        lowering = lowering_of(node.target)
+        lowering = self._own_lowerings.get(node.target) or lowering_of(node.target)
         if lowering is None:
             raise Unsupported("it has no lowering")
         self.require_native(node)

@@ -104,7 +104,9 @@ def _of_target(options: Options, device: torch.device) -> str:
             raise Uncacheable("the target's class was made by a function")
         identity = selected.name, type(target).__qualname__, selected.status.detail, str(device)
         fields = plain_text(vars(target.capabilities()), str)
-        return key_of(identity, serialised.maker(target), target.toolchain(), fields)
+        return key_of(
+            identity, serialised.maker(target), target.toolchain(), target.configuration(), fields
+        )
 
 
 def _is_targets_variable(name: str, options: Options) -> bool:

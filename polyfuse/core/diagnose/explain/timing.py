@@ -12,7 +12,7 @@ from polyfuse.core.bundles.cases import Case
 from polyfuse.core.diagnose.verify.probes import Nesting, nestings
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Indirect
-from polyfuse.core.ir.kernel import Store
+from polyfuse.core.ir.kernel import Attend, Dot, Store, needed_for
 from polyfuse.core.ir.scalar import Load
 from polyfuse.core.target.interface import Launcher, Target
 
@@ -49,9 +49,14 @@ def traffic(case: Case) -> int:
 
 
 def operations(case: Case) -> int:
-    """The multiplications and additions of a launch's matrix products."""
-    products = (around for around in nestings(case.kernel) if around[-1].factors)
-    return 2 * sum(_points(case, around, around[-1].factors or ()) for around in products)
+    """The multiplications and additions of a launch's nodes."""
+    count = 0
+    for around in nestings(case.kernel):
+        for total in (s for s in around[-1].body if isinstance(s, (Dot, Attend))):
+            sources = needed_for(total.parts[:2], around[0].statements())
+            loads = [x for x in sources if isinstance(x, Load)]
+            count += 2 * _points(case, around, loads if len(around) > 2 else around[0].accesses)
+    return count
 
 
 def _points(case: Case, around: Nesting, accesses: Sequence[Load | Store]) -> int:

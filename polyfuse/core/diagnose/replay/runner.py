@@ -15,7 +15,7 @@ from polyfuse.core.build.emitting import emit
 from polyfuse.core.bundles.bundle import BadBundle, Bundle, circumstances, settings_of
 from polyfuse.core.bundles.cases import Case, Tensors
 from polyfuse.core.bundles.crash_recorder import CrashRecorder
-from polyfuse.core.bundles.guard_bands import Fenced
+from polyfuse.core.bundles.guard_bands import Guarded
 from polyfuse.core.diagnose.explain import timing
 from polyfuse.core.diagnose.replay.shrinking import shrink
 from polyfuse.core.diagnose.verify import comparison, probes
@@ -35,6 +35,7 @@ from polyfuse.core.runtime import faults
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.runtime.operators import retyped
 from polyfuse.core.target.interface import Capabilities, Launcher, Schedule, Source
+from polyfuse.core.target.plain_loops import schedules_of
 
 
 @dataclass(frozen=True)
@@ -190,17 +191,17 @@ class KernelReplay:
         def timed(*given: Any) -> None:
             seconds.append(timing.best_seconds(lambda: launch(*given), self._target))
 
-        Fenced(case, self._target).launch(self._noting(case, timed))
+        Guarded(case, self._target).launch(self._noting(case, timed))
         return seconds[0]
 
     def _launched(self, case: Case) -> Tensors:
         fitted = self._for_target(case)
         launch = self._noting(fitted, self._launcher(fitted.kernel))
-        named = {b.name: x for b, x in Fenced(fitted, self._target).launch(launch).items()}
+        named = {b.name: x for b, x in Guarded(fitted, self._target).launch(launch).items()}
         return {buffer: named[buffer.name] for buffer in case.outputs}
 
     def _schedule(self, kernel: Kernel) -> Schedule:
-        offered = self._target.schedules(kernel)
+        offered = schedules_of(self._target, kernel)
         return next((s for s in offered if settings_of(s) == self._bundle.settings), offered[0])
 
     def _sources(self, schedule: Schedule) -> list[Source]:

@@ -16,7 +16,7 @@ from torch import Tensor
 
 from polyfuse.core.diagnose.verify.trial import nudged
 from polyfuse.core.diagnose.verify.widening import Widening
-from polyfuse.core.driver.compiler import CompiledProgram, product_judge
+from polyfuse.core.driver.compiler import CompiledProgram, pass_context
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Store
 from polyfuse.core.ir.program import Call, Program, Step
@@ -161,11 +161,8 @@ class Comparison:
     def first_wrong(self) -> Wrong | None:
         """The first stage whose program is wrong when interpreted."""
         compiled = self._compiled
-        capabilities, earlier = compiled.selected.target.capabilities(), None
-        options = compiled.options
-        frozen = compiled.use.frozen(options, compiled.selected.target)
-        choices = frozen, product_judge(compiled.selected, options)
-        for name, program in pipeline.stages(self._lowered, capabilities, options, *choices):
+        context, earlier = pass_context(compiled.selected, compiled.options, compiled.use), None
+        for name, program in pipeline.each_pass(self._lowered, context):
             if earlier is not None and program.steps == earlier.steps:
                 continue
             earlier = program

@@ -15,7 +15,17 @@ from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import ZERO, product, ravel
-from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Statement, Store, operands
+from polyfuse.core.ir.kernel import (
+    Dot,
+    Kernel,
+    Loop,
+    Reduce,
+    Scan,
+    Statement,
+    Store,
+    needed_for,
+    operands,
+)
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.scalar import Argument, Load, Op, Value, const
@@ -72,16 +82,14 @@ def source_of_nan(case: Case) -> Statement | None:
     """The statement in which a NaN that the kernel stores first appears, if it stores one."""
     defined = {x for statement in case.kernel.statements() for x in _results(statement)}
     local_stores = {s.buffer: s for s in case.kernel.accesses if isinstance(s, Store)}
-    products = [around[-1] for around in nestings(case.kernel) if around[-1].factors]
-    factors = {s: x.factors or () for x in products for s in x.body if isinstance(s, Reduce)}
 
     def holds_nan(buffer: Buffer) -> bool:
         return buffer in case.tensors and bool(case.tensors[buffer].isnan().any())
 
     def holding_nan(statement: Statement) -> Statement | None:
-        # A product has far too many terms to look at each.
-        if isinstance(statement, Reduce) and statement in factors:
-            return next((x for x in factors[statement] if holds_nan(x.buffer)), None)
+        if isinstance(statement, Dot):  # It has far too many terms to look at each.
+            sources = needed_for(statement.parts[:2], case.kernel.statements())
+            return next((x for x in sources if isinstance(x, Load) and holds_nan(x.buffer)), None)
         if isinstance(statement, Load) and statement.buffer in case.kernel.locals:
             statement = local_stores[statement.buffer]
         for value in operands(statement):

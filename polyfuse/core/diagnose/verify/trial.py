@@ -17,7 +17,7 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.bundles.cases import Case, Tensors, bits, poison_bits
-from polyfuse.core.bundles.guard_bands import Fenced, launch_at_the_brink
+from polyfuse.core.bundles.guard_bands import Guarded, launch_at_the_brink
 from polyfuse.core.diagnose.verify import probes
 from polyfuse.core.diagnose.verify.tolerance import leeway, may_pick_either_zero
 from polyfuse.core.ir.buffer import Buffer
@@ -55,13 +55,13 @@ class Trial:
 
     def judge(self, launch: Launcher, may_die: bool = False) -> Departure | None:
         """With `may_die`, a read past the end of a buffer on the host kills the process."""
-        fenced = Fenced(self.case, self._target)
+        guarded = Guarded(self.case, self._target)
         for number in range(_LAUNCHES):
             try:
-                earlier, self.outputs = self.outputs, fenced.launch(launch)
+                earlier, self.outputs = self.outputs, guarded.launch(launch)
             except Exception as error:
                 return Departure(f"its launch failed: {error}", kind="launch")
-            if number != 1 and (stray := fenced.stray_write()) is not None:
+            if number != 1 and (stray := guarded.stray_write()) is not None:
                 return Departure(stray, kind="stray")
             for buffer, got in self.outputs.items():
                 if earlier and torch.equal(bits(got), bits(earlier[buffer])):

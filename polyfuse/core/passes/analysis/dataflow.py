@@ -11,6 +11,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, make_axes, rewrite
 from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.nodes import direct_loads
 from polyfuse.core.ir.program import Call, Host, Program, Step, leaves, map_leaves
 from polyfuse.core.ir.scalar import Load, Value, load
 
@@ -46,7 +47,7 @@ class Usage:
     """The positions of the steps that touch each root, and that write it, in order.
 
     `held` are the roots whose memory something outside the program's control may see: inputs, and
-    whatever meets a call that may keep it. `called` are those that a call or a matrix product
+    whatever meets a call that may keep it. `called` are those that a call or a node
     needs in memory, laid out as they are.
     """
 
@@ -68,7 +69,9 @@ class Usage:
                 if step.may_keep_operands:
                     self.held.update(roots)
             else:
-                self.called.update(x.buffer.root for nest in step.nests for x in nest.matrices)
+                self.called.update(
+                    x.buffer.root for nest in step.nests if nest.nodes for x in direct_loads(nest)
+                )
         changes = sorted({p for b, at in self.writes.items() if b.role is Role.INPUT for p in at})
         for root in self.held:
             if root.role is Role.RESULT:  # It may be a view of an input, and change with it.
@@ -146,12 +149,12 @@ def _swap_everywhere(program: Program, swap: Callable[[Buffer], Buffer]) -> Prog
     def swapped(items: Any) -> Any:
         return map_leaves(items, lambda item: swap(item) if isinstance(item, Buffer) else item)
 
-    steps = [
-        swap_buffers(s, swap)
-        if isinstance(s, Kernel)
-        else replace(s, args=swapped(s.args), kwargs=swapped(s.kwargs), mutates=swapped(s.mutates))
-        for s in program.steps
-    ]
+    def in_call(call: Call) -> Call:
+        call = replace(call, args=swapped(call.args), kwargs=swapped(call.kwargs))
+        definition = call.definition and swap_buffers(call.definition, swap)
+        return replace(call, mutates=swapped(call.mutates), definition=definition)
+
+    steps = [swap_buffers(s, swap) if isinstance(s, Kernel) else in_call(s) for s in program.steps]
     inputs, outputs = swapped((program.inputs, program.outputs))
     return replace(program, inputs=inputs, steps=tuple(steps), outputs=outputs)
 

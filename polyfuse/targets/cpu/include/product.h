@@ -30,6 +30,11 @@ struct Product {
   void (*finish)(const Word*, i64 batch, Range rows, Range columns, const f32* sums, i64 stride);
 };
 
+// What is known of a row's scores: `total` is the sum of exp(score - top).
+struct Softmax {
+  f32 log_sum_exp, top, total;
+};
+
 // For each batch, softmax(score(q k^T)) v. Each operand has a step between rows, and along them.
 struct Attention {
   const Word* arguments;
@@ -39,7 +44,7 @@ struct Attention {
   void (*operands)(const Word*, i64 batch, const void** starts);
   Range (*window)(const Word*, i64 batch, Range rows);  // the keys that matter; null for all
   void (*score)(const Word*, i64 batch, Range rows, Range keys, f32* products, i64 stride);
-  void (*finish)(const Word*, i64 batch, Range rows, const f32* tops, const f32* totals, const f32* sums, i64 stride);
+  void (*finish)(const Word*, i64 batch, Range rows, const Softmax* found, const f32* means, i64 stride);
 };
 
 // Every thread of the team calls these. The order of each sum does not depend on their number.

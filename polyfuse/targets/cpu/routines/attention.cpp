@@ -23,30 +23,28 @@ class Attender {
   // Makes room for `height` rows and `count` keys. False if there is no scratch.
   bool reserve(i64 height, i64 count, Team team) {
     const i64 key_floats = rounded_up(count, PANEL) * a.depth, value_floats = count * wide;
-    const i64 floats = STRIP_FLOATS + key_floats + value_floats + height * (SCORE_STRIDE + wide + deep + 2);
+    const i64 floats = STRIP_FLOATS + key_floats + value_floats + height * (SCORE_STRIDE + wide + deep + sizeof(Softmax) / sizeof(f32));
     if (!(strip = static_cast<f32*>(team.scratch(floats * sizeof(f32))))) return false;
     room = count;
     keys = strip + STRIP_FLOATS, values = keys + key_floats;
     scores = {values + value_floats, SCORE_STRIDE};
     sums = {scores.at(height, 0), wide};
     queries = {sums.at(height, 0), deep};
-    tops = queries.at(height, 0), totals = tops + height;
+    found = reinterpret_cast<Softmax*>(queries.at(height, 0));
     return true;
   }
 
   void run(i64 batch, Range rows) {
     if (batch != current) start_batch(batch);
     pack(queries, Operand{operands[0], a.q_format} + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth, strip);
-    for (i64 row = 0; row < rows.count; ++row) tops[row] = NOTHING, totals[row] = 0;
+    for (i64 row = 0; row < rows.count; ++row) found[row] = {NOTHING, NOTHING, 0};
     __builtin_memset(sums.data, 0, rows.count * wide * sizeof(f32));
     const Range seen = a.window ? a.window(a.arguments, batch, rows) : Range{0, a.keys};
     const i64 end = seen.count > 0 ? smaller(seen.last(), a.keys) : 0;
     for (i64 key = larger(seen.first, i64(0)) / PANEL * PANEL; key < end; key += KEYS)
       add(batch, rows, {key, smaller(KEYS, end - key)});
-    // The running maximum passes over a NaN, which the total keeps.
-    for (i64 row = 0; row < rows.count; ++row)
-      if (totals[row] != totals[row] && tops[row] != -NOTHING) tops[row] = totals[row];
-    a.finish(a.arguments, batch, rows, tops, totals, sums.data, wide);
+    for (i64 row = 0; row < rows.count; ++row) normalise(row);
+    a.finish(a.arguments, batch, rows, found, sums.data, wide);
   }
 
  private:
@@ -92,7 +90,7 @@ class Attender {
     f32* const line = scores.at(row, 0);
     store(line + count, splat<LANES>(NOTHING), Full{});
     store(line + count + LANES, splat<LANES>(NOTHING), Full{});
-    V even = splat<LANES>(tops[row]), odd = even;
+    V even = splat<LANES>(found[row].top), odd = even;
     for (i64 key = 0; key < count; key += 2 * LANES) {
       even = larger(load<LANES>(line + key, Full{}), even);
       odd = larger(load<LANES>(line + key + LANES, Full{}), odd);
@@ -101,31 +99,45 @@ class Attender {
     const f32 shift = top == NOTHING ? 0 : top;
     V total{};
     for (i64 key = 0; key < count; key += LANES) {
-      const V weight = decay(load<LANES>(line + key, Full{}) - shift);
+      const V weight = decay(load<LANES>(line + key, Full{}) - shift) * unit;
       store(line + key, weight, Full{});
       total += weight;
     }
-    if (tops[row] != top && tops[row] != NOTHING) {
-      const V scale = decay(splat<LANES>(tops[row] - top));
-      totals[row] *= scale[0];
+    if (found[row].top != top && found[row].top != NOTHING) {
+      const V scale = decay(splat<LANES>(found[row].top - top));
+      found[row].total *= scale[0];
       for (i64 column = 0; column < a.width; column += LANES) store<Mul>(sums.at(row, column), scale, Full{});
     }
-    tops[row] = top;
-    totals[row] += across(total, [](auto x, auto y) PF_LAMBDA { return x + y; });
+    found[row].top = top;
+    found[row].total += across(total, [](auto x, auto y) PF_LAMBDA { return x + y; });
   }
 
-  // exp(x) for x <= 0.
-  static PF_INLINE V decay(V x) {
+  void normalise(i64 row) {
+    auto& [log_sum_exp, top, total] = found[row];
+    const V scale = splat<LANES>(total == 0 ? 1 : 1 / total);
+    for (i64 column = 0; column < a.width; column += LANES) store<Mul>(sums.at(row, column), scale, Full{});
+    total /= unit;
+    // The running maximum passes over a NaN, which the total keeps.
+    if (total != total && top != -NOTHING) top = total;
+    log_sum_exp = __builtin_isinf(top) ? top : top + __builtin_logf(total);
+  }
+
+  // exp(x) for x <= 0, or 0 where a weight would be subnormal.
+  PF_INLINE V decay(V x) const {
     const Exponential<V> e(larger(splat<LANES>(VANISHES), x));
     const V one = filled<V>(1);
-    return x < VANISHES ? V{} : fma(fma(e.curve, e.r, one), e.r, one) * e.power();
+    return x < vanishes ? V{} : fma(fma(e.curve, e.r, one), e.r, one) * e.power();
   }
 
   const Attention& a;
+  // Weights are scaled to sum to at most 1, so that no sum overflows where the mean does not.
+  const int halvings = 64 - __builtin_clzll(a.keys | 1);
+  const f32 unit = 1 / f32(u64(1) << halvings), vanishes = VANISHES + 0.7f * halvings;
   const i64 wide, deep;
   i64 room, current = -1;
   const void* operands[3] = {};
-  f32 *strip, *keys, *values, *tops, *totals;
+  f32 *strip, *keys, *values;
+  Softmax* found;
   Matrix scores, sums, queries;
 };
 

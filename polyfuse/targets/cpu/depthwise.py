@@ -1,4 +1,4 @@
-"""Convolutions with one small filter for each channel, on a target that does its own multiplying.
+"""Convolutions with one small filter for each channel.
 
 They are weighted poolings, which take any layout and fuse with their neighbours.
 """
@@ -8,16 +8,24 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
-from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.index import ZERO
-from polyfuse.core.ir.scalar import Value, const, in_range, load, select
-from polyfuse.core.lowering.common import all_of, widened
-from polyfuse.core.lowering.folding import Reduction, short_window
-from polyfuse.core.lowering.graph import Graph
-from polyfuse.core.lowering.tensor import Point, Tensor
-from polyfuse.core.lowering.windows import Sliding, reading, sliding, tapped
+from polyfuse.sdk import Buffer, Value, as_index, load, select
+from polyfuse.sdk.lowering import (
+    Coordinates,
+    Graph,
+    Reduction,
+    Settings,
+    Sliding,
+    Tensor,
+    all_of,
+    const,
+    in_range,
+    reading,
+    short_window,
+    sliding,
+    tapped,
+    widened,
+)
 
 # Beyond these the library wins, by keeping its operands in registers from one pixel to the next.
 _MOST_TAPS, _MOST_TAPS_IN_A_LINE = 9, 32
@@ -28,20 +36,20 @@ class Depthwise:
     graph: Graph
     x: Tensor
     weight: Tensor
-    shape: Point  # the result's
+    shape: Coordinates  # the result's
     windows: Sequence[Sliding]
-    taps: Sequence[Point]
+    taps: Sequence[Coordinates]
 
     @staticmethod
     def of(
-        graph: Graph, x: Tensor, weight: Tensor, shape: Point, settings: Sequence[Any]
+        graph: Graph, x: Tensor, weight: Tensor, shape: Coordinates, settings: Settings
     ) -> Depthwise | None:
         """None if it is another kind of convolution, or is better left to the library."""
         stride, padding, dilation, transposed, _, groups = settings
         window = weight.shape[2:]
         taps = short_window(window, _MOST_TAPS_IN_A_LINE if len(window) == 1 else _MOST_TAPS)
         is_depthwise = not transposed and shape[1] == x.shape[1] == groups
-        if not (is_depthwise and taps and x.dtype in graph.capabilities.products and x.numel != 0):
+        if not (is_depthwise and taps and x.numel != 0):
             return None
         windows = sliding(x.shape[2:], shape[2:], window, stride, padding, dilation)
         return Depthwise(graph, x, weight, shape, windows, taps)
@@ -49,7 +57,7 @@ class Depthwise:
     def result(self, bias: Tensor | None) -> Tensor:
         filters = self._filters()
 
-        def element(at: Point) -> Value:
+        def element(at: Coordinates) -> Value:
             terms = [self._input(at, k) * widened(load(filters, [*k, at[1]])) for k in self.taps]
             total = sum(terms, const(0, self.x.dtype.arithmetic))
             return total if bias is None else total + bias[at[1:2]]
@@ -59,7 +67,7 @@ class Depthwise:
     def input_gradient(self, grad: Tensor) -> Tensor:
         filters = self._filters()
 
-        def element(at: Point) -> Value:
+        def element(at: Coordinates) -> Value:
             terms = [
                 widened(grad.load(*reading(self.windows, at, k)))
                 * widened(load(filters, [*k, at[1]]))
@@ -70,13 +78,13 @@ class Depthwise:
         return self.graph.pointwise(self.x.shape, element, grad.dtype)
 
     def weight_gradient(self, grad: Tensor) -> Tensor:
-        def term(k: Point, at: Point) -> Value:
+        def term(k: Coordinates, at: Coordinates) -> Value:
             return grad[at] * self._input(at, k)
 
         channels = Reduction(self.graph, self.shape, [0, *range(2, grad.rank)], keepdim=False)
         sums = [channels.of("add", grad.dtype, partial(term, k)) for k in self.taps]
 
-        def element(at: Point) -> Value:
+        def element(at: Coordinates) -> Value:
             chosen: Value = const(0, grad.dtype.arithmetic)
             for tap, total in zip(self.taps, sums, strict=True):
                 here = all_of(in_range(i, k, k + 1) for i, k in zip(at[2:], tap, strict=True))
@@ -85,13 +93,13 @@ class Depthwise:
 
         return self.graph.pointwise(self.weight.shape, element, grad.dtype)
 
-    def _input(self, at: Point, tap: Point) -> Value:
+    def _input(self, at: Coordinates, tap: Coordinates) -> Value:
         return widened(self.x.load(*tapped(self.windows, at, tap)))
 
     def _filters(self) -> Buffer:
         """The weights by tap and then by channel, as a channels-last image needs them."""
         weight, graph = self.weight, self.graph
         shape = (*weight.shape[2:], weight.shape[0])
-        rows = graph.pointwise(shape, lambda at: weight[at[-1], ZERO, *at[:-1]]).buffer
+        rows = graph.pointwise(shape, lambda at: weight[at[-1], as_index(0), *at[:-1]]).buffer
         # Passes neither inline a buffer that has a view, nor lay it out afresh.
         return rows.view(graph.name(rows.name), rows.shape, rows.strides)

@@ -1,35 +1,55 @@
-"""For `freezing`: lay weights out once in the order in which a target's products read them.
+"""For `freezing`: lay weights out once in the order in which the matmul routine reads them.
 
-A product's right operand becomes `[panels, depth, width]`, with zeros past its last column. The
+A matmul's right operand becomes `[panels, depth, width]`, with zeros past its last column. The
 copies are made by the call that `freeze` leaves at the start of the program.
 """
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
-from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Axis, Index, ceil_divide, product, ravel
-from polyfuse.core.ir.kernel import Kernel, Loop
-from polyfuse.core.ir.program import ONCE, Call, Program, Step
-from polyfuse.core.ir.scalar import Load, Value, at_least, load
-from polyfuse.core.passes.freeze import once_call, unwritten_weights
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.sdk import (
+    Axis,
+    Buffer,
+    Copier,
+    DType,
+    Index,
+    Kernel,
+    Load,
+    Loop,
+    Matmul,
+    NestBuilder,
+    Role,
+    Value,
+    as_index,
+    at_least,
+    ceil_divide,
+    load,
+    product,
+    ravel,
+)
+from polyfuse.sdk.passes import (
+    ONCE,
+    Call,
+    Context,
+    Program,
+    Step,
+    once_call,
+    rewrite,
+    unwritten_weights,
+)
+from polyfuse.targets.cpu.products import panel_width
 
 # With fewer rows, the time goes into reading the weights, whatever their order.
 _FEWEST_ROWS = 16
 
 
-def pack_weights(
-    program: Program, capabilities: Capabilities, weights: Collection[int] = ()
-) -> Program:
-    """`weights` are positions of inputs."""
-    if not weights or not capabilities.panel_width:
+def pack_weights(program: Program, context: Context) -> Program:
+    if not (weights := context.frozen):
         return program
+    width = panel_width(context.target.isa.register_bytes)  # type: ignore[attr-defined]
     steps, early = list(program.steps), Program((), (), ())
     kept: dict[Any, Buffer] = {}
     for call in [step for step in steps if isinstance(step, Call) and step.op == ONCE]:
@@ -37,7 +57,7 @@ def pack_weights(
         early = call.args[0]
         kept = dict(zip(call.results, early.outputs, strict=True))
     given = unwritten_weights(program, weights)
-    packer = _Packer({**dict(zip(given, given, strict=True)), **kept}, capabilities.panel_width)
+    packer = _Packer({**dict(zip(given, given, strict=True)), **kept}, width)
     steps = [packer.repointed(step) for step in steps]
     if not packer.kernels:
         return program
@@ -59,11 +79,9 @@ class _Packer:
         if not isinstance(step, Kernel) or len(step.nests) != 1:
             return step
         (nest,) = step.nests
-        if len(nest.stages) != 1 or not nest.axes or nest.stages[0].factors is None:
+        if (matmul := Matmul.of(nest)) is None or not isinstance(right := matmul.right, Load):
             return step
-        left, right = sorted(nest.matrices, key=lambda x: nest.axes[-1] in x.address.symbols)
-        columns = [axis for axis in nest.axes if axis in right.address.symbols]
-        if not left.address.symbols.isdisjoint(columns):
+        if not (columns := matmul.columns) or not right.address.symbols.isdisjoint(matmul.batches):
             return step
         matrix = self._as_matrix(right, nest.stages[0], columns)
         if matrix is None:
@@ -83,7 +101,7 @@ class _Packer:
         steps = [right.address.stride_over(some) for some in (stage.axes, columns)]
         strides = [step for step in steps if step is not None]
         shape = stage.extent, product(axis.extent for axis in columns)
-        start = right.address.substitute(dict.fromkeys(axes, ZERO))
+        start = right.address.substitute(dict.fromkeys(axes, as_index(0)))
         if len(strides) < 2 or any(x.static is None for x in (*shape, *strides, start)):
             return None
         return source.view(f"{source.name}__matrix", shape, strides, start, right.dtype)

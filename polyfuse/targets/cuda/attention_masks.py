@@ -1,13 +1,13 @@
 """Keep attention on the library's fastest kernel when only its mask is in the way.
 
-PyTorch picks the kernel while it traces. On some devices any mask costs time, and one that is
+PyTorch picks the kernel while it traces. Any mask costs time, and one that is
 expanded or permuted along its last dimension gets the written-out form in f32, which is several
 times slower. Model libraries make such masks when they are traced, even where eager needs none.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,17 +15,14 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn.functional import scaled_dot_product_attention
 
-from polyfuse.core.capture.nodes import aten, example
-from polyfuse.core.capture.rewrites import known_values
+from polyfuse.sdk.rewrites import example, known_values
 
-_ATTENTION = scaled_dot_product_attention, aten.scaled_dot_product_attention.default
-# With fewer keys, the launches of `_hidden_nans` cost more than the skipped blocks save.
-_FEWEST_CAUSAL_KEYS = 256
+_ATTENTION = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default
 # Added to a score, this or less leaves it no weight.
 _HIDING = -3e38
 
 
-def simplify_masks(module: GraphModule, is_needed_on: Callable[[torch.device], bool]) -> None:
+def simplify_masks(module: GraphModule, device: torch.device) -> None:
     """Rewrite the calls in Dynamo's graph or an exported one, before AOTAutograd expands them."""
     calls = [n for op in _ATTENTION for n in module.graph.find_nodes(op="call_function", target=op)]
     fixed = known_values.without_inputs(module.graph) if calls else set()
@@ -34,7 +31,7 @@ def simplify_masks(module: GraphModule, is_needed_on: Callable[[torch.device], b
         mask, result = None if given is None else example(given), example(node)
         if not isinstance(mask, Tensor) or mask.dim() < 2 or mask.numel() == 0:
             continue
-        if not is_needed_on(mask.device):
+        if mask.device != device:
             continue
         layout = tuple(result.shape), result.stride()
         is_static = all(isinstance(n, int) for part in layout for n in part)
@@ -73,15 +70,14 @@ def _with_fixed_mask(
 ) -> Tensor:
     """Leave out a mask that hides nothing, or just what `is_causal` does."""
     operands, keys = (query, key, value), key.size(-2)
-    is_long_square = attn_mask.shape[-2:] == (keys, keys) and keys >= _FEWEST_CAUSAL_KEYS
+    is_square = attn_mask.shape[-2:] == (keys, keys)
     # A causal kernel may scale a score after it has hidden it.
     is_positive = (scale := kwargs.get("scale")) is None or (type(scale) is float and scale > 0)
-    may_be_causal = is_long_square and is_positive and 0 not in (key.numel(), value.numel())
+    may_be_causal = is_square and is_positive and 0 not in (key.numel(), value.numel())
     if not is_causal and known_values.holds(_hides_nothing, attn_mask):
         result = scaled_dot_product_attention(*operands, None, dropout_p, **kwargs)
     elif not is_causal and may_be_causal and known_values.holds(_hides_the_future, attn_mask):
         result = scaled_dot_product_attention(*operands, None, dropout_p, True, **kwargs)
-        result = result * _hidden_nans(key.detach(), value.detach(), result)
     elif attn_mask.stride(-1) != 1:
         result = _with_dense_mask(*operands, attn_mask, dropout_p, is_causal, **kwargs)
     else:
@@ -107,20 +103,3 @@ def _hides_the_future(mask: Tensor) -> bool:
 
 def _shown(mask: Tensor) -> Tensor:
     return mask if mask.dtype is torch.bool else mask == 0
-
-
-def _hidden_nans(key: Tensor, value: Tensor, result: Tensor) -> Tensor:
-    """NaN where a mask would let one through from a later key or value, and elsewhere 1.
-
-    A mask hides by `score - inf` and `0 * value`, whereas a causal kernel skips most of that work.
-    """
-    position = torch.arange(key.size(-2), dtype=torch.int32, device=key.device)[:, None]
-
-    def last_bad_row(x: Tensor) -> Tensor:
-        last = torch.where(x.isfinite(), 0, position).amax(-2, keepdim=True)
-        if x.dim() > 2 and x.size(-3) not in (1, result.size(-3)):  # Queries share its heads.
-            return last.repeat_interleave(result.size(-3) // x.size(-3), -3)
-        return last
-
-    last = torch.maximum(last_bad_row(key).amax(-1, keepdim=True), last_bad_row(value))
-    return torch.where(position < last, torch.nan, 1.0).to(result.dtype)

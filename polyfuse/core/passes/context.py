@@ -1,0 +1,47 @@
+"""What a pass may know besides the program."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.program import Program, Step
+from polyfuse.core.options import Options
+from polyfuse.core.target.interface import Capabilities, Target
+
+
+@dataclass(frozen=True, eq=False)
+class Offer:
+    """`kernel` can do the work of `steps`, in the place of `anchor`, which is one of them."""
+
+    steps: tuple[Step, ...]
+    anchor: Step
+    kernel: Kernel
+
+    @property
+    def results(self) -> list[Buffer]:
+        """What the library allocates, and the program must if it takes the offer."""
+        return [root for root in self.kernel.writes if root.role is Role.RESULT]
+
+
+@dataclass(frozen=True)
+class Context:
+    """`frozen` are the positions of the inputs that `freezing` takes for constants.
+
+    `is_faster` times an offer against the steps that it would replace, under `max-autotune`.
+    """
+
+    target: Target
+    options: Options = field(default_factory=Options)
+    frozen: frozenset[int] = frozenset()
+    is_faster: Callable[[Offer], bool] | None = None
+
+    @cached_property
+    def capabilities(self) -> Capabilities:
+        return self.target.capabilities()
+
+
+Pass = Callable[[Program, Context], Program]

@@ -1,0 +1,45 @@
+"""For `Target.lowerings`. Import it there: running a compiled program needs none of it."""
+
+from polyfuse.core.ir.scalar import const, in_range
+from polyfuse.core.lowering.channels_last import (
+    FEW_CHANNELS,
+    ChannelsLastConvolutions,
+    channels_last,
+)
+from polyfuse.core.lowering.common import all_of, cast, result, widened
+from polyfuse.core.lowering.convolutions import Convolutions, Settings
+from polyfuse.core.lowering.folding import Reduction, short_window
+from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.matmuls import matmul, multiply_into
+from polyfuse.core.lowering.registry import Unsupported, lowering_of
+from polyfuse.core.lowering.tensor import Point as Coordinates
+from polyfuse.core.lowering.tensor import Tensor
+from polyfuse.core.lowering.windows import Sliding, reading, sliding, tapped
+
+__all__ = [
+    "FEW_CHANNELS",
+    "ChannelsLastConvolutions",
+    "Convolutions",
+    "Coordinates",
+    "Graph",
+    "Reduction",
+    "Scalar",
+    "Settings",
+    "Sliding",
+    "Tensor",
+    "Unsupported",
+    "all_of",
+    "cast",
+    "channels_last",
+    "const",
+    "in_range",
+    "lowering_of",
+    "matmul",
+    "multiply_into",
+    "reading",
+    "result",
+    "short_window",
+    "sliding",
+    "tapped",
+    "widened",
+]

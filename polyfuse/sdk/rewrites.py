@@ -1,0 +1,7 @@
+"""For `Target.rewrite_traced` and `rewrite_split`. Import it there, as it loads torch's tracing."""
+
+from polyfuse.core.capture.aot.saved_layouts import save_channels_last
+from polyfuse.core.capture.nodes import example
+from polyfuse.core.capture.rewrites import known_values
+
+__all__ = ["example", "known_values", "save_channels_last"]

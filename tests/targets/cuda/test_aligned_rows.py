@@ -1,0 +1,51 @@
+"""Operands that are padded for cuBLAS. The reference runs what the CUDA target's hook lowers."""
+
+import pytest
+import support
+import torch
+import torch.nn.functional as F
+
+from polyfuse.core.ir.program import Call
+from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.targets.cuda.lowerings import LOWERINGS
+
+
+@pytest.fixture(autouse=True)
+def lowers_as_cuda_does(monkeypatch):
+    monkeypatch.setattr(ReferenceTarget, "lowerings", lambda target: LOWERINGS)
+
+
+def matrices(compiled):
+    calls = [step for step in compiled.program.steps if isinstance(step, Call)]
+    return [x for call in calls for x in call.buffers if len(x.shape) == 2]
+
+
+def test_large_half_precision_operands_are_padded():
+    shapes = (257, 259), (261, 259), (261,)
+    inputs = [(torch.randn(shape) / 8).bfloat16().requires_grad_() for shape in shapes]
+    for compiled in support.check(lambda *xs: F.linear(*xs), *inputs, grad=True):
+        pitches = {max(stride.static for stride in x.strides) for x in matrices(compiled)}
+        assert pitches == {264}
+
+
+@pytest.mark.parametrize(("dtype", "side"), [(torch.float32, 257), (torch.float16, 31)])
+def test_other_operands_are_left_as_they_are(dtype, side):
+    x = torch.randint(-1, 2, (side, side)).to(dtype)
+    (compiled,) = support.check(lambda a, b: a @ b, x, x.clone())
+    assert matrices(compiled) and not support.kernels_of(compiled)
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize(
+    ("size", "window"), [((17,), (4,)), ((13, 9), (4, 3)), ((4, 6, 7), (2, 3, 3))]
+)
+def test_patches_of_few_channels_are_one_matmul(size, window, dynamic):
+    def embed(x, weight, bias):
+        return torch.convolution(x, weight, bias, weight.shape[2:], [0], [1], False, [0], 1)
+
+    shapes = (2, 3, *size), (5, 3, *window), (5,)
+    inputs = [(torch.randint(-4, 5, shape) / 8).bfloat16() for shape in shapes]
+    inputs[1] = torch.nn.Parameter(inputs[1], requires_grad=False)
+    (compiled,) = support.check(embed, *inputs, dynamic=dynamic, exact=True)
+    calls = [step.op for step in compiled.program.steps if isinstance(step, Call)]
+    assert calls == ["aten.addmm.out"]
