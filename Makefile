@@ -83,10 +83,9 @@ models: setup
 	$(BIN)/python benchmarks/real_programs.py $(ARGS)
 
 bench: setup
-	$(BIN)/python benchmarks/cpu.py kernels models models:freezing
+	$(BIN)/python benchmarks/cpu.py kernels models
 	$(BIN)/python benchmarks/bandwidth.py
 	$(BIN)/python benchmarks/decoding.py --size full 1
-	MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 $(BIN)/python benchmarks/cpu.py kernels
 
 bench-gpu: setup
 	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead models:max-autotune $(ARGS)

@@ -9,13 +9,17 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
+import torch
+
+import polyfuse
+
 sys.path.insert(0, str(Path(__file__).with_name("yardstick")))
 import floors
 import race
 import workloads
 
 NOT_MEMORY_BOUND = ("handwritten_attention", "mlp_block", "tiny_call")
-ROUNDS, CALLS = 15, 3
+ROUNDS, CALLS, COPIED_BYTES = 15, 3, 256 << 20
 
 
 def seconds(work: Callable[[], object]) -> float:
@@ -27,7 +31,9 @@ def seconds(work: Callable[[], object]) -> float:
 
 
 def main() -> None:
-    copies = floors.copies("cpu")
+    source, target = (torch.ones(COPIED_BYTES // 4) for _ in range(2))
+    # Eager's copy into used memory, and Polyfuse's. The faster one counts.
+    copies = [lambda: target.copy_(source), polyfuse.compile(lambda: target.copy_(source))]
     print(f"{'GB/s':24}{'kernel':>8}{'copy':>8}{'share':>8}")
     for name, builder in workloads.KERNELS.items():
         if name not in NOT_MEMORY_BOUND:
@@ -35,7 +41,7 @@ def main() -> None:
             kernel = race.Runner("polyfuse", builder, "cpu").step
             rounds = [[seconds(work) for work in (kernel, *copies)] for _ in range(ROUNDS)]
             own, *copying = map(statistics.median, zip(*rounds, strict=True))
-            rate, limit = size / own, 2 * floors.COPIED_BYTES["cpu"] / min(copying)
+            rate, limit = size / own, 2 * COPIED_BYTES / min(copying)
             print(f"{name:24}{rate / 1e9:8.1f}{limit / 1e9:8.1f}{rate / limit:8.0%}", flush=True)
 
 

@@ -1,13 +1,11 @@
 """Race on the CPU with `yardstick/race.py`, and put the tables in docs/performance.md.
 
     python benchmarks/cpu.py kernels models models:freezing
-    MALLOC_MMAP_MAX_=0 MALLOC_TRIM_THRESHOLD_=4000000000 python benchmarks/cpu.py kernels
 
-A suite may be followed by `:MODE`. With those variables, the table is the one without page faults.
+A suite may be followed by `:MODE`.
 """
 
 import argparse
-import os
 import re
 import sys
 from pathlib import Path
@@ -35,18 +33,21 @@ def main() -> int:
     suites = parser.parse_args().suites
     if any(suite.partition(":")[0] not in ("kernels", "models") for suite in suites):
         parser.error("a suite is `kernels` or `models`")
-    variant, right = ", no page faults" * (os.environ.get("MALLOC_MMAP_MAX_") == "0"), True
+    right, flop_rate = True, 0.0
     for suite in suites:
         kind, _, mode = suite.partition(":")
         rows = {}
         for name, builder in getattr(workloads, kind.upper()).items():
             times = list(race.race(builder, tables.contenders(mode), "cpu").values())
-            rows[name] = times + floors.work_of(name, race.Runner("eager", builder, "cpu"))
+            size, flops = floors.work_of(name, race.Runner("eager", builder, "cpu"))
+            # A shared machine's speed changes by the minute, so both are measured beside the race.
+            rows[name] = [*times, floors.memory_seconds(size, "cpu"), flops]
+            flop_rate = max(flop_rate, floors.flop_rate("cpu"))
             print(f"{name:24}", *(f"{seconds * 1e3:12.4f}" for seconds in times), flush=True)
             right &= times[2] > 0
-        results = {"device": "cpu", "hardware": hardware(), "rates": floors.rates("cpu")}
-        results["suites"] = {suite + variant: rows}
-        print(tables.table(results, suite + variant))
+        results = {"device": "cpu", "hardware": hardware(), "flop_rate": flop_rate}
+        results["suites"] = {suite: rows}
+        print(tables.table(results, suite))
         tables.publish(results)
     return 0 if right else 1
 

@@ -70,7 +70,8 @@ def serve(suite: str, name: str, parent: Connection) -> None:
     os.environ.setdefault("POLYFUSE_BUILD_JOBS", builders)
     try:
         runners = compiled(getattr(workloads, kind.upper())[name], mode)
-        work = floors.work_of(name, runners[0])
+        size, flops = floors.work_of(name, runners[0])
+        work = floors.memory_seconds(size, "cuda"), flops
         torch.cuda.empty_cache()
         parent.send("ready")
         parent.recv()
@@ -161,12 +162,12 @@ def main() -> int:
     times = dict(run(jobs[::-1], at_once))  # The slowest to compile are listed last.
     suites = {s: {name: times[s, name] for suite, name in jobs if suite == s} for s in args.suites}
     results = {"device": "cuda", "hardware": f"{gpu.name}, torch {torch.__version__}"}
-    results |= {"rates": floors.rates("cuda"), "suites": suites}
-    for suite in suites:
-        print(f"{suite}: {tables.table(results, suite)}")
+    results |= {"flop_rate": floors.flop_rate("cuda"), "suites": suites}
     if args.save:
         args.save.write_text(json.dumps(results, indent=1))
-    elif not args.only:
+    for suite in suites:
+        print(f"{suite}: {tables.table(results, suite)}")
+    if not (args.save or args.only):
         tables.publish(results)
     return 0 if all(row[2] > 0 for row in times.values()) else 1
 

@@ -141,7 +141,7 @@ def grow(arguments: list[str], device: str) -> None:
     graph, options = make_fx(function, tracing_mode="fake")(x), Options.resolve({"strict": True})
     selected = registry.select(None, x.device)
     before = used()
-    program = Translator(graph, x.device, selected.target.capabilities(), options).program()
+    program = Translator(graph, x.device, selected.target, options).program()
     compile_program(program, selected, options)([x])
     print(*(after - start for after, start in zip(used(), before, strict=True)))
 

@@ -6,9 +6,9 @@ python benchmarks/tables.py RESULTS.json      # as `gpu.py --save` wrote it on a
 import json
 import math
 import re
-import statistics
 import sys
 from pathlib import Path
+from statistics import geometric_mean
 from typing import Any
 
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
@@ -16,7 +16,8 @@ CHART = PAGE.with_suffix(".svg")
 CHARTED = ("cpu kernels", "cuda kernels", "cpu models", "cuda models")
 _BLOCK = r"(<!-- {0} -->\n)(.*?)(<!-- end -->)"
 
-# A suite has, for each workload, seconds for eager, Inductor and Polyfuse, then bytes and FLOPs.
+# A suite has, for each workload, seconds for eager, Inductor and Polyfuse, then the least seconds
+# for its bytes, and its FLOPs.
 Results = dict[str, Any]
 
 
@@ -30,27 +31,29 @@ def _cell(seconds: float) -> str:
 
 
 def table(results: Results, suite: str) -> str:
-    bandwidth, speed = results["rates"]
     lines = [
-        "| ms a call | Eager | Inductor | Polyfuse | Floor | Over Inductor |",
-        "|---|" + "---:|" * 5,
+        "| ms a call | Eager | Inductor | Polyfuse | Floor | Over Inductor | Over the better |",
+        "|---|" + "---:|" * 6,
     ]
-    ratios = {}
-    for name, (*times, size, flops) in results["suites"][suite].items():
+    rows, raced = results["suites"][suite], []
+    for name, (*times, moving, flops) in rows.items():
         trouble = "wrong" if times[0] > 0 else "failed"  # Eager is never wrong.
         cells = [_cell(seconds) if seconds > 0 else trouble for seconds in times]
-        floor, ratio = max(size / bandwidth, flops / speed), times[1] / times[2]
-        ratios[name] = ratio
-        shown = f"**{ratio:.2f}**" if round(ratio, 2) < 1 else f"{ratio:.2f}"
-        lines.append(
-            f"| {name} | {' | '.join(cells)} | {_cell(floor) if floor > 1e-6 else ''} | {shown} |"
-        )
-    raced = [ratio for ratio in ratios.values() if ratio > 0]
-    mean = statistics.geometric_mean(raced or [math.nan])
-    summary = f"Geomean over Inductor **{mean:.2f}x**, worst {min(raced, default=math.nan):.2f}x"
-    summary += f", over {len(raced)} of {len(ratios)}" * (len(raced) < len(ratios))
-    limits = f"Floors at {bandwidth / 1e9:,.0f} GB/s and {speed / 1e9:,.0f} GFLOP/s"
-    return "\n".join([f"{summary}. {results['hardware']}. {limits}.", "", *lines, ""])
+        floor = max(moving, flops / results["flop_rate"])
+        if any(seconds < floor for seconds in times):
+            raise ValueError(f"{name} beats its floor, so the floor or the time is wrong")
+        ratios = times[1] / times[2], min(times[:2]) / times[2]
+        raced += [ratios] * (ratios[0] > 0)
+        cells.append(_cell(floor) if floor > 1e-6 else "")
+        cells += [f"**{x:.2f}**" if round(x, 2) < 1 else f"{x:.2f}" for x in ratios]
+        lines.append(f"| {name} | {' | '.join(cells)} |")
+    inductor, better = zip(*raced or [(math.nan, math.nan)], strict=True)
+    summary = (
+        f"Over the better of eager and Inductor: geomean **{geometric_mean(better):.2f}x**, "
+        f"worst {min(better):.2f}x. Over Inductor: {geometric_mean(inductor):.2f}x"
+    )
+    summary += f". Only {len(raced)} of {len(rows)} were raced" * (len(raced) < len(rows))
+    return "\n".join([f"{summary}. {results['hardware']}.", "", *lines, ""])
 
 
 def publish(results: Results) -> None:
