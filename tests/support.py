@@ -49,6 +49,9 @@ def assert_same(got, want, exact=False, strides=True, what="result"):
     if not isinstance(want, torch.Tensor):
         assert got == want, what
         return
+    if want.is_floating_point() and want.itemsize == 1:  # torch can compare only their bits.
+        assert got.dtype == want.dtype, what
+        return assert_same(got.float(), want.float(), True, strides, what)
     tolerance = 0 if exact else TOLERANCE.get(want.dtype, 0)
     torch.testing.assert_close(
         got, want, rtol=tolerance, atol=tolerance, equal_nan=True, msg=lambda m: f"{what}: {m}"

@@ -105,7 +105,7 @@ class LibraryChoice:
             (-(-reach // root.dtype.itemsize),), (1,), root.dtype.torch
         )
         if root.dtype.is_float:
-            memory.random_(-4, 5, generator=generator).div_(8)
+            tuner.draw_eighths(memory, -4, 4, generator)
         else:
             memory.random_(2, generator=generator)
         layout = map_leaves((root.shape, root.strides, root.offset), lambda x: x.evaluate(sizes))

@@ -20,12 +20,15 @@ from polyfuse.core.build.emitting import emit
 from polyfuse.core.build.workshop import CompilerDied
 from polyfuse.core.bundles import crash_recorder
 from polyfuse.core.bundles.bundle import Bundle, circumstances, settings_of
+from polyfuse.core.bundles.cases import computable
 from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Kernel, Store, described
 from polyfuse.core.ir.scalar import Op
 from polyfuse.core.options import Options
+from polyfuse.core.passes.analysis.float8 import reused_float8s
+from polyfuse.core.passes.flatten import FlatKernel
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.target.interface import Launcher, Schedule, Source, Target
 from polyfuse.core.target.plain_loops import schedules_of
@@ -33,28 +36,29 @@ from polyfuse.core.target.plain_loops import schedules_of
 _ROUNDS = 7
 _WORTHWHILE = 0.98
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-3, torch.float16: 1e-2, torch.bfloat16: 3e-2}
+_TOLERANCE |= {torch.float8_e4m3fn: 0.125, torch.float8_e5m2: 0.25}  # one step
 _COMPARED_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
 class _Contest:
     position: int
-    kernel: Kernel
+    flat: FlatKernel
     schedules: Sequence[Schedule]
     sources: list[list[Source]]
     key: str
 
 
-def choose(kernels: Sequence[Kernel], selected: Selected, options: Options) -> list[Schedule]:
+def choose(kernels: Sequence[FlatKernel], selected: Selected, options: Options) -> list[Schedule]:
     """A schedule for each flat kernel: the target's default, unless the options ask for tuning."""
-    offered = [schedules_of(selected.target, kernel) for kernel in kernels]
+    offered = [schedules_of(selected.target, flat.kernel) for flat in kernels]
     chosen = [schedules[0] for schedules in offered]
     if not options.tunes:
         return chosen
     cache, undecided = Cache(options.cache_dir), []
-    for position, (kernel, schedules) in enumerate(zip(kernels, offered, strict=True)):
+    for position, (flat, schedules) in enumerate(zip(kernels, offered, strict=True)):
         if len(schedules) > 1:
-            contest = _contest(position, kernel, schedules, selected)
+            contest = _contest(position, flat, schedules, selected)
             match cache.get(contest.key):
                 case {"winner": int(known)}:
                     chosen[position] = schedules[known]
@@ -93,13 +97,13 @@ def fastest(target: Target, runs: Sequence[Callable[[], object]]) -> int:
 
 
 def _contest(
-    position: int, kernel: Kernel, schedules: Sequence[Schedule], selected: Selected
+    position: int, flat: FlatKernel, schedules: Sequence[Schedule], selected: Selected
 ) -> _Contest:
     target = selected.target
     sources = [emit(target, schedule) for schedule in schedules]
     texts = [[key_of(s.text, s.binary, s.facts) for s in group] for group in sources]
-    key = key_of("tuning", machine(selected), texts, [size.hint for size in kernel.sizes])
-    return _Contest(position, kernel, schedules, sources, key)
+    key = key_of("tuning", machine(selected), texts, [size.hint for size in flat.kernel.sizes])
+    return _Contest(position, flat, schedules, sources, key)
 
 
 def _decide(
@@ -110,22 +114,22 @@ def _decide(
 ) -> int | None:
     """The number of the fastest schedule, or None if none could be run."""
     target, facts = selected.target, circumstances(selected, options)
-    bench = _Bench(contest.kernel, target)
+    kernel, bench = contest.flat.typed, _Bench(contest.flat, target)
     runs: dict[int, Callable[[], None]] = {}
 
     def announced(number: int) -> None:
         """If a candidate ends the process, it is named and leaves a bundle."""
         own, settings = crash_recorder.current(), settings_of(contest.schedules[number])
-        text = f"schedule {number} of {described(contest.kernel)}, while it was being tuned"
+        text = f"schedule {number} of {described(kernel)}, while it was being tuned"
         message, sources = f"the process died in {text}", contest.sources[number]
-        with own.holding(Bundle(contest.kernel, (), message, facts, (), settings, sources)):
+        with own.holding(Bundle(kernel, (), message, facts, (), settings, sources)):
             own.noting(runs[number], target, text)()
 
     for number, (schedule, results) in enumerate(zip(contest.schedules, built, strict=True)):
         launchers = [result for result in results if not isinstance(result, BuildError)]
         if len(launchers) == len(results):
             runs[number] = bench.bind(schedule, launchers)
-    trusted = _majority(contest.kernel, {n: partial(announced, n) for n in runs}, bench)
+    trusted = _majority(kernel, {n: partial(announced, n) for n in runs}, bench)
     if len(trusted) < 2:
         return trusted[0] if trusted else None
     return trusted[fastest(target, [runs[number] for number in trusted])]
@@ -155,7 +159,10 @@ def _majority(kernel: Kernel, runs: dict[int, Callable[[], None]], bench: _Bench
 
 def agree(kernel: Kernel, first: Sequence[Tensor], second: Sequence[Tensor]) -> bool:
     # What is rounded to a half after a sum may land on either side, and be stored in an f32.
-    rounded = {s.dtype.torch for s in kernel.statements() if isinstance(s, Op)}
+    rounded = {
+        s.dtype.torch for s in kernel.statements() if isinstance(s, Op) and not s.dtype.is_float8
+    }
+    rounded |= {dtype.torch for dtype in reused_float8s(kernel)}
     coarsest = max((_TOLERANCE.get(dtype, 0) for dtype in rounded), default=0)
     for whole, other in zip(first, second, strict=True):
         for a, b in zip(
@@ -166,6 +173,7 @@ def agree(kernel: Kernel, first: Sequence[Tensor], second: Sequence[Tensor]) -> 
                     return False
                 continue
             tolerance = max(_TOLERANCE[a.dtype], coarsest)
+            a, b = computable(a), computable(b)
             # Sums taken in another order differ by a share of their terms, not of their result.
             typical = float(b.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float64)) if len(b) else 0
             if not torch.allclose(a, b, tolerance, tolerance * typical, equal_nan=True):
@@ -173,10 +181,16 @@ def agree(kernel: Kernel, first: Sequence[Tensor], second: Sequence[Tensor]) -> 
     return True
 
 
+def draw_eighths(tensor: Tensor, low: int, high: int, generator: torch.Generator) -> None:
+    """Fill with floats from `low / 8` to `high / 8`."""
+    tensor.copy_(computable(tensor).random_(low, high + 1, generator=generator).div_(8))
+
+
 class _Bench:
     """Made-up arguments for one kernel, at its typical sizes."""
 
-    def __init__(self, kernel: Kernel, target: Target) -> None:
+    def __init__(self, flat: FlatKernel, target: Target) -> None:
+        kernel, self._types = flat.kernel, {x.name: x.dtype for x in flat.typed.buffers}
         self._target, self._addresses = target, target.capabilities().takes_addresses
         self._sizes = {size.name: size.hint for size in kernel.sizes}
         self._generator = torch.Generator(target.device).manual_seed(0)
@@ -200,8 +214,9 @@ class _Bench:
         The floats are eighths, so that their sums are the same in any order.
         """
         tensor = self._empty(buffer)
-        if buffer.dtype.is_float:
-            return tensor.random_(2, 11, generator=self._generator).div_(8)
+        if (dtype := self._types[buffer.name]).is_float:
+            draw_eighths(tensor.view(dtype.torch), 2, 10, self._generator)
+            return tensor
         limit = min(self._limit, int(buffer.dtype.highest)) + buffer.dtype.is_bool
         drawn = torch.randint(limit, tensor.shape, generator=self._generator, device=tensor.device)
         return tensor.copy_(drawn)
@@ -229,4 +244,4 @@ class _Bench:
             self._tensors[buffer].copy_(before)
         run()
         self._target.synchronize()
-        return [self._tensors[buffer] for buffer in self._compared]
+        return [self._tensors[x].view(self._types[x.name].torch) for x in self._compared]

@@ -103,13 +103,23 @@ def bits(tensor: Tensor) -> Tensor:
     return tensor.view(_INTEGER_OF_SIZE[tensor.itemsize])
 
 
+def computable(tensor: Tensor) -> Tensor:
+    """The same values in a type that has arithmetic, which torch's 8-bit floats lack."""
+    return tensor.float() if tensor.is_floating_point() and tensor.itemsize == 1 else tensor
+
+
 def copy_of(tensor: Tensor) -> Tensor:
     return bits(tensor).clone().view(tensor.dtype)
 
 
 def poison_bits(dtype: torch.dtype) -> int:
-    """For floats a NaN that no arithmetic makes, and else a value that is seldom right."""
-    return -21 if dtype.is_floating_point else int.from_bytes(b"\x5b" * dtype.itemsize)
+    """For floats a NaN that no arithmetic makes, and else a value that is seldom right.
+
+    f8e4m3 has no NaN to spare, so a cast may give its poison too.
+    """
+    if dtype.is_floating_point:
+        return {torch.float8_e4m3fn: -1, torch.float8_e5m2: -3}.get(dtype, -21)
+    return int.from_bytes(b"\x5b" * dtype.itemsize)
 
 
 def poison(tensor: Tensor) -> Tensor:

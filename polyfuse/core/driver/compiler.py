@@ -11,7 +11,13 @@ from polyfuse.core.autotune.library_choice import LibraryChoice
 from polyfuse.core.build import progress
 from polyfuse.core.bundles import bundle
 from polyfuse.core.driver import checked
-from polyfuse.core.driver.kernels import Build, KernelStep, build_program, schedule_launcher
+from polyfuse.core.driver.kernels import (
+    Build,
+    KernelStep,
+    build_program,
+    schedule_launcher,
+    typed_launcher,
+)
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Call, Program
@@ -127,11 +133,12 @@ class CompiledProgram:
     def _handed_over(
         self, step: KernelStep, interceptor: Interceptor
     ) -> tuple[Launcher, KernelCall]:
-        built = step.built
+        built, kernel = step.built, step.kernel
         launch = schedule_launcher(
             built.kernel, built.schedule, built.launchers, self._target, built.takes_addresses
         )
-        call = KernelCall(0, step.views(), step.kernel.sizes, step.kernel.arguments, False)
+        launch = typed_launcher(built.flat.typed, built.kernel, launch)
+        call = KernelCall(0, step.views(kernel), kernel.sizes, kernel.arguments, False)
         return (lambda *arguments: interceptor(step, launch, arguments)), call
 
 

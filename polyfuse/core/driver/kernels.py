@@ -35,12 +35,17 @@ class BuiltKernel:
     reference interpreter runs the kernel.
     """
 
-    kernel: Kernel
+    flat: FlatKernel
     takes_addresses: bool
     schedule: Schedule = ()
     sources: list[Source] = field(default_factory=list)
     launchers: list[Launcher] = field(default_factory=list)
     failure: str | None = None
+
+    @property
+    def kernel(self) -> Kernel:
+        """As the target is given it."""
+        return self.flat.kernel
 
     @property
     def was_retried(self) -> bool:
@@ -63,7 +68,8 @@ class KernelStep:
 
     @property
     def kernel(self) -> Kernel:
-        return self.flat.kernel
+        """With its real types, even where the target is given 8-bit floats as bytes."""
+        return self.flat.typed
 
     @property
     def sources(self) -> list[Source]:
@@ -80,17 +86,15 @@ class KernelStep:
         facts, settings = circumstances(selected, options), settings_of(self.built.schedule)
         return Bundle(self.kernel, inputs, message, facts, (), settings, self.sources)
 
-    def views(self) -> tuple[Buffer, ...]:
-        """The kernel's parameters, as views of the program's buffers."""
+    def views(self, kernel: Kernel) -> tuple[Buffer, ...]:
+        """The parameters of either form of the kernel, as views of the program's buffers."""
         roots = self.flat.roots
-        return tuple(
-            [roots[b].view(b.name, b.shape, [1], dtype=b.dtype) for b in self.kernel.buffers]
-        )
+        return tuple([roots[b].view(b.name, b.shape, [1], dtype=b.dtype) for b in kernel.buffers])
 
     def launches(self) -> Iterator[tuple[Launcher, KernelCall]]:
         """The step's launches, on this step's own buffers and with scratch of their own."""
         built = self.built
-        views = dict(zip(built.kernel.buffers, self.views(), strict=True))
+        views = dict(zip(built.kernel.buffers, self.views(self.flat.kernel), strict=True))
         for launch, launcher in zip(built.schedule, built.launchers, strict=True):
             kernel = launch.kernel
             for scratch in (buffer for buffer in kernel.buffers if buffer not in views):
@@ -133,7 +137,7 @@ def build_program(
             kernel.launchers = [result for result in own if not isinstance(result, BuildError)]
             kernel.failure = next((str(r) for r in own if isinstance(r, BuildError)), None)
 
-    chosen = tuner.choose([kernel.kernel for kernel in kernels], selected, options)
+    chosen = tuner.choose([kernel.flat for kernel in kernels], selected, options)
     load(dict(zip(kernels, chosen, strict=True)))
     # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
     failed = {kernel: kernel.failure for kernel in kernels if kernel.failure is not None}
@@ -154,9 +158,9 @@ def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[K
         flat = flatten(step, capabilities, specialise)
         if not all(index.symbols <= known for index in flat.assumptions):
             general = flatten(step, capabilities, specialise=False)
-            flat = replace(general, kernel=replace(general.kernel, alignment=flat.kernel.alignment))
-        built = BuiltKernel(flat.kernel, capabilities.takes_addresses)
-        yield KernelStep(flat, unique.setdefault(fingerprint(flat.kernel), built), fresh)
+            flat = general.aligned(flat.kernel.alignment)
+        built = BuiltKernel(flat, capabilities.takes_addresses)
+        yield KernelStep(flat, unique.setdefault(fingerprint(flat.typed), built), fresh)
 
 
 def _after_retry(kernel: BuiltKernel, cause: str, selected: Selected, options: Options) -> str:
@@ -179,7 +183,7 @@ def _after_retry(kernel: BuiltKernel, cause: str, selected: Selected, options: O
 def _with_bundle(problem: object, built: BuiltKernel, selected: Selected, options: Options) -> str:
     """Save a bundle, with no data, for whoever must mend the build, and add a line about it."""
     facts, settings = circumstances(selected, options), settings_of(built.schedule)
-    kept = Bundle(built.kernel, (), str(problem), facts, (), settings, built.sources)
+    kept = Bundle(built.flat.typed, (), str(problem), facts, (), settings, built.sources)
     return f"{problem}\n{kept.keep(options)}"
 
 
@@ -207,3 +211,21 @@ def schedule_launcher(
             )
 
     return launch
+
+
+def typed_launcher(typed: Kernel, expanded: Kernel, launch: Launcher) -> Launcher:
+    """A launcher of tensors for `typed`, from one for what `expand_float8` made of it."""
+    if expanded is typed:
+        return launch
+
+    def launch_typed(*given: Any) -> None:
+        tensors = {buffer.name: x for buffer, x in zip(typed.buffers, given, strict=False)}
+        keys = [*typed.sizes, *((x.name, x.dtype) for x in typed.arguments)]
+        numbers = dict(zip(keys, given[len(typed.buffers) :], strict=True))
+        launch(
+            *(tensors[buffer.name].view(buffer.dtype.torch) for buffer in expanded.buffers),
+            *(numbers[size] for size in expanded.sizes),
+            *(numbers[x.name, x.dtype] for x in expanded.arguments),
+        )
+
+    return launch_typed

@@ -203,7 +203,7 @@ def _verify_op(op: Op) -> None:
     if op.op == "cast":
         if source is result:
             raise InvalidIR(f"a cast from {source} must be to another type")
-        if (source.is_half or result.is_half) and DType.F32 not in (source, result):
+        if not source.casts_directly_to(result):
             raise InvalidIR(f"a cast from {source} to {result} must go by way of f32")
     elif op.op == "bitcast":
         if source.bits != result.bits or result.is_bool:

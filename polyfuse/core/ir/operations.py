@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from polyfuse.core.ir.dtypes import DType
 
 FLOATS = frozenset({DType.F32, DType.F64})
+FLOAT8S = frozenset(dtype for dtype in DType if dtype.is_float8)
 INTEGERS = frozenset(dtype for dtype in DType if dtype.is_integer)
 NUMBERS = FLOATS | INTEGERS
 BITS = INTEGERS | {DType.BOOL}
@@ -72,7 +73,8 @@ OPERATIONS: dict[str, Operation] = {
         1,
         ANY,
         "to a float: nearest even; float to integer: toward zero, unspecified if out of range; "
-        "integer to integer: wraps; to bool: a != 0. Halves convert only to and from f32",
+        "integer to integer: wraps; to bool: a != 0. Storage-only types convert only to and from "
+        "f32, and f8e4m3 saturates",
     ),
     "bitcast": Operation(1, ANY - {DType.BOOL}, "the same bits, as another type of that width", 0),
     "floor": Operation(1, FLOATS, "round down"),

@@ -112,7 +112,7 @@ class Value:
         return self.ne(self) if self.dtype.is_float else FALSE
 
     def to(self, dtype: DType) -> Value:
-        """This value cast to `dtype`, by way of f32 if either type is a half."""
+        """This value cast to `dtype`, by way of f32 if either type is storage-only."""
         if dtype is self.dtype:
             return self
         if isinstance(self, Const) and (dtype.is_float or math.isfinite(self.value)):
@@ -124,13 +124,13 @@ class Value:
         if isinstance(self, Op) and self.op == "cast" and self.dtype.holds(self.args[0].dtype):
             (source,) = self.args
             # Integers wrap where floats do not, so a float in between must stay.
-            if source.dtype is dtype or (dtype.is_float and not source.dtype.is_half):
-                if not dtype.is_half or source.dtype is dtype:
+            if source.dtype is dtype or (dtype.is_float and not source.dtype.is_storage_only):
+                if not dtype.is_storage_only or source.dtype is dtype:
                     return source.to(dtype)
-        if isinstance(self, Op) and self.op == "cast" and self.dtype.is_half:
+        if isinstance(self, Op) and self.op == "cast" and self.dtype.is_storage_only:
             if dtype is self.args[0].dtype and _needs_no_rounding(self.args[0], self.dtype):
                 return self.args[0]
-        if DType.F32 not in (dtype, self.dtype) and (dtype.is_half or self.dtype.is_half):
+        if not self.dtype.casts_directly_to(dtype):
             return self.to(DType.F32).to(dtype)
         return Op("cast", (self,), dtype)
 
@@ -320,16 +320,16 @@ def _without_widening(value: Value, dtype: DType) -> Value | None:
     return unwidened(value)
 
 
-def _needs_no_rounding(value: Value, half: DType, depth: int = 4) -> bool:
+def _needs_no_rounding(value: Value, dtype: DType, depth: int = 4) -> bool:
     """Whether this only picks among values of that type, or changes their signs."""
     match value:
         case Const():
-            return half.convert(value.value) == value.value
+            return dtype.convert(value.value) == value.value
         case Op("cast", (source,)):
-            return source.dtype is half
+            return source.dtype is dtype
         case Op("abs" | "neg" | "min" | "max" | "select") if depth:
             choices = value.args[value.op == "select" :]
-            return all(_needs_no_rounding(choice, half, depth - 1) for choice in choices)
+            return all(_needs_no_rounding(choice, dtype, depth - 1) for choice in choices)
     return False
 
 

@@ -46,7 +46,7 @@ def _store_part(
     graph: Graph, whole: Buffer, part: Tensor, place: Callable[[Point], Sequence[Index]]
 ) -> None:
     with graph.nest(part.shape) as builder:
-        builder.store(whole, place(builder.at), part.load(builder.at).to(whole.dtype))
+        builder.store(whole, place(builder.at), read(graph, part, builder.at, whole.dtype))
 
 
 @lowers(aten.cat.default)
@@ -70,7 +70,7 @@ def concatenate(graph: Graph, tensors: Sequence[Tensor], dim: int = 0) -> Tensor
         value: Value = const(0, dtype)
         for x, region in zip(parts, regions, strict=True):
             source, inside = region.find(at)
-            loaded = x.load(source, inside).to(dtype)
+            loaded = graph.convert(x.load(source, inside), dtype)
             value = loaded if region is regions[0] else select(inside, loaded, value)
         return value
 
@@ -123,7 +123,7 @@ def _replace(graph: Graph, x: Tensor | None, part: Tensor, region: _Region) -> T
 
     def element(at: Point) -> Value:
         source, inside = region.find(at)
-        value = part.load(source, inside).to(graph.result.dtype)
+        value = graph.convert(part.load(source, inside), graph.result.dtype)
         return value if x is None else select(inside, value, x.load(at))
 
     return result(graph, element)

@@ -104,7 +104,7 @@ def rounding(dtype: DType) -> Rounding:
 def read(graph: Graph, operand: Operand, at: Point, dtype: DType) -> Value:
     """The element `at` of a tensor, or a number, as a `dtype`."""
     if isinstance(operand, Tensor):
-        return operand.load(at).to(dtype)
+        return graph.convert(operand.load(at), dtype)
     if isinstance(operand, complex):
         raise Unsupported("the IR has no complex numbers")
     return graph.scalar(operand, dtype)
@@ -130,6 +130,8 @@ def require_fit(graph: Graph, fill: Operand) -> None:
         if not value.dtype.is_float:
             return (value >= int(max(low, -(2**63)))) & (value <= min(int(limits.max), 2**63 - 1))
         inside = (value >= low) & (value <= limits.max)
+        if dtype is DType.F8E4M3:  # It has no infinity.
+            return inside | value.isnan()
         return inside | ~(abs(value) < math.inf) if dtype.is_float else inside
 
     graph.require((), fits, f"value cannot be converted to type {dtype.torch} without overflow")

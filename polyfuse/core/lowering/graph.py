@@ -17,6 +17,7 @@ from polyfuse.core.ir.index import Index, as_indices, nonnegative, row_major
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind, Host, Step
 from polyfuse.core.ir.scalar import Argument, Const, Origin, Value, const, index_value
+from polyfuse.core.lowering.float8 import to_f8e4m3
 from polyfuse.core.lowering.tensor import Point, Spec, Tensor
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
@@ -104,15 +105,21 @@ class Graph:
         with self.nest(shape) as builder:
             value = element(builder.at)
             buffer = self.empty(shape, dtype or value.dtype, strides)
-            builder.store(buffer, builder.at, value.to(buffer.dtype))
+            builder.store(buffer, builder.at, self.convert(value, buffer.dtype))
         return Tensor.of(buffer)
 
     def copy(self, tensor: Tensor, strides: Shape | None = None) -> Buffer:
         """A new buffer with the tensor's elements, which a lowering may go on to update."""
         return self.pointwise(tensor.shape, tensor.load, strides=strides).buffer
 
+    def convert(self, value: Value, dtype: DType) -> Value:
+        """Eager's cast, which is the IR's unless it is to an f8e4m3."""
+        return to_f8e4m3(value, self.device) if dtype is DType.F8E4M3 else value.to(dtype)
+
     def scalar(self, number: Scalar, dtype: DType) -> Value:
         """A Python or symbolic number as a value."""
+        if dtype is DType.F8E4M3:  # Eager converts numbers on the host.
+            return to_f8e4m3(self.scalar(number, DType.F32), torch.device("cpu"))
         if isinstance(number, Index):
             return index_value(number, dtype)
         if isinstance(number, Host):

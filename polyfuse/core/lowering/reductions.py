@@ -57,6 +57,8 @@ def known_row_sums(graph: Graph) -> dict[tuple[Tensor, int], Tensor]:
 
 @lowers(aten.sum.default, aten.sum.dim_IntList, prims.sum)
 def sum_(graph: Graph, x: Tensor, dims: Dims = None, keepdim: bool = False, **_: Any) -> Tensor:
+    if graph.result.dtype.is_float8:
+        raise Unsupported("nothing is summed in an 8-bit float")
     summed = over(graph, x, dims).dims
     if len(summed) == 1 and (sums := known_row_sums(graph).get((x, summed[0]))) is not None:
         return conformed(graph, sums)

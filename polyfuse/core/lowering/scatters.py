@@ -58,8 +58,8 @@ _MODES = {
 
 def _accumulator(dtype: DType) -> DType:
     """The type in which elements of this type can be joined into memory."""
-    if dtype is DType.U64:
-        raise Unsupported("no store accumulates into a u64")
+    if dtype is DType.U64 or dtype.is_float8:
+        raise Unsupported(f"no store accumulates into {dtype}")
     if dtype.is_float:
         return dtype.arithmetic
     return DType.I32 if DType.I32.holds(dtype) else DType.I64
@@ -200,6 +200,8 @@ def _put_where(
     graph: Graph, x: Tensor, first: int, mask: Tensor, values: Tensor, accumulate: bool
 ) -> Tensor:
     """`x[..., mask] = values`, which is pointwise if every selected place gets the same."""
+    if x.dtype.is_float8 and (accumulate or values.numel == 1):
+        raise Unsupported(f"whether eager can do this to {x.dtype} depends on the device")
     end = first + mask.rank
     after = x.rank - end
     if values.rank > after and values.shape[-after - 1] != 1:
@@ -208,7 +210,7 @@ def _put_where(
 
     def element(at: Point) -> Value:
         source = (*[ONE] * values.rank, *at[:first], ONE, *at[end:])
-        new = values.load(source).to(x.dtype)
+        new = read(graph, values, source, x.dtype)
         if accumulate:
             new = add(x[at], widened(new)).to(x.dtype)
         return select(mask.load(at[first:end]).to(DType.BOOL), new, x.load(at))

@@ -7,6 +7,7 @@ from typing import Any
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import ZERO, Index, as_index, maximum, nonnegative
+from polyfuse.core.ir.scalar import Value
 from polyfuse.core.lowering.common import (
     Int,
     aten,
@@ -60,9 +61,12 @@ def reinterpret(graph: Graph, x: Tensor, *_: Any) -> Tensor:
     dtype = graph.result.dtype
     if dtype.bits != x.dtype.bits:
         raise Unsupported("the two dtypes differ in width")
-    if dtype.bits == 8:
-        return result(graph, lambda at: x.load(at).to(DType.U8))
-    return result(graph, lambda at: x.load(at).bitcast(dtype))
+
+    def element(at: Point) -> Value:
+        value = x.load(at).to(DType.U8) if x.dtype.is_bool else x.load(at)
+        return value.bitcast(DType.U8 if dtype.is_bool else dtype)
+
+    return result(graph, element)
 
 
 @lowers(aten.expand, aten.expand_copy)

@@ -33,6 +33,7 @@ from polyfuse.core.ir.kernel import (
 )
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.scalar import Argument, Const, Load, Op, Value, load, reapply
+from polyfuse.core.passes.expand_float8 import expand_float8
 from polyfuse.core.passes.narrow_integers import NARROW_LIMIT, Narrower, magnitude
 from polyfuse.core.target.expansions import expand
 from polyfuse.core.target.interface import Capabilities
@@ -42,12 +43,19 @@ from polyfuse.core.target.interface import Capabilities
 class FlatKernel:
     """`roots` maps each parameter to the buffer whose memory it is.
 
-    The kernel is right only while every index in `assumptions` is at least 0.
+    The kernel is right only while every index in `assumptions` is at least 0. `typed` is the same
+    before `expand_float8`, for whatever judges values: a byte does not say that it is a NaN.
     """
 
     kernel: Kernel
+    typed: Kernel
     roots: Mapping[Buffer, Buffer]
     assumptions: tuple[Index, ...]
+
+    def aligned(self, alignment: int) -> FlatKernel:
+        kernel = replace(self.kernel, alignment=alignment)
+        typed = kernel if self.typed is self.kernel else replace(self.typed, alignment=alignment)
+        return replace(self, kernel=kernel, typed=typed)
 
 
 def flatten(kernel: Kernel, capabilities: Capabilities, specialise: bool) -> FlatKernel:
@@ -73,9 +81,14 @@ def flatten(kernel: Kernel, capabilities: Capabilities, specialise: bool) -> Fla
     assumptions = _narrow_if(Kernel("", tuple(nests)))
     narrow = assumptions is not None and (specialise or not assumptions)
     alignment = capabilities.alignment if specialise else 1
+    typed = Kernel(kernel.name, tuple(nest for nest in nests if nest.body), narrow, alignment)
+    expanded = expand_float8(typed, capabilities)
+    roots = {buffer: key[0] for key, buffer in flat.items()}
+    by_name = {buffer.name: root for buffer, root in roots.items()}
     return FlatKernel(
-        Kernel(kernel.name, tuple(nest for nest in nests if nest.body), narrow, alignment),
-        {buffer: key[0] for key, buffer in flat.items()},
+        expanded,
+        typed,
+        {buffer: by_name[buffer.name] for buffer in expanded.buffers} | roots,
         (*(assumptions if narrow and assumptions else ()), *sorted(narrower.assumptions, key=str)),
     )
 

@@ -75,7 +75,7 @@ class _Mask:
             if score not in self._scored:
                 return use(score).to(F32).eq(F32.lowest) if score.dtype.is_float else FALSE
             match score:
-                case Op("cast", (inner,)) if inner.dtype.is_float and score.dtype.is_float:
+                case Op("cast", (inner,)) if inner.dtype.lowest == score.dtype.lowest == F32.lowest:
                     return hides(inner)
                 case Op("select", (condition, a, b)) if condition not in self._scored:
                     return (use(condition) & hides(a)) | (~use(condition) & hides(b))

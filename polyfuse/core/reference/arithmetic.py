@@ -1,7 +1,7 @@
 """The scalar operations, on whole tensors.
 
-torch has few operators for u16, u32 and u64, so their bits are carried in the signed type of the
-same width. Nothing here is shared with the expansions that targets use.
+torch has few operators for u16, u32, u64 and the 8-bit floats, so their bits are carried in the
+signed integer of the same width. Nothing here is shared with the expansions that targets use.
 """
 
 from __future__ import annotations
@@ -25,10 +25,16 @@ _SAME_IN_TORCH = (
 
 def carrier(dtype: DType, wide: bool = False) -> torch.dtype:
     """The torch dtype that holds values of `dtype`."""
+    if dtype.is_float8:
+        return torch.int8
     return torch.float64 if wide and dtype is DType.F32 else SIGNED_TWIN.get(dtype, dtype).torch
 
 
 def constant(number: Number, dtype: DType, wide: bool, device: torch.device) -> Tensor:
+    if dtype.is_float8:
+        return _cast(
+            torch.tensor(float(number), dtype=torch.float32, device=device), DType.F32, dtype, wide
+        )
     held = SIGNED_TWIN.get(dtype, dtype).convert(number)
     return torch.tensor(held, dtype=carrier(dtype, wide), device=device)
 
@@ -48,6 +54,10 @@ def evaluate(op: Op, args: Sequence[Tensor], wide: bool) -> Tensor:
 
 def _cast(x: Tensor, source: DType, result: DType, wide: bool) -> Tensor:
     held = carrier(result, wide)
+    if source.is_float8:
+        return x.view(source.torch).to(held)
+    if result.is_float8:  # Whether torch itself saturates depends on its version.
+        return x.clamp(result.lowest, result.highest).to(result.torch).view(held)
     if result.is_bool:
         return x != 0
     if source is DType.U64 and result.is_float:

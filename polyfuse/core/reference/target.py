@@ -39,6 +39,7 @@ class ReferenceTarget(Target):
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
+            native_float8=True,
             derived_operations=frozenset(name for name, op in OPERATIONS.items() if op.derived),
             ordered_scatter=True,
             local_bytes=1 << 16,

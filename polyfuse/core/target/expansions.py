@@ -1,4 +1,4 @@
-"""Derived operations, and bf16 conversion, in terms of the basic operations.
+"""Derived operations, and conversions of bf16 and 8-bit floats, in terms of the basic operations.
 
 Expansions have no branches, and those for f32 use no f64. With an `exp` and a `log` that are good
 to 1 ulp, each meets the bound that `OPERATIONS` states.
@@ -43,6 +43,25 @@ _FORMATS = {
 }
 
 
+@dataclass(frozen=True)
+class _Float8Format:
+    fraction_bits: int
+    smallest_normal: float
+    ceiling: float  # Anything larger gives the same bits as this does.
+    first_special: int  # the least bits that are an infinity or a NaN
+
+    @property
+    def dropped_bits(self) -> int:
+        return 23 - self.fraction_bits
+
+
+_FLOAT8_FORMATS = {
+    DType.F8E4M3: _Float8Format(3, 2.0**-6, 448.0, 0x7F),
+    DType.F8E5M2: _Float8Format(2, 2.0**-14, 65536.0, 0x7C),
+}
+_F32_EXPONENT = 0x7F800000
+
+
 def expand(op: str, args: Sequence[Value]) -> Value:
     """The derived operation `op` on `args`, as an expression that holds no derived operation."""
     if op not in _EXPANSIONS:
@@ -62,6 +81,31 @@ def f32_to_bf16_bits(x: Value) -> Value:
     rounded = (word + 0x7FFF + ((word >> 16) & 1)) >> 16
     # Rounding would carry a NaN's payload into its exponent.
     return select(x.isnan(), 0x7FC0, rounded).to(DType.U16)
+
+
+def float8_bits_to_f32(bits: Value, dtype: DType) -> Value:
+    """The f32 that equals the 8-bit float with these u8 bits."""
+    form, word = _FLOAT8_FORMATS[dtype], bits.to(DType.I32)
+    size = word & 0x7F
+    normal = (size << form.dropped_bits) + DType.F32.encode(form.smallest_normal / 2)
+    # From an integer, because arithmetic on a subnormal f32 is slow on some processors.
+    subnormal = size.to(DType.F32) * (form.smallest_normal / 2**form.fraction_bits)
+    finite = select(size < 2**form.fraction_bits, _bits(subnormal), normal)
+    magnitude = select(size < form.first_special, finite, normal | _F32_EXPONENT)
+    return (magnitude | ((word & 0x80) << 24)).bitcast(DType.F32)
+
+
+def f32_to_float8_bits(x: Value, dtype: DType) -> Value:
+    """The u8 bits of the IR's cast to an 8-bit float."""
+    form, word = _FLOAT8_FORMATS[dtype], _bits(x)
+    least, dropped = DType.F32.encode(form.smallest_normal), form.dropped_bits
+    size = apply("min", word & 0x7FFFFFFF, DType.F32.encode(form.ceiling))
+    exponent = apply("max", size & _F32_EXPONENT, least)
+    # The anchor's last place is the result's, so an addition rounds. Its low bits hold the result's
+    # exponent less 1, which the significand's leading bit makes up, so the sum's low byte is all.
+    anchor = exponent + (exponent >> dropped) + ((dropped << 23) - (least >> dropped))
+    rounded = _bits(size.bitcast(DType.F32) + anchor.bitcast(DType.F32))
+    return (select(x.isnan(), 0x7F, rounded) | ((word >> 24) & 0x80)).to(DType.U8)
 
 
 def _fma(a: Operand, b: Operand, c: Operand) -> Value:

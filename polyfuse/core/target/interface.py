@@ -17,6 +17,7 @@ from polyfuse.core.errors import TargetError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.operations import FLOAT8S
 
 SDK_VERSION = 2
 OLDEST_SDK_VERSION = 1
@@ -49,6 +50,8 @@ class Capabilities:
     """Facts about a target on one device. The defaults suit the simplest target."""
 
     dtypes: frozenset[DType] = frozenset(DType)
+    # Kernels come with the 8-bit floats and their casts. Otherwise those are u8s and arithmetic.
+    native_float8: bool = False
     # The derived operations that the target emits itself; the core expands the others.
     derived_operations: frozenset[str] = frozenset()
     # Launchers take addresses, as ints, instead of one-dimensional tensors.
@@ -86,6 +89,9 @@ class Capabilities:
         for dtype in self.dtypes:
             if not isinstance(dtype, DType):
                 raise TypeError(f"Capabilities takes types such as DType.F32, not {dtype!r}")
+        # The 8-bit floats need no code of the target's, so whatever it lists they go with u8.
+        others = frozenset(self.dtypes) - FLOAT8S
+        object.__setattr__(self, "dtypes", others | FLOAT8S if DType.U8 in others else others)
 
 
 class Route(enum.Enum):

@@ -6,6 +6,7 @@ from polyfuse.core.build.workshop import CompilerDied
 from polyfuse.core.errors import BuildError, PolyfuseWarning
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
+from polyfuse.core.passes.flatten import flatten
 from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.sdk import Launch, Source
@@ -62,7 +63,8 @@ def winner(target, folder, mode="max-autotune", **more):
     with registry.supplied("racing", target):
         selected = registry.select("racing", torch.device("cpu"))
         options = Options(mode=mode, cache_dir=str(folder), **more)
-        ((launch,),) = tuner.choose(parse(TEXT).steps, selected, options)
+        flat = flatten(parse(TEXT).steps[0], selected.target.capabilities(), specialise=True)
+        ((launch,),) = tuner.choose([flat], selected, options)
     return launch.settings["cost"]
 
 

@@ -63,10 +63,11 @@ def tree(chooser, dtype, depth, slots):
     op = chooser.choice([*FOLDED, *["cast"] * 10])
     source = chooser.choice(list(DType)) if op == "cast" or op in COMPARISONS else dtype
     if op == "cast":
-        halves_apart = (source.is_half or dtype.is_half) and DType.F32 not in (source, dtype)
         # A float that is out of an integer's range has no specified result.
         valid = (
-            source is not dtype and not halves_apart and not (source.is_float and dtype.is_integer)
+            source is not dtype
+            and source.casts_directly_to(dtype)
+            and not (source.is_float and dtype.is_integer)
         )
     else:
         valid = source in OPERATIONS[op].accepts and (dtype.is_bool or op not in COMPARISONS)
@@ -90,11 +91,13 @@ def test_folding_changes_no_result(seeds):
         chooser = random.Random(seed)
         written = tree(chooser, chooser.choice(list(DType)), 3, slots)
         both = evaluated(folded(written), inputs), evaluated(written, inputs)
+        if written.dtype.is_float8:  # They are carried as bits, in which NaNs differ.
+            both = (x.view(written.dtype.torch) for x in both)
         got, want = (repr(x.tolist()) for x in torch.broadcast_tensors(*both))
         assert got == want, f"seed {seed}: {written}".replace(", origin=None", "")
 
 
-@pytest.mark.parametrize("half", [DType.F16, DType.BF16])
+@pytest.mark.parametrize("half", [DType.F16, DType.BF16, DType.F8E5M2])
 def test_only_picked_halves_skip_their_rounding(half):
     other = DType.BF16 if half is DType.F16 else DType.F16
     x, y, foreign = (Slot(dtype).to(DType.F32) for dtype in (half, half, other))

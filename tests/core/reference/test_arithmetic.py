@@ -70,7 +70,7 @@ def test_integer_operations(dtype):
     singles = [(x,) for x in integers(dtype)]
     for op, exact in {"neg": operator.neg, "abs": abs, "not": operator.invert}.items():
         assert run(op, dtype, singles) == [dtype.convert(exact(x)) for (x,) in singles], op
-    for result in (other for other in DType if other is not dtype and not other.is_half):
+    for result in (other for other in DType if other is not dtype and not other.is_storage_only):
         wanted = [
             rounded(Fraction(x), result) if result.is_float else result.convert(x)
             for (x,) in singles

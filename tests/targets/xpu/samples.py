@@ -239,8 +239,7 @@ def operations(dtype, _supported):
 def casts(dtype, supported):
     results = {}
     for result in (other for other in DType if other in supported and other is not dtype):
-        via_f32 = DType.F32 not in (dtype, result) and (dtype.is_half or result.is_half)
-        operand = "f32(a)" if via_f32 else "a"
+        operand = "a" if dtype.casts_directly_to(result) else "f32(a)"
         if dtype.is_float and result.is_integer:  # Out of range, the result is unspecified.
             operand = f"select(abs({operand}) < 9, abs({operand}), 0)"
         results[f"to_{result}"] = result, f"{result}({operand})"

@@ -54,6 +54,8 @@ def compare(dtype, results_of):
         harness.reference(program, [x]),
     )
     for name, mine, theirs in zip(results, (y.cpu() for y in got), want, strict=True):
+        if mine.is_floating_point() and mine.itemsize == 1:
+            mine, theirs = mine.float(), theirs.float()
         if name in OPERATIONS and name not in EXACT and dtype.is_float:
             close = {
                 "rtol": 16 * torch.finfo(dtype.torch).eps,
@@ -66,7 +68,7 @@ def compare(dtype, results_of):
             assert ((mine.signbit() == theirs.signbit()) | theirs.isnan()).all(), name
 
 
-@pytest.mark.parametrize("dtype", [dtype for dtype in DType if not dtype.is_half], ids=str)
+@pytest.mark.parametrize("dtype", [dtype for dtype in DType if not dtype.is_storage_only], ids=str)
 def test_operations_match_the_reference(dtype):
     compare(dtype, samples.operations)
 

@@ -96,7 +96,7 @@ def test_every_operation_and_cast_compiles(gpu, tmp_path):
     limits = harness.GPUS[gpu]
     supported = limits.capabilities().dtypes
     for dtype in supported:
-        results = {} if dtype.is_half else samples.operations(dtype, supported)
+        results = {} if dtype.is_storage_only else samples.operations(dtype, supported)
         text = samples.elementwise(dtype, results | samples.casts(dtype, supported))
         for _, source in launches(text, limits):
             ocloc(tmp_path, source, gpu)

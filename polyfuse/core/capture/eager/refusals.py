@@ -94,8 +94,9 @@ def _is_small(call: AtenCall) -> bool:
 
 
 def _is_ordinary(call: AtenCall) -> bool:
-    """Whether it computes on floats, or makes a tensor of nothing but its sizes."""
-    return all(x.dtype.is_floating_point for x in layouts_in(call.arguments)[:1])
+    """Whether it computes on floats of 16 bits or more, or makes a tensor of only its sizes."""
+    first = layouts_in(call.arguments)[:1]
+    return all(x.dtype.is_floating_point and x.dtype.itemsize > 1 for x in first)
 
 
 def _with_dummies(call: AtenCall, most: int, divides: bool = False) -> dict[str, Any] | None:

@@ -187,7 +187,7 @@ class AliasKeeper:
         """
         mode = "last" if buffer.may_overlap else "set"
         with self._graph.nest(buffer.shape) as nest:
-            value, changed = tensor.load(nest.at).to(buffer.dtype), None
+            value, changed = self._graph.convert(tensor.load(nest.at), buffer.dtype), None
             if before is not None and buffer.may_overlap:
                 changed = _bits(value).ne(_bits(Tensor.of(before).load(nest.at)))
             nest.store(buffer, nest.at, value, changed, mode)

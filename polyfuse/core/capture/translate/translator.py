@@ -22,6 +22,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.program import Host, Program
+from polyfuse.core.lowering.float8 import takes_float8
 from polyfuse.core.lowering.graph import Graph, Operator
 from polyfuse.core.lowering.registry import Lowering, Unsupported, lowering_of
 from polyfuse.core.lowering.tensor import Spec, Tensor
@@ -229,6 +230,9 @@ class Translator:
         if lowering is None:
             raise Unsupported("it has no lowering")
         self.require_native(node)
+        specs = *self.graph.operator.results, *self.graph.operator.arguments.values()
+        if any(spec and spec.dtype.is_float8 for spec in specs) and not takes_float8(node.target):
+            raise Unsupported("it has no lowering for 8-bit floats")
         if not nodes.is_pure(node):
             return self._apply(lowering, node)
         # Equal nodes share a result. Where they must not share memory, the aliases see to that.

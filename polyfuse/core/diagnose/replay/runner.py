@@ -21,12 +21,13 @@ from polyfuse.core.diagnose.replay.shrinking import shrink
 from polyfuse.core.diagnose.verify import comparison, probes
 from polyfuse.core.diagnose.verify.trial import Trial
 from polyfuse.core.driver.compiler import compile_program
-from polyfuse.core.driver.kernels import schedule_launcher
+from polyfuse.core.driver.kernels import schedule_launcher, typed_launcher
 from polyfuse.core.errors import BuildError, InvalidIR, TargetError
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Program
 from polyfuse.core.options import Options
+from polyfuse.core.passes.expand_float8 import expand_float8
 from polyfuse.core.passes.flatten import flatten
 from polyfuse.core.plugins import registry
 from polyfuse.core.plugins.registry import Selected
@@ -167,7 +168,8 @@ class KernelReplay:
             return found.failure is not None and found.kind == outcome.kind
 
         case = shrink(self.case, fails)
-        schedule, sources = self._schedule(case.kernel), []
+        expanded = expand_float8(case.kernel, self._target.capabilities())
+        schedule, sources = self._schedule(expanded), []
         with contextlib.suppress(BuildError):
             sources = self._sources(schedule)
         return Bundle(
@@ -218,15 +220,17 @@ class KernelReplay:
             for old, new, file in zip(named, sources, self._files, strict=True)
         ]
 
-    def _launcher(self, kernel: Kernel) -> Launcher:
+    def _launcher(self, typed: Kernel) -> Launcher:
         capabilities = self._target.capabilities()
+        kernel = expand_float8(typed, capabilities)
         schedule, launchers = self._schedule(kernel), []
         for result in builds.build_all(self._selected, self._sources(schedule), self._options):
             if isinstance(result, BuildError):
                 raise result
             launchers.append(result)
         addresses = capabilities.takes_addresses
-        return schedule_launcher(kernel, schedule, launchers, self._target, addresses)
+        launch = schedule_launcher(kernel, schedule, launchers, self._target, addresses)
+        return typed_launcher(typed, kernel, launch)
 
 
 def _measures(error: float, seconds: float) -> str:
@@ -270,8 +274,9 @@ def _fitted(case: Case, capabilities: Capabilities) -> Case:
     flat = flatten(case.kernel, capabilities, specialise=False)
     if len(flat.kernel.nests) > capabilities.max_nests:
         raise BadBundle(f"this target takes no kernel of {len(flat.kernel.nests)} nests")
-    tensors = {new: case.tensors[old] for new, old in flat.roots.items() if old in case.tensors}
-    return replace(case, kernel=flat.kernel, tensors=tensors)
+    roots = {buffer: flat.roots[buffer] for buffer in flat.typed.buffers}
+    tensors = {new: case.tensors[old] for new, old in roots.items() if old in case.tensors}
+    return replace(case, kernel=flat.typed, tensors=tensors)
 
 
 def _on_device(item: Any, device: torch.device) -> Any:

@@ -6,7 +6,7 @@ Errors pile up over a graph, so this is far less strict than a kernel's trial.
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -14,10 +14,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from polyfuse.core.bundles.cases import computable
 from polyfuse.core.diagnose.verify.trial import nudged
 from polyfuse.core.diagnose.verify.widening import Widening
 from polyfuse.core.driver.compiler import CompiledProgram, pass_context
 from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Store
 from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.ir.scalar import Origin
@@ -195,7 +197,7 @@ class Comparison:
         if not expected.is_floating_point():
             return 0.0
         largest = _largest_size(expected)
-        return max(_LEAST_TOLERANCE, 4 * self._coarsest) * largest
+        return max(_LEAST_TOLERANCE, 4 * self._coarsest, self._float8_step) * largest
 
     def _allowed(self, number: int, nudges: int = _NUDGES) -> float:
         expected = self._expected[number]
@@ -206,12 +208,20 @@ class Comparison:
             for run in self._nudged[:nudges]
             if run[number].shape == expected.shape
         ]
-        return self._least(expected) + _NOISE_MARGIN * max(noise, default=0.0)
+        # An 8-bit float's noise is whole steps already, and eight of those are all of its size.
+        margin = 1 if expected.is_floating_point() and expected.itemsize == 1 else _NOISE_MARGIN
+        return self._least(expected) + margin * max(noise, default=0.0)
 
     @cached_property
     def _coarsest(self) -> float:
         dtypes = {buffer.dtype for step in self._lowered.steps for buffer in step.buffers}
-        return max((torch.finfo(d.torch).eps for d in dtypes if d.is_float), default=0.0)
+        return _epsilon(dtype for dtype in dtypes if not dtype.is_float8)
+
+    @cached_property
+    def _float8_step(self) -> float:
+        """An 8-bit float that the program makes may round either way. Its inputs are exact."""
+        dtypes = {root.dtype for step in self._lowered.steps for root in step.writes}
+        return _epsilon(dtype for dtype in dtypes if dtype.is_float8)
 
     def _nudge(self) -> list[Any]:
         """The results for inputs that differ by rounding: how much rounding can matter."""
@@ -295,6 +305,10 @@ class Comparison:
         return [copied(x) for x in inputs]
 
 
+def _epsilon(dtypes: Iterable[DType]) -> float:
+    return max((torch.finfo(dtype.torch).eps for dtype in dtypes if dtype.is_float), default=0.0)
+
+
 def _ordered(program: Program) -> Iterator[Call]:
     for call in (step for step in program.steps if isinstance(step, Call)):
         inner = [operand for operand in call.operands if isinstance(operand, Program)]
@@ -328,6 +342,7 @@ def _origin_of(root: Buffer, step: Step) -> Origin | None:
 
 def _largest_difference(got: Tensor, expected: Tensor) -> float:
     """A quick look, in pieces that stay in the cache. NaN if anything is not finite."""
+    got, expected = computable(got), computable(expected)
     dtype = torch.promote_types(expected.dtype, torch.float32)
     pieces = [x.detach().reshape(-1).split(_CHUNK) for x in (got.to(expected.device), expected)]
     errors = [(a.to(dtype) - b).abs_().amax() for a, b in zip(*pieces, strict=True)]
@@ -336,7 +351,8 @@ def _largest_difference(got: Tensor, expected: Tensor) -> float:
 
 def _largest_size(tensor: Tensor) -> float:
     """Not counting the huge numbers that masks are stored as."""
-    tensor, huge = tensor.detach(), torch.finfo(tensor.dtype).max / 4
+    tensor = computable(tensor.detach())
+    huge = torch.finfo(tensor.dtype).max / 4
     low, high = tensor.amin().item(), tensor.amax().item()
     if -huge < low and high < huge:
         return max(-low, high)

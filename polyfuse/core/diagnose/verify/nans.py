@@ -7,12 +7,13 @@ from typing import Any
 
 import torch
 
-from polyfuse.core.bundles.cases import bits
+from polyfuse.core.bundles.cases import bits, computable
 from polyfuse.core.diagnose.verify import probes
 from polyfuse.core.diagnose.verify.trial import Trial
 from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.driver.kernels import KernelStep
 from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.program import Call
 from polyfuse.core.ir.scalar import Load
 
@@ -20,12 +21,16 @@ from polyfuse.core.ir.scalar import Load
 def in_kernel(compiled: CompiledProgram, step: KernelStep, trial: Trial) -> str | None:
     """The source of a NaN that this launch stores, if it stores one."""
     case = trial.case
-    if not any(
-        _holds_nan(x) and (x.isnan() & (bits(x) != bits(case.initial(buffer)))).any()
-        for buffer, x in trial.expected.items()
-    ):
+    with_nans = {buffer: x for buffer, x in trial.expected.items() if _holds_nan(x)}
+    is_stored = any(
+        (computable(x).isnan() & (bits(x) != bits(case.initial(buffer)))).any()
+        for buffer, x in with_nans.items()
+    )
+    # A NaN that is stored in an f8e4m3 may have the bits of its poison.
+    if not is_stored and not any(buffer.dtype is DType.F8E4M3 for buffer in with_nans):
         return None
-    source = probes.source_of_nan(case)
+    if (source := probes.source_of_nan(case)) is None and not is_stored:
+        return None
     place = getattr(source, "origin", None) or f"kernel {case.kernel.name}"
     if not isinstance(source, Load):
         return f"is made by {place}"
@@ -43,7 +48,9 @@ def in_results(compiled: CompiledProgram, results: Sequence[Any]) -> str | None:
 
 
 def _holds_nan(tensor: torch.Tensor) -> bool:
-    return tensor.is_floating_point() and tensor.numel() > 0 and bool(tensor.amax().isnan())
+    if not tensor.is_floating_point() or not tensor.numel():
+        return False
+    return bool(computable(tensor).amax().isnan())
 
 
 def _from_call(compiled: CompiledProgram, root: Buffer) -> str | None:

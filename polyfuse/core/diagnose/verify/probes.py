@@ -10,7 +10,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from polyfuse.core.bundles.cases import Case, Tensors
+from polyfuse.core.bundles.cases import Case, Tensors, computable
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
@@ -84,7 +84,7 @@ def source_of_nan(case: Case) -> Statement | None:
     local_stores = {s.buffer: s for s in case.kernel.accesses if isinstance(s, Store)}
 
     def holds_nan(buffer: Buffer) -> bool:
-        return buffer in case.tensors and bool(case.tensors[buffer].isnan().any())
+        return buffer in case.tensors and bool(computable(case.tensors[buffer]).isnan().any())
 
     def holding_nan(statement: Statement) -> Statement | None:
         if isinstance(statement, Dot):  # It has far too many terms to look at each.
@@ -133,7 +133,7 @@ def _operations(result: Value, start: Value) -> list[Statement]:
     """The operations that lead from `start` to `result`, each after its operands."""
     if result is start or not isinstance(result, Op):
         return []
-    return [*(op for arg in result.args for op in _operations(arg, start)), result]
+    return [*dict.fromkeys(op for arg in result.args for op in _operations(arg, start)), result]
 
 
 def _extended(kernel: Kernel, value: Value, statements: list[Statement]) -> Kernel:

@@ -16,7 +16,7 @@ from functools import cached_property
 import torch
 from torch import Tensor
 
-from polyfuse.core.bundles.cases import Case, Tensors, bits, poison_bits
+from polyfuse.core.bundles.cases import Case, Tensors, bits, computable, poison_bits
 from polyfuse.core.bundles.guard_bands import Guarded, launch_at_the_brink
 from polyfuse.core.diagnose.verify import probes
 from polyfuse.core.diagnose.verify.tolerance import leeway, may_pick_either_zero
@@ -24,11 +24,12 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import ACCUMULATIONS, Store
 from polyfuse.core.ir.scalar import Op, Origin
+from polyfuse.core.passes.analysis.float8 import reused_float8s
 from polyfuse.core.target.interface import Launcher, Target
 
 _LAUNCHES = 3
 _NUDGES = 8
-_UNITS, _HALF_UNITS = 64, 2  # of error, for a result of single or double precision and of half
+_UNITS = {8: 1, 16: 2, 32: 64, 64: 64}  # of error, for a float of so many bits
 _MOST_AMPLIFIED = 1e-3
 _CHUNK = 1 << 16  # elements, few enough that temporaries stay in the cache
 
@@ -117,6 +118,7 @@ class Trial:
             return at[(plain[at].abs() > least) & (plain[at].abs() < 1 / least)]
         differs = bits(got) != bits(plain)
         if buffer.dtype.is_float:
+            got, plain = computable(got), computable(plain)
             differs &= ~(got.isnan() & plain.isnan())
             if may_pick_either_zero(self.case.kernel):
                 differs &= got != plain
@@ -139,6 +141,7 @@ class Trial:
         if self._is_poison(got)[worst]:
             # Arithmetic hands on a NaN's bits, so they may have been read from a fence.
             found = "was not written" + ", or came from outside a buffer" * buffer.dtype.is_float
+            found += ", or is NaN" * (buffer.dtype is DType.F8E4M3)
         wanted = _shown(expected[worst])
         if self._is_poison(expected)[worst] and buffer not in self.case.tensors:
             wanted = "left alone"
@@ -155,7 +158,8 @@ class Trial:
     def _varying(self, buffer: Buffer, got: Tensor, earlier: Tensor) -> Departure | None:
         if any(store.mode in ACCUMULATIONS for store in self._stores(buffer)):
             return None
-        differs = (bits(got) != bits(earlier)) & ~((got != got) & (earlier != earlier))
+        differs = bits(got) != bits(earlier)
+        differs &= ~(computable(got).isnan() & computable(earlier).isnan())
         if self._any_store_may_win(buffer):
             differs &= ~probes.collisions(self.case, buffer)
         if not differs.any():
@@ -187,7 +191,7 @@ class Trial:
 
     def _rounding(self, buffer: Buffer) -> float:
         return max(
-            torch.finfo(dtype.torch).eps * (_HALF_UNITS if dtype.is_half else _UNITS)
+            torch.finfo(dtype.torch).eps * _UNITS[dtype.bits]
             for dtype in {*self._computes_floats, buffer.dtype}
         )
 
@@ -210,7 +214,9 @@ class Trial:
             dtypes.update(op.dtype for op in body if op.op != "select")
             if isinstance(statement, Store) and statement.mode in ("add", "mul"):
                 dtypes.add(statement.buffer.dtype)
-        return {dtype for dtype in dtypes if dtype.is_float}
+        return {x for x in dtypes if x.is_float and not x.is_float8} | reused_float8s(
+            self.case.kernel
+        )
 
     @cached_property
     def _plain(self) -> Tensors:
@@ -237,8 +243,11 @@ class Trial:
 
 
 def nudged(tensor: Tensor, generator: torch.Generator, step: float = 0.0) -> Tensor:
-    """Floats moved at random by a few units in the last place, or by about `step` if larger."""
-    if not tensor.is_floating_point():
+    """Floats moved at random by a few units in the last place, or by about `step` if larger.
+
+    8-bit floats stay: their least step is an eighth or more, which would excuse any error.
+    """
+    if not tensor.is_floating_point() or tensor.itemsize == 1:
         return tensor
     limits = torch.finfo(tensor.dtype)
     step = max(step, limits.eps * (1 if tensor.itemsize <= 2 else 4))
@@ -249,7 +258,7 @@ def nudged(tensor: Tensor, generator: torch.Generator, step: float = 0.0) -> Ten
 
 def _apart(got: Tensor, expected: Tensor, tolerance: float, floor: float) -> Tensor:
     """The floats that differ by more than `tolerance` of their size plus `floor`."""
-    found, dtype = [], torch.promote_types(got.dtype, torch.float32)
+    found, dtype = [], torch.float64 if got.dtype is torch.float64 else torch.float32
     step = _CHUNK if got.is_cpu else len(got) + 1
     for start in range(0, len(got), step):
         mine, theirs = got[start : start + step].to(dtype), expected[start : start + step].to(dtype)
@@ -262,7 +271,8 @@ def _apart(got: Tensor, expected: Tensor, tolerance: float, floor: float) -> Ten
 
 
 def _numbers(tensor: Tensor, at: Tensor) -> Tensor:
-    return tensor[at].double() if tensor.is_floating_point() else bits(tensor)[at].long()
+    chosen = bits(tensor)[at]
+    return chosen.view(tensor.dtype).double() if tensor.is_floating_point() else chosen.long()
 
 
 def _shown(element: Tensor) -> str:

@@ -24,7 +24,7 @@ class Widening(Interpreter):
         args, kwargs = map_aggregate(self.fetch_args_kwargs_from_env(node), _widened)
         try:
             wide = self.call_function(node.target, args, kwargs)
-        except RuntimeError:  # There is no such kernel for float64.
+        except (RuntimeError, ValueError):  # There is no such kernel for float64.
             return plain
         pairs = zip(plain, wide, strict=True) if isinstance(plain, tuple) else [(plain, wide)]
         for rounded, exact in pairs:
