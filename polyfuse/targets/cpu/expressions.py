@@ -55,8 +55,8 @@ def literal(constant: Const) -> str:
         if number == dtype.lowest and not dtype.is_unsigned:
             return f"{dtype}({number + 1} - 1)"
         return f"{dtype}({number}{'u' * dtype.is_unsigned})"
-    if dtype.is_half:
-        return f"{dtype}({float_bits(constant):#06x})"
+    if dtype.is_storage_only:
+        return f"{dtype}({dtype.encode(number):#x})"
     suffix = "f" if dtype is DType.F32 else ""
     sign = "-" if math.copysign(1, number) < 0 else ""
     if math.isnan(number):
@@ -99,9 +99,11 @@ def _is_nested_logic(op: Op) -> bool:
 def _cast(text: str, source: DType, target: DType) -> str:
     if source is target:
         return text
-    if source.is_half or source.is_bool:
+    if source.is_storage_only or source.is_bool:
         return f"from_{source}{f'<{target}>' * source.is_bool}({text})"
-    return f"to_{target}({text})" if target.is_half or target.is_bool else f"cast<{target}>({text})"
+    if target.is_storage_only or target.is_bool:
+        return f"to_{target}({text})"
+    return f"cast<{target}>({text})"
 
 
 def scalar_index(index: Index) -> str:

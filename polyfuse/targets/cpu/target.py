@@ -55,6 +55,7 @@ class CpuTarget(Target):
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
+            native_float8=True,
             derived_operations=frozenset({"mulhi", "rsqrt", "tanh", "erf"}),
             takes_addresses=True,
             ordered_scatter=True,

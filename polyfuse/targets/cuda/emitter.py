@@ -14,11 +14,14 @@ from polyfuse.sdk import (
     Kernel,
     Launch,
     Names,
+    Reduce,
+    Scan,
     Size,
     Source,
     SourceWriter,
     StridedAttention,
     as_index,
+    operands,
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.attention import AttentionWriter
@@ -71,8 +74,17 @@ def emit(launch: Launch, overlaps: bool) -> Source:
         "warps": warps,
         "stages": launch.settings.get("stages", 1),
         "overlaps": overlaps,
+        "float8": _has_float8(kernel),
     }
     return Source(name, f"{_IMPORTS}\n{joins.out.text()}{out.text()}", facts=facts)
+
+
+def _has_float8(kernel: Kernel) -> bool:
+    statements = list(kernel.statements())
+    statements += [
+        op for s in statements if isinstance(s, (Reduce, Scan)) for op in s.combiner.body
+    ]
+    return any(value.dtype.is_float8 for s in statements for value in operands(s))
 
 
 def _write_nests(

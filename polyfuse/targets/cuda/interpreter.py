@@ -121,6 +121,17 @@ def _from_bf16(bits: Any) -> Any:
     return (bits.astype(np.uint32) << 16).view(np.float32)
 
 
+def _float8_conversions(dtype: torch.dtype) -> tuple[Any, Any]:
+    def saturate(x: Any) -> Any:
+        most = torch.finfo(dtype).max
+        return torch.from_numpy(x.copy()).clamp(-most, most).to(dtype).view(torch.uint8).numpy()
+
+    def widen(bits: Any) -> Any:
+        return torch.from_numpy(bits.copy()).view(dtype).float().numpy()
+
+    return _elementwise(saturate, tl.uint8), _elementwise(widen, tl.float32)
+
+
 class _Libdevice:
     exp, log, sin, cos = map(_in_f64, (torch.exp, torch.log, torch.sin, torch.cos))
     expm1, log1p, tanh = map(_in_f64, (torch.expm1, torch.log1p, torch.tanh))
@@ -149,6 +160,8 @@ class _Intrinsics:
     to_bf16 = _elementwise(_to_bf16, tl.bfloat16)
     from_bf16 = _elementwise(_from_bf16, tl.float32)
     round_to_bf16 = _elementwise(lambda x: _from_bf16(_to_bf16(x)))
+    saturate_to_f8e4m3, from_f8e4m3 = _float8_conversions(torch.float8_e4m3fn)
+    saturate_to_f8e5m2, from_f8e5m2 = _float8_conversions(torch.float8_e5m2)
 
     @staticmethod
     def dot(a: Any, b: Any, total: Any) -> Any:

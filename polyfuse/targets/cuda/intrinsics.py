@@ -43,6 +43,13 @@ _DIVIDE = tl.constexpr(
     + "".join(f"mov.b32 ${i}, q{i};" for i in range(4))
     + "}"
 )
+# On sm_89, Triton's own conversion first truncates to f16, and so rounds wrongly just past a tie.
+_TO_FLOAT8 = (
+    "{ .reg .b16 low, high; cvt.rn.satfinite.TYPEx2.f32 low, $2, $1;"
+    " cvt.rn.satfinite.TYPEx2.f32 high, $4, $3; mov.b32 $0, {low, high}; }"
+)
+_TO_E4M3 = tl.constexpr(_TO_FLOAT8.replace("TYPE", "e4m3"))
+_TO_E5M2 = tl.constexpr(_TO_FLOAT8.replace("TYPE", "e5m2"))
 _STORE_IF = tl.constexpr(
     "{ .reg .pred p; setp.ne.b32 p, $3, 0; @p st.global.b64 [$1], $2; mov.b32 $0, 0; }"
 )
@@ -90,6 +97,27 @@ def round_to_bf16(x):
     return tl.inline_asm_elementwise(
         "cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", "=r,r", [x], tl.float32, True, 1
     )
+
+
+@triton.jit
+def saturate_to_f8e4m3(x):
+    """The bits of the nearest finite f8e4m3, or of a NaN. This needs sm_89."""
+    return tl.inline_asm_elementwise(_TO_E4M3, "=r,r,r,r,r", [x], tl.uint8, True, 4)
+
+
+@triton.jit
+def saturate_to_f8e5m2(x):
+    return tl.inline_asm_elementwise(_TO_E5M2, "=r,r,r,r,r", [x], tl.uint8, True, 4)
+
+
+@triton.jit
+def from_f8e4m3(bits):
+    return bits.to(tl.float8e4nv, bitcast=True).to(tl.float32)
+
+
+@triton.jit
+def from_f8e5m2(bits):
+    return bits.to(tl.float8e5, bitcast=True).to(tl.float32)
 
 
 @triton.jit

@@ -42,6 +42,12 @@ def erf_beside_one(x):
 
 
 @triton.jit
+def to_f8e5m2(x):
+    """The GPU only saturates. Infinity's bits are the next after those of the largest number."""
+    return gpu.saturate_to_f8e5m2(x) + (tl.abs(x) >= 61440.0).to(tl.uint8)
+
+
+@triton.jit
 def add(a, b):
     return a + b
 

@@ -7,7 +7,9 @@ from collections.abc import Sequence
 
 from polyfuse.sdk import Const, DType, Op, Value, float_bits
 
-_NAMES = {"bool": "int1", "bf16": "bfloat16"}
+# Triton fails to build a reduction of its own 8-bit floats, so tiles hold their bits.
+_NAMES = {"bool": "int1", "bf16": "bfloat16", "f8e4m3": "uint8", "f8e5m2": "uint8"}
+_IN_SIGNATURES = {"bool": "i8", "f8e4m3": "u8", "f8e5m2": "u8"}
 _FAMILIES = {"i": "int", "u": "uint", "f": "float"}
 _INFIX = {"add": "+", "sub": "-", "mul": "*", "and": "&", "or": "|", "xor": "^"}
 _INFIX |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<="}
@@ -22,7 +24,8 @@ def type_name(dtype: DType) -> str:
 
 def pointer_type(dtype: DType) -> str:
     """A buffer's type in a kernel's signature. Bools are bytes in memory."""
-    return "*i8" if dtype.is_bool else "*" + dtype.text.replace("f", "fp", dtype.text[0] == "f")
+    usual = dtype.text.replace("f", "fp", dtype.text[0] == "f")
+    return "*" + _IN_SIGNATURES.get(dtype.text, usual)
 
 
 def same_width_integer(dtype: DType) -> DType:
@@ -37,9 +40,11 @@ def constant(value: Const, shape: Sequence[int] = ()) -> str:
     """A constant with its type."""
     dtype, number = value.dtype, value.value
     negative_zero = number == 0 and math.copysign(1, number) < 0
+    if dtype.is_float8:
+        return f"tl.full({list(shape)}, {dtype.encode(number):#x}, tl.uint8)"
     if dtype is DType.BF16 or negative_zero:  # Triton makes +0 of any zero.
-        word = type_name(_UNSIGNED[dtype.bits])
-        return bitcast(f"tl.full({list(shape)}, {float_bits(value):#x}, {word})", dtype)
+        bits, word = dtype.encode(number), type_name(_UNSIGNED[dtype.bits])
+        return bitcast(f"tl.full({list(shape)}, {bits:#x}, {word})", dtype)
     text = repr(number) if math.isfinite(number) else f'float("{number}")'
     return f"tl.full({list(shape)}, {text}, {type_name(dtype)})"
 
@@ -85,6 +90,12 @@ def _cast(text: str, source: DType, dtype: DType) -> str:
         return f"{text} != 0"
     if DType.BF16 in (source, dtype):
         return f"gpu.{'to' if dtype is DType.BF16 else 'from'}_bf16({text})"
+    if source.is_float8:
+        return f"gpu.from_{source}({text})"
+    if dtype.is_float8:
+        return (
+            f"gpu.saturate_to_f8e4m3({text})" if dtype is DType.F8E4M3 else f"lib.to_f8e5m2({text})"
+        )
     return f"{text}.to({type_name(dtype)})"
 
 

@@ -40,6 +40,7 @@ from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 from polyfuse.targets.cuda.schedules import Schedules
 
 _OLDEST_CAPABILITY = 80
+_FLOAT8_FROM = 89
 _OVERLAPS_FROM = 90
 _EMULATED_CAPABILITIES = (80, 90)
 _EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
@@ -107,6 +108,7 @@ class CudaTarget(Target):
 
     def capabilities(self) -> Capabilities:
         return Capabilities(
+            native_float8=max(self._capabilities) >= _FLOAT8_FROM,
             derived_operations=frozenset(name for name, op in OPERATIONS.items() if op.derived),
             takes_addresses=True,
             asynchronous=self._native,
@@ -169,9 +171,14 @@ class CudaTarget(Target):
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         function = "polyfuse.targets.cuda.builder:build"
         return [
-            workshop.call(function, s.name, s.text, dict(s.facts), self._capabilities)
+            workshop.call(function, s.name, s.text, dict(s.facts), self._built_for(s))
             for s in sources
         ]
+
+    def _built_for(self, source: Source) -> list[int]:
+        """Emulation stands for several GPUs, of which only the newer have 8-bit floats."""
+        oldest = _FLOAT8_FROM if source.facts.get("float8") else _OLDEST_CAPABILITY
+        return [capability for capability in self._capabilities if capability >= oldest]
 
     def prepare(self, workshop: Workshop) -> None:
         workshop.call("polyfuse.targets.cuda.builder:wake")

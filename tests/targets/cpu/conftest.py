@@ -76,6 +76,8 @@ class Built:
     def compare(results, expected, exact=False):
         for name, want in expected.items():
             got, rtol = results[name], 0 if exact else TOLERANCE.get(want.dtype, 0)
+            if want.is_floating_point() and want.itemsize == 1:
+                got, want = got.float(), want.float()
             atol = rtol and want.numel() and rtol * float(want.nan_to_num(0, 0, 0).abs().mean())
             if not want.is_floating_point():
                 got, want = got.view(torch.uint8), want.view(torch.uint8)

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from polyfuse_conformance.ir import data
 
 from polyfuse.sdk import OPERATIONS, DType
 
@@ -39,9 +40,7 @@ def expressions(dtype):
             continue
         if name == "cast":
             for other in DType:
-                if other is dtype or (dtype.is_half and other is not DType.F32):
-                    continue
-                if other.is_half and dtype is not DType.F32:
+                if other is dtype or not dtype.casts_directly_to(other):
                     continue
                 in_range = dtype.is_float and other.is_integer
                 yield other, f"{other}({'select(abs(a) < 128, abs(a), 0)' if in_range else 'a'})"
@@ -111,3 +110,15 @@ def test_every_half_converts_exactly(any_bench):
             wanted = {"a": h.float(), "b": g.float(), "c": x.half(), "d": x.bfloat16()}
             wanted["e"] = x.bfloat16().float()
             built.compare(built.run(h=h, g=g, x=x, n=len(x)), wanted, exact=True)
+
+
+@pytest.mark.parametrize("dtype", [DType.F8E4M3, DType.F8E5M2], ids=str)
+def test_every_float8_converts_exactly(any_bench, dtype):
+    text = f"""kernel eights(q: {dtype}[n], x: f32[n]) -> (a: f32[n], b: {dtype}[n]):
+  parallel i < n:
+    a[i] = f32(q[i])
+    b[i] = {dtype}(x[i])
+"""
+    x = torch.tensor(data.rounding_boundaries(dtype) + data.edge_values(DType.F32))
+    q = torch.arange(len(x)).to(torch.uint8).view(dtype.torch)
+    any_bench.build([text])["eights"].check(exact=True, q=q, x=x, n=len(x))
