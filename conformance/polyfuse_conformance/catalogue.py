@@ -25,10 +25,17 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield from random_kernels.cases(settings)
     # These levels are imported only when wanted, because Dynamo takes seconds to import.
     if settings.wants_level("programs"):
-        from polyfuse_conformance.programs import guarantees, models, random_graphs, regressions
+        from polyfuse_conformance.programs import (
+            float8,
+            guarantees,
+            models,
+            random_graphs,
+            regressions,
+        )
 
         yield from guarantees.cases()
         yield from regressions.cases()
+        yield from float8.cases()
         yield from models.cases()
         yield from random_graphs.cases(settings)
     if settings.wants_level("operators"):

@@ -147,6 +147,8 @@ class Trial:
                         )
 
     def _agrees(self, got: Tensor, want: Tensor) -> Tensor:
+        if want.is_floating_point() and want.itemsize == 1:  # These must be the same numbers.
+            return (got.view(torch.uint8) == want.view(torch.uint8)) | (got.isnan() & want.isnan())
         if want.dtype not in _RELATIVE_ERROR:
             return got == want
         same = got == want

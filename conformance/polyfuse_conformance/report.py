@@ -148,7 +148,7 @@ def merged(reports: Sequence[Report]) -> Report:
 
 
 def _changed_facts(old: Report, new: Report) -> list[str]:
-    before, after = old.environment, new.environment
+    before, after = ({**x.environment, "suite": x.suite} for x in (old, new))
     changed = [key for key in before | after if before.get(key) != after.get(key)]
     return [f"{key}: {before.get(key)} -> {after.get(key)}" for key in changed]
 

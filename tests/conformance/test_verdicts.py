@@ -47,6 +47,13 @@ def test_only_a_complete_run_conforms():
     assert report.verdict == "does not conform"
 
 
+def test_a_report_is_judged_by_its_own_version_of_the_suite(tmp_path):
+    Report({}, dict.fromkeys(must_pass(1), Result(Status.PASSED)), suite=1).save(tmp_path)
+    report = Report.load(tmp_path)
+    assert report.verdict == "conforms"
+    assert "must-pass cases were not run" in Report({}, report.results).verdict
+
+
 def test_the_must_pass_list_is_every_fixed_case():
     names = [case.name for case in catalogue.cases(Settings("", cases=("ir/*", "programs/*")))]
     assert len(names) == len(set(names))

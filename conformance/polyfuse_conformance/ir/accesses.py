@@ -19,7 +19,8 @@ def cases() -> Iterator[Case]:
         quick = dtype == "f32" or (mode, dtype) == ("add", "i64")
         yield _accumulation(mode, dtype).case(f"access/accumulate/{mode}/{dtype}", quick)
     for element in DType:
-        yield _every_access(element).case(f"access/every_kind/{element}", element.is_bool)
+        quick = element in (DType.BOOL, DType.F8E4M3)
+        yield _every_access(element).case(f"access/every_kind/{element}", quick)
 
 
 def _accumulation(mode: str, dtype: str) -> KernelTest:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable, Sequence
 
@@ -29,6 +30,21 @@ def edge_values(dtype: DType) -> list[Number]:
     sizes += [1e-5, 9.5, 88.5, 104.0, 710.0, 1e4, 0.5 / info.eps + 0.5, 1 / info.eps + 1, 3e9]
     sizes += [info.tiny, info.tiny * info.eps, info.tiny / 3, info.max, math.inf]
     return [math.nan, *sizes, *(-size for size in sizes)]
+
+
+def every_value(dtype: DType) -> list[float]:
+    """Of an 8-bit float, in the order of their bits."""
+    return torch.arange(256, dtype=torch.uint8).view(dtype.torch).tolist()
+
+
+def rounding_boundaries(dtype: DType) -> list[float]:
+    """Each number of an 8-bit float, each tie between two, and the f32s on both sides of those."""
+    sizes = [x for x in every_value(dtype)[:128] if math.isfinite(x)]
+    sizes.append(2 * sizes[-1] - sizes[-2])  # Rounding up to this one overflows.
+    points = torch.tensor([*sizes, *((a + b) / 2 for a, b in itertools.pairwise(sizes))])
+    around = [points.nextafter(torch.tensor(way)) for way in (-math.inf, math.inf)]
+    positive = torch.cat([points, *around])
+    return torch.cat([positive, -positive]).tolist()
 
 
 def spread(dtype: DType, count: int, generator: Generator) -> Tensor:

@@ -66,7 +66,7 @@ def _folds() -> Iterator[_Fold]:
             yield _Fold("and", dtype, data.sprinkled(data.among(True), False))
             yield _Fold("or", dtype, data.sprinkled(data.among(False), True))
             yield _Fold("xor", dtype, data.spread)
-        elif not dtype.is_half:
+        elif not dtype.is_storage_only:
             yield from _numeric_folds(dtype)
 
 

@@ -27,6 +27,7 @@ _QUICK = (DType.F32, DType.I32, DType.BOOL)
 _QUICK_OTHERS = {"div/i64", "rem/i64", "mul/i8", "shl/i64", "shr/u8", "lt/u32", "mulhi/u32"}
 _QUICK_CASTS = {"f32_to_f16", "f16_to_f32", "f32_to_bf16", "bf16_to_f32", "f32_to_bool"}
 _QUICK_CASTS |= {"f32_to_i64", "i64_to_f32", "i64_to_i8", "u8_to_i32", "bool_to_f32"}
+_QUICK_CASTS |= {"f32_to_f8e4m3", "f8e4m3_to_f32", "f32_to_f8e5m2", "f8e5m2_to_f32"}
 
 
 def cases() -> Iterator[Case]:
@@ -37,7 +38,7 @@ def cases() -> Iterator[Case]:
                 yield _operation(op, dtype).case(f"scalar/{op}/{dtype}", quick)
     for source, result in itertools.permutations(DType, 2):
         pair = f"{source}_to_{result}"
-        if DType.F32 in (source, result) or not (source.is_half or result.is_half):
+        if source.casts_directly_to(result):
             yield _cast(source, result).case(f"scalar/cast/{pair}", pair in _QUICK_CASTS)
         if source.bits == result.bits and DType.BOOL not in (source, result):
             test = _pointwise(f"bitcast(a[i], {result})", result, [source])
@@ -83,6 +84,10 @@ def _cast(source: DType, result: DType) -> KernelTest:
         near_ends = [result.highest * 0.75, result.highest * 0.5, result.lowest, 126.9]
         numbers = [source.convert(x) for x in (*data.edge_values(source), *near_ends)]
         edges = [x for x in numbers if result.lowest - 1 < x < result.highest + 1]
+    elif source.is_float8:
+        edges = [*data.every_value(source)]
+    elif result.is_float8:
+        edges = [*data.edge_values(source), *data.rounding_boundaries(result)]
     elif result.is_half:
         unit = 2.0 ** (-11 if result is DType.F16 else -8)
         ties = [1 + unit, 1 + 3 * unit, 1 + unit + 2**-23, 65519.9, 65520.0, 2**-25, 3 * 2**-25]
@@ -108,6 +113,8 @@ def _combinations() -> Iterator[Case]:
         ("zero_is_not_neutral", "(a[i] + 0.0) + b[i] * 0.0", f32, [f32] * 2),
         ("f16_round_trip", "a[i] - f32(f16(a[i]))", f32, [f32]),
         ("bf16_round_trip", "a[i] - f32(bf16(a[i]))", f32, [f32]),
+        ("f8e4m3_round_trip", "a[i] - f32(f8e4m3(a[i]))", f32, [f32]),
+        ("f8e5m2_round_trip", "a[i] - f32(f8e5m2(a[i]))", f32, [f32]),
         ("i8_wraps_before_widening", "i32(a[i] * b[i] + a[i])", i32, [i8] * 2),
         ("u8_wraps_before_comparing", "a[i] + b[i] < a[i]", DType.BOOL, [u8] * 2),
         ("signed_overflow_wraps", "a[i] + 1 < a[i]", DType.BOOL, [i32]),
