@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.scalar import Const, Value, const
+from polyfuse.core.ir.scalar import Const, Value, const, select
 
 # Eager has few kernels for these types, and not the same on each device. Any other operator is left
 # to eager, which then refuses it, even where `refusals` cannot ask first, as in a backward graph.
@@ -56,9 +56,10 @@ def to_f8e4m3(value: Value, device: torch.device) -> Value:
     if isinstance(wide, Const):
         overflows = abs(wide.value) > _LAST_IN_RANGE
         return const(math.copysign(math.nan, wide.value) if overflows else wide.value, dtype)
-    # The NaN of each sign is one bit past the largest number.
-    last_bit = (abs(wide) > _LAST_IN_RANGE).to(DType.U8)
-    return (wide.to(dtype).bitcast(DType.U8) | last_bit).bitcast(dtype)
+    saturated = wide.to(dtype)
+    signed_nan = (saturated.bitcast(DType.U8) | 0x7F).bitcast(dtype)
+    # In this order, so that `verify` follows a NaN that was there before the cast.
+    return select(~(abs(wide) > _LAST_IN_RANGE), saturated, signed_nan)
 
 
 @cache
