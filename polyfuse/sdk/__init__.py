@@ -81,7 +81,7 @@ from polyfuse.core.target.matmul import Matmul
 from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.row_sums import is_sum_across_rows, split_sums, sums_across_rows
 from polyfuse.core.target.scans import split_scan
-from polyfuse.core.target.writer import Names, SourceWriter, float_bits, plain, unused_names
+from polyfuse.core.target.writer import Names, SourceWriter, plain, unused_names
 
 __all__ = [
     "OPERATIONS",
@@ -151,7 +151,6 @@ __all__ = [
     "dot",
     "expand",
     "f32_to_bf16_bits",
-    "float_bits",
     "idioms",
     "indices",
     "is_sum_across_rows",

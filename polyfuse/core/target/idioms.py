@@ -29,7 +29,7 @@ def extreme_kind(combiner: Combiner) -> tuple[str, bool] | None:
     if op not in ("min", "max") or len(combiner.dtypes) != 2:
         return None
     value, position = combiner.dtypes
-    if value.is_half or value.is_bool or position not in _POSITIONS:
+    if value.is_storage_only or value.is_bool or position not in _POSITIONS:
         return None
     return (op, last) if combiner is combiners.extreme(op, value, position, last) else None
 

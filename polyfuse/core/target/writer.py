@@ -3,13 +3,10 @@
 from __future__ import annotations
 
 import re
-import struct
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 
-from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Kernel
-from polyfuse.core.ir.scalar import Const
 
 _LISTED_ORIGINS = 12
 
@@ -20,14 +17,6 @@ def plain(text: object, limit: int = 160) -> str:
     # These would end a block comment, form a trigraph, or declare a Python file's encoding.
     line = re.sub(r"(\*(?=/)|/(?=\*)|\?(?=\?)|coding(?=[:=]))", r"\1 ", line)
     return line if len(line) <= limit else line[: limit - 3] + "..."
-
-
-def float_bits(constant: Const) -> int:
-    """A float constant's bit pattern, for a language that has no exact literal for it."""
-    dtype = constant.dtype
-    # A bf16 is the upper half of the equal f32.
-    packed = struct.pack({DType.F16: "<e", DType.F64: "<d"}.get(dtype, "<f"), constant.value)
-    return int.from_bytes(packed[-dtype.itemsize :], "little")
 
 
 class Names:

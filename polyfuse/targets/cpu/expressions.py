@@ -15,7 +15,6 @@ from polyfuse.sdk import (
     Indirect,
     Op,
     Size,
-    float_bits,
     nonnegative,
 )
 from polyfuse.targets.cpu.lanes import Lanes

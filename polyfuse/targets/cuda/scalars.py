@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from polyfuse.sdk import Const, DType, Op, Value, float_bits
+from polyfuse.sdk import Const, DType, Op, Value
 
 # Triton fails to build a reduction of its own 8-bit floats, so tiles hold their bits.
 _NAMES = {"bool": "int1", "bf16": "bfloat16", "f8e4m3": "uint8", "f8e5m2": "uint8"}

@@ -16,7 +16,6 @@ from polyfuse.sdk import (
     Value,
     bf16_bits_to_f32,
     f32_to_bf16_bits,
-    float_bits,
 )
 from polyfuse.targets.xpu.exponential import exp_f32
 from polyfuse.targets.xpu.function import Function
@@ -59,7 +58,7 @@ class Arithmetic:
         self.function, self._own_exp = function, own_exp
 
     def constant(self, constant: Const) -> Id:
-        value = float_bits(constant) if constant.dtype.is_half else constant.value
+        value = constant.dtype.encode(constant.value) if constant.dtype.is_half else constant.value
         return self.function.module.constant(value_type(constant.dtype), value)
 
     def like(self, value: Id, number: float) -> Id:

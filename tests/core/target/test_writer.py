@@ -3,7 +3,7 @@ import math
 import pytest
 import torch
 
-from polyfuse.sdk import Const, DType, Names, SourceWriter, float_bits, plain
+from polyfuse.sdk import DType, Names, SourceWriter, plain
 
 
 @pytest.mark.parametrize(
@@ -35,4 +35,4 @@ def test_blocks_indent():
 def test_a_float_constant_has_the_bits_that_torch_stores(dtype, number):
     stored = torch.tensor([number], dtype=dtype.torch)
     want = int.from_bytes(bytes(stored.view(torch.uint8).tolist()), "little")
-    assert float_bits(Const(stored.item(), dtype)) == want
+    assert dtype.encode(stored.item()) == want
