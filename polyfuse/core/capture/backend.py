@@ -200,18 +200,18 @@ class Backend:
         device = main_device(module, self.device)
         translator = Translator(module, device, _capabilities(self.options, device), self.options)
         program = translator.program(names)
-        use = replace(_use(module, kind, tuple(translator.constants)), eager=module)
-        use = replace(use, values=translator.values, cached=cached) if self.observer else use
+        use = replace(_use(module, kind, tuple(translator.state.constants)), eager=module)
+        use = replace(use, values=translator.state.values, cached=cached) if self.observer else use
         with unset_fake_temporarily():
             selected = registry.select(self.options.target, device)
             compiled = compile_program(program, selected, self.options, use)
-        for dtype in translator.lacking:
+        for dtype in translator.state.lacking:
             message = f"the {selected.name!r} target has no {dtype} on this device, so operators on"
             advice = "it run in eager PyTorch; convert those tensors, as with .float()"
             warnings.warn(f"{message} {advice}", PolyfuseWarning, stacklevel=1)
         if self.observer is not None:
             self.observer(compiled, kind)
-        return compiled, bool(translator.lacking)
+        return compiled, bool(translator.state.lacking)
 
 
 def rewrite_attention(module: GraphModule, options: Options) -> None:

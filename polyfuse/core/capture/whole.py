@@ -59,7 +59,7 @@ class WholeGraph:
         with _any_sizes():
             program = translator.program(names)
         outputs = program.outputs[: self.results]
-        return Program(program.inputs, program.steps, outputs), translator.constants
+        return Program(program.inputs, program.steps, outputs), translator.state.constants
 
     def shapes(self) -> list[list[int | None]]:
         """The arguments' shapes, with None for an extent that varies."""

@@ -8,22 +8,20 @@ from __future__ import annotations
 
 import operator
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
+from polyfuse.core.capture.translate.state import State
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.index import ZERO, Index, Size, as_indices
 from polyfuse.core.ir.scalar import Value
 from polyfuse.core.lowering.arithmetic import SIGNED_BITS
 from polyfuse.core.lowering.registry import Unsupported
 from polyfuse.core.lowering.tensor import Tensor
-
-if TYPE_CHECKING:
-    from polyfuse.core.capture.translate.translator import Translator
 
 # Each with the position of its `size` argument, which `stride` and `storage_offset` follow.
 _STRIDED: dict[Any, int] = {
@@ -64,8 +62,8 @@ def _bits(value: Value) -> Value:
 
 
 class AliasKeeper:
-    def __init__(self, translator: Translator) -> None:
-        self._translator, self._graph = translator, translator.graph
+    def __init__(self, state: State) -> None:
+        self._state, self._graph = state, state.graph
         self._memories: dict[Node, Buffer] = {}
         self._taken: set[Buffer] = set()
         self._mutated: set[Buffer] = set()
@@ -86,7 +84,7 @@ class AliasKeeper:
     def note_mutations(self, graph: torch.fx.Graph) -> None:
         for node in graph.nodes:
             for written in nodes.written_arguments(node):
-                tensor = self._translator.values.get(nodes.storage_owner(written))
+                tensor = self._state.values.get(nodes.storage_owner(written))
                 if isinstance(tensor, Tensor):
                     self._mutated.add(tensor.buffer.root)
 
@@ -105,18 +103,18 @@ class AliasKeeper:
         """A node's value as the outside may see it."""
         if not isinstance(item, Node):
             return item
-        value = self._translator.values[item]
+        value = self._state.values[item]
         if not isinstance(value, Tensor):
             return self._graph.operand(value)
         owner = nodes.storage_owner(item)
-        if not isinstance(self._translator.values[owner], Tensor):
+        if not isinstance(self._state.values[owner], Tensor):
             return self._graph.as_buffer(value)  # An eager step has already made this view.
         if self._is_adrift(item) and value.buffer in self.foreign:
             return value.buffer
         memory = self._memory(owner)
         if owner is item:
             return memory
-        spec = self._translator.spec(example(item))
+        spec = self._state.spec(example(item))
         assert spec is not None
         offset = self._offset(item, owner, memory)
         return memory.view(
@@ -127,8 +125,8 @@ class AliasKeeper:
         """A buffer that holds the owner as eager lays it out, and that holds no other owner."""
         if owner in self._memories:
             return self._memories[owner]
-        tensor: Tensor = self._translator.values[owner]
-        spec = self._translator.spec(example(owner))
+        tensor: Tensor = self._state.values[owner]
+        spec = self._state.spec(example(owner))
         assert spec is not None
         buffer = tensor.buffer
         if owner.op == "call_function" or buffer.role is not Role.INPUT:
@@ -164,10 +162,10 @@ class AliasKeeper:
         """How many bytes past its owner a view starts."""
         view, base = example(node), example(owner)
         past = view.storage_offset() * view.itemsize - base.storage_offset() * base.itemsize
-        return self._translator.sizes.find(past)
+        return self._state.sizes.find(past)
 
     def _start(self, node: Node) -> Index:
-        start = self._translator.sizes.find(example(node).storage_offset())
+        start = self._state.sizes.find(example(node).storage_offset())
         return ZERO if start is None else start
 
     def _laid_out(self, tensor: Tensor, strides: tuple[Index, ...], at: Index, name: str) -> Buffer:
@@ -214,7 +212,7 @@ class AliasKeeper:
             return self._as_strided(node)
         if node.target is aten.view.dtype:
             if example(node).itemsize != example(node.args[0]).itemsize:
-                self._translator.require_native(node)
+                self._state.require_native(node)
                 return Tensor.of(self.expose_view(node))
         return None
 
@@ -225,8 +223,8 @@ class AliasKeeper:
         return memory.view(self._graph.name(), spec.shape, spec.strides, offset, spec.dtype)
 
     def _copy_into(self, node: Node) -> Tensor:
-        self._translator.require_native(node)
-        target, source = (self._translator.values[argument] for argument in node.args[:2])
+        self._state.require_native(node)
+        target, source = (self._state.values[argument] for argument in node.args[:2])
         if not isinstance(source, Tensor) or source.buffer.device is not None:
             raise Unsupported("the source is on the host")
         buffer = self.expose(node.args[0])
@@ -236,10 +234,10 @@ class AliasKeeper:
         return target if target.buffer.root is buffer.root else Tensor.of(buffer)
 
     def _as_strided(self, node: Node) -> Tensor:
-        self._translator.require_native(node)
-        values, first = self._translator.values, _STRIDED[node.target]
+        self._state.require_native(node)
+        values, first = self._state.values, _STRIDED[node.target]
         given = (node.args[first : first + 2], _explicit_offset(node))
-        (shape, strides), offset = self._translator.resolved(given)
+        (shape, strides), offset = self._state.resolved(given)
         base = self.expose(node.args[0])
         start = base.offset if offset is None else ZERO + offset
         window = base.view(self._graph.name(), as_indices(shape), as_indices(strides), start)

@@ -1,9 +1,8 @@
-"""Nodes that become call steps: host arithmetic, library calls, control flow and fallbacks."""
+"""Nodes that become call steps: host arithmetic, library calls and fallbacks."""
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx import GraphModule, Node
@@ -12,15 +11,14 @@ from torch.utils import _pytree as pytree
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
+from polyfuse.core.capture.translate.aliases import AliasKeeper
+from polyfuse.core.capture.translate.state import State
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.program import OPAQUE, Call, CallKind, Host, Program, leaves
 from polyfuse.core.lowering.library import LIBRARY_OPERATORS
 from polyfuse.core.lowering.tensor import Tensor
 from polyfuse.core.runtime.operators import is_nameable
-
-if TYPE_CHECKING:
-    from polyfuse.core.capture.translate.translator import Translator
 
 _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 _OPERANDS = (*_LITERALS, torch.layout, torch.memory_format, Buffer, Index, Host, Program)
@@ -29,22 +27,13 @@ _COLLECTIVES = ("_c10d_functional", "_dtensor")
 
 
 class Caller:
-    def __init__(self, translator: Translator) -> None:
-        self._translator, self._graph = translator, translator.graph
+    def __init__(self, state: State, aliases: AliasKeeper) -> None:
+        self._state, self._aliases, self._graph = state, aliases, state.graph
 
-    def special(self, node: Node) -> Callable[[Node], Any] | None:
-        """The method for a node that is a call by design, not for want of a lowering."""
-        target = node.target
-        if isinstance(target, torch._ops.HigherOrderOperator):
-            if target.name().startswith("triton_kernel_wrapper"):
-                return lambda node: self.call(node, CallKind.USER)
-            if target.name() == "invoke_subgraph":
-                return self._inline
-            return self._control if target.name() in ("cond", "while_loop") else None
-        on_host = target in _ASSERTIONS and not self._is_on_device(node.args[0])
-        if on_host or self._is_host_arithmetic(node) or _is_all_meta(node):
-            return lambda node: self.call(node, CallKind.HOST)
-        return None
+    def runs_on_host(self, node: Node) -> bool:
+        """Whether the node is a host call by design, not for want of a lowering."""
+        is_assertion = node.target in _ASSERTIONS and not self._is_on_device(node.args[0])
+        return is_assertion or self._is_host_arithmetic(node) or _is_all_meta(node)
 
     def declined(self, node: Node, reason: str) -> Any:
         """A node with no lowering: a library call if it is on that list, else a fallback."""
@@ -56,9 +45,9 @@ class Caller:
         return self.call(node, CallKind.FALLBACK, reason)
 
     def _is_on_device(self, argument: Any) -> bool:
-        value = self._translator.values[argument] if isinstance(argument, Node) else None
+        value = self._state.values[argument] if isinstance(argument, Node) else None
         is_native = isinstance(value, Tensor) and value.buffer.device is None
-        return is_native and not self._translator.is_host_scalar(example(argument))
+        return is_native and not self._state.is_host_scalar(example(argument))
 
     def _is_host_arithmetic(self, node: Node) -> bool:
         """Work on 0-d CPU tensors alone, which are numbers to a device that cannot hold them."""
@@ -66,14 +55,14 @@ class Caller:
         values = [*results, *(example(source) for source in node.all_input_nodes)]
         tensors = [value for value in values if isinstance(value, torch.Tensor)]
         on_host = all(t.dim() == 0 and t.device.type == "cpu" for t in tensors)
-        return on_host and any(self._translator.is_host_scalar(result) for result in results)
+        return on_host and any(self._state.is_host_scalar(result) for result in results)
 
     def number(self, node: Node) -> Any:
         """A node whose value is a Python number."""
         value = example(node)
         reads_data = node.target is aten._local_scalar_dense.default
         if not reads_data and not isinstance(value, (torch.SymFloat, torch.SymBool, bool, float)):
-            if (known := self._translator.sizes.find(value)) is not None:
+            if (known := self._state.sizes.find(value)) is not None:
                 return known
         if not reads_data and not node.all_input_nodes:
             return value
@@ -88,20 +77,20 @@ class Caller:
     def define_sizes_of(self, host: Host, value: torch.Tensor) -> None:
         """Read off a foreign tensor the sizes that it alone has."""
         for dimension, extent in enumerate(value.shape):
-            if self._translator.sizes.find(extent) is None:
-                size = self._translator.sizes.define(extent)
+            if self._state.sizes.find(extent) is None:
+                size = self._state.sizes.define(extent)
                 step = Call("aten.sym_size.int", CallKind.HOST, (host, dimension), (), (size,))
                 self._graph.steps.append(step)
 
     def call(self, node: Node, kind: CallKind, reason: str = "") -> Any:
         """Run the node's own function, on arguments that are laid out as in eager."""
         written = nodes.written_arguments(node)
-        is_view = self._translator.aliases.needs_eager_view(node)
+        is_view = self._aliases.needs_eager_view(node)
 
         def operand(source: Node) -> Any:
             if source in written or (is_view and source is node.args[0]):
-                return self._translator.aliases.expose(source)
-            return self._graph.operand(self._translator.values[source])
+                return self._aliases.expose(source)
+            return self._graph.operand(self._state.values[source])
 
         operands = {source: operand(source) for source in node.all_input_nodes}
         args, kwargs = map_arg((node.args, node.kwargs), operands.__getitem__)
@@ -112,7 +101,7 @@ class Caller:
             op, args, named = OPAQUE, self._closure(node, operands), ()
         mutates = [operands[source] for source in written if isinstance(operands[source], Buffer)]
         ordered = kind in (CallKind.FALLBACK, CallKind.USER) or _has_effects(node)
-        return self._add(node, op, kind, args, named, tuple(mutates), ordered, reason)
+        return self.add(node, op, kind, args, named, tuple(mutates), ordered, reason)
 
     def _closure(self, node: Node, operands: dict[Node, Any]) -> tuple[Any, ...]:
         """A constant function that holds all that the IR cannot spell, and then its arguments."""
@@ -130,9 +119,9 @@ class Caller:
             args, kwargs = pytree.tree_unflatten(filled, structure)
             return target(*args, **kwargs)
 
-        return self._translator.constant(function), *(operands[source] for source in variable)
+        return self._state.constant(function), *(operands[source] for source in variable)
 
-    def _add(
+    def add(
         self,
         node: Node,
         op: str,
@@ -153,8 +142,8 @@ class Caller:
             if nodes.is_plain_tensor(value):
                 for what, numbers in (("size", value.shape), ("stride", value.stride())):
                     for dimension, number in enumerate(numbers):
-                        if self._translator.sizes.find(number) is None:
-                            size = self._translator.sizes.define(number)
+                        if self._state.sizes.find(number) is None:
+                            size = self._state.sizes.define(number)
                             sizes.append((size, position, what, dimension))
                             wanted = True
             results.append(self._result(node, value) if wanted and node.users else None)
@@ -179,7 +168,7 @@ class Caller:
         )
         for result, value in zip(results, values, strict=True):
             if isinstance(result, Buffer) and kind is CallKind.FALLBACK:
-                self._translator.aliases.foreign.add(result)
+                self._aliases.foreign.add(result)
             if isinstance(result, Host) and isinstance(value, torch.Tensor):
                 self.define_sizes_of(result, value)
         arranged = pytree.tree_unflatten(returned, structure)
@@ -187,35 +176,12 @@ class Caller:
 
     def _result(self, node: Node, value: Any) -> Buffer | Size | Host | None:
         if nodes.is_plain_tensor(value):
-            return self._translator.buffer(node.name, value, Role.RESULT)
+            return self._state.buffer(node.name, value, Role.RESULT)
         if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
-            return self._translator.sizes.define(value)
+            return self._state.sizes.define(value)
         if value is None and "val" in node.meta:
             return None
         return Host(self._graph.name())
-
-    def _inline(self, node: Node) -> list[Any]:
-        values = self._translator.values
-        module, _, *operands = self._translator.resolved(node.args)
-        values.update(zip(module.graph.find_nodes(op="placeholder"), operands, strict=True))
-        return list(self._translator.resolved(self._translator.walk(module)))
-
-    def _control(self, node: Node) -> Any:
-        """`cond(test, yes, no, operands, ...)` or `while_loop(test, body, carried, fixed, ...)`.
-
-        The two last arguments are the constants of the two programs.
-        """
-        args: list[Any] = []
-        constants: list[tuple[Any, ...]] = []
-        for argument in self._translator.resolved(node.args):
-            if isinstance(argument, GraphModule):
-                inner = self._translator.nested(argument)
-                args.append(inner.program())
-                constants.append(tuple([self._translator.constant(x) for x in inner.constants]))
-            else:
-                args.append(self._graph.operand(argument))
-        assert isinstance(node.target, torch._ops.HigherOrderOperator)
-        return self._add(node, node.target.name(), CallKind.CONTROL, (*args, *constants))
 
 
 def _is_among(item: Any, sources: list[Node]) -> bool:

@@ -2,36 +2,34 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 from torch.fx import Node
 
 from polyfuse.core.capture.nodes import aten, example
+from polyfuse.core.capture.translate.state import State
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.program import Call, CallKind, Host
 from polyfuse.core.lowering.gathers import broadcast_shape
 from polyfuse.core.lowering.masks import count_selected
 from polyfuse.core.lowering.tensor import Tensor
 
-if TYPE_CHECKING:
-    from polyfuse.core.capture.translate.translator import Translator
-
 _PUTS = (aten.index_put.default, aten._unsafe_index_put.default)
 
 
-def settle_count(translator: Translator, node: Node) -> bool:
+def settle_count(state: State, node: Node) -> bool:
     """Define the size that the node's mask decides, or check it if the graph claims to know it."""
-    if (selection := _selection(translator, node)) is None:
+    if (selection := _selection(state, node)) is None:
         return False
     mask, claimed = selection
-    graph = translator.graph
+    graph = state.graph
     if not isinstance(mask, Tensor) or mask.buffer.device is not None:
         return False
     if not {mask.dtype, DType.I64} <= graph.capabilities.dtypes:
         return False
-    known = translator.sizes.find(claimed)
-    count = translator.sizes.define(claimed if known is None else 0)
+    known = state.sizes.find(claimed)
+    count = state.sizes.define(claimed if known is None else 0)
     total = graph.operand(count_selected(graph, mask))
     steps = [Call("aten.item.default", CallKind.HOST, (total,), results=(count,))]
     if known is not None:
@@ -45,12 +43,12 @@ def settle_count(translator: Translator, node: Node) -> bool:
     return True
 
 
-def _selection(translator: Translator, node: Node) -> tuple[Any, int | torch.SymInt] | None:
+def _selection(state: State, node: Node) -> tuple[Any, int | torch.SymInt] | None:
     """The value of the node's only mask, and the size that stands for its count."""
     if node.target is aten.nonzero.default:
-        return translator.values[node.args[0]], example(node).shape[0]
+        return state.values[node.args[0]], example(node).shape[0]
     if node.target is aten.masked_select.default:
-        x, mask = translator.resolved(node.args)
+        x, mask = state.resolved(node.args)
         if not (isinstance(x, Tensor) and isinstance(mask, Tensor)):
             return None
         return mask.broadcast_to(broadcast_shape([x.shape, mask.shape])), example(node).shape[0]
@@ -61,8 +59,8 @@ def _selection(translator: Translator, node: Node) -> tuple[Any, int | torch.Sym
     if others or example(index).dtype not in (torch.bool, torch.uint8):
         return None
     if node.target not in _PUTS:
-        return translator.values[index], example(node).shape[first]
+        return state.values[index], example(node).shape[first]
     values, after = example(node.args[2]), example(node).dim() - first - example(index).dim()
-    if values.dim() <= after or translator.sizes.find(values.shape[-after - 1]) == 1:
+    if values.dim() <= after or state.sizes.find(values.shape[-after - 1]) == 1:
         return None  # Every selected place gets the same.
-    return translator.values[index], values.shape[-after - 1]
+    return state.values[index], values.shape[-after - 1]
