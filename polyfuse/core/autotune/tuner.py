@@ -22,9 +22,8 @@ from polyfuse.core.bundles import crash_recorder
 from polyfuse.core.bundles.bundle import Bundle, circumstances, settings_of
 from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Kernel, Store, described
-from polyfuse.core.ir.scalar import Op
+from polyfuse.core.ir.scalar import Indirect, Op
 from polyfuse.core.options import Options
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.target.interface import Launcher, Schedule, Source, Target

@@ -16,7 +16,7 @@ from dataclasses import dataclass
 
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Indirect
+from polyfuse.core.ir.index import Axis
 from polyfuse.core.ir.kernel import (
     Loop,
     Reduce,
@@ -27,7 +27,7 @@ from polyfuse.core.ir.kernel import (
     indices,
     loaded,
 )
-from polyfuse.core.ir.scalar import Const, IndexValue, Load, Op, Value
+from polyfuse.core.ir.scalar import Const, IndexValue, Indirect, Load, Op, Value
 
 
 @dataclass(frozen=True)

@@ -10,13 +10,14 @@ from typing import Any
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
-from polyfuse.core.ir.index import ZERO, Axis, Index, Indirect, as_index, as_indices, recombine
+from polyfuse.core.ir.index import ZERO, Axis, Index, as_index, as_indices, recombine
 from polyfuse.core.ir.kernel import Check, Loop, Reduce, Scan, Statement, Store, dependencies
 from polyfuse.core.ir.scalar import (
     Argument,
     Const,
     IndexTest,
     IndexValue,
+    Indirect,
     Load,
     Op,
     Origin,

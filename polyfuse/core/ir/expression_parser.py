@@ -10,10 +10,20 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType, Number
-from polyfuse.core.ir.index import Compound, Index, Indirect, Size, as_index
+from polyfuse.core.ir.index import Compound, Index, Size, as_index
 from polyfuse.core.ir.kernel import Statement
 from polyfuse.core.ir.operations import COMPARISONS, OPERATIONS
-from polyfuse.core.ir.scalar import Argument, IndexTest, IndexValue, Load, Op, Origin, Value, const
+from polyfuse.core.ir.scalar import (
+    Argument,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Op,
+    Origin,
+    Value,
+    const,
+)
 from polyfuse.core.ir.spelling import DTYPES, INFIX, WORDS
 from polyfuse.core.ir.tokens import Line, is_name
 

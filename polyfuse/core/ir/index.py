@@ -10,14 +10,10 @@ import math
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Self, TypeVar
-
-if TYPE_CHECKING:
-    from polyfuse.core.ir.scalar import Value
+from typing import Any, Self
 
 Interval = tuple[float, float]
 Monomial = tuple["Atom", ...]
-_A = TypeVar("_A", bound="Atom")
 
 # Atoms are hash-consed, so monomials hash and compare by identity. The table has no other effect.
 _ATOMS: weakref.WeakValueDictionary[tuple[Any, ...], Any] = weakref.WeakValueDictionary()
@@ -50,15 +46,15 @@ class Atom:
     def __repr__(self) -> str:
         return self.text
 
-
-def _interned(cls: type[_A], key: tuple[Any, ...], fill: Callable[[_A], None]) -> _A:
-    with _ATOMS_LOCK:
-        atom: _A | None = _ATOMS.get((cls, *key))
-        if atom is None:
-            atom = object.__new__(cls)
-            fill(atom)
-            _ATOMS[(cls, *key)] = atom
-        return atom
+    @classmethod
+    def _interned(cls, key: tuple[Any, ...], fill: Callable[[Self], None]) -> Self:
+        with _ATOMS_LOCK:
+            atom: Self | None = _ATOMS.get((cls, *key))
+            if atom is None:
+                atom = object.__new__(cls)
+                fill(atom)
+                _ATOMS[(cls, *key)] = atom
+            return atom
 
 
 class Symbol(Atom):
@@ -83,7 +79,7 @@ class Size(Symbol):
             size._define(name, (-math.inf if low is None else low, math.inf), varies=False)
             size.low, size.hint = low, hint
 
-        return _interned(cls, (name, low, hint), fill)
+        return cls._interned((name, low, hint), fill)
 
 
 class Axis(Symbol):
@@ -92,27 +88,11 @@ class Axis(Symbol):
     extent: Index
 
     def __new__(cls, name: str, extent: Index | int) -> Self:
-        return _interned(cls, (name, as_index(extent)), lambda axis: axis._span(name, extent))
+        return cls._interned((name, as_index(extent)), lambda axis: axis._span(name, extent))
 
     def _span(self, name: str, extent: Index | int) -> None:
         self.extent = as_index(extent)
         self._define(name, (0, max(self.extent.interval[1] - 1, 0)), varies=True)
-
-
-class Indirect(Axis):
-    """An integer value used as an index: `max(min(value, extent - 1), 0)`.
-
-    It is also the statement that computes it.
-    """
-
-    value: Value
-
-    def __new__(cls, name: str, extent: Index | int, value: Value) -> Self:
-        def fill(indirect: Self) -> None:
-            indirect._span(name, extent)
-            indirect.value = value
-
-        return _interned(cls, (name, as_index(extent), value), fill)
 
 
 class Compound(Atom):
@@ -136,7 +116,7 @@ class Compound(Atom):
             else:
                 atom.text = f"({left.grouped()} {op} {right.grouped()})"
 
-        return _interned(cls, (op, left, right), fill)
+        return cls._interned((op, left, right), fill)
 
 
 def _compound_interval(op: str, left: Interval, right: Interval) -> Interval:

@@ -15,8 +15,18 @@ from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Index, Indirect, Size, product
-from polyfuse.core.ir.scalar import Argument, IndexTest, IndexValue, Load, Op, Origin, Slot, Value
+from polyfuse.core.ir.index import Axis, Index, Size, product
+from polyfuse.core.ir.scalar import (
+    Argument,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Op,
+    Origin,
+    Slot,
+    Value,
+)
 
 ACCUMULATIONS = ("add", "mul", "min", "max")
 STORE_MODES = ("set", "last", "any", *ACCUMULATIONS)

@@ -13,9 +13,18 @@ from typing import Protocol
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType, Number
-from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Check, Loop, Reduce, Scan, Statement, Store, operands
-from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Origin, Value
+from polyfuse.core.ir.scalar import (
+    Argument,
+    Const,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Op,
+    Origin,
+    Value,
+)
 from polyfuse.core.ir.spelling import INFIX, PREFIX
 
 _LONGEST_INLINED = 56

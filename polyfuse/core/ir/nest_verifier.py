@@ -9,7 +9,7 @@ from polyfuse.core.ir.attention import as_attention
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Index, Indirect, Size, ravel
+from polyfuse.core.ir.index import Axis, Index, Size, ravel
 from polyfuse.core.ir.kernel import (
     ACCUMULATIONS,
     STORE_MODES,
@@ -28,6 +28,7 @@ from polyfuse.core.ir.scalar import (
     Const,
     IndexTest,
     IndexValue,
+    Indirect,
     Load,
     Op,
     Value,

@@ -10,11 +10,12 @@ import math
 import operator
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Self
 
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType, Number
-from polyfuse.core.ir.index import Index, Indirect, as_index, as_indices, nonnegative
+from polyfuse.core.ir.index import Axis, Index, as_index, as_indices, nonnegative
 from polyfuse.core.ir.operations import COMPARISONS, OPERATIONS
 
 
@@ -202,6 +203,22 @@ class IndexTest(Value):
     index: Index
     dtype: DType = DType.BOOL
     origin: Origin | None = None
+
+
+class Indirect(Axis):
+    """An integer value used as an index: `max(min(value, extent - 1), 0)`.
+
+    It is also the statement that computes it.
+    """
+
+    value: Value
+
+    def __new__(cls, name: str, extent: Index | int, value: Value) -> Self:
+        def fill(indirect: Self) -> None:
+            indirect._span(name, extent)
+            indirect.value = value
+
+        return cls._interned((name, as_index(extent), value), fill)
 
 
 def const(number: Number, dtype: DType) -> Const:

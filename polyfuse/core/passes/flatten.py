@@ -12,15 +12,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import (
-    ONE,
-    ZERO,
-    Axis,
-    Index,
-    Indirect,
-    maximum,
-    product,
-)
+from polyfuse.core.ir.index import ONE, ZERO, Axis, Index, maximum, product
 from polyfuse.core.ir.kernel import (
     Check,
     Kernel,
@@ -33,7 +25,7 @@ from polyfuse.core.ir.kernel import (
     operands,
 )
 from polyfuse.core.ir.operations import OPERATIONS
-from polyfuse.core.ir.scalar import Argument, Const, Load, Op, Value, load, reapply
+from polyfuse.core.ir.scalar import Argument, Const, Indirect, Load, Op, Value, load, reapply
 from polyfuse.core.passes.narrow_integers import NARROW_LIMIT, Narrower, magnitude
 from polyfuse.core.target.expansions import expand
 from polyfuse.core.target.interface import Capabilities

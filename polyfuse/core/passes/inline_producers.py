@@ -11,11 +11,11 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
-from polyfuse.core.ir.index import Index, Indirect, matched
+from polyfuse.core.ir.index import Index, matched
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, select
+from polyfuse.core.ir.scalar import Const, Indirect, Load, Op, Value, const, select
 from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
 from polyfuse.core.target.interface import Capabilities
 

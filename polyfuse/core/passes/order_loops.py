@@ -13,17 +13,10 @@ from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
-from polyfuse.core.ir.index import (
-    Axis,
-    Index,
-    Indirect,
-    exact_quotient,
-    nonnegative,
-    ravel,
-    row_major,
-)
+from polyfuse.core.ir.index import Axis, Index, exact_quotient, nonnegative, ravel, row_major
 from polyfuse.core.ir.kernel import Kernel, Loop, Store, indices
 from polyfuse.core.ir.program import Program, Step
+from polyfuse.core.ir.scalar import Indirect
 from polyfuse.core.passes.analysis.dataflow import BufferSwap, Usage, swap_buffers
 from polyfuse.core.passes.analysis.loops import (
     Access,

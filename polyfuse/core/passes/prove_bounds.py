@@ -9,10 +9,19 @@ from typing import Any
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
-from polyfuse.core.ir.index import Axis, Index, Indirect, nonnegative
+from polyfuse.core.ir.index import Axis, Index, nonnegative
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.ir.scalar import IndexTest, Load, Op, Value, both, in_range, index_value
+from polyfuse.core.ir.scalar import (
+    IndexTest,
+    Indirect,
+    Load,
+    Op,
+    Value,
+    both,
+    in_range,
+    index_value,
+)
 from polyfuse.core.passes.analysis.loops import Access
 from polyfuse.core.target.interface import Capabilities
 

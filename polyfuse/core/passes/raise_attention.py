@@ -15,10 +15,10 @@ from polyfuse.core.ir.attention import as_attention, needed_for
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder, make_axes
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Index, Indirect, matched, recombine
+from polyfuse.core.ir.index import ZERO, Index, matched, recombine
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store, loaded
 from polyfuse.core.ir.program import Call, Program, Step
-from polyfuse.core.ir.scalar import Const, Load, Op, Value, const, load, select
+from polyfuse.core.ir.scalar import Const, Indirect, Load, Op, Value, const, load, select
 from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
 from polyfuse.core.passes.prove_bounds import unproved_dimensions
 from polyfuse.core.target.interface import Capabilities

@@ -10,7 +10,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from polyfuse.core.ir.index import Atom, Axis, Compound, Index, Indirect
+from polyfuse.core.ir.index import Atom, Axis, Compound, Index
+from polyfuse.core.ir.scalar import Indirect
 
 
 def pieces(extents: Sequence[int], most: int) -> Iterator[tuple[range, ...]]:

@@ -17,9 +17,18 @@ from torch import Tensor
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Indirect
+from polyfuse.core.ir.index import Axis
 from polyfuse.core.ir.kernel import Check, Kernel, Loop, Reduce, Scan, Statement, Store, operands
-from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Value
+from polyfuse.core.ir.scalar import (
+    Argument,
+    Const,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Op,
+    Value,
+)
 from polyfuse.core.reference import accesses, reductions
 from polyfuse.core.reference.arithmetic import carrier, constant, evaluate
 from polyfuse.core.reference.boxes import Box, pieces

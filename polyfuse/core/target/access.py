@@ -12,9 +12,9 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from polyfuse.core.ir.buffer import Role
-from polyfuse.core.ir.index import Atom, Axis, Compound, Index, Indirect
+from polyfuse.core.ir.index import Atom, Axis, Compound, Index
 from polyfuse.core.ir.kernel import Loop, Reduce, Scan, Store, indices, operands
-from polyfuse.core.ir.scalar import Load, Value
+from polyfuse.core.ir.scalar import Indirect, Load, Value
 
 Access = Load | Store
 

@@ -11,9 +11,8 @@ import torch
 from polyfuse.core.bundles.cases import Case
 from polyfuse.core.diagnose.verify.probes import Nesting, nestings
 from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Store
-from polyfuse.core.ir.scalar import Load
+from polyfuse.core.ir.scalar import Indirect, Load
 from polyfuse.core.target.interface import Launcher, Target
 
 _MOST_RUNS = 10

@@ -11,10 +11,9 @@ from collections import defaultdict
 import torch
 
 from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Kernel, Reduce, Scan, Store, dependencies
 from polyfuse.core.ir.operations import OPERATIONS
-from polyfuse.core.ir.scalar import Const, Load, Op, Value
+from polyfuse.core.ir.scalar import Const, Indirect, Load, Op, Value
 
 _REFERENCE_ULPS = 2
 _NEVER_ROUND = ("min", "max", "select", "neg", "abs")

@@ -8,9 +8,9 @@ from collections.abc import Sequence
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder
-from polyfuse.core.ir.index import Index, Indirect, dot, exact_quotient, row_major, unravel
+from polyfuse.core.ir.index import Index, dot, exact_quotient, row_major, unravel
 from polyfuse.core.ir.kernel import Loop, Reduce, Statement, Store, dependencies
-from polyfuse.core.ir.scalar import Load
+from polyfuse.core.ir.scalar import Indirect, Load
 from polyfuse.core.passes.analysis.loops import Access, by_position
 
 
