@@ -16,7 +16,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from polyfuse.core.capture.dynamo.sharding import share_sharding_state
+from polyfuse.core.torch_internals.modules import share_sharding_state
 
 Function = Callable[..., Any]
 

@@ -89,11 +89,12 @@ def test_a_new_process_needs_no_source_no_compiler_and_no_tracer(tiny, tmp_path)
         import sys, polyfuse, safetensors.torch, torch
         data, loaded = safetensors.torch.load_file("data"), polyfuse.load(sys.argv[1])
         torch.testing.assert_close(loaded(data["ids"], data["keep"], 0.5).logits, data["want"])
-        print(loaded.rebuilt, "torch._dynamo" in sys.modules)
+        compilers = ("torch._dynamo", "polyfuse.core.passes", "polyfuse.core.lowering", "sympy")
+        print(loaded.rebuilt, *[name for name in compilers if name in sys.modules])
     """
     bare = {"PATH": "", "CXX": "", "POLYFUSE_CACHE_DIR": str(tmp_path / "cache")}
     done = python(script(tmp_path, text), path, env=bare, cwd=tmp_path)
-    assert done.stdout.split() == ["False", "False"]
+    assert done.stdout.split() == ["False"]
 
 
 def test_other_hardware_rebuilds_from_ir_that_names_no_device(tiny, monkeypatch):

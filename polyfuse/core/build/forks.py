@@ -19,7 +19,7 @@ import traceback
 from collections.abc import Iterator
 from types import FrameType
 
-from polyfuse.core.build import dynamo_state
+from polyfuse.core.torch_internals import dynamo_state
 
 STANDSTILL_SECONDS = 10.0
 _POLL_SECONDS = 0.02

@@ -11,9 +11,6 @@ from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch._dynamo.backends.common import aot_autograd
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
 from polyfuse.core.build import builds, progress
@@ -39,6 +36,9 @@ from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities, Runner
+from polyfuse.core.torch_internals import aot_autograd
+from polyfuse.core.torch_internals.dispatcher import has_tangents
+from polyfuse.core.torch_internals.fakes import real_tensors
 
 if TYPE_CHECKING:
     from polyfuse.core.capture.warm.graphs import Slot
@@ -74,7 +74,7 @@ class Backend:
 
     def __call__(self, module: GraphModule, example_inputs: Sequence[Any]) -> Callable[..., Any]:
         guard_assumptions(module)
-        if forward_ad._current_level >= 0:
+        if has_tangents():
             entry.report_tangents(self.options.strict)
             return module.forward
         rewrite_attention(module, self.options)
@@ -116,7 +116,7 @@ class Backend:
     def _slot(self, module: GraphModule, inputs: Sequence[Any], run: DryRun) -> Slot | None:
         if not (self.options.checked or torch.compiler.config.force_disable_caches):
             with attempt("look a graph up in the cache"):
-                # It needs private names of torch's, any of which may be gone.
+                # It needs `aot_cache`, any of whose private names may be gone from torch.
                 from polyfuse.core.capture.warm.graphs import Slot
 
                 return Slot(module, inputs, run, self.options, main_device(module, self.device))
@@ -126,7 +126,7 @@ class Backend:
         """Only for a graph that takes a while to lower, and whose kernels are likely to be new."""
         if len(module.graph.nodes) < _LARGE_GRAPH or slot is None or not slot.is_new():
             return contextlib.nullcontext()
-        with unset_fake_temporarily():
+        with real_tensors():
             selected = registry.select(self.options.target, main_device(module, self.device))
         return builds.preparing(selected.target, self.options)
 
@@ -173,7 +173,7 @@ class Backend:
             stack.enter_context(keeping_operators_whole())
             with attempt("have AOTAutograd describe its wrappers"):
                 forward = stack.enter_context(slot.listening())(forward) if slot else forward
-            wrapped = aot_autograd(
+            wrapped = aot_autograd.backend_of(
                 inference_compiler=functools.partial(compiler, "inference"),
                 fw_compiler=forward,
                 bw_compiler=functools.partial(compiler, "backward"),
@@ -181,14 +181,11 @@ class Backend:
                 decompositions=decomposition_table(self.options),
                 keep_inference_input_mutations=True,
             )(module, example_inputs)
-        context = torch._guards.TracingContext.try_get()
-        if context is None or (metadata := context.fw_metadata) is None:
+        if (facts := aot_autograd.graph_facts()) is None:
             return wrapped, ()
-        if metadata.bw_donated_idxs:
-            # No program overwrites a saved tensor, so `retain_graph` need never be refused.
-            metadata.bw_donated_idxs.clear()
-        mutated = _mutated(metadata, example_inputs)
-        shortcut = entry.direct(*inference[0], metadata, example_inputs) if inference else None
+        facts.donate_nothing()  # No program overwrites a saved tensor.
+        mutated = _mutated(facts, example_inputs)
+        shortcut = entry.direct(*inference[0], facts, example_inputs) if inference else None
         if slot is not None:
             slot.finish(shortcut is not None, mutated)
         return shortcut or wrapped, mutated
@@ -202,7 +199,7 @@ class Backend:
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.state.constants)), eager=module)
         use = replace(use, values=translator.state.values, cached=cached) if self.observer else use
-        with unset_fake_temporarily():
+        with real_tensors():
             selected = registry.select(self.options.target, device)
             compiled = compile_program(program, selected, self.options, use)
         for dtype in translator.state.lacking:
@@ -221,15 +218,14 @@ def rewrite_attention(module: GraphModule, options: Options) -> None:
 
 
 def _capabilities(options: Options, device: torch.device) -> Capabilities:
-    with unset_fake_temporarily():
+    with real_tensors():
         return registry.select(options.target, device).target.capabilities()
 
 
-def _mutated(metadata: Any, inputs: Sequence[Any]) -> Collection[int]:
+def _mutated(facts: aot_autograd.GraphFacts, inputs: Sequence[Any]) -> Collection[int]:
     """The inputs of Dynamo's graph that may be written."""
-    written = [n for n, facts in enumerate(metadata.input_info) if facts.mutates_data]
-    merged = len(metadata.input_info) != len(inputs)  # Overlapping inputs have become one.
-    return range(len(inputs)) if written and merged else written
+    merged = facts.inputs != len(inputs)  # Overlapping inputs have become one.
+    return range(len(inputs)) if facts.written and merged else facts.written
 
 
 def main_device(module: GraphModule, preferred: torch.device | None) -> torch.device:
@@ -251,10 +247,8 @@ def _use(module: GraphModule, kind: str, constants: tuple[Any, ...]) -> Use:
     if kind == "backward":
         kept = [i for i, node in enumerate(inputs) if not node.name.startswith("tangents")]
         return Use(constants, stable=frozenset(kept), is_backward=True)
-    context = torch._guards.TracingContext.try_get()
-    metadata = context and context.fw_metadata
-    if not metadata:
+    if (facts := aot_autograd.graph_facts()) is None:
         return Use(constants)
     outputs = len(nodes.returned(module))
-    saved = range(metadata.num_forward, outputs) if kind == "forward" else ()
-    return Use(constants, frozenset(metadata.static_input_indices), frozenset(saved))
+    saved = range(facts.first_saved, outputs) if kind == "forward" else ()
+    return Use(constants, facts.stable, frozenset(saved))

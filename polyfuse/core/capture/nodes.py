@@ -10,10 +10,11 @@ from typing import Any
 
 import torch
 from torch.fx import Node
-from torch.utils import _pytree as pytree
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Origin
+from polyfuse.core.torch_internals.dispatcher import higher_order_name, is_operator, schema_of
+from polyfuse.core.torch_internals.tensors import is_lazy_zero, storage_id, tree_leaves
 
 aten = torch.ops.aten
 
@@ -38,7 +39,7 @@ def example(node: Any) -> Any:
 
 def example_leaves(node: Node) -> list[Any]:
     value = example(node)
-    return [value] if isinstance(value, torch.Tensor) else pytree.tree_leaves(value)
+    return [value] if isinstance(value, torch.Tensor) else tree_leaves(value)
 
 
 def returned(module: torch.fx.GraphModule) -> Sequence[Any]:
@@ -51,13 +52,13 @@ def is_plain_tensor(value: Any) -> bool:
         isinstance(value, torch.Tensor)
         and value.layout is torch.strided
         and DType.of(value.dtype) is not None
-        and not (value.is_nested or value.is_neg() or value._is_zerotensor())
+        and not (value.is_nested or value.is_neg() or is_lazy_zero(value))
     )
 
 
 def operator_name(target: Any) -> str:
     """The name that the executable can look the function up by, if it has one."""
-    if isinstance(target, torch._ops.OpOverload):
+    if is_operator(target):
         return str(target)
     module = (getattr(target, "__module__", None) or "").lstrip("_")
     return f"{module}.{getattr(target, '__name__', type(target).__name__)}"
@@ -66,7 +67,7 @@ def operator_name(target: Any) -> str:
 def origin_of(node: Node) -> Origin:
     """The operator that the user called, its module's path, and the user's innermost line."""
     called = node.meta.get("original_aten") or wrapped_operator(node) or node.target
-    if isinstance(called, torch._ops.OpOverload):
+    if is_operator(called):
         name = str(called.overloadpacket)
     else:
         name = operator_name(called)
@@ -103,7 +104,7 @@ def viewed(node: Node) -> Node:
 def storage_of(value: Any) -> int | None:
     """A number that tensors have in common if they are views of one another."""
     is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
-    return value.untyped_storage()._cdata if is_strided else None
+    return storage_id(value) if is_strided else None
 
 
 def share_memory(first: Any, second: Any) -> bool:
@@ -112,19 +113,19 @@ def share_memory(first: Any, second: Any) -> bool:
 
 def written_arguments(node: Node) -> list[Node]:
     """The arguments that the node's operator changes in place."""
-    if not isinstance(node.target, torch._ops.OpOverload) or not node.target._schema.is_mutable:
+    if not is_operator(node.target) or not schema_of(node.target).is_mutable:
         return []
     written: list[Any] = []
-    for position, parameter in enumerate(node.target._schema.arguments):
+    for position, parameter in enumerate(schema_of(node.target).arguments):
         if parameter.alias_info is not None and parameter.alias_info.is_write:
             given = node.args[position : position + 1] or node.kwargs.get(parameter.name)
-            written += pytree.tree_leaves(given)
+            written += tree_leaves(given)
     return [argument for argument in written if isinstance(argument, Node)]
 
 
 def is_pure(node: Node) -> bool:
     """Whether the same arguments always give the same result, and nothing else happens."""
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target._schema.is_mutable:
+    if not is_operator(node.target) or schema_of(node.target).is_mutable:
         return False
     return not is_random(node.target)
 
@@ -137,16 +138,14 @@ def draws_numbers(node: Node) -> bool:
     """Attention counts as random even with no dropout."""
     if not is_random(node.target):
         return False
-    names = [parameter.name for parameter in node.target._schema.arguments]  # type: ignore[union-attr]
+    names = [parameter.name for parameter in schema_of(node.target).arguments]
     given = {**dict(zip(names, node.args, strict=False)), **node.kwargs}
     return "dropout_p" not in names or bool(given.get("dropout_p"))
 
 
 def wrapped_operator(node: Node) -> Any:
     """The operator inside a node that only threads an effect or a generator's state through it."""
-    if not isinstance(node.target, torch._ops.HigherOrderOperator):
-        return None
-    position = _WRAPPERS.get(node.target.name())
+    position = _WRAPPERS.get(higher_order_name(node.target) or "")
     return None if position is None else node.args[position]
 
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import os
-import re
 from typing import Any
 
 import torch
+
+from polyfuse.core.torch_internals.dispatcher import library_kernels, registered_at
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
 _DEVICE_KEYS = ("CPU", "CUDA", "XPU", "CompositeExplicitAutograd")
@@ -15,12 +16,10 @@ _DEVICE_KEYS = ("CPU", "CUDA", "XPU", "CompositeExplicitAutograd")
 def overridden_operators() -> frozenset[Any]:
     """Those given a device's kernel through `torch.library`, by code that is not torch's own."""
     found = set()
-    for registration in [*torch.library._impls]:
-        namespace, name, key = registration.split("/")
+    for namespace, name, key in library_kernels():
         if namespace == "aten" and key in _DEVICE_KEYS:
-            table = torch._C._dispatch_dump(f"aten::{name}")
-            place = re.search(rf"^{key}(?:\[alias\])?: registered at (.*)", table, re.MULTILINE)
-            if place and not place[1].startswith(_TORCH):
+            place = registered_at(f"aten::{name}", key)
+            if place and not place.startswith(_TORCH):
                 packet, _, overload = name.partition(".")
                 found.add(getattr(getattr(torch.ops.aten, packet), overload or "default"))
     return frozenset(found)

@@ -8,10 +8,11 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from polyfuse.core.errors import PolyfuseError, PolyfuseWarning
 from polyfuse.core.export import structure
+from polyfuse.core.torch_internals.modules import attributes_and_buffers
+from polyfuse.core.torch_internals.tensors import tree_leaves, version_of
 
 
 @contextlib.contextmanager
@@ -44,20 +45,19 @@ def _arguments(*nests: Any) -> tuple[structure.Node, list[Any]]:
 
 
 def _attributes(model: Any) -> dict[str, list[Any]]:
-    """What each attribute and buffer holds. An RNN renews its list of weights on its own."""
+    """What each attribute and buffer holds."""
     modules = model.named_modules() if isinstance(model, torch.nn.Module) else ()
     return {
-        f"{path}.{name}".lstrip("."): pytree.tree_leaves(value)
+        f"{path}.{name}".lstrip("."): tree_leaves(value)
         for path, module in modules
-        for name, value in {**vars(module), **module._buffers}.items()
-        if name not in ("_buffers", "_modules") and not name.startswith("_flat_weight")
+        for name, value in attributes_and_buffers(module).items()
     }
 
 
 def _versions(attributes: dict[str, list[Any]]) -> dict[str, list[int]]:
     """Of tensors that are no buffers: tracing leaves those real, and would write to them itself."""
     return {
-        name: [x._version for x in leaves if type(x) is torch.Tensor and not x.is_inference()]
+        name: [version_of(x) for x in leaves if type(x) is torch.Tensor and not x.is_inference()]
         for name, leaves in attributes.items()
     }
 

@@ -13,6 +13,7 @@ from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.program import Call, Program, map_leaves
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime import operators
+from polyfuse.core.torch_internals.dispatcher import schema_of
 
 # What a stored program calls the device that it is loaded on.
 OWN_DEVICE = torch.device("meta")
@@ -59,7 +60,7 @@ def _any_attention(call: Call) -> Call:
     """Tracing picks one device's kernel for attention; leave the choice to the time of the call."""
     if not call.op.startswith(_ATTENTION_KERNELS) or any(call.results[1:]):
         return call
-    parameters = operators.resolve(call.op)._schema.arguments  # type: ignore[attr-defined]
+    parameters = schema_of(operators.resolve(call.op)).arguments
     given = dict(zip((p.name for p in parameters), call.args, strict=False), **dict(call.kwargs))
     query, key, value = call.args[:3]
     assert isinstance(query, Buffer) and isinstance(key, Buffer)

@@ -24,6 +24,7 @@ from polyfuse.core.plugins import registry
 from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.torch_internals.aot_autograd import note_lines_of
 
 Dynamic = bool | Mapping[str, int | Collection[int]]
 
@@ -73,7 +74,7 @@ def save(
     examples = [_example(x, order) for x, order in zip(leaves.values(), orders, strict=True)]
     flat = _Flat(model, (args, kwargs))
     varying = _dynamic_dimensions(dynamic, leaves)
-    whole.note_lines_of(model)
+    note_lines_of(model)
     graph = whole.trace(flat, examples, varying, device, options)
     device, selected = graph.device, registry.select(options.target, graph.device)
 

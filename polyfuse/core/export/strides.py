@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from polyfuse.core.torch_internals.tensors import version_of
+
 _ASKING = {"is_contiguous", "stride", "dim_order", "as_strided", "as_strided_", "as_strided_copy"}
 _VIEWING_OR_COPYING = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"}
 
@@ -39,12 +41,14 @@ class StrideWatch(TorchFunctionMode):
             self._asked.append(name)
         elif name in _VIEWING_OR_COPYING or (name == "to" and "memory_format" in (kwargs or ())):
             tensors = [x for x in (*args[:1], result) if isinstance(x, Tensor)]
-            self._maybe_shared += [(name, x, x._version) for x in tensors if not x.is_inference()]
+            self._maybe_shared += [
+                (name, x, version_of(x)) for x in tensors if not x.is_inference()
+            ]
         return result
 
     def dependence(self) -> str | None:
         """What the model has done that other strides could change the meaning of."""
         for name, tensor, version in self._maybe_shared:
-            if tensor._version != version:
+            if version_of(tensor) != version:
                 return f"writes in place after `{name}`, which gives a view or a copy"
         return f"calls `{self._asked[0]}`" if self._asked else None

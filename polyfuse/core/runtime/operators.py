@@ -14,6 +14,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 from polyfuse.core.errors import InvalidIR, PolyfuseError
 from polyfuse.core.ir.program import ONCE, OPAQUE
 from polyfuse.core.target.interface import Runner
+from polyfuse.core.torch_internals.tensors import version_of
 
 _ARITHMETIC = "add sub mul truediv floordiv mod pow neg abs eq ne lt le gt ge and_ or_ xor not_"
 _SYMBOLIC = "sym_float sym_int sym_max sym_min sym_not sym_ite sym_sum"
@@ -45,7 +46,7 @@ class _Once:
         self._kept = WeakIdKeyDictionary()
 
     def __call__(self, prepare: Runner, weights: Sequence[torch.Tensor]) -> Any:
-        state = [(id(x), x.data_ptr(), x.is_inference() or x._version) for x in weights]
+        state = [(id(x), x.data_ptr(), x.is_inference() or version_of(x)) for x in weights]
         known, alive, results = self._kept.get(weights[0], (None, (), None))
         if state != known or any(reference() is None for reference in alive):
             results = prepare([*weights])

@@ -26,7 +26,7 @@ from polyfuse.sdk import (
     Workshop,
     pip_command,
 )
-from polyfuse.targets.xpu import emitter, schedules, sycl
+from polyfuse.targets.xpu import emitter, internals, schedules, sycl
 from polyfuse.targets.xpu.launcher import make_launcher
 from polyfuse.targets.xpu.layout import Settings
 from polyfuse.targets.xpu.schedules import Limits
@@ -82,7 +82,7 @@ class XpuTarget(Target):
         )
 
     def _current_stream(self) -> int:
-        return int(torch.xpu.current_stream(self.device).sycl_queue)
+        return internals.current_queue(self.device)
 
     @cached_property
     def limits(self) -> Limits:

@@ -64,7 +64,7 @@ def test_a_fork_during_the_imports_of_the_first_compile(tmp_path):
 
 def test_a_fork_waits_for_a_compile_even_if_others_follow_at_once(tmp_path):
     text = """
-        from polyfuse.core.build import dynamo_state
+        from polyfuse.core.torch_internals import dynamo_state
         dynamo_state.abandon_compile = lambda: os._exit(1)
         def compile_again_and_again():
             while not go_on.is_set():

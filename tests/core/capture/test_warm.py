@@ -2,7 +2,6 @@ import gc
 import json
 import logging
 import re
-import sys
 import weakref
 from pathlib import Path
 from unittest import mock
@@ -153,9 +152,15 @@ def test_a_missing_private_name_only_skips_the_cache(start, monkeypatch, name):
     assert start(ids=(1, 2, 3), target="reference") == "cold"
 
 
-def test_a_private_module_that_cannot_be_imported_only_skips_the_cache(start, monkeypatch):
-    monkeypatch.setitem(sys.modules, "polyfuse.core.capture.warm.graphs", None)
-    assert start(target="reference") == "cold"
+def test_a_private_module_that_cannot_be_imported_only_skips_the_cache():
+    text = """if 1:
+        import logging, sys, torch, polyfuse
+        logging.basicConfig(level="INFO")
+        sys.modules["polyfuse.core.torch_internals.aot_cache"] = None
+        print(polyfuse.compile(lambda x: x * 2, target="reference", strict=True)(torch.ones(())))
+    """
+    done = python("-c", text)
+    assert done.stdout == "tensor(2.)\n" and "cannot look a graph up in the cache" in done.stderr
 
 
 def test_torch_is_left_as_it_was(tmp_path):

@@ -10,16 +10,15 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch._decomp import get_decompositions
-from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import guard_or_false, statically_known_true
 
 from polyfuse.core.capture.overrides import overridden_operators
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
+from polyfuse.core.torch_internals.dispatcher import stock_decompositions
+from polyfuse.core.torch_internals.fakes import guard_or_false, real_tensors, statically_known_true
+from polyfuse.core.torch_internals.tensors import suggested_memory_format
 
 aten = torch.ops.aten
 Decomposition = Callable[..., Any]
@@ -58,7 +57,7 @@ def decomposition_table(options: Options) -> Table:
 @cache
 def _table() -> Table:
     stock = [getattr(aten, name) for name in _STOCK.split() if hasattr(aten, name)]
-    return {**get_decompositions(stock), **_OWN}
+    return {**stock_decompositions(stock), **_OWN}
 
 
 def _decomposes(*operators: Any) -> Callable[[Decomposition], Decomposition]:
@@ -270,12 +269,12 @@ def _max_pool_gradient(options: Options, grad: Tensor, x: Tensor, *rest: Any) ->
     small = statically_known_true(x.shape[-2] * x.shape[-1] <= 2**15)
     if not small or (_repeats_along(x, -2) and _repeats_along(x, -1)):
         return NotImplemented
-    with unset_fake_temporarily():
+    with real_tensors():
         if DType.I16 not in registry.select(options.target, x.device).target.capabilities().dtypes:
             return NotImplemented
     shaped, positions = grad.new_zeros(()).expand(x.shape), positions.short().long()
     gradient = aten.max_pool2d_with_indices_backward(grad, shaped, *settings, positions)
-    return gradient.contiguous(memory_format=suggest_memory_format(x))
+    return gradient.contiguous(memory_format=suggested_memory_format(x))
 
 
 def _repeats_along(x: Tensor, dim: int) -> bool:

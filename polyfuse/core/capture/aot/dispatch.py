@@ -9,14 +9,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._dynamo.convert_frame import compile_lock
-from torch._prims_common import suggest_memory_format
-from torch._subclasses.fake_impls import op_implementations_dict
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from polyfuse.core.capture.aot import eager_rules
 from polyfuse.core.lowering.interpolation import RESIZE_OPERATORS
+from polyfuse.core.torch_internals.dispatcher import DispatchKey, traced_as
+from polyfuse.core.torch_internals.dynamo import compile_lock
+from polyfuse.core.torch_internals.fakes import faked_as, guard_or_false
+from polyfuse.core.torch_internals.tensors import suggested_memory_format
 
 aten = torch.ops.aten
 _EXPANDING = (DispatchKey.Autograd, DispatchKey.CompositeImplicitAutograd)
@@ -39,15 +38,13 @@ def keeping_operators_whole() -> Iterator[None]:
         for name in RESIZE_OPERATORS:
             packet, backward = getattr(aten, name), getattr(aten, f"{name}_backward").default
             sized = partial(_resize_to_size, packet.default)
-            stack.enter_context(_traced_as(packet.default, dict.fromkeys(_EXPANDING)))
-            stack.enter_context(_traced_as(packet.vec, dict.fromkeys(_EXPANDING, sized)))
-            stack.enter_context(_traced_as(backward, {DispatchKey.Meta: _resize_gradient_like}))
+            stack.enter_context(traced_as(packet.default, dict.fromkeys(_EXPANDING)))
+            stack.enter_context(traced_as(packet.vec, dict.fromkeys(_EXPANDING, sized)))
+            stack.enter_context(traced_as(backward, {DispatchKey.Meta: _resize_gradient_like}))
         for operator, kernels in eager_rules.tracing_kernels():
-            stack.enter_context(_traced_as(operator, kernels))
+            stack.enter_context(traced_as(operator, kernels))
         for operator, rule in eager_rules.FAKE_TYPES.items():
-            usual = op_implementations_dict[operator]
-            stack.callback(op_implementations_dict.update, {operator: usual})
-            op_implementations_dict[operator] = partial(rule, usual)
+            stack.enter_context(faked_as(operator, rule))
         yield
 
 
@@ -56,25 +53,8 @@ def showing_expanded_operators() -> Iterator[None]:
     """Trace as themselves the operators whose expansions take types that their kernels refuse."""
     with compile_lock, ExitStack() as stack:
         for operator in EXPANDED:
-            stack.enter_context(_traced_as(operator, dict.fromkeys(_EXPANDING)))
+            stack.enter_context(traced_as(operator, dict.fromkeys(_EXPANDING)))
         yield
-
-
-@contextmanager
-def _traced_as(operator: Any, kernels: dict[Any, Any]) -> Iterator[None]:
-    """Replace some of an operator's Python kernels for a while; None removes one."""
-
-    def install(table: dict[Any, Any]) -> None:
-        operator.py_kernels.clear()
-        operator.py_kernels.update({key: run for key, run in table.items() if run is not None})
-        operator._dispatch_cache.clear()
-
-    usual = dict(operator.py_kernels)
-    install(usual | kernels)
-    try:
-        yield
-    finally:
-        install(usual)
 
 
 def _resize_to_size(operator: Any, x: Tensor, size: Any, *settings: Any) -> Any:
@@ -100,5 +80,5 @@ def _scaled_extent(extent: Any, scale: float) -> Any:
 
 def _resize_gradient_like(grad: Tensor, size: Any, shape: Sequence[int], *_: Any) -> Any:
     """Most of eager's shape rules for these gradients take no symbolic sizes."""
-    layout = suggest_memory_format(grad)
+    layout = suggested_memory_format(grad)
     return torch.empty(shape, dtype=grad.dtype, device=grad.device, memory_format=layout)

@@ -8,15 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
-from torch._prims_common import suggest_memory_format
+
+from polyfuse.core.torch_internals.dispatcher import DispatchKey, kernel_of
+from polyfuse.core.torch_internals.tensors import suggested_memory_format
 
 aten = torch.ops.aten
 Rule = Callable[..., Any]
 
 
 def _in_format_of_input(usual: Rule, x: Tensor, *args: Any) -> Any:
-    result, layout = usual(x, *args), suggest_memory_format(x)
+    result, layout = usual(x, *args), suggested_memory_format(x)
     if isinstance(result, Tensor):
         return result.contiguous(memory_format=layout)
     return result[0].contiguous(memory_format=layout), *result[1:]
@@ -136,7 +137,7 @@ def tracing_kernels() -> Iterator[tuple[Any, dict[DispatchKey, Rule]]]:
     Decompositions would not do: AOTAutograd works out which outputs are views without them.
     """
     for operator, rule in _EXPANSIONS.items():
-        kernel = partial(rule, _usual(operator, DispatchKey.CompositeImplicitAutograd))
+        kernel = partial(rule, kernel_of(operator, DispatchKey.CompositeImplicitAutograd))
         yield (
             operator,
             {DispatchKey.Autograd: kernel, DispatchKey.CompositeImplicitAutograd: kernel},
@@ -144,17 +145,12 @@ def tracing_kernels() -> Iterator[tuple[Any, dict[DispatchKey, Rule]]]:
     for operator, rule in _SHAPES.items():
         yield (
             operator,
-            {DispatchKey.Autograd: partial(rule, _usual(operator, DispatchKey.Autograd))},
+            {DispatchKey.Autograd: partial(rule, kernel_of(operator, DispatchKey.Autograd))},
         )
     for rule, operators in _HOST_LAYOUTS.items():
         for operator in operators:
-            kernel = partial(rule, _usual(operator, DispatchKey.Autograd))
+            kernel = partial(rule, kernel_of(operator, DispatchKey.Autograd))
             yield operator, {DispatchKey.AutogradCPU: kernel}
-
-
-def _usual(operator: Any, key: DispatchKey) -> Rule:
-    kernel: Rule = operator.py_kernels.get(key, partial(operator._op_dk, key))
-    return kernel
 
 
 def _with_integer_counts(usual: Rule, *args: Any, **kwargs: Any) -> Any:

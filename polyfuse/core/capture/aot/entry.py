@@ -8,20 +8,21 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._functorch._aot_autograd.schemas import OutputType
 
 from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.driver.kernels import KernelStep
 from polyfuse.core.errors import FallbackError, PolyfuseWarning
 from polyfuse.core.runtime.serialised import RestoredProgram, named_for_profiler
 from polyfuse.core.target.interface import Launcher, Runner
+from polyfuse.core.torch_internals.aot_autograd import GraphFacts, mark_boxed
+from polyfuse.core.torch_internals.dispatcher import is_autocast_on, is_profiling
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, int, torch.SymInt)
 
 
 def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
     """The function for AOTAutograd. Under `torch.profiler`, it gives each kernel its name."""
-    run, is_profiling = compiled.run, torch.autograd._profiler_enabled
+    run = compiled.run
     # A device's own trace already names its kernels.
     if not compiled.selected.target.capabilities().asynchronous:
         plain, named = run, functools.cache(lambda: _profiled(compiled))
@@ -29,7 +30,7 @@ def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
         def run(inputs: list[Any]) -> Sequence[Any]:
             return named()(inputs) if is_profiling() else plain(inputs)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
+    mark_boxed(run)
     return run
 
 
@@ -40,7 +41,7 @@ def deferred(compile_program: Callable[[], Runner]) -> Runner:
     def run(inputs: list[Any]) -> Sequence[Any]:
         return compiled()(inputs)
 
-    run._boxed_call = True  # type: ignore[attr-defined]
+    mark_boxed(run)
     return run
 
 
@@ -81,7 +82,7 @@ def _launch_by_name(step: KernelStep, launch: Launcher, arguments: Sequence[Any]
 
 
 def direct(
-    run: Runner, compiled: CompiledProgram, metadata: Any, inputs: Sequence[Any]
+    run: Runner, compiled: CompiledProgram, facts: GraphFacts, inputs: Sequence[Any]
 ) -> Callable[..., Any] | None:
     """A way into an inference graph past AOTAutograd's wrappers, if they have nothing to do.
 
@@ -92,14 +93,9 @@ def direct(
         getattr(value, "requires_grad", False) for value in inputs
     )
     idle = (
-        given == len(inputs) == len(metadata.input_info)
-        and len(compiled.program.outputs) == len(metadata.output_info)
+        given == len(inputs) == facts.inputs
+        and len(compiled.program.outputs) == facts.outputs
         and all(type(value) in _PLAIN_INPUTS for value in inputs)
-        and not any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
-        and all(x.output_type is OutputType.non_alias for x in metadata.output_info)
-        and not any(x.dynamic_dims for x in metadata.output_info)
-        and not any(hasattr(x, "attrs") for x in metadata.subclass_fw_graph_out_meta)
-        and not (metadata.tokens or tracks_gradients or torch._C._is_any_autocast_enabled())
-        and metadata.grad_enabled_mutation is None
+        and not (facts.needs_wrappers or tracks_gradients or is_autocast_on())
     )
     return (lambda *arguments: run([*arguments])) if idle else None

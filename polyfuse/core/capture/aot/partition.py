@@ -7,10 +7,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._functorch.compile_utils import fx_graph_cse
-from torch._functorch.partitioners import min_cut_rematerialization_partition, must_recompute
-from torch._guards import detect_fake_mode
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.node import map_arg
 from torch.utils.checkpoint import CheckpointPolicy
@@ -23,6 +19,8 @@ from polyfuse.core.lowering.random import SEED_RANGE, with_seed
 from polyfuse.core.lowering.registry import lowering_of
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.torch_internals import aot_autograd, fakes
+from polyfuse.core.torch_internals.dispatcher import python_kernels_enabled
 
 # With none at all, the partitioner would recompute even the seeds.
 _LEAST_BUDGET = 1e-9
@@ -36,15 +34,17 @@ def partition(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    budget = _memory_budget(joint)
+    budget = aot_autograd.take_memory_budget(joint)
     _merge_equal_nodes(joint)
     if not options.eager_random:
         for node in list(joint.graph.nodes):
-            if (must_recompute(node) or budget < 1) and _draws_in_a_kernel(node.target):
+            if (aot_autograd.must_recompute(node) or budget < 1) and _draws_in_a_kernel(
+                node.target
+            ):
                 _give_seed(joint.graph, node)
-    halves = _split(joint, max(budget, _LEAST_BUDGET), *args, **kwargs)
+    halves = aot_autograd.min_cut(joint, max(budget, _LEAST_BUDGET), *args, **kwargs)
     if budget < 1 and _draws(halves[0]) & _draws(halves[1]):  # It would draw other numbers.
-        halves = _split(joint, 1, *args, **kwargs)
+        halves = aot_autograd.min_cut(joint, 1, *args, **kwargs)
     for half in halves:
         for node in half.graph.nodes:
             if nodes.wrapped_operator(node) is not None and "val" not in node.meta:
@@ -53,37 +53,15 @@ def partition(
     return halves
 
 
-def _memory_budget(joint: GraphModule) -> float:
-    """The share of the usual activations that may be saved. The rest are recomputed."""
-    budget = torch._functorch.config.activation_memory_budget
-    for node in joint.graph.nodes:  # Each version of torch marks a region's budget in its own way.
-        notes = node.meta["custom"] = dict(node.meta.get("custom", {}))
-        for name in [name for name in notes if str(name).endswith("memory_budget")]:
-            budget = notes.pop(name)
-        budget = node.meta.pop("memory_budget", budget)
-    return float(budget)
-
-
 def _merge_equal_nodes(joint: GraphModule) -> None:
     """The partitioner knows only some random operators, and would merge two `randn_like(x)`."""
     for number, node in enumerate(joint.graph.nodes):
         if nodes.draws_numbers(node):
             node.update_kwarg(_DISTINCT, number)
-    joint.graph = fx_graph_cse(joint.graph)
+    joint.graph = aot_autograd.merge_equal_nodes(joint.graph)
     for node in joint.graph.nodes:
         if _DISTINCT in node.kwargs:
             node.kwargs = {name: x for name, x in node.kwargs.items() if name != _DISTINCT}
-
-
-def _split(joint: GraphModule, budget: float, *args: Any, **kwargs: Any) -> Any:
-    settings = {
-        "activation_memory_budget": budget,
-        "cse": False,
-        # On a GPU it would pass generators into the graphs, in place of saving their state.
-        "graphsafe_rng_functionalization": False,
-    }
-    with torch._functorch.config.patch(settings):
-        return min_cut_rematerialization_partition(joint, *args, **kwargs)
 
 
 def _draws(half: GraphModule) -> set[str]:
@@ -111,9 +89,9 @@ def _value_with_generator_state(node: Node) -> Any:
     """The partitioner does not say what the nodes give that save or restore a generator."""
     inner = nodes.wrapped_operator(node)
     args, kwargs = map_arg((node.args[node.args.index(inner) + 1 :], node.kwargs), example)
-    fake_mode = detect_fake_mode([example(source) for source in node.all_input_nodes])
+    fake_mode = fakes.mode_of([example(source) for source in node.all_input_nodes])
     assert fake_mode is not None
-    with fake_mode, enable_python_dispatcher():
+    with fake_mode, python_kernels_enabled():
         value = inner(*args, **kwargs)
     if node.target is not torch.ops.higher_order.run_and_save_rng_state:
         return value

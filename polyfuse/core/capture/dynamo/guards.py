@@ -6,56 +6,26 @@ import dis
 import operator
 import sys
 import types
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo.guards import GuardBuilder, _get_closure_vars, install_guard
-from torch._dynamo.source import AttrSource, GlobalStateSource
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch._guards import Guard, TracingContext
 from torch.fx import GraphModule, Node
 
 from polyfuse.core.capture.eager.dry_run import DryRun
 from polyfuse.core.capture.nodes import storage_of
+from polyfuse.core.torch_internals import guards
+from polyfuse.core.torch_internals.guards import Path
 
-_GLOBAL_HOOKS = (
-    "_global_forward_hooks",
-    "_global_forward_pre_hooks",
-    "_global_backward_hooks",
-    "_global_backward_pre_hooks",
-)
 _ARITHMETIC = ("__add__", "__sub__", "__mul__", "__truediv__")
-# A module's name, and the attributes that lead from it to a function.
-Path = tuple[str, ...]
 
 
 def guard_assumptions(module: GraphModule) -> None:
     """Recompile for a new hook, for dual tensors, and for a patch to one of torch's functions."""
-    context = TracingContext.try_get()
-    if context is None or not hasattr(torch._dynamo.symbolic_convert.tls, "current_tx"):
-        return  # Not called by Dynamo.
-    if (tracer := InstructionTranslator.current_tx()) is None:
-        return
-
-    def source(path: Path) -> Any:
-        found: Any = tracer.import_source(path[0])
-        for name in path[1:]:
-            found = AttrSource(found, name)
-        return found
-
-    hooks = [
-        guard.originating_source
-        for guard in context.guards_context.dynamo_guards
-        if guard.create_fn is GuardBuilder.EMPTY_NN_MODULE_HOOKS_DICT
-    ]
-    if hooks:
-        hooks += [source((torch.nn.modules.module.__name__, name)) for name in _GLOBAL_HOOKS]
-    install_guard(
-        Guard(GlobalStateSource(), GuardBuilder.DUAL_LEVEL),
-        *(hook.make_guard(GuardBuilder.SEQUENCE_LENGTH) for hook in hooks),
-        *(source(path).make_guard(GuardBuilder.ID_MATCH) for path in sorted(_unread(module))),
-    )
+    if guards.can_guard():
+        guards.guard_hooks()
+        guards.guard_tangents()
+        guards.guard_identities(sorted(_unread(module)))
 
 
 def guard_offsets(
@@ -72,22 +42,14 @@ def guard_offsets(
         storage = call.arguments["self"].storage
         widths[storage] = max(widths.get(storage, 1), call.arguments["dtype"].itemsize)
     for node, x in zip(module.graph.find_nodes(op="placeholder"), inputs, strict=False):
-        if (storage := storage_of(run.values.get(node))) and hasattr(node, "_dynamo_source"):
-            offset = f"{node._dynamo_source.name}.storage_offset()"
+        if (storage := storage_of(run.values.get(node))) and (name := guards.name_of(node)):
+            offset = f"{name}.storage_offset()"
             if node in fixed or storage in asked:
-                add_guard(node, f"{offset} == {x.storage_offset()}")
+                guards.guard_expression(node, f"{offset} == {x.storage_offset()}")
             elif (period := widths.get(storage, 1) // x.itemsize) > 1:
-                add_guard(node, f"{offset} % {period} == {x.storage_offset() % period}")
-
-
-def add_guard(placeholder: Node, code: str, **functions: Callable[..., bool]) -> None:
-    """Recompile unless a Python expression holds, in which inputs are named as Dynamo does."""
-
-    def add(builder: Any, guard: Any) -> None:
-        names = {**_get_closure_vars(), **functions}
-        builder.add_python_lambda_leaf_guard_to_root([code], [code], names)
-
-    install_guard(placeholder._dynamo_source.make_guard(add))  # type: ignore[attr-defined]
+                guards.guard_expression(
+                    node, f"{offset} % {period} == {x.storage_offset() % period}"
+                )
 
 
 def _unread(module: GraphModule) -> set[Path]:

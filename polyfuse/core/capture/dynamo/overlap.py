@@ -13,7 +13,7 @@ import torch
 from torch.fx import GraphModule, Node
 
 from polyfuse.core.capture import nodes
-from polyfuse.core.capture.dynamo.guards import add_guard
+from polyfuse.core.torch_internals import guards
 
 _REMEMBERED = 64
 
@@ -36,16 +36,16 @@ def guard_overlap(
         position: node
         for position, (node, value) in enumerate(zip(placeholders, inputs, strict=False))
         if type(value) in (torch.Tensor, torch.nn.Parameter) and value.layout is torch.strided
-        if hasattr(node, "_dynamo_source") and not _is_number(node)
+        if guards.name_of(node) and not guards.is_python_number(node)
     }
     written = frozenset(n for n, position in enumerate(watched) if position in mutated)
     if len(watched) < 2 or not written:
         return []
     seen = _overlaps(written, [inputs[position] for position in watched])
     varying = [n for n, node in enumerate(watched.values()) if _has_symbolic_layout(node)]
-    sources = [node._dynamo_source for node in watched.values()]
-    code = f"overlap_is_as_traced({', '.join(source.name for source in sources)})"
-    add_guard(
+    names = [str(guards.name_of(node)) for node in watched.values()]
+    code = f"overlap_is_as_traced({', '.join(names)})"
+    guards.guard_expression(
         next(iter(watched.values())),
         code,
         overlap_is_as_traced=_OverlapGuard(written, varying, seen),
@@ -72,13 +72,6 @@ class _OverlapGuard:
         if not self._seen:  # Addresses do not tell offsets or storages.
             self._passed.add(key)
         return True
-
-
-def _is_number(placeholder: Node) -> bool:
-    """A Python float that changes between calls is a tensor to the graph, but not to a guard."""
-    argument = placeholder.meta.get("grapharg")
-    is_array = type(placeholder._dynamo_source).__name__ == "NumpyTensorSource"  # type: ignore[attr-defined]
-    return bool(getattr(argument, "pass_arg_as_tensor", False)) and not is_array
 
 
 def _has_symbolic_layout(placeholder: Node) -> bool:

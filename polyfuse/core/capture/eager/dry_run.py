@@ -13,15 +13,24 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from torch._dispatch.python import enable_python_dispatcher
-from torch._guards import detect_fake_mode
-from torch._subclasses.fake_tensor import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole, showing_expanded_operators
+from polyfuse.core.torch_internals import dispatcher, fakes
+from polyfuse.core.torch_internals.dispatcher import (
+    DispatchMode,
+    higher_order_name,
+    schema_of,
+    without_modes,
+)
+from polyfuse.core.torch_internals.fakes import FakeTensor
+from polyfuse.core.torch_internals.tensors import (
+    is_under_transform,
+    storage_id,
+    tree_leaves,
+    tree_map_only,
+)
 
 Decompositions = Mapping[Any, Callable[..., Any]]
 
@@ -51,7 +60,7 @@ class Layout:
 
     @staticmethod
     def of(x: torch.Tensor) -> Layout:
-        place = x.storage_offset(), x.untyped_storage()._cdata
+        place = x.storage_offset(), storage_id(x)
         return Layout(x.dtype, x.device, tuple(x.shape), x.stride(), *place)
 
 
@@ -65,7 +74,7 @@ class AtenCall:
 
     @cached_property
     def written(self) -> list[Layout]:
-        parameters = self.operator._schema.arguments
+        parameters = schema_of(self.operator).arguments
         names = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
         changes_data = torch.Tag.inplace_view not in self.operator.tags
         return layouts_in([self.arguments[name] for name in names if changes_data])
@@ -87,7 +96,7 @@ class DryRun:
 
 def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompositions) -> DryRun:
     examples = [nodes.example(node) for node in module.graph.find_nodes(op="placeholder")]
-    fake_mode = detect_fake_mode([nodes.example(node) for node in module.graph.nodes])
+    fake_mode = fakes.mode_of([nodes.example(node) for node in module.graph.nodes])
     run = DryRun()
     if fake_mode is None or not all(map(_can_stand_in, examples)):
         run.strangers.append("an input that is not a plain tensor")
@@ -95,20 +104,19 @@ def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompos
     recorder = _Recorder(run, decompositions)
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
-        stack.enter_context(torch._C._PreserveDispatchKeyGuard())
+        stack.enter_context(dispatcher.restoring_dispatch_keys())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
-        if fake_mode.shape_env is not None:
-            stack.enter_context(fake_mode.shape_env.ignore_fresh_unbacked_symbols())
+        stack.enter_context(fakes.discarding_new_sizes(fake_mode))
         stack.enter_context(keeping_operators_whole())
         stack.enter_context(showing_expanded_operators())
-        stack.enter_context(enable_python_dispatcher())
+        stack.enter_context(dispatcher.python_kernels_enabled())
         stack.enter_context(fake_mode)
         given = [recorder.stand_in(x, real) for x, real in zip(examples, inputs, strict=True)]
         sources = [torch.autograd.graph.get_gradient_edge(x) for x in given if _tracks(x)]
         recorder.note("inputs", given)
         try:
             with recorder:
-                outputs = pytree.tree_leaves(_Walker(module, recorder).run(*given))
+                outputs = tree_leaves(_Walker(module, recorder).run(*given))
                 recorder.node = None
                 recorder.note("outputs", (outputs, [*map(_tracks, outputs)]))
                 roots = [x for x in (*outputs, *given) if _tracks(x) and x.grad_fn is not None]
@@ -150,22 +158,20 @@ def _can_stand_in(example: Any) -> bool:
     if not isinstance(example, torch.Tensor):
         return type(example) in _ATOMS
     is_plain = type(example) is FakeTensor and example.layout is torch.strided
-    is_wrapped = torch._C._functorch.is_functorch_wrapped_tensor(example)
-    return is_plain and not (is_wrapped or example.is_quantized)
+    return is_plain and not (is_under_transform(example) or example.is_quantized)
 
 
 def _stand_in(example: Any, real: Any, memories: dict[int, torch.Tensor]) -> Any:
     """A new fake tensor, since running the graph may change its inputs."""
     if not isinstance(example, torch.Tensor):
         return example
-    storage = example.untyped_storage()
-    memory = memories.get(storage._cdata)
+    memory = memories.get(storage_id(example))
     if memory is None or memory.dtype is not example.dtype:
-        length = storage.nbytes() // example.itemsize
+        length = example.untyped_storage().nbytes() // example.itemsize
         memory = torch.empty([length], dtype=example.dtype, device=example.device)
     layout = example.shape, example.stride(), example.storage_offset()
     if real.is_leaf:
-        memories[storage._cdata] = memory
+        memories[storage_id(example)] = memory
         return memory.as_strided(*layout).detach().requires_grad_(real.requires_grad)
     with torch.enable_grad():
         return memory.detach().requires_grad_().clone().as_strided(*layout)
@@ -194,17 +200,17 @@ class _Walker(Interpreter):
         return self._recorder.stand_in(nodes.example(self._recorder.node), value)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
-        name = target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
+        name = higher_order_name(target)
         if name is None or name in _TRANSPARENT:
             return target(*args, **kwargs)
         self._recorder.run.strangers.append(name)
         if name in _REGIONS:
             return _Walker(args[0], self._recorder).run(*args[_REGIONS[name] :])
         example = nodes.example(self._recorder.node)
-        return pytree.tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
+        return tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
 
 
-class _Recorder(TorchDispatchMode):
+class _Recorder(DispatchMode):
     """`node` is the one that is being run. In a decomposition or the backward pass, none is."""
 
     supports_higher_order_operators = True
@@ -232,17 +238,17 @@ class _Recorder(TorchDispatchMode):
         if func is torch.ops.prim.device.default:
             return func(*args)
         result = NotImplemented
-        if getattr(func, "_schema", None) and func._schema.is_mutable:
-            given = (x for x in pytree.tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
+        if (schema := schema_of(func)) and schema.is_mutable:
+            given = (x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor))
             if not all(isinstance(x, FakeTensor) for x in given):
                 raise RuntimeError(f"{func} would write to a real tensor")
-        if isinstance(func, torch._ops.HigherOrderOperator):
-            self._note_control(func.name(), args)
-        elif func._can_decompose() and func not in self._decompositions:
+        if (name := higher_order_name(func)) is not None:
+            self._note_control(name, args)
+        elif dispatcher.is_composite(func) and func not in self._decompositions:
             with self:  # Under `inference_mode` these arrive whole.
                 result = func.decompose(*args, **kwargs)
         else:
-            self.note(func if func.namespace == "aten" else func._schema, (args, kwargs))
+            self.note(func if func.namespace == "aten" else schema, (args, kwargs))
             if self.node is not None and func.namespace == "aten":
                 self.run.calls.append(AtenCall(func, _by_name(func, args, kwargs), self.node))
             if (decomposition := self._decompositions.get(func)) is not None:
@@ -280,7 +286,7 @@ class _Recorder(TorchDispatchMode):
         if value.numel() > _LARGEST_CONSTANT:
             self.run.strangers.append("a large constant")
             return ""
-        with _disable_current_modes():
+        with without_modes():
             return f"{text} {value.tolist()}"
 
 
@@ -291,6 +297,6 @@ def _by_name(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> d
         is_strided = isinstance(value, torch.Tensor) and value.layout is torch.strided
         return Layout.of(value) if is_strided else value
 
-    parameters = operator._schema.arguments
+    parameters = schema_of(operator).arguments
     given = {**dict(zip((p.name for p in parameters), args, strict=False)), **kwargs}
     return {p.name: described(given.get(p.name, p.default_value)) for p in parameters}

@@ -13,9 +13,6 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
-from torch._subclasses.fake_tensor import unset_fake_temporarily
-from torch.fx.experimental.symbolic_shapes import guard_or_false
-from torch.utils import _pytree as pytree
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot.dispatch import EXPANDED
@@ -24,6 +21,9 @@ from polyfuse.core.capture.eager.dry_run import AtenCall, Layout, layouts_in
 from polyfuse.core.capture.nodes import aten, is_random
 from polyfuse.core.lowering.library import LIBRARY_OPERATORS
 from polyfuse.core.lowering.registry import lowering_of
+from polyfuse.core.torch_internals.dispatcher import schema_of, without_autocast
+from polyfuse.core.torch_internals.fakes import guard_or_false, hint, real_tensors
+from polyfuse.core.torch_internals.tensors import tree_leaves, tree_map_only
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, OverflowError)
@@ -71,7 +71,7 @@ def _is_compiled(operator: Any, decomposed: Mapping[Any, Any]) -> bool:
     packet = operator.overloadpacket
     if operator.is_view or packet in _UNASKED or _READ_DATA.intersection(operator.tags):
         return False
-    if operator._schema.is_mutable:
+    if schema_of(operator).is_mutable:
         return torch.Tag.inplace_view not in operator.tags and packet not in LIBRARY_OPERATORS
     return operator in decomposed or operator in EXPANDED or lowering_of(operator) is not None
 
@@ -83,13 +83,9 @@ def _takes_any_shape(operator: Any) -> bool:
     return is_listed or is_draw or torch.Tag.pointwise in operator.tags
 
 
-def _hint(number: Any) -> Any:
-    return number.node.hint if isinstance(number, _SYMBOLIC) else number
-
-
 def _is_small(call: AtenCall) -> bool:
     tensors: list[Any] = [x for x in nodes.example_leaves(call.node) if isinstance(x, torch.Tensor)]
-    shapes = [[*map(_hint, x.shape)] for x in (*tensors, *layouts_in(call.arguments))]
+    shapes = [[*map(hint, x.shape)] for x in (*tensors, *layouts_in(call.arguments))]
     return all(None not in shape and math.prod(shape) <= _MOST_ELEMENTS for shape in shapes)
 
 
@@ -102,21 +98,18 @@ def _with_dummies(call: AtenCall, most: int, divides: bool = False) -> dict[str,
     """The arguments as plain values, with no extent above `most`. None if they cannot be had."""
 
     def extents(shape: Sequence[Any]) -> tuple[int, ...]:
-        return tuple([most if n is None else min(n, most) for n in map(_hint, shape)])
+        return tuple([most if n is None else min(n, most) for n in map(hint, shape)])
 
     def plain(value: Any) -> Any:
         if isinstance(value, list):
             return [plain(item) for item in value]
         if not isinstance(value, Layout):
-            return _hint(value)
-        repeats = [_hint(step) == 0 for step in value.strides]
+            return hint(value)
+        repeats = [hint(step) == 0 for step in value.strides]
         return _Dummy(value.dtype, value.device, extents(value.shape), repeats, divides)
 
     others = [value for name, value in call.arguments.items() if name != "size"]
-    if any(
-        torch.is_tensor(x) or (x is not None and _hint(x) is None)
-        for x in pytree.tree_leaves(others)
-    ):
+    if any(torch.is_tensor(x) or (x is not None and hint(x) is None) for x in tree_leaves(others)):
         return None
     # What a mask selects is data. And on a GPU, an index into nothing would end the context.
     if any(x.dtype in (torch.bool, torch.uint8) for x in layouts_in(call.arguments.get("indices"))):
@@ -148,13 +141,13 @@ class _Dummy:
 
 
 def _raised(operator: Any, given: dict[str, Any]) -> Exception | None:
-    devices = [x.device if isinstance(x, _Dummy) else x for x in pytree.tree_leaves(given)]
+    devices = [x.device if isinstance(x, _Dummy) else x for x in tree_leaves(given)]
     with _leaving_no_trace({x for x in devices if isinstance(x, torch.device)}, operator):
         try:
-            real = pytree.tree_map_only(_Dummy, _Dummy.made, given)
+            real = tree_map_only(_Dummy, _Dummy.made, given)
         except RuntimeError:
             return None
-        by_position = [p.name for p in operator._schema.arguments if not p.kwarg_only]
+        by_position = [p.name for p in schema_of(operator).arguments if not p.kwarg_only]
         try:
             operator(*[real.pop(name) for name in by_position], **real)
         except _REFUSALS as error:
@@ -164,10 +157,10 @@ def _raised(operator: Any, given: dict[str, Any]) -> Exception | None:
 
 @contextlib.contextmanager
 def _leaving_no_trace(devices: set[torch.device], operator: Any) -> Iterator[None]:
-    with unset_fake_temporarily(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
+    with real_tensors(), warnings.catch_warnings(), contextlib.ExitStack() as stack:
         warnings.simplefilter("ignore")
         stack.enter_context(torch.no_grad())
-        stack.enter_context(torch._C._DisableAutocast())
+        stack.enter_context(without_autocast())
         if is_random(operator):
             stack.callback(torch.set_rng_state, torch.get_rng_state())
             for device in (x for x in devices if x.type not in ("cpu", "meta")):
@@ -179,6 +172,6 @@ def _leaving_no_trace(devices: set[torch.device], operator: Any) -> Iterator[Non
 def _specialise(call: AtenCall) -> None:
     """Other sizes and numbers may be accepted, and are then compiled."""
     extents = [n for x in layouts_in(call.arguments) for n in x.shape]
-    for number in (*extents, *pytree.tree_leaves(dict(call.arguments))):
-        if isinstance(number, _SYMBOLIC) and _hint(number) is not None:
-            guard_or_false(number == _hint(number))
+    for number in (*extents, *tree_leaves(dict(call.arguments))):
+        if isinstance(number, _SYMBOLIC) and hint(number) is not None:
+            guard_or_false(number == hint(number))

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch.fx.experimental.symbolic_shapes import guard_or_false
 
 from polyfuse.core.capture.eager.dry_run import AtenCall, Layout, layouts_in
 from polyfuse.core.capture.nodes import aten
+from polyfuse.core.torch_internals.fakes import guard_or_false
 
 Rule = Callable[..., Any]
 

@@ -17,6 +17,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.capture.rewrites import known_values
+from polyfuse.core.torch_internals.tensors import version_of
 
 _ATTENTION = scaled_dot_product_attention, aten.scaled_dot_product_attention.default
 # With fewer keys, the launches of `_hidden_nans` cost more than the skipped blocks save.
@@ -39,7 +40,7 @@ def simplify_masks(module: GraphModule, is_needed_on: Callable[[torch.device], b
         layout = tuple(result.shape), result.stride()
         is_static = all(isinstance(n, int) for part in layout for n in part)
         # A later `transpose_` would have changed the example, whose layout is wanted as it was.
-        is_as_made = not result.is_inference() and result._version == 0
+        is_as_made = not result.is_inference() and version_of(result) == 0
         if given in fixed and is_static and is_as_made and type(result) is type(mask):
             node.target, node.args = _with_fixed_mask, (layout, *node.args)
         elif mask.stride(-1) != 1 and result.is_contiguous():

@@ -5,11 +5,11 @@ from __future__ import annotations
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from polyfuse.core.capture.eager.dry_run import DryRun
 from polyfuse.core.capture.nodes import is_random
 from polyfuse.core.lowering.assertions import KEEP
+from polyfuse.core.torch_internals.tensors import tree_leaves
 
 
 def keep_draws(run: DryRun) -> None:
@@ -21,6 +21,6 @@ def keep_draws(run: DryRun) -> None:
 
 
 def _keep(results: Any) -> None:
-    for tensor in pytree.tree_leaves(results):
+    for tensor in tree_leaves(results):
         if isinstance(tensor, torch.Tensor):
             KEEP(tensor.detach())

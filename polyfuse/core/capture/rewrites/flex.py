@@ -10,18 +10,17 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch._dynamo._trace_wrapped_higher_order_op import TransformGetItemToIndex
-from torch._higher_order_ops.flex_attention import _permute_strides
 from torch.fx import GraphModule
+
+from polyfuse.core.capture.nodes import aten
+from polyfuse.core.torch_internals.dispatcher import higher_order_name
+from polyfuse.core.torch_internals.dynamo import IndexingByTensors, in_order_of_strides
 
 
 def write_out_flex_attention(module: GraphModule) -> None:
     """Rewrite the calls in Dynamo's graph or an exported one, before AOTAutograd sees them."""
     calls = [
-        node
-        for node in module.graph.nodes
-        if isinstance(node.target, torch._ops.HigherOrderOperator)
-        and node.target.name() == "flex_attention"
+        node for node in module.graph.nodes if higher_order_name(node.target) == "flex_attention"
     ]
     for node in calls:
         node.target = _written_out
@@ -62,11 +61,11 @@ def _written_out(
     with torch.autocast(device, enabled=False):
         scores = query.to(wide) @ key.to(wide).mT * scale
         at = [torch.arange(n, device=query.device) for n in scores.shape]
-        with TransformGetItemToIndex():
+        with IndexingByTensors():
             kept = _at_each_score(block_mask[-1], False, mask_captured)(*at)
             scores = _at_each_score(score_mod, True, score_captured)(scores, *at)
         scores = torch.where(kept, scores.to(wide), -math.inf)
-        mixed = torch._safe_softmax(scores, -1).to(query.dtype) @ value.to(query.dtype)
+        mixed = aten._safe_softmax(scores, -1).to(query.dtype) @ value.to(query.dtype)
     # Dynamo has traced what follows for a result that is laid out like the query.
-    mixed = _permute_strides(mixed, query.stride())
+    mixed = in_order_of_strides(mixed, query.stride())
     return mixed, scores.logsumexp(-1) / math.log(2), scores.amax(-1) / math.log(2)

@@ -7,13 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import Graph, Node
-from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 from torch.fx.node import map_arg
-from torch.utils._python_dispatch import _disable_current_modes
 
 from polyfuse.core.capture import nodes
+from polyfuse.core.torch_internals.aot_autograd import recorded_node
+from polyfuse.core.torch_internals.dispatcher import is_operator, without_modes
 
 _MOST_ELEMENTS = 1 << 28
 
@@ -32,16 +31,11 @@ def holds(test: Callable[[torch.Tensor], bool], tensor: torch.Tensor) -> bool:
 
     That record has no mutations, so the tensor's ancestors in it are all that decides its value.
     """
-    mode = get_proxy_mode()
-    if mode is None or not isinstance(tensor, FunctionalTensor):
+    if (node := recorded_node(tensor)) is None:
         return False
-    slot = get_proxy_slot(tensor.from_functional(), mode.tracer, None)
-    if slot is None:
-        return False
-    node = slot.proxy.node
     key = f"polyfuse_{test.__name__}"  # Every layer asks about the same mask.
     if key not in node.meta:
-        with _disable_current_modes(), torch.autocast("cpu", enabled=False):
+        with without_modes(), torch.autocast("cpu", enabled=False):
             value = _value(node)
             node.meta[key] = value is not None and test(value)
     return bool(node.meta[key])
@@ -72,7 +66,7 @@ def _is_repeatable(node: Node) -> bool:
     """Whether the node is pure, and cheap enough to run while compiling."""
     if node.target is operator.getitem:
         return True
-    if not isinstance(node.target, torch._ops.OpOverload) or node.target.namespace != "aten":
+    if not is_operator(node.target) or node.target.namespace != "aten":
         return False
     sizes = [x.numel() for x in nodes.example_leaves(node) if isinstance(x, torch.Tensor)]
     small = all(isinstance(size, int) and size <= _MOST_ELEMENTS for size in sizes)

@@ -8,17 +8,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._prims_common import make_contiguous_strides_for
 from torch.fx import GraphModule, Node
-from torch.fx.experimental.symbolic_shapes import statically_known_true
-from torch.utils import _pytree as pytree
-from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.weak import WeakIdKeyDictionary
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.eager.dry_run import AtenCall, DryRun, Layout, layouts_in
 from polyfuse.core.capture.eager.shape_rules import filled_run, repeats
 from polyfuse.core.capture.nodes import aten, storage_of
+from polyfuse.core.torch_internals.dispatcher import DispatchMode, schema_of
+from polyfuse.core.torch_internals.fakes import statically_known_true
+from polyfuse.core.torch_internals.tensors import contiguous_strides, tree_leaves, tree_map_only
 
 # Views in which several elements may be one. Functionalisation cannot undo them exactly.
 _REPEATING = {aten.expand, aten.unfold}
@@ -107,11 +106,11 @@ def _is_all_of_its_storage(x: Layout) -> bool:
 
 
 def _is_contiguous(x: Layout) -> bool:
-    steps = zip(x.shape, x.strides, make_contiguous_strides_for(x.shape), strict=True)
+    steps = zip(x.shape, x.strides, contiguous_strides(x.shape), strict=True)
     return all(statically_known_true(n == 1) or statically_known_true(a == b) for n, a, b in steps)
 
 
-class _ThroughCopies(TorchDispatchMode):
+class _ThroughCopies(DispatchMode):
     """Each write goes to a clone and is copied back: the pure form of a copy keeps layouts."""
 
     def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -135,14 +134,14 @@ class _ThroughCopies(TorchDispatchMode):
             originals[id(clone)] = clone, x
             return clone
 
-        for position, parameter in enumerate(func._schema.arguments):
+        for position, parameter in enumerate(schema_of(func).arguments):
             if parameter.alias_info and parameter.alias_info.is_write:
                 home, key = (args, position) if position < len(args) else (kwargs, parameter.name)
-                home[key] = pytree.tree_map_only(Tensor, cloned, home[key])
+                home[key] = tree_map_only(Tensor, cloned, home[key])
         results = func(*args, **kwargs)
         for clone, x in originals.values():
             self.write_back(x, clone)
-        return pytree.tree_map_only(Tensor, lambda x: originals.get(id(x), (x, x))[1], results)
+        return tree_map_only(Tensor, lambda x: originals.get(id(x), (x, x))[1], results)
 
 
 class _RepeatedViews(_ThroughCopies):
@@ -171,9 +170,9 @@ class _RepeatedViews(_ThroughCopies):
             source, earlier = self._origins.get(args[0], (args[0], lambda x: x))
 
             def view(which: int, x: Tensor) -> Any:
-                return pytree.tree_leaves(func(earlier(x), *args[1:], **(kwargs or {})))[which]
+                return tree_leaves(func(earlier(x), *args[1:], **(kwargs or {})))[which]
 
-            for which, result in enumerate(pytree.tree_leaves(results)):
+            for which, result in enumerate(tree_leaves(results)):
                 if result.dtype is source.dtype:
                     self._origins[result] = source, partial(view, which)
         return results

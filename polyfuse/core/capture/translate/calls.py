@@ -7,7 +7,6 @@ from typing import Any
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils import _pytree as pytree
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
@@ -19,6 +18,7 @@ from polyfuse.core.ir.program import OPAQUE, Call, CallKind, Host, Program, leav
 from polyfuse.core.lowering.library import LIBRARY_OPERATORS
 from polyfuse.core.lowering.tensor import Tensor
 from polyfuse.core.runtime.operators import is_nameable
+from polyfuse.core.torch_internals.tensors import tree_flatten, tree_unflatten
 
 _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 _OPERANDS = (*_LITERALS, torch.layout, torch.memory_format, Buffer, Index, Host, Program)
@@ -106,7 +106,7 @@ class Caller:
     def _closure(self, node: Node, operands: dict[Node, Any]) -> tuple[Any, ...]:
         """A constant function that holds all that the IR cannot spell, and then its arguments."""
         variable = [source for source, x in operands.items() if not isinstance(x, GraphModule)]
-        flat, structure = pytree.tree_flatten((node.args, dict(node.kwargs)))
+        flat, structure = tree_flatten((node.args, dict(node.kwargs)))
         places = [(i, variable.index(x)) for i, x in enumerate(flat) if _is_among(x, variable)]
         fixed = [operands[x] if isinstance(x, Node) else x for x in flat]
         target = node.target
@@ -116,7 +116,7 @@ class Caller:
             filled = list(fixed)
             for place, position in places:
                 filled[place] = given[position]
-            args, kwargs = pytree.tree_unflatten(filled, structure)
+            args, kwargs = tree_unflatten(filled, structure)
             return target(*args, **kwargs)
 
         return self._state.constant(function), *(operands[source] for source in variable)
@@ -133,7 +133,7 @@ class Caller:
         reason: str = "",
     ) -> Any:
         """Add the call, and give its results arranged as the node's value is."""
-        values, structure = pytree.tree_flatten(example(node))
+        values, structure = tree_flatten(example(node))
         operator = self._graph.operator
         results: list[Buffer | Size | Host | None] = []
         sizes: list[tuple[Size, int, str, int]] = []
@@ -171,7 +171,7 @@ class Caller:
                 self._aliases.foreign.add(result)
             if isinstance(result, Host) and isinstance(value, torch.Tensor):
                 self.define_sizes_of(result, value)
-        arranged = pytree.tree_unflatten(returned, structure)
+        arranged = tree_unflatten(returned, structure)
         return list(arranged) if isinstance(arranged, tuple) else arranged
 
     def _result(self, node: Node, value: Any) -> Buffer | Size | Host | None:

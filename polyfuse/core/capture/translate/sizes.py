@@ -8,8 +8,6 @@ from typing import Any
 
 import sympy
 import torch
-from torch.fx.experimental import _config as shape_config
-from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from polyfuse.core.ir.index import (
     Index,
@@ -21,6 +19,8 @@ from polyfuse.core.ir.index import (
     nonnegative,
     product,
 )
+from polyfuse.core.torch_internals import fakes
+from polyfuse.core.torch_internals.fakes import statically_known_true
 
 _TYPICAL_UNKNOWN_SIZE = 1024
 _DIVISIONS: dict[str, Callable[[Index, Index], Index]] = {
@@ -42,14 +42,14 @@ class SizeTable:
     def find(self, number: int | torch.SymInt) -> Index | None:
         """`number` in terms of the sizes so far, if it can be put that way."""
         if isinstance(number, torch.SymInt):
-            return self._convert(number.node.expr)
+            return self._convert(fakes.expression(number))
         return as_index(number)
 
     def extent(self, number: int | torch.SymInt) -> Index | None:
         """Like `find`, but plainly 1 where tracing may have taken it for 1, to broadcast."""
-        if isinstance(number, torch.SymInt) and number.node.hint == 1:
+        if isinstance(number, torch.SymInt) and fakes.hint(number) == 1:
             # An export must also serve sizes that were never seen, so it adds no guard.
-            is_one = statically_known_true if shape_config.backed_size_oblivious else bool
+            is_one = statically_known_true if fakes.is_for_any_sizes() else bool
             if is_one(number == 1):
                 return as_index(1)
         return self.find(number)
@@ -59,13 +59,12 @@ class SizeTable:
         name = self._fresh_name("s")
         if not isinstance(number, torch.SymInt):
             return Size(name, None, number)
-        node = number.node
-        low = node.shape_env.bound_sympy(node.expr).lower
+        formula, low, hint = fakes.expression(number), fakes.lower_bound(number), fakes.hint(number)
         low = int(low) if isinstance(low, sympy.Integer) else None
-        hint = node.hint if node.hint is not None else max(_TYPICAL_UNKNOWN_SIZE, low or 0)
+        hint = hint if hint is not None else max(_TYPICAL_UNKNOWN_SIZE, low or 0)
         size = Size(name, low, int(hint))
-        if self._convert(node.expr) is None:
-            self._known[node.expr] = size.index
+        if self._convert(formula) is None:
+            self._known[formula] = size.index
         return size
 
     def _convert(self, expression: Any) -> Index | None:

@@ -26,6 +26,8 @@ from polyfuse.core.lowering.registry import Lowering, Unsupported, lowering_of
 from polyfuse.core.lowering.tensor import Spec, Tensor
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.torch_internals import fakes
+from polyfuse.core.torch_internals.dispatcher import higher_order_name
 
 _CONTAINERS = (list, tuple, dict)
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
@@ -117,8 +119,7 @@ class Translator:
             self._lowered.clear()
         if isinstance(example(node), (*_SYMBOLIC, int, float)) and not self._is_custom(node):
             return self._caller.number(node)
-        if isinstance(node.target, torch._ops.HigherOrderOperator):
-            name = node.target.name()
+        if (name := higher_order_name(node.target)) is not None:
             if name.startswith("triton_kernel_wrapper"):
                 return self._caller.call(node, CallKind.USER)
             if name == "invoke_subgraph":
@@ -244,5 +245,5 @@ def _frozen(argument: Any) -> Any:
 def _input_rank(node: Node) -> int:
     value = example(node)
     if isinstance(value, torch.SymInt):
-        return 0 if value.node.expr.is_Atom else 2
+        return 0 if fakes.expression(value).is_Atom else 2
     return 1

@@ -1,23 +1,17 @@
 """Compiled graphs in the cache, where a hit skips AOTAutograd and all after it.
 
-AOTAutograd can already describe its run-time wrappers, for Inductor's cache. It is made to do so
-here, and its description is kept in Polyfuse's cache, beside the serialised programs.
+AOTAutograd's description of its run-time wrappers is kept beside the serialised programs.
 """
 
 from __future__ import annotations
 
 import contextlib
-import copy
 import dataclasses
 import pickle
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Sequence
 from typing import Any
 
 import torch
-from torch._functorch import config as autograd_config
-from torch._functorch._aot_autograd import autograd_cache
-from torch._functorch._aot_autograd.schemas import SerializableAOTDispatchCompiler
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule
 
 from polyfuse.core.build import builds
@@ -35,9 +29,11 @@ from polyfuse.core.plugins import registry
 from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Runner
+from polyfuse.core.torch_internals import aot_cache
+from polyfuse.core.torch_internals.fakes import real_tensors
+from polyfuse.core.torch_internals.tensors import storage_id
 
 Function = Callable[..., Any]
-_AOT_CACHE: Any = autograd_cache.AOTAutogradCache
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,34 +46,13 @@ class Saved:
     mutated: Collection[int]
 
     def function(self, options: Options, device: torch.device) -> Function:
-        with unset_fake_temporarily():
+        with real_tensors():
             forward, *backward = (_restored(*program, options, device) for program in self.programs)
             if self.wrappers is None:
                 return lambda *arguments: forward([*arguments])
-            description = pickle.loads(self.wrappers)
-        description.compiled_fw = _Ready(forward)
-        if backward:
-            facts, run = description.compiled_bw, torch._dynamo.disable(backward[0])
-            description.compiled_bw = _Ready(
-                run, facts.backward_state_indices, facts.num_symints_saved_for_bw_
-            )
-        wrapped = description.wrap_post_compile([], description.sanitized_aot_config, {})
+            wrappers = aot_cache.unpickled(self.wrappers)
+        wrapped = wrappers.around(forward, *backward)
         return lambda *arguments: wrapped([*arguments])
-
-
-@dataclasses.dataclass(frozen=True)
-class _Ready:
-    """What AOTAutograd takes for a compiled graph that waits to be loaded."""
-
-    run: Runner
-    backward_state_indices: Sequence[int] = ()
-    num_symints_saved_for_bw_: int = 0
-
-    def load(self, inputs: Any) -> Runner:
-        return self.run
-
-    def post_compile(self, run: Runner, settings: Any) -> Runner:
-        return run
 
 
 def _restored(
@@ -108,12 +83,11 @@ class Slot:
             Cache(options.cache_dir),
         )
         values = map(nodes.example, module.graph.find_nodes(op="placeholder"))
-        self._sizes = _AOT_CACHE._filter_backed_symints(list(values))
-        self._shapes = _AOT_CACHE._get_shape_env()
-        memories = [x.untyped_storage()._cdata for x in inputs if isinstance(x, torch.Tensor)]
+        self._sizes = aot_cache.Sizes(list(values))
+        memories = [storage_id(x) for x in inputs if isinstance(x, torch.Tensor)]
         self._shares_memory = len(set(memories)) < len(memories)
         self._programs: list[tuple[serialised.Serialised, Use] | None] = []
-        self._description: Any = None
+        self._wrappers: aot_cache.Wrappers | None = None
         self._outcome: tuple[bool, Collection[int]] | None = None
 
     def take(self) -> tuple[Function, Collection[int]] | None:
@@ -122,7 +96,7 @@ class Slot:
             LOG.info("the cache has no graph that makes these calls in this setting")
             return None
         function = saved.function(self._options, self._device)
-        if not self._meets(saved, self._sizes):  # On symbolic sizes, this adds Dynamo's guards.
+        if not self._sizes.assume(saved.size_guards):
             return None
         LOG.info("a graph starts warm")
         return function, saved.mutated
@@ -130,46 +104,27 @@ class Slot:
     def programs(self) -> list[Runner]:
         """The forward and backward programs that `take` would give, for `verify` to check."""
         saved = self._recall()
-        with unset_fake_temporarily():
+        with real_tensors():
             found = saved.programs if saved else ()
             return [_restored(*program, self._options, self._device) for program in found]
 
     def _recall(self) -> Saved | None:
         if (content := self._cache.get_blob(self._key)) is None:
             return None
-        with unset_fake_temporarily():
+        with real_tensors():
             saved: Saved = pickle.loads(content)
-        return saved if self._meets(saved, [size.node.hint for size in self._sizes]) else None
+        return saved if self._sizes.meet(saved.size_guards) else None
 
-    def _meets(self, saved: Saved, sizes: Sequence[Any]) -> bool:
-        guards = saved.size_guards
-        return not guards or self._shapes.evaluate_guards_expression(guards, sizes)
+    def listening(self) -> contextlib.AbstractContextManager[Callable[[Function], Function]]:
+        """Hear of AOTAutograd's wrappers. Apply what this gives to the forward compiler."""
 
-    @contextlib.contextmanager
-    def listening(self) -> Iterator[Callable[[Function], Function]]:
-        """AOTAutograd finds nothing in its own cache, and sends here what it would save there.
+        def receive(wrappers: aot_cache.Wrappers) -> None:
+            self._wrappers = wrappers
 
-        It does that only for a forward compiler that has passed through the function given here.
-        """
-        usual_save = _AOT_CACHE.save
-
-        def save(key: str, description: Any, *args: Any, **kwargs: Any) -> None:
-            if key == self._key:
-                self._description = description
-            else:  # Another thread may be compiling a backward graph with Inductor.
-                usual_save(key, description, *args, **kwargs)
-
-        with (
-            autograd_config.patch(_OWN_CACHE),
-            _replaced(autograd_cache, "autograd_cache_key", lambda *_, **__: (self._key, [])),
-            _replaced(_AOT_CACHE, "_lookup", lambda *_, **__: None),
-            _replaced(_AOT_CACHE, "save", save),
-        ):
-            yield lambda compiler: SerializableAOTDispatchCompiler(object, compiler)  # type: ignore[type-var]
+        return aot_cache.describing(self._key, receive)
 
     def mark(self, run: Runner) -> None:
-        """AOTAutograd describes only functions that claim to be in a cache."""
-        run._fx_graph_cache_key = self._key  # type: ignore[attr-defined]
+        aot_cache.mark_cached(run, self._key)
 
     def is_new(self) -> bool:
         """True only the first time that this is asked of a graph, by any process."""
@@ -181,7 +136,7 @@ class Slot:
     def add(self, compiled: CompiledProgram, is_ordinary: bool) -> None:
         """Note the forward or inference program, and then any backward one."""
         self._programs.append(None)
-        with attempt("save a program"), unset_fake_temporarily():
+        with attempt("save a program"), real_tensors():
             plain = all(type(x) is torch.Tensor for x in compiled.use.constants)
             here = compiled.selected is registry.select(self._options.target, self._device)
             if not (is_ordinary and plain and here and serialise.is_savable(compiled)):
@@ -196,42 +151,20 @@ class Slot:
         self._save()
 
     def _save(self) -> None:
-        if self._outcome is None or self._description is None:
+        if self._outcome is None or self._wrappers is None:
             return
-        (is_direct, mutated), description = self._outcome, copy.copy(self._description)
-        with attempt("save a graph"), unset_fake_temporarily():
-            if len(self._programs) < (1 if description.compiled_bw is None else 2):
+        (is_direct, mutated), wrappers = self._outcome, self._wrappers
+        with attempt("save a graph"), real_tensors():
+            if len(self._programs) < 1 + wrappers.has_backward:
                 return
             programs = [program for program in self._programs if program is not None]
             if len(programs) < len(self._programs):
                 raise Uncacheable("one of its programs could not be saved")
             if mutated and self._shares_memory:
                 raise Uncacheable("it writes to its inputs, some of which share memory")
-            if any(facts.mutates_metadata for facts in description.runtime_metadata.input_info):
+            if wrappers.reshapes_an_input:
                 raise Uncacheable("it reshapes an input in place")  # The key saw only the result.
-            guards, description.guards_expr = description.guards_expr, None
-            description.aot_joint_graph_str = None
-            description.aot_forward_graph_str = description.aot_backward_graph_str = None
-            wrappers = None if is_direct else pickle.dumps(description)
-            saved = Saved(programs, wrappers, guards, mutated)
+            pickled = None if is_direct else wrappers.pickled()
+            saved = Saved(programs, pickled, wrappers.size_guards, mutated)
             self._cache.put_blob(pickle.dumps(saved), self._key)
-        self._programs, self._description = [], None
-
-
-_OWN_CACHE = {
-    "enable_autograd_cache": True,
-    "enable_remote_autograd_cache": False,
-    "bundled_autograd_cache": False,
-    # It describes a training graph when the backward compiler returns, which must be at once.
-    "force_non_lazy_backward_lowering": True,
-}
-
-
-@contextlib.contextmanager
-def _replaced(owner: Any, name: str, function: Function) -> Iterator[None]:
-    usual = vars(owner)[name]
-    setattr(owner, name, function)
-    try:
-        yield
-    finally:
-        setattr(owner, name, usual)
+        self._programs, self._wrappers = [], None

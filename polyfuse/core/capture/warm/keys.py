@@ -12,12 +12,7 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from torch._dynamo import compiled_autograd
-from torch._functorch import config as autograd_config
-from torch._functorch._aot_autograd.utils import top_saved_tensors_hooks
-from torch._subclasses.fake_tensor import unset_fake_temporarily
 from torch.fx import GraphModule, Node
-from torch.fx.experimental import _config as shape_config
 
 from polyfuse.core.build.cache import key_of
 from polyfuse.core.capture import nodes, overrides
@@ -26,6 +21,9 @@ from polyfuse.core.capture.warm.attempts import Uncacheable
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime import serialised
+from polyfuse.core.torch_internals import aot_cache
+from polyfuse.core.torch_internals.fakes import real_tensors
+from polyfuse.core.torch_internals.tensors import storage_id
 
 _WITHOUT_EFFECT = ("cache_dir", "build_jobs", "build_timeout")
 _NOTES = ("stack_trace", "custom", "partitioner_tag")
@@ -50,10 +48,9 @@ def _input(node: Node, value: Any, memories: dict[int, int]) -> str:
         return str(fake)
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not nodes.is_plain_tensor(fake):
         raise Uncacheable(f"the input {node.name} is not a plain tensor")
-    memory = memories.setdefault(value.untyped_storage()._cdata, len(memories))
-    flags = value.requires_grad, value.is_leaf, value.is_inference(), value._is_view()
-    static = node.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
-    return str((type(value), flags, memory, static, torch._C._dispatch_keys(value)))
+    memory = memories.setdefault(storage_id(value), len(memories))
+    flags = value.requires_grad, value.is_leaf, value.is_inference()
+    return str((type(value), flags, memory, aot_cache.input_facts(node, value)))
 
 
 def _sources(module: GraphModule) -> Iterator[str]:
@@ -73,31 +70,23 @@ def _refuse(value: Any) -> str:
 
 def _of_process(options: Options) -> str:
     """The versions, the options, and the global state that AOTAutograd and lowering read."""
-    unusual = {
-        "hooks on saved tensors": top_saved_tensors_hooks() is not None,
-        "a functorch transform": torch._C._functorch.peek_interpreter_stack() is not None,
-        "a torch function mode": torch._C._len_torch_function_stack(),
-        "compiled autograd": compiled_autograd.compiled_autograd_enabled,
-        "anomaly detection": torch.is_anomaly_enabled(),
-    }
-    for what, is_active in unusual.items():
-        if is_active:
-            raise Uncacheable(f"it runs under {what}")
-    configs = [c.get_config_copy() for c in (autograd_config, shape_config, torch.compiler.config)]
+    if (extension := aot_cache.active_extension()) is not None:
+        raise Uncacheable(f"it runs under {extension}")
+    if torch.is_anomaly_enabled():
+        raise Uncacheable("it runs under anomaly detection")
     return key_of(
         [sys.version, sys.flags.optimize, torch.__version__, torch.version.git_version],
         {name: value for name, value in asdict(options).items() if name not in _WITHOUT_EFFECT},
         {k: v for k, v in os.environ.items() if _is_targets_variable(k, options)},
-        # Grad mode, autocast, the default dtype, determinism, the number of threads and more.
-        torch._C._dynamo.guards.GlobalStateGuard().__getstate__(),
+        aot_cache.global_state(),
         torch.is_inference_mode_enabled(),
-        plain_text(configs, _refuse),
+        plain_text(aot_cache.settings(), _refuse),
         sorted(map(str, overrides.overridden_operators())),
     )
 
 
 def _of_target(options: Options, device: torch.device) -> str:
-    with unset_fake_temporarily():
+    with real_tensors():
         selected = registry.select(options.target, device)
         target = selected.target
         if "<locals>" in type(target).__qualname__:

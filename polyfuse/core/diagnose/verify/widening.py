@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.fx import Interpreter, Node
 from torch.fx.node import map_aggregate
 
+from polyfuse.core.torch_internals.dispatcher import schema_of
+
 
 class Widening(Interpreter):
     def run_node(self, node: Node) -> Any:
         plain = super().run_node(node)
-        schema = getattr(node.target, "_schema", None)
+        schema = schema_of(node.target)
         if schema is None or schema.is_mutable:
             return plain
         if any(result.alias_info for result in schema.returns):

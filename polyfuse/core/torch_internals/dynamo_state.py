@@ -1,4 +1,4 @@
-"""The global state that Dynamo holds during a compile, as a fork must deal with it.
+"""Dynamo's global state, as a fork and a reset must deal with it.
 
 Nothing here imports torch: a module that is not imported yet has no state.
 """
@@ -6,8 +6,8 @@ Nothing here imports torch: a module that is not imported yet has no state.
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable
-from types import FrameType
+from collections.abc import Callable, Iterable
+from types import FrameType, SimpleNamespace
 from typing import Any
 
 _CONVERTER, _FX = "torch._dynamo.convert_frame", "torch.fx._symbolic_trace"
@@ -38,3 +38,10 @@ def abandon_compile() -> None:
     for name, values in _AT_REST.items():
         if (module := sys.modules.get(name)) is not None:
             vars(module).update(values)
+
+
+def call_at_next_reset(key: int, function: Callable[[], None]) -> None:
+    """Dynamo calls `reset` on each of its cached backends, and then forgets them."""
+    backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None)
+    if backends is not None and key not in backends:
+        backends[key] = SimpleNamespace(reset=function)

@@ -1,0 +1,97 @@
+"""Operators, their schemas and kernels, and the dispatcher's modes."""
+
+from __future__ import annotations
+
+import contextlib
+import re
+from collections.abc import Callable, Iterator
+from functools import partial
+from typing import Any, TypeGuard
+
+import torch
+from torch import _decomp
+from torch._dispatch import python
+from torch.autograd import forward_ad
+from torch.utils import _python_dispatch
+
+# Names the kernels that tracing replaces.
+DispatchKey = torch._C.DispatchKey
+# The only way to see, or change, the ATen calls that a Python function makes.
+DispatchMode = _python_dispatch.TorchDispatchMode
+# For real work in the midst of a trace.
+without_modes = _python_dispatch._disable_current_modes
+# Eager's kernels take no symbolic sizes, and the Python ones that this turns on do.
+python_kernels_enabled = python.enable_python_dispatcher
+# Torch's own decompositions of some operators, as a table.
+stock_decompositions = _decomp.get_decompositions
+# Turns autocast off for every device at once.
+without_autocast = torch._C._DisableAutocast
+# A graph that raises may leave a mode on that it entered. This puts all of them back.
+restoring_dispatch_keys = torch._C._PreserveDispatchKeyGuard
+# Whether `torch.profiler` is on. It is cheap enough to ask at each call.
+is_profiling = torch.autograd._profiler_enabled
+
+
+def is_operator(target: Any) -> TypeGuard[torch._ops.OpOverload]:
+    """Whether it is one overload of a registered operator, and so has a schema."""
+    return isinstance(target, torch._ops.OpOverload)
+
+
+def higher_order_name(target: Any) -> str | None:
+    """The name of an operator that takes graphs or other operators, such as `cond`."""
+    return target.name() if isinstance(target, torch._ops.HigherOrderOperator) else None
+
+
+def schema_of(target: Any) -> Any:
+    """The parameters and results, with what each writes or is a view of. None for a function."""
+    return getattr(target, "_schema", None)
+
+
+def is_composite(operator: Any) -> bool:
+    """Whether eager runs it as other operators, which its `decompose` calls."""
+    return bool(operator._can_decompose())
+
+
+def is_autocast_on() -> bool:
+    """For any device."""
+    return torch._C._is_any_autocast_enabled()
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is on. Dynamo does not notice it."""
+    return forward_ad._current_level >= 0
+
+
+def kernel_of(operator: Any, key: DispatchKey) -> Callable[..., Any]:
+    """What tracing runs at that key, for a replacement to fall back on."""
+    kernel: Callable[..., Any] = operator.py_kernels.get(key, partial(operator._op_dk, key))
+    return kernel
+
+
+@contextlib.contextmanager
+def traced_as(operator: Any, kernels: dict[Any, Any]) -> Iterator[None]:
+    """Replace some of an operator's Python kernels for a while; None removes one."""
+
+    def install(table: dict[Any, Any]) -> None:
+        operator.py_kernels.clear()
+        operator.py_kernels.update({key: run for key, run in table.items() if run is not None})
+        operator._dispatch_cache.clear()
+
+    usual = dict(operator.py_kernels)
+    install(usual | kernels)
+    try:
+        yield
+    finally:
+        install(usual)
+
+
+def library_kernels() -> list[list[str]]:
+    """The namespace, the operator and the key of each kernel that `torch.library` has added."""
+    return [registration.split("/") for registration in [*torch.library._impls]]
+
+
+def registered_at(operator: str, key: str) -> str | None:
+    """The file and the line of the kernel now in force for an operator such as `aten::sin`."""
+    table = torch._C._dispatch_dump(operator)
+    place = re.search(rf"^{key}(?:\[alias\])?: registered at (.*)", table, re.MULTILINE)
+    return place[1] if place else None

@@ -1,0 +1,37 @@
+"""Facts about tensors, and about the containers that hold them, that no public function gives."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+
+import torch
+from torch import Tensor, _prims_common
+from torch.utils import _pytree
+
+# Counts the writes to a tensor and its views, which shows a write without reading any data.
+version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+
+# The rules by which eager's kernels lay their results out. They take symbolic sizes too.
+suggested_memory_format = _prims_common.suggest_memory_format
+contiguous_strides = _prims_common.make_contiguous_strides_for
+
+# Only these know the containers that libraries have registered with torch.
+tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
+tree_leaves, tree_is_leaf = _pytree.tree_leaves, _pytree.tree_is_leaf
+tree_map_only = _pytree.tree_map_only
+
+
+def storage_id(tensor: Tensor) -> int:
+    """What views have in common. An address will not do: fake and empty tensors have none."""
+    return int(tensor.untyped_storage()._cdata)
+
+
+def is_lazy_zero(tensor: Tensor) -> bool:
+    """Autograd makes such tensors, which claim strides and have no memory."""
+    return tensor._is_zerotensor()
+
+
+def is_under_transform(tensor: Tensor) -> bool:
+    """Whether `vmap` or `grad` has wrapped it, so that its strides are not its memory's."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
