@@ -18,7 +18,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CASES := tests/cases/replay.py tests/cases/open_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
-.PHONY: demo setup test test-slow test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
+.PHONY: demo setup test test-slow test-torch-versions test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -31,9 +31,14 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
+# The oldest and the newest torch that we declare, each with its own Triton and environment.
+test-torch-versions:
+	$(MAKE) test VENV=$(VENV)-2.11 TORCH=torch==2.11.0 TRITON=triton==3.6.0
+	$(MAKE) test VENV=$(VENV)-2.14 TORCH=torch==2.14.1 TRITON=triton==3.8.0
+
 # The small dependencies at the lowest versions that we declare, in a folder that hides the installed ones.
 OLDEST ?= $(abspath $(VENV))/oldest
-OLDEST_TESTS := tests/core/export tests/core/runtime/test_registry.py tests/core/diagnose/test_replay.py \
+OLDEST_TESTS := tests/core/export tests/core/plugins/test_registry.py tests/core/diagnose/test_replay.py \
 	tests/api/test_export.py tests/conformance/test_command.py tests/conformance/test_verdicts.py tests/targets/cuda/test_scalars.py
 
 test-oldest: setup
