@@ -1,14 +1,26 @@
-"""Running IR text and Python programs through the compiler, for tests."""
+"""Running IR text and Python programs through the compiler, or through one pass, for tests."""
+
+import re
+import textwrap
+from dataclasses import replace
 
 import torch
+from program_interpreter import interpret, made_up_memory, unwritten
 from torch.utils import _pytree as pytree
 
 from polyfuse.core.capture.backend import Backend
 from polyfuse.core.driver.compiler import compile_program
+from polyfuse.core.ir.faults import site_slots
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.parser import parse
+from polyfuse.core.ir.printer import to_text
+from polyfuse.core.ir.verifier import verify, verify_kernel
 from polyfuse.core.options import Options
+from polyfuse.core.passes.flatten import flatten
+from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.plugins import registry
+from polyfuse.core.reference.accesses import WildAccess
+from polyfuse.core.target.interface import Capabilities
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -88,3 +100,77 @@ def check(function, *inputs, target="reference", dynamic=False, grad=False, exac
 
 def kernels_of(*programs):
     return [step for p in programs for step in p.program.steps if isinstance(step, Kernel)]
+
+
+def ir(text):
+    """IR text as it is printed, without its version line."""
+    return re.sub(r"\Aversion .*\n", "", to_text(parse(textwrap.dedent(text))))
+
+
+class Text(str):
+    """`result` is what the pass returned, for the parts of it that have no text."""
+
+    result = None
+
+
+def after(the_pass, text, *, given=None, weights=None, specialise=True, **capabilities):
+    """What a pass makes of IR text, to be compared with `ir(expected)`.
+
+    The result must verify, and must do on the reference interpreter what the original does, except
+    that a wild access must become a failed check. `given` has values for inputs, by name. `weights`
+    is for a pass that takes their positions, and `specialise` for `flatten`.
+    """
+    before, capabilities = parse(textwrap.dedent(text)), Capabilities(**capabilities)
+    verify(before)
+    want = made_up_memory(before, given or {})
+    got = {buffer: values.clone() for buffer, values in want.items()}
+    if the_pass is flatten:
+        result = flatten(*before.steps, capabilities, specialise)
+        shown, outputs, faults = _run_flat(before, result, got)
+    elif the_pass is record_faults:
+        result = record_faults(before)
+        shown, outputs, faults = _run_recording(*result, got)
+    else:
+        shown = result = the_pass(before, capabilities, *([] if weights is None else [weights]))
+        verify(result)
+        outputs, faults = interpret(result, got)
+    inputs = list(want)
+    try:
+        wanted_outputs, wanted_faults = interpret(before, want)
+    except WildAccess:
+        assert faults, "a wild access is gone without a trace"
+    else:
+        assert faults == wanted_faults
+        ours, theirs = (
+            (outputs, [got[x] for x in inputs]),
+            (wanted_outputs, [want[x] for x in inputs]),
+        )
+        torch.testing.assert_close(ours, theirs, rtol=1e-4, atol=1e-4)
+    printed = Text(ir(to_text(shown)))
+    printed.result = result
+    return printed
+
+
+def _run_flat(program, flat, memory):
+    verify_kernel(flat.kernel)
+    assert all(assumption.hint >= 0 for assumption in flat.assumptions)
+    for buffer in flat.kernel.buffers:
+        root = flat.roots[buffer]
+        if root not in memory:
+            memory[root] = unwritten(root)
+        memory[buffer] = memory[root].view(buffer.dtype.torch)
+    return flat.kernel, *interpret(program.with_steps([flat.kernel]), memory)
+
+
+def _run_recording(program, record, sites, memory):
+    if record is not None:
+        program = replace(program, inputs=(*program.inputs, record))
+        memory[record] = torch.zeros(record.span.hint, dtype=torch.int64)
+    verify(program)
+    outputs, faults = interpret(program, memory)
+    assert not faults, "a check is left"
+    for number, site in enumerate(sites):
+        value, limit = (int(memory[record][slot]) for slot in site_slots(number))
+        if memory[record][0] and limit:
+            faults[site.subject] = value
+    return program, outputs, faults

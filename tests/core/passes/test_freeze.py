@@ -6,10 +6,24 @@ import weakref
 
 import pytest
 import torch
-from support import compiled, kernels_of
+from support import after, compiled, ir, kernels_of
 from torch import nn
 
 import polyfuse
+from polyfuse.core.passes.freeze import freeze
+
+SCALE = """
+    program main(x: f32[4, 8], w: f32[8]):
+      temporary t: f32[8]
+      temporary y: f32[4, 8]
+      kernel prepare:
+        parallel i0 < 8:
+          t[i0] = exp(w[i0])
+      kernel scale:
+        parallel i0 < 4, i1 < 8:
+          y[i0, i1] = x[i0, i1] * t[i1]
+      return y
+"""
 
 
 class Block(nn.Module):
@@ -22,6 +36,54 @@ class Block(nn.Module):
     def forward(self, x):
         self.calls += 1
         return self.norm(self.filter(x)) * self.calls.exp().log(), self.norm.weight.exp()
+
+
+def test_work_on_weights_moves_into_a_call_that_is_made_once():
+    expected = """
+        program once(w: f32[8]):
+          temporary t: f32[8]
+          kernel prepare:
+            parallel i0 < 8:
+              t[i0] = exp(w[i0])
+          return t
+        program main(x: f32[4, 8], w: f32[8]):
+          result t__kept: f32[8]
+          temporary y: f32[4, 8]
+          call control "once"(program(once), (w)) -> (t__kept)
+          view t: f32[8] of t__kept
+          kernel scale:
+            parallel i0 < 4, i1 < 8:
+              y[i0, i1] = x[i0, i1] * t[i1]
+          return y
+    """
+    assert after(freeze, SCALE, weights=[1]) == ir(expected)
+
+
+def test_work_on_other_inputs_stays():
+    assert after(freeze, SCALE, weights=[0]) == ir(SCALE)
+
+
+def test_what_the_caller_gets_is_not_kept():
+    before = SCALE.replace("return y", "return y, t")
+    assert after(freeze, before, weights=[1]) == ir(before)
+
+
+def test_a_weight_that_the_program_writes_is_no_constant():
+    before = """
+        program main(x: f32[4, 8], w: f32[8]):
+          temporary t: f32[8]
+          kernel prepare:
+            parallel i0 < 8:
+              t[i0] = exp(w[i0])
+          kernel scale:
+            parallel i0 < 4, i1 < 8:
+              x[i0, i1] = x[i0, i1] * t[i1]
+          kernel reset:
+            parallel:
+              w[0] = 0
+          return x
+    """
+    assert after(freeze, before, weights=[1]) == ir(before)
 
 
 @torch.no_grad()

@@ -1,46 +1,45 @@
 """Waits move behind independent work; nothing else about collectives changes."""
 
-from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.program import Call, CallKind, Program
-from polyfuse.core.passes.overlap_collectives import overlap_collectives
-from polyfuse.core.target.interface import Capabilities
+from support import after, ir
 
-OPERATORS = {
-    "reduce": "_c10d_functional.all_reduce.default",
-    "wait": "_c10d_functional.wait_tensor.default",
-    "mm": "aten.mm.default",
+from polyfuse.core.passes.overlap_collectives import overlap_collectives
+
+CALLS = {
+    "reduce": '"_c10d_functional.all_reduce.default"({given}) -> ({name}) ordered',
+    "wait": '"_c10d_functional.wait_tensor.default"({given}) -> ({name}) ordered',
+    "mm": '"aten.mm.default"({given}, {given}) -> ({name})',
+    "mm_into": '"aten.mm.out"({given}, {given}, out={name}) mutates({name})',
 }
 
 
-def scheduled(*lines):
-    """Lines are "result = operator arguments"; "x = mm y" for an input x overwrites it."""
-    buffers = {name: Buffer.dense(name, DType.F32, [4, 4], Role.INPUT) for name in "xy"}
-    steps = {}
-    for line in lines:
-        name, _, kind, *given = line.split()
-        out = buffers.setdefault(name, Buffer.dense(name, DType.F32, [4, 4], Role.RESULT))
-        written = {"mutates" if out.role is Role.INPUT else "results": (out,)}
-        args = tuple(buffers[argument] for argument in given)
-        steps[Call(OPERATORS[kind], CallKind.LIBRARY, args, ordered=kind != "mm", **written)] = name
-    program = Program((buffers["x"], buffers["y"]), tuple(steps), ())
-    return "".join(steps[step] for step in overlap_collectives(program, Capabilities()).steps)
+def program(steps):
+    """The text for steps such as "a = reduce x; A = wait a". It returns every result."""
+    parts = [step.split() for step in steps.split(";")]
+    results = sorted({name for name, *_ in parts} - {"x", "y"})
+    lines = [f"result {name}: f32[4, 4]" for name in results]
+    lines += ["call library " + CALLS[op].format(name=name, given=x) for name, _, op, x in parts]
+    header = "program main(x: f32[4, 4], y: f32[4, 4]):"
+    return "\n  ".join([header, *lines, f"return {', '.join(results)}"])
 
 
 def test_one_independent_product_runs_while_a_collective_does():
-    lines = "a = reduce x", "A = wait a", "b = mm A", "c = mm y", "d = mm c"
-    assert scheduled(*lines) == "acAbd"
+    before = program("a = reduce x; A = wait a; b = mm A; c = mm y; d = mm c")
+    expected = program("a = reduce x; c = mm y; A = wait a; b = mm A; d = mm c")
+    assert after(overlap_collectives, before) == ir(expected)
 
 
-def test_a_wait_that_nothing_needs_comes_last_and_collectives_keep_their_order():
-    lines = "a = reduce x", "A = wait a", "b = reduce y", "B = wait b", "c = mm y", "d = mm B"
-    assert scheduled(*lines) == "abcBdA"
+def test_a_wait_that_no_step_needs_comes_last_and_collectives_keep_their_order():
+    before = program("a = reduce x; A = wait a; b = reduce y; B = wait b; c = mm y; d = mm B")
+    expected = program("a = reduce x; b = reduce y; c = mm y; B = wait b; d = mm B; A = wait a")
+    assert after(overlap_collectives, before) == ir(expected)
 
 
 def test_a_collective_never_overtakes_one_that_has_to_wait():
-    lines = "a = reduce x", "A = wait a", "b = reduce A", "B = wait b", "c = reduce y", "C = wait c"
-    assert scheduled(*lines) == "aAbBcC"
+    before = program("a = reduce x; A = wait a; b = reduce A; B = wait b; c = reduce y; C = wait c")
+    assert after(overlap_collectives, before) == ir(before)
 
 
 def test_what_a_collective_reads_is_not_overwritten_before_its_wait():
-    assert scheduled("a = reduce x", "A = wait a", "x = mm y", "c = mm y") == "acAx"
+    before = program("a = reduce x; A = wait a; x = mm_into y; c = mm y")
+    expected = program("a = reduce x; c = mm y; A = wait a; x = mm_into y")
+    assert after(overlap_collectives, before) == ir(expected)

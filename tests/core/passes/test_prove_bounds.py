@@ -3,13 +3,57 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, kernels_of, run_ir
+from support import after, check, ir, kernels_of, run_ir
 
-SHIFTED = """version 1
+from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
+
+SHIFTED = """
 kernel shifted(x: f32[n]) -> (y: f32[n]):
   parallel i < n:
     y[i] = x[i + 1{mask}]
 """
+
+
+def test_an_access_that_may_stray_is_checked_and_masked():
+    expected = """
+        kernel shifted(x: f32[n]) -> (y: f32[n]):
+          parallel i0 < n:
+            check(index(i0 + 1, i64), 0, n, "dimension 0")
+            y[i0] = x[i0 + 1 if i0 + 1 < n]
+    """
+    assert after(prove_bounds, SHIFTED.format(mask="")) == ir(expected)
+
+
+def test_an_access_that_its_mask_confines_is_left_alone():
+    before = SHIFTED.format(mask=" if i + 1 < n")
+    assert after(prove_bounds, before) == ir(before)
+
+
+def test_an_index_that_is_clamped_to_the_extent_is_left_alone():
+    before = """
+        kernel gather(x: f32[4], at: i64[2]) -> (y: f32[2]):
+          parallel i0 < 2:
+            k0 = position(at[i0], 4)
+            y[i0] = x[k0]
+    """
+    assert after(prove_bounds, before) == ir(before)
+
+
+def test_checked_mode_trusts_no_proof():
+    before = """
+        kernel copy(x: f32[4]) -> (y: f32[4]):
+          parallel i0 < 4:
+            y[i0] = x[3 - i0]
+    """
+    expected = """
+        kernel copy(x: f32[4]) -> (y: f32[4]):
+          parallel i0 < 4:
+            check(index(3 - i0, i64), 0, 4, "dimension 0")
+            element = x[3 - i0]
+            check(index(i0, i64), 0, 4, "dimension 0")
+            y[i0] = element
+    """
+    assert after(check_every_access, before) == ir(expected)
 
 
 @pytest.mark.parametrize("target", ["reference", "cpu"])

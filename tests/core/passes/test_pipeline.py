@@ -1,4 +1,4 @@
-"""What ends up in one kernel, and what must not."""
+"""What all the passes together put in one kernel, and what they must not."""
 
 import pytest
 import torch

@@ -1,0 +1,118 @@
+"""Kernels that share data become one, unless that would race or starve the device."""
+
+import pytest
+from support import after, ir
+
+from polyfuse.core.passes.fuse import fuse
+
+NORMALISE = """
+    program main(x: f32[4, 32]):
+      temporary top: f32[4]
+      temporary y: f32[4, 32]
+      kernel amax:
+        parallel i0 < 4:
+          for j0 < 32:
+            largest = reduce max(x[i0, j0])
+          top[i0] = largest
+      kernel subtract:
+        parallel i0 < 4, i1 < 32:
+          y[i0, i1] = x[i0, i1] - top[i0]
+      return y
+"""
+
+
+def test_pointwise_work_becomes_a_stage_after_a_reduction():
+    expected = """
+        program main(x: f32[4, 32]):
+          temporary top: f32[4]
+          temporary y: f32[4, 32]
+          kernel amax:
+            parallel i0 < 4:
+              for j0 < 32:
+                largest = reduce max(x[i0, j0])
+              top[i0] = largest
+              for j0 < 32:
+                y[i0, j0] = x[i0, j0] - largest
+          return y
+    """
+    assert after(fuse, NORMALISE) == ir(expected)
+
+
+def test_sibling_reductions_share_a_stage_and_their_loads():
+    before = """
+        program main(x: f32[4, 32]):
+          temporary top: f32[4]
+          temporary sums: f32[4]
+          kernel amax:
+            parallel i0 < 4:
+              for j0 < 32:
+                largest = reduce max(x[i0, j0])
+              top[i0] = largest
+          kernel sum:
+            parallel i0 < 4:
+              for j0 < 32:
+                total = reduce add(x[i0, j0])
+              sums[i0] = total
+          return top, sums
+    """
+    expected = """
+        program main(x: f32[4, 32]):
+          temporary top: f32[4]
+          temporary sums: f32[4]
+          kernel amax:
+            parallel i0 < 4:
+              for j0 < 32:
+                element = x[i0, j0]
+                largest = reduce max(element)
+                total = reduce add(element)
+              top[i0] = largest
+              sums[i0] = total
+          return top, sums
+    """
+    assert after(fuse, before) == ir(expected)
+
+
+def test_a_result_that_other_rows_need_is_not_fused():
+    before = """
+        program main(x: f32[8, 8]):
+          temporary t: f32[8, 8]
+          temporary y: f32[8, 8]
+          kernel exp:
+            parallel i0 < 8, i1 < 8:
+              t[i0, i1] = exp(x[i0, i1])
+          kernel symmetrise:
+            parallel i0 < 8, i1 < 8:
+              y[i0, i1] = t[i0, i1] + t[i1, i0]
+          return y
+    """
+    got = after(fuse, before)
+    assert got == ir(before)
+    assert "may touch the same element" in got.result.refusals[0].reason
+
+
+@pytest.mark.parametrize(
+    ("capabilities", "reason"),
+    [({"max_buffers": 2}, "more buffers"), ({"busy_rows": 5, "long_stage": 31}, "so few rows")],
+)
+def test_the_targets_limits_keep_kernels_apart(capabilities, reason):
+    got = after(fuse, NORMALISE, **capabilities)
+    assert got == ir(NORMALISE)
+    assert reason in got.result.refusals[0].reason
+
+
+def test_a_call_that_must_run_between_two_kernels_keeps_them_apart():
+    before = """
+        program main(x: f32[8, 8]):
+          temporary t: f32[8, 8]
+          result h: f32[8, 8]
+          temporary y: f32[8, 8]
+          kernel negate:
+            parallel i0 < 8, i1 < 8:
+              t[i0, i1] = -x[i0, i1]
+          call library "aten.mm.default"(t, x) -> (h)
+          kernel residual:
+            parallel i0 < 8, i1 < 8:
+              y[i0, i1] = t[i0, i1] + h[i0, i1]
+          return y
+    """
+    assert after(fuse, before) == ir(before)
