@@ -106,8 +106,8 @@ def test_a_function_is_held_to_its_stated_accuracy(units, ok):
 
 
 def test_what_the_ir_leaves_open_raises_no_alarm():
-    class Other(faulty_targets.Faulty):
-        word = "i32("
+    class Other(faulty_targets.Wrong):
+        words = ("i32(",)
 
         def harm(self, tensors):
             tensors[-1][0] = -(2**31)
@@ -127,7 +127,7 @@ def test_a_wild_index_is_caught_where_it_is_made():
 
 def test_a_fault_in_the_backward_pass_is_found():
     class WrongCosine(faulty_targets.Wrong):
-        word = "cos("
+        words = ("cos(",)
 
     result = verify(WrongCosine, torch.sin, torch.randn(4, requires_grad=True))
     assert (result.culprit.graph, result.kernels) == ("backward", 1)
@@ -270,8 +270,8 @@ def test_random_graphs_get_their_own_numbers_and_say_what_was_not_checked():
 
 
 def test_colliding_stores_may_land_in_any_order():
-    class Backwards(faulty_targets.Faulty):
-        word = "last="
+    class Backwards(faulty_targets.Wrong):
+        words = ("last=",)
 
         def capabilities(self):
             return Capabilities()
@@ -311,7 +311,7 @@ def test_attention_may_round_its_weights(dtype):
 
 
 def test_the_backward_pass_starts_from_tensors_in_any_object():
-    wrong = type("WrongCosine", (faulty_targets.Wrong,), {"word": "cos("})
+    wrong = type("WrongCosine", (faulty_targets.Wrong,), {"words": ("cos(",)})
     x = torch.randn(4, requires_grad=True)
     assert verify(wrong, lambda x: SimpleNamespace(loss=x.sin()), x).culprit.graph == "backward"
 

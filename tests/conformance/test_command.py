@@ -17,7 +17,7 @@ HERE = Path(__file__).parent
 
 def conform(*arguments):
     command = [sys.executable, "-m", "polyfuse", "conform", *map(str, arguments)]
-    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE)
+    done = subprocess.run(command, capture_output=True, text=True, cwd=HERE.parent)
     return done.returncode, done.stdout + done.stderr
 
 

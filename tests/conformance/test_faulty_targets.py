@@ -1,17 +1,14 @@
 """The suite can fail: each deliberate fault is caught by a quick case that the reference passes."""
 
 import functools
-import runpy
-from pathlib import Path
 
+import faulty_targets
 import pytest
 from polyfuse_conformance import catalogue
 from polyfuse_conformance.bench import Bench
 from polyfuse_conformance.records import Settings, Status
 
 from polyfuse.core.plugins import registry
-
-FAULTY = runpy.run_path(str(Path(__file__).with_name("faulty_targets.py")))
 
 
 @functools.cache
@@ -28,15 +25,15 @@ def run(name, target_class=None, **settings):
         return catalogue.run(case, Bench(Settings("faulty", **settings)))
 
 
-@pytest.mark.parametrize(("fault", "name"), FAULTY["CAUGHT_BY"].items())
+@pytest.mark.parametrize(("fault", "name"), faulty_targets.CAUGHT_BY.items())
 def test_a_fault_is_caught_by_a_quick_case(fault, name):
     assert run(name).status is Status.PASSED
-    outcome = run(name, FAULTY[fault])
+    outcome = run(name, getattr(faulty_targets, fault))
     assert outcome.status is Status.FAILED
     assert "Traceback" not in outcome.detail, "the fault must give a wrong result, not an error"
 
 
 def test_a_failing_random_kernel_shrinks():
-    outcome = run("ir/random/3", FAULTY["WritesPastTheEnd"])
+    outcome = run("ir/random/3", faulty_targets.WritesPastTheEnd)
     assert "past the end" in outcome.detail
     assert len(outcome.detail.split("\n\n")[1].splitlines()) <= 6

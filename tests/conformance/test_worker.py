@@ -2,7 +2,6 @@
 
 import contextlib
 import sys
-from pathlib import Path
 
 import pytest
 from polyfuse_conformance import worker
@@ -14,7 +13,6 @@ from polyfuse_conformance.records import Settings, Status
 def test_a_process_is_replaced_once_its_driver_has_kept_too_much(
     megabytes, processes, monkeypatch, tmp_path
 ):
-    monkeypatch.syspath_prepend(Path(__file__).parent)
     monkeypatch.setenv("LEAKY_PROCESSES", str(tmp_path))
     monkeypatch.setattr(worker, "_MOST_GROWTH", megabytes << 20)
     names = "ir/scalar/sin/f32", "ir/scalar/cos/f32"

@@ -1,6 +1,5 @@
 """Each of the five failures, in each target: one command names it, and its bundle replays."""
 
-import os
 import re
 from pathlib import Path
 
@@ -10,11 +9,14 @@ from processes import python
 
 HERE = Path(__file__).parent
 FAILURES = {
-    "WildArgmax": ("text_encoder", r"(?s)should be.*modeling_clip\.py:\d+.*aten\.argmax"),
+    "UnmaskedArgmax": ("text_encoder", r"(?s)should be.*modeling_clip\.py:\d+.*aten\.argmax"),
     "Racing": ("masked_language_model", r"(?s)result varies.*embeddings \(modeling_bert\.py:\d+"),
     "Miscompiling": ("image_generator", r"(?s)backward graph.*should be.*reflection_pad2d_back"),
-    "Overreading": ("recommender", r"(?s)died in kernel .*planted_app\.py:\d+.*Segmentation"),
-    "Unbuildable": ("image_decoder", r"(?s)stage: build.*crashed.*aten\.any.*planted_app\.py:\d+"),
+    "FetchingAhead": ("recommender", r"(?s)died in kernel .*planted_app\.py:\d+.*Segmentation"),
+    "UnbuildableNanTest": (
+        "image_decoder",
+        r"(?s)stage: build.*crashed.*aten\.any.*planted_app\.py:\d+",
+    ),
 }
 
 
@@ -22,9 +24,8 @@ FAILURES = {
 @pytest.mark.parametrize("base", ["cpu", "cuda", "xpu"])
 def test_one_command_names_it_and_its_bundle_replays(base, fault, tmp_path):
     (model, expected), out = FAILURES[fault], tmp_path / "bundle"
-    env = faulty_targets.installed(tmp_path, planted=f"planted_targets:{fault}_{base}")
-    env["PYTHONPATH"] += f"{os.pathsep}{HERE}"
-    mode = "max-autotune" if fault == "Overreading" else "default"
+    env = faulty_targets.installed(tmp_path, planted=f"{fault}_{base}")
+    mode = "max-autotune" if fault == "FetchingAhead" else "default"
     chosen = env | {"POLYFUSE_TARGET": "planted", "POLYFUSE_MODE": mode}
 
     command = "-m", "polyfuse", "verify", "-o", out, HERE / "planted_app.py", model

@@ -17,9 +17,6 @@ from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 
-SUITE = Path(__file__).parents[2] / "conformance" / "faulty_targets.py"
-FAULTY = runpy.run_path(str(SUITE))
-
 
 def floats(*shape):
     return torch.randn(shape, generator=torch.Generator().manual_seed(len(shape)))
@@ -63,15 +60,15 @@ KERNELS = {
     ),
 }
 REPLAY_ALL = """
-    import argparse, runpy, sys
+    import argparse, faulty_targets, sys
     from pathlib import Path
     from polyfuse.cli import replay
     from polyfuse.core.plugins import registry
 
-    faulty, given = runpy.run_path(sys.argv[1]), dict(show=None, shrink=False, source=None)
-    for folder in sorted(Path(sys.argv[2]).iterdir()):
+    given = dict(show=None, shrink=False, source=None)
+    for folder in sorted(Path(sys.argv[1]).iterdir()):
         given |= dict(bundle=folder, note=folder / "running.txt")
-        with registry.supplied("faulty", faulty[folder.name]):
+        with registry.supplied("faulty", getattr(faulty_targets, folder.name)):
             status = replay.work(argparse.Namespace(**given, target=None))
         print("status", folder.name, status)
 """
@@ -100,7 +97,7 @@ def verified_kernel(text, inputs):
 
 
 def test_no_fault_is_left_out():
-    assert {*HEADS, *KERNELS, "DisclaimsInt64"} == FAULTY["CAUGHT_BY"].keys()
+    assert {*HEADS, *KERNELS, "DisclaimsInt64"} == faulty_targets.CAUGHT_BY.keys()
 
 
 @pytest.mark.parametrize(
@@ -109,7 +106,7 @@ def test_no_fault_is_left_out():
 def test_each_fault_is_named_and_its_bundle_replays(host, tmp_path):
     (body, tokens), missed = host(), []
     for fault in *HEADS, *KERNELS:
-        with registry.supplied("faulty", FAULTY[fault]):
+        with registry.supplied("faulty", getattr(faulty_targets, fault)):
             if fault in HEADS:
                 head, x = HEADS[fault]
                 result = polyfuse.verify(Headed(body, head), tokens, x, target="faulty")
@@ -121,14 +118,15 @@ def test_each_fault_is_named_and_its_bundle_replays(host, tmp_path):
         else:
             result.save(tmp_path / "bundles" / fault)
     assert missed == []
-    lines = python(script(tmp_path, REPLAY_ALL), SUITE, tmp_path / "bundles").stdout.splitlines()
+    env = faulty_targets.installed(tmp_path)
+    lines = python(script(tmp_path, REPLAY_ALL), tmp_path / "bundles", env=env).stdout.splitlines()
     assert [f"status {fault} 1" for fault in sorted([*HEADS, *KERNELS])] == [
         line for line in lines if line.startswith("status")
     ]
 
 
 def test_a_disclaimed_type_gives_right_results_and_is_named_in_the_notes():
-    with registry.supplied("faulty", FAULTY["DisclaimsInt64"]):
+    with registry.supplied("faulty", faulty_targets.DisclaimsInt64):
         with pytest.warns(polyfuse.PolyfuseWarning):
             result = polyfuse.verify(lambda x: x * 3, torch.arange(4), target="faulty")
     assert result.ok and "aten.mul.Tensor runs in eager PyTorch: the device has no" in str(result)
@@ -137,11 +135,9 @@ def test_a_disclaimed_type_gives_right_results_and_is_named_in_the_notes():
 @pytest.mark.slow
 @pytest.mark.parametrize(("function", "cause"), [("sqrt", "Killed"), ("sin", "after 2 s")])
 def test_a_kernel_that_dies_or_hangs_is_named_and_replays(function, cause, tmp_path):
-    script(tmp_path, SUITE.read_text(), "suite_faults.py")
-    env, out = faulty_targets.installed(tmp_path, fragile="suite_faults:Fragile"), tmp_path / "out"
+    env, out = faulty_targets.installed(tmp_path, fragile="Fragile"), tmp_path / "out"
     app = script(tmp_path, f"import torch; torch.compile(torch.{function})(torch.ones(4))")
     keywords = {"env": env | {"POLYFUSE_TARGET": "fragile"}, "status": 1}
-    keywords["env"]["PYTHONPATH"] += f":{tmp_path}"
     found = python("-m", "polyfuse", "verify", "--timeout=2", "-o", out, app, **keywords).stderr
     assert f"died in kernel {function}" in found and cause in found
     assert cause in python("-m", "polyfuse", "replay", "--timeout=2", out, **keywords).stdout
