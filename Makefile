@@ -15,7 +15,7 @@ endif
 # An editable install leaves this out, and a start without it takes a fifth of a second longer.
 BYTECODE := $(BIN)/python -m compileall -q polyfuse
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
-CASES := tests/cases/replay.py tests/cases/open_cases.py
+CASES := tests/cases/replay.py tests/cases/open_cases.py tests/cases/found_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
 .PHONY: demo setup test test-slow test-torch-versions test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu

@@ -1,6 +1,5 @@
-"""The programs behind the design's guarantees, and the open cases, on the CPU target."""
+"""The programs behind the design's guarantees, and the regression cases, on the CPU target."""
 
-import runpy
 import sys
 import threading
 from pathlib import Path
@@ -8,19 +7,20 @@ from pathlib import Path
 import pytest
 import torch
 import torch.nn.functional as F
+from polyfuse_conformance.programs.cases import found_cases, open_cases
 from support import check, compiled
 
 sys.path.insert(0, str(Path(__file__).parent / "cases"))
 
 import replay
 
-CASES = runpy.run_path(str(Path(__file__).parent / "cases" / "open_cases.py"))["CASES"]
+CASES = open_cases.CASES | found_cases.CASES
 each_target = pytest.mark.parametrize("target", ["reference", "cpu"])
 
 
 @pytest.mark.filterwarnings("ignore:.*degrees of freedom")
 @pytest.mark.parametrize("name", CASES)
-def test_open_case(name, monkeypatch):
+def test_regression_case(name, monkeypatch):
     monkeypatch.setenv("POLYFUSE_STRICT", "1")
     replay.check(*CASES[name], "polyfuse", "cpu")
 

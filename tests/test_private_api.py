@@ -15,6 +15,7 @@ ADAPTERS = (
     "polyfuse/targets/xpu/internals.py",
     "conformance/polyfuse_conformance/torch_private.py",
 )
+USERS_PROGRAMS = "conformance/polyfuse_conformance/programs/cases"
 # Python's own, Polyfuse's own, and C++ symbols.
 NOT_TORCHS = re.compile(
     r"_(exit|getframe|current_frames|target|fields|make|span|polyfuse_\w+|ZN\w+)"
@@ -77,7 +78,7 @@ def test_only_the_adapters_use_private_names():
         f"{path.relative_to(ROOT)}:{line}"
         for package in PACKAGES
         for path in sorted((ROOT / package).rglob("*.py"))
-        if not any(path.is_relative_to(ROOT / adapter) for adapter in ADAPTERS)
+        if not any(path.is_relative_to(ROOT / place) for place in (*ADAPTERS, USERS_PROGRAMS))
         for line in private_uses(path.read_text())
     ]
     assert not found, f"move these uses into one of {ADAPTERS}"

@@ -48,7 +48,7 @@ class Trial:
     bench: Bench
     function: Function
     grad: bool = False
-    dynamic: bool = False
+    dynamic: bool | None = False
     exact: bool = False
     signed_zeros: bool = False
     # False for results that are random or uninitialised: only their layout is compared.

@@ -4,7 +4,6 @@ import json
 import shlex
 import subprocess
 import sys
-from importlib import resources
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -124,8 +123,3 @@ def test_a_damaged_report_is_refused(tmp_path, capsys, text):
     (tmp_path / "report.json").write_text(text)
     assert main(["conform", "--compare", str(tmp_path), str(tmp_path)]) == 2
     assert "report.json" in capsys.readouterr().err
-
-
-def test_the_suite_s_regression_programs_are_the_project_s_own():
-    packaged = resources.files("polyfuse_conformance.programs") / "open_cases.py.txt"
-    assert packaged.read_text() == (Path(__file__).parents[1] / "cases/open_cases.py").read_text()
