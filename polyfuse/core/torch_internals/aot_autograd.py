@@ -15,6 +15,8 @@ from torch._subclasses.functional_tensor import FunctionalTensor
 from torch.fx import GraphModule, Node
 from torch.fx.experimental.proxy_tensor import get_proxy_mode, get_proxy_slot
 
+from polyfuse.core.torch_internals.dispatcher import is_operator, schema_of
+
 # Makes a Dynamo backend of the compilers of inference, forward and backward graphs.
 backend_of = common.aot_autograd
 # A graph's copy with equal nodes merged. The partitioner's own use of this merges random draws.
@@ -134,8 +136,18 @@ def min_cut(joint: GraphModule, budget: float, *args: Any, **kwargs: Any) -> Any
         # On a GPU it would pass generators into the graphs, in place of saving their state.
         "graphsafe_rng_functionalization": False,
     }
+    for node in _without_results(joint):
+        node.meta["val"] = ()  # Torch 2.11 asks the size of every node's value.
     with config.patch(settings):
-        return partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+        halves = partitioners.min_cut_rematerialization_partition(joint, *args, **kwargs)
+    for node in _without_results(joint, *halves):
+        node.meta.pop("val", None)
+    return halves
+
+
+def _without_results(*modules: GraphModule) -> list[Node]:
+    nodes = (node for module in modules for node in module.graph.nodes)
+    return [x for x in nodes if is_operator(x.target) and not schema_of(x.target).returns]
 
 
 def recorded_node(tensor: torch.Tensor) -> Node | None:

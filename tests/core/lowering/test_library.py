@@ -128,10 +128,16 @@ def test_the_fast_paths_of_transformer_layers_compile(norm_first):
         norm_first=norm_first,
     ).eval()
 
+    # Dynamo then gives every backend a graph whose results are transposed views.
+    traces_slow_path = torch.__version__ < "2.13"
+
     def program(x, padding, causal):
         masked = layer(x, src_key_padding_mask=padding), layer(x, causal), layer(x, causal, padding)
         alone = layer.self_attn(x, x, x, need_weights=False)[0]
-        return layer(x), masked, alone, layer.self_attn(x, x, x, key_padding_mask=padding)
+        padded, weights = layer.self_attn(x, x, x, key_padding_mask=padding)
+        if traces_slow_path:
+            alone, padded = alone.contiguous(), padded.contiguous()
+        return layer(x), masked, alone, padded, weights
 
     padding = torch.arange(5) >= torch.tensor([[5], [3], [4]])
     with torch.no_grad():
