@@ -38,7 +38,7 @@ test-torch-versions:
 
 # The small dependencies at the lowest versions that we declare, in a folder that hides the installed ones.
 OLDEST ?= $(abspath $(VENV))/oldest
-OLDEST_TESTS := tests/core/export tests/core/plugins/test_registry.py tests/core/diagnose/test_replay.py \
+OLDEST_TESTS := tests/core/export tests/core/plugins/test_registry.py tests/core/diagnose/replay \
 	tests/api/test_export.py tests/conformance/test_command.py tests/conformance/test_verdicts.py tests/targets/cuda/test_scalars.py
 
 test-oldest: setup
@@ -54,10 +54,10 @@ conform-%: setup
 	OMP_WAIT_POLICY=passive $(BIN)/python -m polyfuse conform --target $* --quick $(ARGS)
 
 test-five-failures: setup
-	$(PYTEST) tests/core/diagnose/check_five_failures.py $(ARGS)
+	$(PYTEST) tests/core/diagnose/verify/check_five_failures.py $(ARGS)
 
 test-no-false-alarm: setup
-	$(PYTEST) tests/core/diagnose/check_no_false_alarm.py --durations=0 $(ARGS)
+	$(PYTEST) tests/core/diagnose/verify/check_no_false_alarm.py --durations=0 $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"

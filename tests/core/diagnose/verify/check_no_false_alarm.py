@@ -12,7 +12,7 @@ import torch
 
 import polyfuse
 
-sys.path.insert(0, str(Path(__file__).parents[3] / "benchmarks" / "yardstick"))
+sys.path.insert(0, str(Path(__file__).parents[4] / "benchmarks" / "yardstick"))
 
 import workloads
 
