@@ -15,10 +15,10 @@ endif
 # An editable install leaves this out, and a start without it takes a fifth of a second longer.
 BYTECODE := $(BIN)/python -m compileall -q polyfuse
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
-CASES := tests/cases/replay.py tests/cases/open_cases.py
+CASES := tests/cases/replay.py tests/cases/open_cases.py tests/cases/found_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 
-.PHONY: demo setup test test-slow test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
+.PHONY: demo setup test test-slow test-torch-versions test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -31,9 +31,14 @@ test: setup
 test-slow: setup
 	$(PYTEST) -m "slow and not gpu" $(ARGS)
 
+# The oldest and the newest torch that we declare, each with its own Triton and environment.
+test-torch-versions:
+	$(MAKE) test VENV=$(VENV)-2.11 TORCH=torch==2.11.0 TRITON=triton==3.6.0
+	$(MAKE) test VENV=$(VENV)-2.14 TORCH=torch==2.14.1 TRITON=triton==3.8.0
+
 # The small dependencies at the lowest versions that we declare, in a folder that hides the installed ones.
 OLDEST ?= $(abspath $(VENV))/oldest
-OLDEST_TESTS := tests/core/export tests/core/runtime/test_registry.py tests/core/diagnose/test_replay.py \
+OLDEST_TESTS := tests/core/export tests/core/plugins/test_registry.py tests/core/diagnose/replay \
 	tests/api/test_export.py tests/conformance/test_command.py tests/conformance/test_verdicts.py tests/targets/cuda/test_scalars.py
 
 test-oldest: setup
@@ -49,10 +54,10 @@ conform-%: setup
 	OMP_WAIT_POLICY=passive $(BIN)/python -m polyfuse conform --target $* --quick $(ARGS)
 
 test-five-failures: setup
-	$(PYTEST) tests/core/diagnose/check_five_failures.py $(ARGS)
+	$(PYTEST) tests/core/diagnose/verify/check_five_failures.py $(ARGS)
 
 test-no-false-alarm: setup
-	$(PYTEST) tests/core/diagnose/check_no_false_alarm.py --durations=0 $(ARGS)
+	$(PYTEST) tests/core/diagnose/verify/check_no_false_alarm.py --durations=0 $(ARGS)
 
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"

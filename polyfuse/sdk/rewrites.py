@@ -3,5 +3,6 @@
 from polyfuse.core.capture.aot.saved_layouts import save_channels_last
 from polyfuse.core.capture.nodes import example
 from polyfuse.core.capture.rewrites import known_values
+from polyfuse.core.torch_internals.tensors import version_of
 
-__all__ = ["example", "known_values", "save_channels_last"]
+__all__ = ["example", "known_values", "save_channels_last", "version_of"]

@@ -23,9 +23,8 @@ from polyfuse.core.bundles.bundle import Bundle, circumstances, settings_of
 from polyfuse.core.bundles.cases import computable
 from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Kernel, Store, described
-from polyfuse.core.ir.scalar import Op
+from polyfuse.core.ir.scalar import Indirect, Op
 from polyfuse.core.options import Options
 from polyfuse.core.passes.analysis.float8 import reused_float8s
 from polyfuse.core.passes.flatten import FlatKernel

@@ -11,7 +11,7 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Axis, Index, Indirect, as_index, as_indices, recombine
+from polyfuse.core.ir.index import ZERO, Axis, Index, as_index, as_indices, recombine
 from polyfuse.core.ir.kernel import (
     Attend,
     Bounds,
@@ -31,6 +31,7 @@ from polyfuse.core.ir.scalar import (
     Const,
     IndexTest,
     IndexValue,
+    Indirect,
     Load,
     Op,
     Origin,

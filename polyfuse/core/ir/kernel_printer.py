@@ -13,7 +13,6 @@ from typing import Protocol
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType, Number
-from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import (
     Attend,
     Check,
@@ -26,7 +25,17 @@ from polyfuse.core.ir.kernel import (
     operands,
 )
 from polyfuse.core.ir.nodes import accumulator
-from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Origin, Value
+from polyfuse.core.ir.scalar import (
+    Argument,
+    Const,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Op,
+    Origin,
+    Value,
+)
 from polyfuse.core.ir.spelling import INFIX, PREFIX, STAGES
 
 _LONGEST_INLINED = 56

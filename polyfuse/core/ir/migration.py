@@ -8,10 +8,9 @@ from functools import cache
 from polyfuse.core.ir.builder import Copier, rewrite
 from polyfuse.core.ir.combiners import Combiner, State
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Indirect
 from polyfuse.core.ir.kernel import Loop, Reduce, Store, loaded
 from polyfuse.core.ir.nest_verifier import verify_scopes
-from polyfuse.core.ir.scalar import Const, Op, Value, apply, const, select
+from polyfuse.core.ir.scalar import Const, Indirect, Op, Value, apply, const, select
 
 OLD_VERSIONS = (1,)
 

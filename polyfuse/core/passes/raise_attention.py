@@ -14,7 +14,7 @@ from typing import Any
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Index, Indirect, matched, recombine
+from polyfuse.core.ir.index import ZERO, Index, matched, recombine
 from polyfuse.core.ir.kernel import (
     Contraction,
     Dot,
@@ -27,7 +27,7 @@ from polyfuse.core.ir.kernel import (
 )
 from polyfuse.core.ir.nodes import direct_loads
 from polyfuse.core.ir.program import Call, Program, Step
-from polyfuse.core.ir.scalar import Const, Load, Op, Value, load, select
+from polyfuse.core.ir.scalar import Const, Indirect, Load, Op, Value, load, select
 from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
 from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.prove_bounds import unproved_dimensions

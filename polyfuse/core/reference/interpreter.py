@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.index import Axis, Indirect
+from polyfuse.core.ir.index import Axis
 from polyfuse.core.ir.kernel import (
     Attend,
     Attention,
@@ -31,7 +31,16 @@ from polyfuse.core.ir.kernel import (
     needed_for,
     operands,
 )
-from polyfuse.core.ir.scalar import Argument, Const, IndexTest, IndexValue, Load, Op, Value
+from polyfuse.core.ir.scalar import (
+    Argument,
+    Const,
+    IndexTest,
+    IndexValue,
+    Indirect,
+    Load,
+    Op,
+    Value,
+)
 from polyfuse.core.reference import accesses, reductions
 from polyfuse.core.reference.arithmetic import carrier, constant, evaluate
 from polyfuse.core.reference.boxes import Box, pieces

@@ -14,7 +14,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Indirect
+from polyfuse.core.ir.index import Axis
 from polyfuse.core.ir.kernel import (
     Attend,
     Attention,
@@ -28,7 +28,7 @@ from polyfuse.core.ir.kernel import (
     indices,
     needed_for,
 )
-from polyfuse.core.ir.scalar import IndexValue, Load, Value
+from polyfuse.core.ir.scalar import IndexValue, Indirect, Load, Value
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,9 @@ from dataclasses import replace
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder
-from polyfuse.core.ir.index import Index, Indirect, ravel
+from polyfuse.core.ir.index import Index, ravel
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
-from polyfuse.core.ir.scalar import Load, Value, load, select
+from polyfuse.core.ir.scalar import Indirect, Load, Value, load, select
 from polyfuse.core.target.loops import extents
 from polyfuse.core.target.writer import Names, unused_names
 

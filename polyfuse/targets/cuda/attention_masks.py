@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn.functional import scaled_dot_product_attention
 
-from polyfuse.sdk.rewrites import example, known_values
+from polyfuse.sdk.rewrites import example, known_values, version_of
 
 _ATTENTION = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default
 # Added to a score, this or less leaves it no weight.
@@ -36,7 +36,7 @@ def simplify_masks(module: GraphModule, device: torch.device) -> None:
         layout = tuple(result.shape), result.stride()
         is_static = all(isinstance(n, int) for part in layout for n in part)
         # A later `transpose_` would have changed the example, whose layout is wanted as it was.
-        is_as_made = not result.is_inference() and result._version == 0
+        is_as_made = not result.is_inference() and version_of(result) == 0
         if given in fixed and is_static and is_as_made and type(result) is type(mask):
             node.target, node.args = _with_fixed_mask, (layout, *node.args)
         elif mask.stride(-1) != 1 and result.is_contiguous():
