@@ -16,11 +16,13 @@ from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.verifier import verify, verify_kernel
 from polyfuse.core.options import Options
+from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.flatten import flatten
 from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.plugins import registry
 from polyfuse.core.reference.accesses import WildAccess
-from polyfuse.core.target.interface import Capabilities
+from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.core.target.interface import Capabilities, Route
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
 
@@ -116,12 +118,21 @@ class Text(str):
     result = None
 
 
-def after(the_pass, text, *, given=None, weights=None, specialise=True, **capabilities):
+class Described(ReferenceTarget):
+    """A target with these capabilities, which gives one answer for every node."""
+
+    def __init__(self, capabilities, route=Route.LIBRARY, generates=True):
+        super().__init__(registry.HOST)
+        self.capabilities = lambda: capabilities
+        self.route, self.generates = lambda kernel: route, lambda kernel: generates
+
+
+def after(the_pass, text, *, given=None, context=None, weights=(), specialise=True, **capabilities):
     """What a pass makes of IR text, to be compared with `ir(expected)`.
 
     The result must verify, and must do on the reference interpreter what the original does, except
-    that a wild access must become a failed check. `given` has values for inputs, by name. `weights`
-    is for a pass that takes their positions, and `specialise` for `flatten`.
+    that a wild access must become a failed check. `given` has values for inputs, by name. Without a
+    `context`, one is made of `weights` and `capabilities`. `specialise` is for `flatten`.
     """
     before, capabilities = parse(textwrap.dedent(text)), Capabilities(**capabilities)
     verify(before)
@@ -134,7 +145,8 @@ def after(the_pass, text, *, given=None, weights=None, specialise=True, **capabi
         result = record_faults(before)
         shown, outputs, faults = _run_recording(*result, got)
     else:
-        shown = result = the_pass(before, capabilities, *([] if weights is None else [weights]))
+        context = context or Context(Described(capabilities), frozen=frozenset(weights))
+        shown = result = the_pass(before, context)
         verify(result)
         outputs, faults = interpret(result, got)
     inputs = list(want)

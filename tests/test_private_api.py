@@ -18,7 +18,7 @@ ADAPTERS = (
 USERS_PROGRAMS = "conformance/polyfuse_conformance/programs/cases"
 # Python's own, Polyfuse's own, and C++ symbols.
 NOT_TORCHS = re.compile(
-    r"_(exit|getframe|current_frames|target|fields|make|span|polyfuse_\w+|ZN\w+)"
+    r"_(exit|getframe|current_frames|target|fields|make|replace|span|polyfuse_\w+|ZN\w+)"
 )
 # These look public, but belong to private classes or are undocumented.
 HIDDEN = re.compile(r".*\.(node\.(expr|hint)|shape_env|fw_metadata|py_kernels|sycl_queue)")

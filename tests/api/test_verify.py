@@ -171,12 +171,13 @@ def test_a_faulty_pass_is_named_and_its_bundle_replays(after, monkeypatch, tmp_p
 
 
 def test_a_wrong_freeze_is_named_and_replayed(monkeypatch, tmp_path):
-    def freeze(program, capabilities, weights):
-        return parse(to_text(program).replace("tanh(", "sin("))
+    def freeze(program, context):
+        return parse(to_text(program).replace("tanh(", "sin(")) if context.frozen else program
 
     net, reference = Net(), registry.select("reference", registry.HOST)
     with monkeypatch.context() as patch, torch.no_grad():
-        patch.setattr(pipeline, "freeze", freeze)
+        passes = [freeze if entry is pipeline.freeze else entry for entry in pipeline.PIPELINE]
+        patch.setattr(pipeline, "PIPELINE", passes)
         result = polyfuse.verify(net, torch.randn(3, 6), target="reference", freezing=True)
         assert result.culprit.stage == "freeze"
         result.save(tmp_path)

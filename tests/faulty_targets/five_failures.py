@@ -54,7 +54,7 @@ class FetchingAhead(Fault):
     @property
     def words(self):
         """A target that leaves matrix products to a library gets the one that is written out."""
-        return ["reduce dot" if self.capabilities().products else "reduce add"]
+        return ["dot(" if self.device_type == "cpu" else "reduce add"]
 
     def schedules(self, kernel):
         default = super().schedules(kernel)[0]

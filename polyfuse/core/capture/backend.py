@@ -24,9 +24,9 @@ from polyfuse.core.capture.dynamo.overlap import guard_overlap
 from polyfuse.core.capture.eager import refusals
 from polyfuse.core.capture.eager.dry_run import DryRun, dry_run
 from polyfuse.core.capture.rewrites import writes
-from polyfuse.core.capture.rewrites.draws import keep_draws
 from polyfuse.core.capture.rewrites.flex import write_out_flex_attention
 from polyfuse.core.capture.rewrites.returned_views import return_views_apart
+from polyfuse.core.capture.rewrites.unused import keep_unused
 from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.capture.warm.attempts import attempt
 from polyfuse.core.driver.compiler import CompiledProgram, compile_program
@@ -99,8 +99,7 @@ class Backend:
             if refused is not None:
                 return entry.refusing(module.forward, refused.operator, self.options.strict)
         guard_offsets(module, example_inputs, run, writes.rewrite_writes(module, run))
-        if self.options.eager_random:
-            keep_draws(run)
+        keep_unused(module, run, self.options.eager_random)
         with_views = return_views_apart(module, run)
         if found is None:
             with progress.doing("decomposing operators"), self._preparing(module, slot):

@@ -19,7 +19,7 @@ from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_trac
 from polyfuse.core.capture.eager import refusals
 from polyfuse.core.capture.eager.dry_run import dry_run
 from polyfuse.core.capture.rewrites import writes
-from polyfuse.core.capture.rewrites.draws import keep_draws
+from polyfuse.core.capture.rewrites.unused import keep_unused
 from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.ir.program import Program
@@ -135,8 +135,7 @@ def _functional(
     if call := refusals.broken_rule(run.calls) or refusals.refused_by_kernel(run.calls, table):
         raise RuntimeError(f"eager PyTorch refuses the arguments of {nodes.origin_of(call.node)}")
     writes.rewrite_writes(module, run)
-    if options.eager_random:
-        keep_draws(run)
+    keep_unused(module, run, options.eager_random)
     with keeping_operators_whole():
         return aot_autograd.inference_graph(module, examples, mode, table)
 

@@ -25,6 +25,7 @@ from polyfuse.core.options import Options
 from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.pipeline import optimise
 from polyfuse.core.passes.record_faults import record_faults
+from polyfuse.core.passes.remove_dead import remove_dead
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.linking import Linker, refuse_fallbacks
@@ -38,9 +39,10 @@ Interceptor = Callable[[KernelStep, Launcher, Sequence[Any]], None]
 def compile_program(
     program: Program, selected: Selected, options: Options, use: Use | None = None
 ) -> CompiledProgram:
-    refuse_fallbacks(program, options)
     use = use or Use()
     context = pass_context(selected, options, use)
+    if options.strict:
+        refuse_fallbacks(remove_dead(program, context), options)
     try:
         with progress.doing(f"optimising {len(program.steps)} steps"):
             optimised = optimise(program, context)

@@ -7,10 +7,10 @@ from functools import cache
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Const, Value, const, select
+from polyfuse.core.torch_internals.dispatcher import without_modes
 
 # Eager has few kernels for these types, and not the same on each device. Any other operator is left
 # to eager, which then refuses it, even where `refusals` cannot ask first, as in a backward graph.
@@ -67,6 +67,6 @@ def _overflows_to_nan(source: torch.dtype, device: torch.device) -> bool:
     """Eager is asked, because its kernels for each device and source changed at different times."""
     if source is torch.float64 and device.type != "cpu":
         return _overflows_to_nan(source, torch.device("cpu"))  # The device may have no f64.
-    with _disable_current_modes():
+    with without_modes():
         large = torch.full([2], 1024, device="cpu").to(source).to(device)
         return math.isnan(large.to(torch.float8_e4m3fn)[0].item())

@@ -24,16 +24,18 @@ def multiplied_types(isa: Isa) -> frozenset[DType]:
 
 def generated_types(isa: Isa) -> frozenset[DType]:
     """Not the halves that oneDNN multiplies here. For the others, torch has only slow loops."""
+    return multiplied_types(isa) - _halves_of_the_library()
+
+
+def _halves_of_the_library() -> set[DType]:
     if not torch.backends.mkldnn.is_available():
-        return multiplied_types(isa)
+        return set()
     onednn = torch.ops.mkldnn
     asked = {
         DType.F16: onednn._is_mkldnn_fp16_supported,
         DType.BF16: onednn._is_mkldnn_bf16_supported,
     }
-    return multiplied_types(isa) - {
-        dtype for dtype, is_supported in asked.items() if is_supported()
-    }
+    return {dtype for dtype, is_supported in asked.items() if is_supported()}
 
 
 def is_large(batches: Index, rows: Index, columns: Index, run: Index) -> bool:

@@ -108,7 +108,8 @@ class ReadsPastItsOperand(ReferenceTarget):
         if "dot(" not in source.text:
             return super().load(source, artifact)
 
-        def launch(a, b, y):
+        def launch(*buffers):
+            a, b, y = (x for x in buffers if x.is_floating_point())
             longer = b.as_strided((8, 9), (8, 1))
             torch.mm(F.pad(a.view(8, 8), (0, 1), value=1), longer.T, out=y.view(8, 8))
 

@@ -95,7 +95,7 @@ def test_origins_can_be_left_out():
 def test_the_manuals_examples_are_valid():
     manual = (Path(__file__).parents[3] / "docs/ir.md").read_text()
     examples = re.findall(r"(?s)```\n(.*?)```", manual)
-    assert len(examples) == 4
+    assert len(examples) == 5
     for example in examples:
         verify(parse(example))
 

@@ -3,9 +3,12 @@
 import pytest
 import torch
 import torch.nn.functional as F
-from support import after, check, ir, kernels_of, run_ir
+from support import Described, after, check, ir, kernels_of, run_ir
 
-from polyfuse.core.passes.prove_bounds import check_every_access, prove_bounds
+from polyfuse.core.options import Options
+from polyfuse.core.passes.context import Context
+from polyfuse.core.passes.prove_bounds import prove_bounds
+from polyfuse.core.target.interface import Capabilities
 
 SHIFTED = """
 kernel shifted(x: f32[n]) -> (y: f32[n]):
@@ -53,7 +56,8 @@ def test_checked_mode_trusts_no_proof():
             check(index(i0, i64), 0, 4, "dimension 0")
             y[i0] = element
     """
-    assert after(check_every_access, before) == ir(expected)
+    checked = Context(Described(Capabilities()), Options(checked=True))
+    assert after(prove_bounds, before, context=checked) == ir(expected)
 
 
 @pytest.mark.parametrize("target", ["reference", "cpu"])

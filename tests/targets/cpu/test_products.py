@@ -6,7 +6,7 @@ import torch.nn.functional as F
 from support import check, compiled, kernels_of, run_ir
 
 from polyfuse.core.ir.program import Call
-from polyfuse.targets.cpu import target
+from polyfuse.targets.cpu import routing
 from polyfuse.targets.cpu.toolchain import PORTABLE, native_isa
 
 own = pytest.mark.skipif(native_isa() is PORTABLE, reason="the library multiplies here")
@@ -73,7 +73,7 @@ def test_a_few_rows_of_any_depth_and_layout(threads):
 @pytest.fixture(params=[torch.float16, torch.bfloat16], ids=str)
 def half(request, monkeypatch):
     """A type that the library is slow at, as on most processors."""
-    monkeypatch.setattr(target, "_halves_of_the_library", set)
+    monkeypatch.setattr(routing, "_halves_of_the_library", set)
     return request.param
 
 

@@ -168,7 +168,7 @@ def target_for(capability, processors=68):
 @pytest.fixture
 def kernels_of(monkeypatch):
     """The kernels that a case hands to the target. None is built, and no launch does anything."""
-    monkeypatch.setattr(compiler, "product_judge", lambda *_: lambda offer: True)
+    monkeypatch.setattr(compiler, "LibraryChoice", lambda *_: lambda offer: True)
     kernels = []
 
     class Collector(CudaTarget):
@@ -232,7 +232,7 @@ def test_a_kernel_that_was_underestimated_is_built_with_fewer_stages(kernels_of,
 def test_the_tuner_passes_over_what_does_not_fit(device, monkeypatch, tmp_path):
     # Its operands need 256 KiB, more than any GPU has.
     monkeypatch.setattr(products, "_SHAPES", [(16, 16, 64, 4, 2), (16, 16, 4096, 4, 1)])
-    monkeypatch.setattr(compiler, "product_judge", lambda *_: lambda offer: True)
+    monkeypatch.setattr(compiler, "LibraryChoice", lambda *_: lambda offer: True)
     monkeypatch.setattr(tuner, "fastest", lambda target, runs: len(runs) - 1)
     x, w = (torch.randint(-1, 2, (16, 4096), device=device).half() for _ in range(2))
     options = {"mode": "max-autotune-no-cudagraphs", "cache_dir": str(tmp_path)}

@@ -100,7 +100,8 @@ class Caller:
         if not (plain and is_nameable(op)):
             op, args, named = OPAQUE, self._closure(node, operands), ()
         mutates = [operands[source] for source in written if isinstance(operands[source], Buffer)]
-        ordered = kind in (CallKind.FALLBACK, CallKind.USER) or _has_effects(node)
+        is_opaque = kind in (CallKind.FALLBACK, CallKind.USER) and node not in self._state.unused
+        ordered = is_opaque or _has_effects(node)
         return self.add(node, op, kind, args, named, tuple(mutates), ordered, reason)
 
     def _closure(self, node: Node, operands: dict[Node, Any]) -> tuple[Any, ...]:

@@ -24,6 +24,7 @@ class State:
         self.graph, self.device = graph, graph.device
         self.sizes = SizeTable(graph.name)
         self.values: dict[Any, Any] = {}
+        self.unused: set[Node] = set()  # kept only for their checks
         self.constants: list[Any] = []
         self.constant_inputs: list[Buffer | Host] = []
         self.lacking: set[torch.dtype] = set()  # dtypes that the graph uses and the target lacks

@@ -1,10 +1,12 @@
 """What eager refuses, Polyfuse refuses, with eager's kind of exception."""
 
 import pytest
+import support
 import torch
 import torch.nn.functional as F
 
 import polyfuse
+from polyfuse.core.ir.printer import to_text
 
 LARGE = 300, 400  # More elements than a kernel is ever asked about.
 
@@ -46,6 +48,9 @@ FOR_SOME_DATA = {
     "maximum of nothing": (lambda x: x[x > 2].max(), 3.0, 1.0),
     "minimum of nothing": (lambda x: x[x > 2].amin(), 3.0, 1.0),
     "norm of nothing": (lambda x: torch.linalg.vector_norm(x[x > 2], torch.inf), 3.0, 1.0),
+    "unused division": (lambda x: ((7 // x).float() * 2, x + 1)[1], 2, 0),
+    "unused index": (lambda x: (x[x] * 2, x + 1)[1], 1, 99),
+    "unused scatter": (lambda x: (x.clone().__setitem__(x, 1), x + 1)[1], 1, 99),
     "gather": (lambda x: x.gather(0, x), 1, 99),
     "assertion": (lambda x: (torch._assert_async(x[-1] > 0), x + 1)[1], 1.0, -1.0),
 }
@@ -115,3 +120,16 @@ def test_an_export_refuses_too(tmp_path):
     program, x = WHATEVER_THE_DATA["fill beyond a half"]
     with pytest.raises(RuntimeError, match=r"refuses the arguments of aten\.masked_fill"):
         polyfuse.export(program, x, tmp_path / "model.pf")
+
+
+def test_unused_work_leaves_only_its_checks_in_training_too():
+    def program(x, at):
+        _ = x[at].exp(), torch.special.airy_ai(x.detach()), x @ x
+        return x.sin()
+
+    x = torch.randn(4, 4, requires_grad=True)
+    forward, _ = support.check(program, x, torch.tensor([3]), grad=True)
+    assert support.kernels_of(forward) == list(forward.program.steps)
+    assert "exp(" not in to_text(forward.program)
+    with pytest.raises(IndexError, match="index 4"):
+        polyfuse.compile(program, target="reference")(x, torch.tensor([4]))

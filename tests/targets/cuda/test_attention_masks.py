@@ -1,7 +1,5 @@
 """An attention mask is made dense or left out, and the result stays eager's."""
 
-import dataclasses
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -13,12 +11,14 @@ from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.program import Call
 from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.sdk import Route
 from polyfuse.targets.cpu.target import CpuTarget
+from polyfuse.targets.cuda.attention_masks import simplify_masks
 
 
 class Choosy(ReferenceTarget):
-    def capabilities(self):
-        return dataclasses.replace(super().capabilities(), dense_attention_masks=True)
+    def rewrite_traced(self, module):
+        simplify_masks(module, self.device)
 
 
 def masks(device, dtype):
@@ -67,9 +67,10 @@ ON_BOTH = [
 
 
 class ChoosyCpu(CpuTarget):
-    def capabilities(self):
-        changes = {"dense_attention_masks": True, "attention": frozenset()}
-        return dataclasses.replace(super().capabilities(), **changes)
+    rewrite_traced = Choosy.rewrite_traced
+
+    def route(self, kernel):
+        return Route.LIBRARY
 
 
 def operands(device, shared_heads=4, grad=False):
@@ -167,13 +168,6 @@ def test_a_row_that_sees_nothing_keeps_its_nans():
     library_call(attend, q, k, v, masks("cpu", torch.float32)[0])
 
 
-def test_a_hidden_nan_in_a_key_reaches_the_gradients():
-    q, k, v = operands("cpu")
-    k[0, 0, 200, 1] = torch.nan
-    inputs = (x.requires_grad_() for x in (q, k, v))
-    assert not has_mask(library_call(masked_by(the_past), *inputs, grad=True))
-
-
 @pytest.mark.parametrize("make_mask", [lambda at, q: None, a_window])
 def test_gradients_of_doubles(make_mask):
     q, k, v = (x.double().requires_grad_() for x in operands("cpu", shared_heads=2))
@@ -193,10 +187,13 @@ def test_a_bad_index_in_a_fixed_mask_is_raised_by_the_call():
 
 @pytest.mark.parametrize("device", ON_BOTH)
 @pytest.mark.parametrize("shared_heads", [4, 2])
-def test_a_nan_or_an_infinite_value_passes_a_causal_mask_as_in_eager(shared_heads, device):
+def test_a_nan_reaches_every_query_that_sees_it(shared_heads, device):
     q, k, v = operands(device, shared_heads)
-    k[0, 0, 250, 1], v[0, 1, 240, 2], v[1, 1, 255, 3] = torch.nan, torch.nan, torch.inf
-    assert not has_mask(library_call(masked_by(the_past, enable_gqa=True), q, k, v))
+    k[0, 0, 250, 1] = torch.nan
+    with registry.supplied("choosy", ChoosyCpu):
+        fast = polyfuse.compile(masked_by(the_past, enable_gqa=True), target=target_for(device))
+        found = fast(q, k, v)
+    assert found[0, 0, 250:].isnan().all() and not found[1].isnan().any()
 
 
 @pytest.mark.parametrize("device", ON_BOTH)

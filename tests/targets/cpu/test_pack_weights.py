@@ -1,0 +1,52 @@
+from types import SimpleNamespace
+
+import pytest
+from support import after, ir
+
+from polyfuse.core.passes.context import Context
+from polyfuse.targets.cpu.pack_weights import pack_weights
+
+LINEAR = """
+    program main(x: f32[16, 8], w: f32[20, 8]):
+      temporary y: f32[16, 20]
+      kernel linear:
+        parallel i0 < 16, i1 < 20:
+          contract j0 < 8:
+            v0 = dot(x[i0, j0], w[i1, j0])
+          y[i0, i1] = v0
+      return y
+"""
+
+
+def packed(text, weights):
+    avx2 = SimpleNamespace(isa=SimpleNamespace(register_bytes=32))
+    return after(pack_weights, text, context=Context(avx2, frozen=frozenset(weights)))
+
+
+def test_a_frozen_weight_is_copied_into_panels_once():
+    expected = """
+        program once(w: f32[20, 8]):
+          view w__panels0__source: f32[8, 20] strides [1, 8] of w
+          temporary w__panels0: f32[2, 8, 16]
+          kernel w__panels0:
+            parallel i0 < 2, i1 < 8, i2 < 16:
+              w__panels0[i0, i1, i2] = w__panels0__source[i1, 16*i0 + i2 if 16*i0 + i2 < 20]
+          return w__panels0
+        program main(x: f32[16, 8], w: f32[20, 8]):
+          result w__panels0__kept: f32[2, 8, 16]
+          call control "once"(program(once), (w)) -> (w__panels0__kept)
+          temporary y: f32[16, 20]
+          kernel linear:
+            parallel i0 < 16, i1 < 20:
+              contract j0 < 8:
+                v0 = dot(x[i0, j0], w__panels0__kept[i1 // 16, j0, i1 % 16])
+              y[i0, i1] = v0
+          return y
+    """
+    assert packed(LINEAR, [1]) == ir(expected)
+
+
+@pytest.mark.parametrize(("rows", "weights"), [("16", []), ("16", [0]), ("4", [1])])
+def test_other_operands_and_few_rows_are_left_alone(rows, weights):
+    text = LINEAR.replace("16", rows)
+    assert packed(text, weights) == ir(text)
