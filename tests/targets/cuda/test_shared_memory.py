@@ -10,6 +10,7 @@ from torch.nn.attention.flex_attention import create_block_mask, flex_attention
 
 from polyfuse.core.autotune import tuner
 from polyfuse.core.driver import compiler
+from polyfuse.core.passes.context import Context
 from polyfuse.core.plugins import registry
 from polyfuse.targets.cuda import builder, products
 from polyfuse.targets.cuda.gpus import shared_bytes
@@ -168,7 +169,9 @@ def target_for(capability, processors=68):
 @pytest.fixture
 def kernels_of(monkeypatch):
     """The kernels that a case hands to the target. None is built, and no launch does anything."""
-    monkeypatch.setattr(compiler, "LibraryChoice", lambda *_: lambda offer: True)
+    monkeypatch.setattr(
+        compiler, "Context", lambda *given: Context(*given[:-1], lambda offer: True)
+    )
     kernels = []
 
     class Collector(CudaTarget):
