@@ -184,7 +184,7 @@ def test_gradients_pass_through_casts():
     check(program, *(torch.randn(40, requires_grad=True) for _ in "xw"), grad=True, exact=True)
 
 
-def test_scaled_products_stay_with_the_library():
+def test_scaled_matmuls_stay_with_the_library():
     def linear(x, w, scale):
         rounded = (x / scale).to(E4M3)
         return torch._scaled_mm(rounded, w.t(), scale, scale, out_dtype=torch.float32)

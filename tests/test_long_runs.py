@@ -14,7 +14,7 @@ import polyfuse
 
 
 class Model(nn.Module):
-    """It has a checked index, a product, and a temporary."""
+    """It has a checked index, a matmul, and a temporary."""
 
     def __init__(self):
         super().__init__()

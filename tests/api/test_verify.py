@@ -248,7 +248,7 @@ def test_a_nan_that_a_library_makes_is_traced_to_it(then):
     assert result.ok and re.match("comes out of aten.*fft", result.first_nan)
 
 
-def test_a_nan_is_followed_through_a_generated_product():
+def test_a_nan_is_followed_through_a_generated_matmul():
     class Multiplying(ReferenceTarget):
         def route(self, kernel):
             return Route.GENERATE

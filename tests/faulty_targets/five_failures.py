@@ -47,13 +47,13 @@ class Miscompiling(Fault):
 
 
 class FetchingAhead(Fault):
-    """The product's fastest schedule fetches past its operand, and throws that away."""
+    """The matmul's fastest schedule fetches past its operand, and throws that away."""
 
     fetched = False
 
     @property
     def words(self):
-        """A target that leaves matrix products to a library gets the one that is written out."""
+        """A target that leaves matmuls to a library gets the one that is written out."""
         return ["dot(" if self.device_type == "cpu" else "reduce add"]
 
     def schedules(self, kernel):

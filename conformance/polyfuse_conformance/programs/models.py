@@ -41,7 +41,7 @@ class _Decoder(nn.Module):
 
 
 class _Ragged(nn.Module):
-    """Large enough for tiled products and attention, with no side that a tile divides."""
+    """Large enough for tiled matmuls and attention, with no side that a tile divides."""
 
     def __init__(self) -> None:
         super().__init__()

@@ -18,7 +18,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu.expressions import scalar_index, splat
 from polyfuse.targets.cpu.lanes import Lanes
-from polyfuse.targets.cpu.products import (
+from polyfuse.targets.cpu.matmuls import (
     define_axes,
     formats,
     plain_statements,

@@ -40,7 +40,7 @@ from polyfuse.sdk.passes import (
     rewrite,
     unwritten_weights,
 )
-from polyfuse.targets.cpu.products import panel_width
+from polyfuse.targets.cpu.matmuls import panel_width
 
 # With fewer rows, the time goes into reading the weights, whatever their order.
 _FEWEST_ROWS = 16

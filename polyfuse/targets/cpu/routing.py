@@ -7,7 +7,7 @@ import math
 import torch
 
 from polyfuse.sdk import DType, Index, Kernel, Matmul, StridedAttention, loaded, product
-from polyfuse.targets.cpu.products import MULTIPLIED
+from polyfuse.targets.cpu.matmuls import MULTIPLIED
 from polyfuse.targets.cpu.source import routine_form
 from polyfuse.targets.cpu.toolchain import PORTABLE, Isa
 

@@ -22,9 +22,9 @@ from polyfuse.targets.cpu.arrays import ScratchArray
 from polyfuse.targets.cpu.attention import AttentionWriter
 from polyfuse.targets.cpu.context import NestContext
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
+from polyfuse.targets.cpu.matmuls import MatmulWriter, RoutineMatmul, as_routine_matmul
 from polyfuse.targets.cpu.nests import NestWriter, row_cycles
 from polyfuse.targets.cpu.plan import Plan, plan_nest
-from polyfuse.targets.cpu.products import Product, ProductWriter, as_product
 from polyfuse.targets.cpu.reductions import StateTypes
 from polyfuse.targets.cpu.rewrites import (
     with_narrow_positions,
@@ -49,12 +49,12 @@ class _Call:
         return f"{self.function}({', '.join([team, *self.arguments, *taken])});"
 
 
-def routine_form(kernel: Kernel, register_bytes: int) -> StridedAttention | Product | None:
+def routine_form(kernel: Kernel, register_bytes: int) -> StridedAttention | RoutineMatmul | None:
     """The kernel as one of the routines takes it, if one does."""
     if len(kernel.nests) != 1 or not kernel.nodes:
         return None
     nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
-    return StridedAttention.of(nest) or as_product(nest, register_bytes)
+    return StridedAttention.of(nest) or as_routine_matmul(nest, register_bytes)
 
 
 def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
@@ -86,12 +86,12 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
 
 
 def _routine_source(
-    kernel: Kernel, form: StridedAttention | Product, register_bytes: int
+    kernel: Kernel, form: StridedAttention | RoutineMatmul, register_bytes: int
 ) -> Source:
     out, unpacking = SourceWriter(indent=_INDENT), SourceWriter()
     _unpack(unpacking, kernel, _parameters(kernel))
-    if isinstance(form, Product):
-        ProductWriter(out, form, unpacking.text().rstrip()).write(register_bytes, kernel.narrow)
+    if isinstance(form, RoutineMatmul):
+        MatmulWriter(out, form, unpacking.text().rstrip()).write(register_bytes, kernel.narrow)
     else:
         machine = register_bytes, kernel.narrow
         AttentionWriter(out, form, unpacking.text().rstrip(), machine).write()

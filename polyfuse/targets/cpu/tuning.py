@@ -45,7 +45,7 @@ POOL_BYTES = 4096 * MB  # the most idle memory that the pool keeps...
 POOL_SHARE_OF_MEMORY = 1 / 4  # ...and the most of the machine's, or of the container's
 IDLE_MILLISECONDS = 10_000  # memory that has been unused for this long goes back to the system
 
-MULTIPLICATIONS_PER_CYCLE = 16  # in a matrix product
+MULTIPLICATIONS_PER_CYCLE = 16  # in a matmul
 
 # Building.
 KERNELS_PER_BUILD = 8

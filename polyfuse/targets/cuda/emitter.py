@@ -26,8 +26,8 @@ from polyfuse.sdk import (
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.attention import AttentionWriter
 from polyfuse.targets.cuda.geometry import WARP, Tiling
+from polyfuse.targets.cuda.matmuls import MatmulWriter
 from polyfuse.targets.cuda.nests import NestWriter
-from polyfuse.targets.cuda.products import ProductWriter
 from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
 
@@ -68,7 +68,7 @@ def emit(launch: Launch, overlaps: bool) -> Source:
             if number.dtype is DType.F32:
                 key = number.name, number.dtype
                 scope.known[key] = scope.assign(number.name, f"{known[key]}.to(tl.float32)")
-        writer = ProductWriter if launch.settings.get("products") else NestWriter
+        writer = MatmulWriter if launch.settings.get("products") else NestWriter
         grid = _write_nests(kernel, tilings, writer, scope, joins, warps * WARP)
     facts = _signature(kernel, grid, launch.settings["vector"]) | {
         "warps": warps,

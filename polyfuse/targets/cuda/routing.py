@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from polyfuse.sdk import DType, Kernel, Load, Matmul, Route, StridedAttention
-from polyfuse.targets.cuda.products import tiled_matmul
+from polyfuse.targets.cuda.matmuls import tiled_matmul
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
 _SHORTEST_SIDE = 8

@@ -31,7 +31,7 @@ from polyfuse.sdk import (
     Workshop,
     pip_command,
 )
-from polyfuse.targets.cuda import attention, emitter, internals, libraries, products, routing
+from polyfuse.targets.cuda import attention, emitter, internals, libraries, matmuls, routing
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
 from polyfuse.targets.cuda.graphs import Replayer
@@ -163,7 +163,7 @@ class CudaTarget(Target):
         gpu = Gpu(min(self._capabilities, key=shared_bytes), self._processors)
         if (found := routing.flash_attention(kernel)) is not None:
             return attention.schedules(kernel, found, gpu)
-        return products.schedules(kernel, gpu) if kernel.nodes else Schedules(kernel, gpu)
+        return matmuls.schedules(kernel, gpu) if kernel.nodes else Schedules(kernel, gpu)
 
     def emit(self, launch: Launch) -> Source:
         return emitter.emit(launch, overlaps=min(self._capabilities) >= _OVERLAPS_FROM)

@@ -22,7 +22,7 @@ def test_transposed_and_sliced_matrices_are_multiplied_without_a_copy():
     assert not support.kernels_of(compiled)
 
 
-def test_products_that_are_bound_by_memory_are_loops():
+def test_matmuls_that_are_bound_by_memory_are_loops():
     def program(a, v, nan):
         outer = a[:, :1] @ a[:1], torch.addmm(nan, a[:, :1], a[:1], beta=0), a.addr(v, v)
         return outer, a[:, :0] @ a[:0], a @ v, v @ v, v.addmv(a, v, alpha=2)
@@ -34,7 +34,7 @@ def test_products_that_are_bound_by_memory_are_loops():
 
 
 @pytest.mark.parametrize("shapes", [((1, 8), (8, 8)), ((4, 1), (1, 8)), ((4, 8), (8,))])
-def test_a_thin_product_of_mixed_types_is_an_error_as_in_eager(shapes):
+def test_a_thin_matmul_of_mixed_types_is_an_error_as_in_eager(shapes):
     fast, _ = support.compiled(lambda a, b: a @ b, "cpu")
     with pytest.raises(RuntimeError, match=r"dtype|scalar type"):
         fast(torch.randn(shapes[0]), torch.randn(shapes[1]).half())

@@ -22,7 +22,7 @@ def program(steps):
     return "\n  ".join([header, *lines, f"return {', '.join(results)}"])
 
 
-def test_one_independent_product_runs_while_a_collective_does():
+def test_one_independent_matmul_runs_while_a_collective_does():
     before = program("a = reduce x; A = wait a; b = mm A; c = mm y; d = mm c")
     expected = program("a = reduce x; c = mm y; A = wait a; b = mm A; d = mm c")
     assert after(overlap_collectives, before) == ir(expected)

@@ -56,7 +56,7 @@ def test_misaligned(gpu, name):
     [
         ("memcheck", "test_open_cases.py::test_case"),
         ("racecheck", "test_open_cases.py::test_case"),
-        ("memcheck", "test_products.py"),
+        ("memcheck", "test_matmuls.py"),
     ],
 )
 def test_compute_sanitizer_finds_nothing(gpu, tool, tests):

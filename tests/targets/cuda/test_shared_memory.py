@@ -12,7 +12,7 @@ from polyfuse.core.autotune import tuner
 from polyfuse.core.driver import compiler
 from polyfuse.core.passes.context import Context
 from polyfuse.core.plugins import registry
-from polyfuse.targets.cuda import builder, products
+from polyfuse.targets.cuda import builder, matmuls
 from polyfuse.targets.cuda.gpus import shared_bytes
 from polyfuse.targets.cuda.target import CudaTarget
 
@@ -234,7 +234,7 @@ def test_a_kernel_that_was_underestimated_is_built_with_fewer_stages(kernels_of,
 @pytest.mark.filterwarnings("error::polyfuse.PolyfuseWarning", "ignore:.*emulated")
 def test_the_tuner_passes_over_what_does_not_fit(device, monkeypatch, tmp_path):
     # Its operands need 256 KiB, more than any GPU has.
-    monkeypatch.setattr(products, "_SHAPES", [(16, 16, 64, 4, 2), (16, 16, 4096, 4, 1)])
+    monkeypatch.setattr(matmuls, "_SHAPES", [(16, 16, 64, 4, 2), (16, 16, 4096, 4, 1)])
     monkeypatch.setattr(compiler, "LibraryChoice", lambda *_: lambda offer: True)
     monkeypatch.setattr(tuner, "fastest", lambda target, runs: len(runs) - 1)
     x, w = (torch.randint(-1, 2, (16, 4096), device=device).half() for _ in range(2))

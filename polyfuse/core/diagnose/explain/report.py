@@ -24,7 +24,7 @@ class Step:
 
 @dataclass(frozen=True, kw_only=True)
 class KernelReport(Step):
-    """If it was timed, `bytes` estimates its traffic, and `flops` counts its matrix products' work.
+    """If it was timed, `bytes` estimates its traffic, and `flops` counts its matmuls' work.
 
     Each of the `refusals` has the place of a kernel that this one was not fused with.
     """

@@ -4,6 +4,6 @@
 #include "float8.h"
 #include "reductions.h"
 #include "functions.h"
-#include "product.h"
+#include "matmul.h"
 #include "team.h"
 #include "transpose.h"

@@ -36,12 +36,12 @@ PF_OUTLINED void add_dots(Matrix sums, Matrix left, i64 rows, const Operand righ
     for (int c = 0; c < DOT_COLUMNS; ++c) *sums.at(r, c) += across(total[r][c], [](auto x, auto y) PF_LAMBDA { return x + y; });
 }
 
-PF_INLINE bool suits_dots(const Product& p) {
+PF_INLINE bool suits_dots(const Matmul& p) {
   return p.rows <= MOST_DOT_ROWS && p.right_step == 1 && p.taps == 1 && p.left_row_step && p.run >= 16 * LANES;
 }
 
 // False if there is no scratch.
-PF_INLINE bool multiply_by_dots(const Product& p, i64 batch, Range columns, Team team) {
+PF_INLINE bool multiply_by_dots(const Matmul& p, i64 batch, Range columns, Team team) {
   constexpr i64 GROUP = 64, RUN = 256 * LANES, SUMS_FLOATS = (MOST_DOT_ROWS + DOT_ROWS) * GROUP;
   constexpr i64 SPAN = 1 << 16;  // Deeper rows are packed in parts, again for each group.
   const i64 stride = rounded_up(smaller(p.run, SPAN), LINE) + LINE;

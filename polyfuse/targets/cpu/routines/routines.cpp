@@ -1,3 +1,3 @@
 // One object file, so that the routines share their tiles.
 #include "attention.cpp"
-#include "product.cpp"
+#include "matmul.cpp"

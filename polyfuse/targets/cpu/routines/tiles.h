@@ -1,6 +1,6 @@
-// The innermost loop of a matrix product: a tile of sums that stays in registers.
+// The innermost loop of a matmul: a tile of sums that stays in registers.
 #pragma once
-#include "product.h"
+#include "matmul.h"
 
 namespace pf {
 

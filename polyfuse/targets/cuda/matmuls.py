@@ -1,4 +1,4 @@
-"""Matrix products and convolutions on `tl.dot`: a program sums one tile of the result."""
+"""Matmuls and convolutions on `tl.dot`: a program sums one tile of the result."""
 
 from __future__ import annotations
 
@@ -130,7 +130,7 @@ def _shapes(nests: Sequence[Loop], gpu: Gpu) -> list[_Shape]:
     return list(dict.fromkeys([next(filter(fits, shapes), shapes[-1]), *shapes]))
 
 
-class ProductWriter(NestWriter):
+class MatmulWriter(NestWriter):
     """The stage is the sum of a tile of rows by columns; the rest is written as in any nest."""
 
     def __init__(

@@ -1,4 +1,4 @@
-"""The target's own matrix products and convolutions."""
+"""The target's own matmuls and convolutions."""
 
 import pytest
 import torch
@@ -25,48 +25,48 @@ def multiplies_itself(program):
 
 @own
 def test_ragged_edges_of_every_block_in_every_layout(threads):
-    def products(x, w, bias, by_columns, plain):
+    def matmuls(x, w, bias, by_columns, plain):
         linear = F.linear(x[:, 1:], w, bias)
         return linear, x[:, :-1] @ plain, by_columns.t() @ plain, by_columns.t() @ w.t()
 
-    fast, programs = compiled(products, "cpu", dynamic=True)
+    fast, programs = compiled(matmuls, "cpu", dynamic=True)
     sizes = [(67, 263, 131), (64, 257, 1025), (255, 1100, 1601), (601, 70, 300), (590, 2100, 260)]
     for count, (rows, columns, depth) in enumerate([*sizes, (2, 3, 5), (3, 131, 2), (311, 2, 17)]):
         threads(count % 3 + 1)
         shapes = (rows, depth + 1), (columns, depth), (columns,), (depth, rows), (depth, columns)
         inputs = [whole_numbers(*shape) for shape in shapes]
-        assert all(map(torch.equal, fast(*inputs), products(*inputs)))
+        assert all(map(torch.equal, fast(*inputs), matmuls(*inputs)))
     assert {multiplies_itself(program) for program in programs} == {4}
 
 
 @own
 @pytest.mark.parametrize("rows", [2, 7, 17])
 def test_a_few_rows_as_in_decoding(threads, rows):
-    def products(x, w, plain):
+    def matmuls(x, w, plain):
         return F.linear(x, w), x @ plain
 
     threads(2)
     inputs = whole_numbers(rows, 1601), whole_numbers(2100, 1601), whole_numbers(1601, 2100)
-    (program,) = check(products, *inputs, target="cpu", exact=True)
+    (program,) = check(matmuls, *inputs, target="cpu", exact=True)
     assert multiplies_itself(program) == 2
 
 
 @own
 def test_a_few_rows_of_any_depth_and_layout(threads):
-    def products(x, w, batch):
+    def matmuls(x, w, batch):
         return (
             F.linear(x, w),
             F.linear(x.t().contiguous().t(), w),
             torch.bmm(batch, w[: 2 * 9].view(2, 9, -1).mT),
         )
 
-    fast, programs = compiled(products, "cpu", dynamic=True)
+    fast, programs = compiled(matmuls, "cpu", dynamic=True)
     for count, (rows, columns, depth) in enumerate(
         [(4, 131, 4099), (3, 67, 70001), (3, 67, 257), (8, 18, 9001), (5, 129, 300)]
     ):
         threads(count % 3 + 1)
         inputs = [whole_numbers(*s) for s in ((rows, depth), (columns, depth), (2, rows, depth))]
-        assert all(map(torch.equal, fast(*inputs), products(*inputs)))
+        assert all(map(torch.equal, fast(*inputs), matmuls(*inputs)))
     assert multiplies_itself(programs[0]) == 3
 
 
@@ -83,22 +83,22 @@ def rounded_once(function, inputs):
 
 @own
 def test_halves_are_summed_in_f32_in_every_layout(half, threads):
-    def products(x, w, bias, by_columns, plain):
+    def matmuls(x, w, bias, by_columns, plain):
         linear = F.linear(x[:, 1:], w, bias)
         return linear, x[:, :-1] @ plain, by_columns.t() @ plain, by_columns.t() @ w.t()
 
-    fast, programs = compiled(products, "cpu", dynamic=True)
+    fast, programs = compiled(matmuls, "cpu", dynamic=True)
     sizes = [(67, 263, 131), (64, 257, 1025), (601, 70, 300), (5, 131, 1601), (2, 3, 5)]
     for count, (rows, columns, depth) in enumerate(sizes):
         threads(count % 3 + 1)
         shapes = (rows, depth + 1), (columns, depth), (columns,), (depth, rows), (depth, columns)
         inputs = [whole_numbers(*shape).to(half) for shape in shapes]
-        assert all(map(torch.equal, fast(*inputs), rounded_once(products, inputs)))
+        assert all(map(torch.equal, fast(*inputs), rounded_once(matmuls, inputs)))
     assert {multiplies_itself(program) for program in programs} == {4}
 
 
 @own
-def test_convolutions_and_vector_products_of_halves(half):
+def test_convolutions_and_vector_matmuls_of_halves(half):
     def convolve(x, wide, square):
         dense = F.conv2d(x, wide, padding=(1, 2)), F.conv2d(x[:, :3], wide[:, :3], stride=2)
         vector = x[:1, 0, 0] @ x[1, 1].t()
@@ -188,7 +188,7 @@ def test_the_bits_do_not_depend_on_the_threads(threads):
 
 
 @own
-def test_pointwise_work_joins_the_product_that_it_follows():
+def test_pointwise_work_joins_the_matmul_that_it_follows():
     def block(x, w, bias, gate, keys):
         hidden = F.gelu(torch.addmm(bias, x, w, alpha=0.1, beta=2)) * (x @ gate) / 8
         heads = (hidden @ keys / 8).view(2, 45, 3, 32).transpose(1, 2).contiguous()
@@ -276,7 +276,7 @@ def test_an_infinity_stays_in_its_row_and_column():
 
 
 @own
-def test_the_reference_gives_the_same_meaning_to_a_product():
+def test_the_reference_gives_the_same_meaning_to_a_matmul():
     def program(x, w, m):
         return F.conv2d(x, w, padding=1, stride=2).flatten(2) @ m
 
@@ -299,8 +299,8 @@ class Weighted(torch.nn.Module):
         return self.function(*inputs, *self.weights)
 
 
-def packed_products(program):
-    """How many of the routine's products read panels."""
+def packed_matmuls(program):
+    """How many of the routine's matmuls read panels."""
     sources = [source for step in program.kernels for source in step.sources]
     return sum("true, left, right, finish" in source.text for source in sources)
 
@@ -309,17 +309,17 @@ def packed_products(program):
 @torch.no_grad()
 @pytest.mark.parametrize("columns, depth", [(263, 131), (576, 1601), (70, 300)])
 def test_frozen_weights_are_read_in_panels_with_ragged_edges(threads, columns, depth):
-    def products(x, by_columns, w, bias, plain):
+    def matmuls(x, by_columns, w, bias, plain):
         return F.linear(x, w[:, 1:], bias).relu(), x @ plain, by_columns.t() @ plain
 
-    model = Weighted(products, (columns, depth + 1), (columns,), (depth, columns))
+    model = Weighted(matmuls, (columns, depth + 1), (columns,), (depth, columns))
     fast, programs = compiled(model, "cpu", freezing=True, dynamic=True)
     for count, rows in [(1, 67), (2, 601), (2, 2), (2, 17), (5, 295), (5, 7)]:
         threads(count)
         inputs = whole_numbers(rows, depth), whole_numbers(depth, rows)
         assert all(map(torch.equal, fast(*inputs), model(*inputs)))
         model.weights[0].neg_()
-    assert {packed_products(program) for program in programs} == {3}
+    assert {packed_matmuls(program) for program in programs} == {3}
     assert len(programs[0].program.steps[0].results) == 2
 
 
@@ -333,7 +333,7 @@ def test_panels_are_read_when_heads_split_the_columns(head):
     model, x = Weighted(project, (15 * head, 70)), whole_numbers(2, 45, 70)
     fast, programs = compiled(model, "cpu", freezing=True)
     assert torch.equal(fast(x), model(x))
-    assert packed_products(programs[0]) == 1
+    assert packed_matmuls(programs[0]) == 1
 
 
 @own
@@ -348,16 +348,16 @@ def test_frozen_filters_are_kept_only_as_panels(threads, channels):
     x = whole_numbers(2, channels, 19, 18)
     fast, programs = compiled(model, "cpu", freezing=True)
     assert all(map(torch.equal, fast(x), model(x)))
-    assert packed_products(programs[0]) == len(programs[0].program.steps[0].results) == 2
+    assert packed_matmuls(programs[0]) == len(programs[0].program.steps[0].results) == 2
 
 
 @own
 @torch.no_grad()
 def test_no_copy_is_kept_of_what_is_written_or_meets_few_rows():
-    def products(x, steady, changing):
+    def matmuls(x, steady, changing):
         return F.linear(x[:4], steady), F.linear(x, changing.add_(1))
 
-    model, x = Weighted(products, (300, 400), (300, 400)), whole_numbers(50, 400)
+    model, x = Weighted(matmuls, (300, 400), (300, 400)), whole_numbers(50, 400)
     fast, programs = compiled(model, "cpu", freezing=True)
     for _ in range(2):
         assert torch.equal(fast(x)[1], F.linear(x, model.weights[1]))

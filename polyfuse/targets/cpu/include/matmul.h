@@ -1,4 +1,4 @@
-// What generated products and attention tell the routines that do their multiplying.
+// What generated matmuls and attention tell the routines that do their multiplying.
 #pragma once
 #include "team.h"
 
@@ -17,7 +17,7 @@ enum class Format { f32, f16, bf16 };
 
 // For each batch, `left` (rows by depth) times `right` (depth by columns). The depth is `taps` runs
 // of `run` elements: a convolution finds each run of a row somewhere else, or in its padding.
-struct Product {
+struct Matmul {
   const Word* arguments;
   i64 batches, rows, columns, taps, run;
   i64 left_step, left_row_step;  // The second is 0 if rows are unevenly spaced.
@@ -49,7 +49,7 @@ struct Attention {
 
 // Every thread of the team calls these. The order of each sum does not depend on their number.
 // Their scratch is bounded, whatever the sizes; a thread that cannot get it gives up.
-void multiply(const Product&, Team);
+void multiply(const Matmul&, Team);
 void attend(const Attention&, Team);
 
 }  // namespace pf

@@ -1,4 +1,4 @@
-// Matrix products, cut into blocks that fit the caches.
+// Matmuls, cut into blocks that fit the caches.
 //
 // The left operand is packed a block at a time, and the right one streams past it from memory,
 // fetched ahead by the tiles. An image is read where it lies instead, since packing would copy each
@@ -25,8 +25,8 @@ constexpr i64 PACKING_COST = 8;        // of an element, in multiplications
 // One thread's part of one batch.
 class Share {
  public:
-  Share(const Product& product, i64 batch, Range rows, Range columns, Team team)
-      : p(product), batch(batch), rows(rows), columns(columns), depth(p.taps * p.run) {
+  Share(const Matmul& matmul, i64 batch, Range rows, Range columns, Team team)
+      : p(matmul), batch(batch), rows(rows), columns(columns), depth(p.taps * p.run) {
     right = {p.right(p.arguments, batch), p.right_format};
     const bool short_runs = p.left_step == 1 && p.run <= CHUNK && p.left_format == Format::f32;
     // With few rows, all the time goes into reading the right operand, so that is read in long runs.
@@ -196,7 +196,7 @@ class Share {
     }
   }
 
-  const Product& p;
+  const Matmul& p;
   const i64 batch;
   const Range rows, columns;
   const i64 depth;
@@ -208,7 +208,7 @@ class Share {
 };
 
 // How many threads stand side by side along the columns; the others are below them.
-int threads_across(const Product& p, int size) {
+int threads_across(const Matmul& p, int size) {
   int best = 1;
   f64 least = __builtin_inf();
   for (int across = 1; across <= size; ++across) {
@@ -224,7 +224,7 @@ int threads_across(const Product& p, int size) {
 }
 
 // One thread's part of one batch. False if there is no scratch.
-bool multiply_part(const Product& p, i64 batch, Range rows, Range columns, Team team) {
+bool multiply_part(const Matmul& p, i64 batch, Range rows, Range columns, Team team) {
   if (suits_dots(p)) return multiply_by_dots(p, batch, columns, team);
   if (!p.taps || !p.run) {
     alignas(64) static constexpr f32 ZEROS[GROUP] = {};
@@ -240,7 +240,7 @@ bool multiply_part(const Product& p, i64 batch, Range rows, Range columns, Team 
 
 }  // namespace
 
-void multiply(const Product& p, Team team) {
+void multiply(const Matmul& p, Team team) {
   if (!p.batches || !p.rows || !p.columns) return;
   const int across = threads_across(p, team.size);
   const Team beside{team.rank % across, across}, below{team.rank / across, team.size / across};

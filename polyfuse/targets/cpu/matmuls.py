@@ -1,4 +1,4 @@
-"""Matrix products and convolutions: a routine multiplies, and generated code does the rest."""
+"""Matmuls and convolutions: a routine multiplies, and generated code does the rest."""
 
 from __future__ import annotations
 
@@ -33,8 +33,8 @@ MULTIPLIED = frozenset({DType.F32, DType.F16, DType.BF16})
 
 
 @dataclass(frozen=True)
-class Product:
-    """A nest's axes by their part in a product. `inside` are at least 0 where `left` is loaded."""
+class RoutineMatmul:
+    """A nest's axes by their part in a matmul. `inside` are at least 0 where `left` is loaded."""
 
     nest: Loop
     left: Load
@@ -43,7 +43,7 @@ class Product:
     rows: tuple[Axis, ...]
     columns: tuple[Axis, ...]
     inside: tuple[Index, ...]
-    steps: tuple[Index, ...]  # as the routine's `Product` lists them
+    steps: tuple[Index, ...]  # as the routine's `Matmul` lists them
     in_panels: bool
 
     @property
@@ -56,8 +56,8 @@ def panel_width(register_bytes: int) -> int:
     return 64 if register_bytes == 64 else register_bytes // 2
 
 
-def as_product(nest: Loop, register_bytes: int) -> Product | None:
-    """The nest as a product that the routine can take, if it is one."""
+def as_routine_matmul(nest: Loop, register_bytes: int) -> RoutineMatmul | None:
+    """The nest as a matmul that the routine can take, if it is one."""
     if (
         not nest.axes
         or (matmul := Matmul.of(nest)) is None
@@ -102,7 +102,7 @@ def as_product(nest: Loop, register_bytes: int) -> Product | None:
     known = tuple(step for step in steps if step is not None)
     if len(known) < len(steps):
         return None
-    return Product(nest, left, right, batches, rows, columns, inside, known, in_panels)
+    return RoutineMatmul(nest, left, right, batches, rows, columns, inside, known, in_panels)
 
 
 def _is_in_panels(right: Load, stage: Loop, columns: Sequence[Axis], width: int) -> bool:
@@ -116,15 +116,15 @@ def _is_in_panels(right: Load, stage: Loop, columns: Sequence[Axis], width: int)
     return right.buffer.numel == panels.numel and right.address == address
 
 
-class ProductWriter:
+class MatmulWriter:
     """Writes the functions that the routine calls. `unpacking` defines the kernel's parameters."""
 
-    def __init__(self, out: SourceWriter, product: Product, unpacking: str) -> None:
-        self.out, self.product, self.unpacking = out, product, unpacking
+    def __init__(self, out: SourceWriter, matmul: RoutineMatmul, unpacking: str) -> None:
+        self.out, self.matmul, self.unpacking = out, matmul, unpacking
 
     def write(self, register_bytes: int, narrow: bool) -> None:
         """Write those functions, and `run`."""
-        out, p = self.out, self.product
+        out, p = self.out, self.matmul
         *taps, run = p.stage.axes
         with out.block(
             "static const void* left(const Word* arguments, i64 batch, i64 row, i64 tap) {", "}\n"
@@ -155,10 +155,10 @@ class ProductWriter:
 
     def _begin(self) -> None:
         self.out.line(self.unpacking)
-        define_axes(self.out, self.product.batches, "batch")
+        define_axes(self.out, self.matmul.batches, "batch")
 
     def _write_finish(self, lanes: Lanes) -> None:
-        out, p = self.out, self.product
+        out, p = self.out, self.matmul
         *outer, inner = p.columns
         statements = plain_statements(out)
         (fold,) = (statement for statement in p.stage.body if isinstance(statement, Reduce))

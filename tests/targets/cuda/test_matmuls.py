@@ -1,4 +1,4 @@
-"""Products on `tl.dot`. Which side wins a race is for the GPU to say, so here the kernel does."""
+"""Matmuls on `tl.dot`. Which side wins a race is for the GPU to say, so here the kernel does."""
 
 import pytest
 import support
@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from polyfuse.core.autotune import tuner
 from polyfuse.core.ir.program import Call
 from polyfuse.sdk import NestBuilder, PolyfuseWarning
-from polyfuse.targets.cuda import builder, products
+from polyfuse.targets.cuda import builder, matmuls
 
 pytestmark = pytest.mark.filterwarnings("error:tuning")
 
@@ -18,7 +18,7 @@ def check(device, monkeypatch, tmp_path):
     """Compare with eager, and give the programs. The last candidate wins every race."""
     monkeypatch.setattr(tuner, "fastest", lambda target, runs: len(runs) - 1)
     if device.type == "cpu":
-        monkeypatch.setattr(products, "_SHAPES", [(32, 32, 32, 4, 2)])
+        monkeypatch.setattr(matmuls, "_SHAPES", [(32, 32, 32, 4, 2)])
 
     def run(function, *shapes, dtype=torch.bfloat16, **options):
         inputs = [torch.randint(-4, 5, shape, device=device).to(dtype) / 8 for shape in shapes]
@@ -34,11 +34,11 @@ def calls(programs):
 
 
 def dots(programs):
-    """How many products each kernel has."""
+    """How many matmuls each kernel has."""
     return [k.sources[0].text.count("gpu.dot(") for p in programs for k in p.kernels]
 
 
-def test_a_ragged_product_takes_its_bias_and_what_follows(check):
+def test_a_ragged_matmul_takes_its_bias_and_what_follows(check):
     def block(x, w, b, skip):
         return F.gelu(F.linear(x, w, b)) + skip
 
@@ -46,7 +46,7 @@ def test_a_ragged_product_takes_its_bias_and_what_follows(check):
     assert (calls(programs), dots(programs)) == ([], [1])
 
 
-def test_products_of_one_operand_share_a_launch(check):
+def test_matmuls_of_one_operand_share_a_launch(check):
     def project(x, q, k, v):
         return x @ q, x @ k.t(), x @ v
 
@@ -148,7 +148,7 @@ def test_a_race_is_run_once(check, monkeypatch):
 
 @pytest.mark.slow
 def test_tiles_of_any_depth_agree_on_integer_results(check, monkeypatch):
-    monkeypatch.setattr(products, "_SHAPES", [(64, 64, depth, 4, 2) for depth in (16, 64, 256)])
+    monkeypatch.setattr(matmuls, "_SHAPES", [(64, 64, depth, 4, 2) for depth in (16, 64, 256)])
     programs = check(lambda x, w: (x @ w * 8).int(), (192, 256), (256, 192), dtype=torch.float16)
     assert dots(programs) == [1]
 
@@ -162,7 +162,7 @@ def test_the_library_stays_where_it_wins(check, monkeypatch):
 def test_aligned_operands_are_copied_ahead_and_multiplied_by_warp_groups(
     check, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(products, "_SHAPES", [(64, 64, 64, 4, 3)])
+    monkeypatch.setattr(matmuls, "_SHAPES", [(64, 64, 64, 4, 3)])
     (program,) = check(lambda x, w: F.linear(x, w).relu(), (70, 256), (64, 256))
     source = program.kernels[0].sources[0]
     monkeypatch.chdir(tmp_path)
