@@ -10,7 +10,7 @@ import torch
 
 from polyfuse.core.build.builds import build_all
 from polyfuse_conformance.bench import Bench, Case, Unsupported, Untestable, Wrong, one_line
-from polyfuse_conformance.ir import accesses, folds, random_kernels, scalars
+from polyfuse_conformance.ir import accesses, random_kernels, reductions, scalars
 from polyfuse_conformance.ir.written import cases_in
 from polyfuse_conformance.records import Outcome, Settings, Status
 
@@ -19,7 +19,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     """The cases of each level that the settings may select from."""
     if settings.wants_level("ir"):
         yield from scalars.cases()
-        yield from folds.cases()
+        yield from reductions.cases()
         yield from accesses.cases()
         yield from cases_in("nodes.ir", "node")
         yield from random_kernels.cases(settings)

@@ -8,9 +8,9 @@ from polyfuse.core.lowering.channels_last import (
 )
 from polyfuse.core.lowering.common import all_of, cast, result, widened
 from polyfuse.core.lowering.convolutions import Convolutions, Settings
-from polyfuse.core.lowering.folding import Reduction, short_window
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.matmuls import matmul, multiply_into
+from polyfuse.core.lowering.reduction_loops import Reduction, short_window
 from polyfuse.core.lowering.registry import Unsupported, lowering_of
 from polyfuse.core.lowering.tensor import Point as Coordinates
 from polyfuse.core.lowering.tensor import Tensor

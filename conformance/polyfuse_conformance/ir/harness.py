@@ -34,11 +34,11 @@ _SIGNED = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 class Tolerance:
     """The error allowed in floats. With none, all bits must agree but for a NaN's.
 
-    `ulps` are the result's own, `per_e_fold` more for each factor of e that it is away from 1.
+    `ulps` are the result's own, `per_ln_unit` more for each factor of e that it is away from 1.
     """
 
     ulps: float = 0
-    per_e_fold: float = 0
+    per_ln_unit: float = 0
     absolute: float = 0
     either_zero: bool = False
 
@@ -197,7 +197,7 @@ def first_difference(got: Tensor, want: Tensor, tolerance: Tolerance) -> int | N
 def _within(got: Tensor, want: Tensor, info: torch.finfo, tolerance: Tolerance) -> Tensor:
     size = want.abs().clamp(info.tiny, info.max)
     ulp = torch.exp2(size.log2().floor().clamp(max=math.frexp(info.max)[1] - 1)) * info.eps
-    allowed = ulp * (tolerance.ulps + tolerance.per_e_fold * size.log().abs()) + tolerance.absolute
+    allowed = ulp * (tolerance.ulps + tolerance.per_ln_unit * size.log().abs()) + tolerance.absolute
     zeros_differ = (got == 0) & (want == 0) & (not tolerance.either_zero)
     # Infinity is as good as the float just past the largest.
     error = got.clamp(-info.max, info.max) - want.clamp(-info.max, info.max)

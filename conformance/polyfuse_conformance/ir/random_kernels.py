@@ -223,10 +223,10 @@ class _Generator:
         self._statements(axes, 2)
         kind = self.random.choice(("reduce", "reduce", "reduce", "scan", ""))
         if kind == "scan" and len(inner) == 1:
-            self.values += self._fold(kind, inner)
+            self.values += self._reduce_or_scan(kind, inner)
         elif kind == "reduce":
             for _ in range(self.random.randint(1, 2)):
-                outer += self._fold(kind, inner)
+                outer += self._reduce_or_scan(kind, inner)
         if kind != "reduce" or self.random.random() < 0.3:
             self._store(axes, 2)
         (axis, extent), (value, dtype) = inner[0], self.values[-1]
@@ -239,7 +239,7 @@ class _Generator:
         self.values = outer
         return kept
 
-    def _fold(self, kind: str, inner: Axes) -> list[tuple[str, str]]:
+    def _reduce_or_scan(self, kind: str, inner: Axes) -> list[tuple[str, str]]:
         dtype, name = self._dtype("f32", "f32", "i32", "i64", "bool"), self._fresh("v")
         choices = ("and", "or") if dtype == "bool" else ("add", "add", "min", "max", "argmax")
         combiner, value = self.random.choice(choices), self._value(dtype)

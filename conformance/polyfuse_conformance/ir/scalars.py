@@ -19,7 +19,7 @@ _LIBRARY = ("exp", "log", "sin", "cos", "expm1", "log1p", "tanh", "erf", "atan2"
 _TOLERANCES = dict.fromkeys(_LIBRARY, Tolerance(ulps=5)) | {
     "rsqrt": Tolerance(ulps=3),
     "erfc": Tolerance(ulps=17),
-    "pow": Tolerance(ulps=5, per_e_fold=2),
+    "pow": Tolerance(ulps=5, per_ln_unit=2),
     "min": Tolerance(either_zero=True),
     "max": Tolerance(either_zero=True),
 }

@@ -104,13 +104,15 @@ class Emitter:
         self.out.line(f"{C_TYPES[dtype or value.dtype]} {name} = {expression};")
 
     def loop(self, loop: sdk.Loop) -> None:
-        folds = [s for s in loop.body if isinstance(s, (sdk.Reduce, sdk.Scan))]
-        for fold in folds:
-            for total, identity in zip(fold.combiner.left, fold.combiner.identity, strict=True):
+        accumulators = [s for s in loop.body if isinstance(s, (sdk.Reduce, sdk.Scan))]
+        for accumulator in accumulators:
+            for total, identity in zip(
+                accumulator.combiner.left, accumulator.combiner.identity, strict=True
+            ):
                 # A running f32 total would lose the digits of a long sum.
-                wider = fold.combiner.op == "add" and total.dtype is DType.F32
+                wider = accumulator.combiner.op == "add" and total.dtype is DType.F32
                 self.define(total, _constant(identity), DType.F64 if wider else None)
-            self.totals[fold] = [self.names[total] for total in fold.combiner.left]
+            self.totals[accumulator] = [self.names[total] for total in accumulator.combiner.left]
         with contextlib.ExitStack() as blocks:
             for axis in loop.axes:
                 i, extent = _atom(axis), _index(axis.extent)
@@ -120,9 +122,9 @@ class Emitter:
                 blocks.enter_context(self.out.block("{", "}"))
             for statement in loop.body:
                 self.statement(statement)
-        for fold in folds:
-            if isinstance(fold, sdk.Reduce):
-                self.publish(fold)
+        for accumulator in accumulators:
+            if isinstance(accumulator, sdk.Reduce):
+                self.publish(accumulator)
 
     def statement(self, statement: sdk.Statement) -> None:
         match statement:
@@ -155,9 +157,9 @@ class Emitter:
         guard = "" if store.mask is None else f"if ({self.value(store.mask)}) "
         self.out.line(f"{guard}{element} = {value};")
 
-    def join(self, fold: sdk.Reduce | sdk.Scan) -> None:
-        combiner, totals = fold.combiner, self.totals[fold]
-        given = [*totals, *map(self.value, fold.values)]
+    def join(self, accumulator: sdk.Reduce | sdk.Scan) -> None:
+        combiner, totals = accumulator.combiner, self.totals[accumulator]
+        given = [*totals, *map(self.value, accumulator.values)]
         if combiner.op == "add":
             self.out.line(f"{given[0]} += {given[1]};")
         else:
@@ -168,9 +170,9 @@ class Emitter:
                 self.statement(op)
             for total, result in zip(totals, combiner.results, strict=True):
                 self.out.line(f"{total} = {self.value(result)};")
-        if isinstance(fold, sdk.Scan):
-            self.publish(fold)
+        if isinstance(accumulator, sdk.Scan):
+            self.publish(accumulator)
 
-    def publish(self, fold: sdk.Reduce | sdk.Scan) -> None:
-        for result, total in zip(fold.results, self.totals[fold], strict=True):
+    def publish(self, accumulator: sdk.Reduce | sdk.Scan) -> None:
+        for result, total in zip(accumulator.results, self.totals[accumulator], strict=True):
             self.define(result, total)

@@ -78,18 +78,18 @@ class NestBuilder:
         self.origin = origin
         self._row = _Scope(axes)
         self._scopes = [self._row]  # from the outermost to the innermost
-        self._folding: _Scope | None = None  # the innermost open stage, unless it has dissolved
+        self._open_stage: _Scope | None = None  # the innermost open stage, unless it has dissolved
         self._indirects = 0
 
     @contextmanager
     def stage(self, extents: Iterable[Index | int]) -> Iterator[tuple[Index, ...]]:
         """Open an inner loop, and give its coordinates. One of a single iteration dissolves."""
         axes, coordinates = make_axes("j" if len(self._scopes) == 1 else "l", extents)
-        around, stage = self._folding, _Scope(axes)
-        self._folding = stage if axes else None
+        around, stage = self._open_stage, _Scope(axes)
+        self._open_stage = stage if axes else None
         self._scopes += [stage] if axes else []
         yield coordinates
-        self._folding = around
+        self._open_stage = around
         if axes:
             self._scopes.pop()
             self._scopes[-1].body.append(make_stage(axes, stage.body))
@@ -164,7 +164,7 @@ class NestBuilder:
         combiner, placed = given.combiner, tuple([self.place(value) for value in given.values])
         if tuple(value.dtype for value in placed) != combiner.dtypes:
             raise InvalidIR(f"{combiner.name} joins {combiner.dtypes}, not these values")
-        if (stage := self._folding) is None:
+        if (stage := self._open_stage) is None:
             # Through the identity, as any longer loop would go: a sum of -0.0 is +0.0.
             adds = isinstance(given, Reduce) or combiner.op == "add"
             joined = combiner(combiner.identity, placed) if adds else placed
@@ -197,7 +197,9 @@ class NestBuilder:
             made = type(value)(index, value.dtype, value.origin or self.origin)
             placed = self._share((type(value), index, value.dtype), made, index.symbols)
         else:
-            raise InvalidIR("a fold's result is used outside the loop that defines it")
+            raise InvalidIR(
+                "a reduction's or a scan's result is used outside the loop that defines it"
+            )
         assert placed is not None
         home = self._home([placed])
         home.placed[placed] = placed
@@ -366,8 +368,8 @@ class Copier:
         elif isinstance(old, (Dot, Attend)):
             self.values.update(zip(old.results, self.node_sum(old), strict=True))
         elif isinstance(old, (Reduce, Scan)):
-            fold = self.builder.reduce if isinstance(old, Reduce) else self.builder.scan
-            results = fold(self.combiner(old.combiner), [self.value(value) for value in old.values])
+            add = self.builder.reduce if isinstance(old, Reduce) else self.builder.scan
+            results = add(self.combiner(old.combiner), [self.value(value) for value in old.values])
             self.values.update(zip(old.results, results, strict=True))
 
     def node_sum(self, old: Dot | Attend) -> Sequence[Value]:
@@ -398,9 +400,11 @@ class Copier:
 
     def stage(self, old: Loop) -> None:
         if old.extent == 0:
-            for fold in old.body:
-                if isinstance(fold, Reduce):
-                    self.values.update(zip(fold.results, fold.combiner.identity, strict=True))
+            for reduction in old.body:
+                if isinstance(reduction, Reduce):
+                    self.values.update(
+                        zip(reduction.results, reduction.combiner.identity, strict=True)
+                    )
             return
         with self.builder.stage([self.index(axis.extent) for axis in old.axes]) as at:
             self.symbols.update(zip(old.axes, at, strict=True))

@@ -126,7 +126,7 @@ class NestReader:
         names = line.items(line.name)
         line.expect("=")
         if line.peek() in ("reduce", "scan") and is_name(line.peek(1)):
-            terms: tuple[Term, ...] = self._fold(reader)
+            terms: tuple[Term, ...] = self._reduce_or_scan(reader)
         elif line.peek() in ("dot", "attend") and line.peek(1) == "(":
             terms = _node_sum(reader)[: len(names)]
         else:
@@ -136,7 +136,7 @@ class NestReader:
             line.fail(f"{len(terms)} values cannot be given {len(names)} names", 0)
         self.names.update(zip(names, terms, strict=True))
 
-    def _fold(self, reader: Expressions) -> tuple[Slot, ...]:
+    def _reduce_or_scan(self, reader: Expressions) -> tuple[Slot, ...]:
         line = reader.line
         kind = Reduce if line.take() == "reduce" else Scan
         at, name = line.at, line.name()

@@ -220,8 +220,8 @@ class NestWriter:
             return self._node_sum(statement)
         assert isinstance(statement, (Reduce, Scan))
         word = "reduce" if isinstance(statement, Reduce) else "scan"
-        fold = f"{self.namer.combiner(statement.combiner)}({self._operands(statement.values)})"
-        return f"{', '.join(map(self._define, statement.results))} = {word} {fold}"
+        call = f"{self.namer.combiner(statement.combiner)}({self._operands(statement.values)})"
+        return f"{', '.join(map(self._define, statement.results))} = {word} {call}"
 
     def _node_sum(self, statement: Dot | Attend) -> str:
         text, total = f"({self._operands(statement.parts[:2])})", statement.results[0].dtype

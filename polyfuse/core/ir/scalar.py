@@ -160,7 +160,7 @@ class Argument(Value):
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Slot(Value):
-    """A value that something else defines: a fold's result or a combiner's parameter."""
+    """A value defined elsewhere: a reduction's or a scan's result, or a combiner's parameter."""
 
     dtype: DType
 

@@ -10,8 +10,8 @@ from polyfuse.core.ir.builder import NestBuilder
 from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.scalar import in_range
 from polyfuse.core.lowering.common import all_of, aten, cast, is_wanted, result, result_spec
-from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Spec, Tensor
 

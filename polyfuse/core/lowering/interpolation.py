@@ -40,9 +40,9 @@ from polyfuse.core.lowering.common import (
     replaced,
     result,
 )
-from polyfuse.core.lowering.folding import Reduction, fold, simple
 from polyfuse.core.lowering.graph import Graph, Scalar
-from polyfuse.core.lowering.pooling import fold_windows
+from polyfuse.core.lowering.pooling import reduce_windows
+from polyfuse.core.lowering.reduction_loops import Reduction, reduce_rows, simple
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.resize_gradient import Readers, gathered
 from polyfuse.core.lowering.scatters import scattered, summed_into
@@ -211,7 +211,7 @@ def _resize_gradient(
             parts = zip(at[2:], repeats, k, strict=True)
             return grad[(*at[:2], *[i * count + step for i, count, step in parts])]
 
-        return fold_windows(graph, "add", as_indices(repeats), term)
+        return reduce_windows(graph, "add", as_indices(repeats), term)
     if runs := _readers(method, resizes):
         # The innermost dimension goes last, when the least data is left for its strided loads.
         for dim, resize in enumerate(resizes, 2):
@@ -316,7 +316,7 @@ def _filtered(graph: Graph, x: Tensor, dim: int, resize: _Resize, radius: int) -
         return [select(inside, x[replaced(at, dim, source)] * window.weights[*k, at[dim]], 0)]
 
     shape = replaced(x.shape, dim, resize.outputs)
-    return fold(graph, shape, [window.taps], simple("add", resize.dtype), terms)[0]
+    return reduce_rows(graph, shape, [window.taps], simple("add", resize.dtype), terms)[0]
 
 
 def _spread(graph: Graph, grad: Tensor, dim: int, resize: _Resize, radius: int) -> Tensor:

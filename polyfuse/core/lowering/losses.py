@@ -7,10 +7,10 @@ import math
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Value, apply, const, index_value, select
 from polyfuse.core.lowering.common import Int, aten, inserted, position_type, result, without
-from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.gathers import Positions, gathered
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.random import require_probabilities
+from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.reductions import known_row_sums
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Tensor

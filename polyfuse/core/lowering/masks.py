@@ -9,8 +9,8 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index, unravel
 from polyfuse.core.ir.scalar import as_position, const, index_value, select
 from polyfuse.core.lowering.common import aten, filled, result
-from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.scans import running_total
 from polyfuse.core.lowering.tensor import Point, Tensor

@@ -11,7 +11,7 @@ from polyfuse.core.ir.scalar import Value
 from polyfuse.core.lowering.arithmetic import add, multiply
 from polyfuse.core.lowering.common import aten, widened
 from polyfuse.core.lowering.graph import Graph, Scalar
-from polyfuse.core.lowering.pooling import fold_windows
+from polyfuse.core.lowering.pooling import reduce_windows
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -81,7 +81,7 @@ def _in_loops(graph: Graph, a: Tensor, b: Tensor, *bias: Tensor, **scales: Scala
         dtype = graph.result.dtype
         return multiply(*[widened(x.load((*at, *k)).to(dtype)) for x in (a, b)])
 
-    return fold_windows(graph, "add", a.shape[-1:], term, _scaled(graph, bias, **scales))
+    return reduce_windows(graph, "add", a.shape[-1:], term, _scaled(graph, bias, **scales))
 
 
 def _require_plain(operands: Sequence[Tensor], alpha: Scalar = 1, beta: Scalar = 1) -> None:

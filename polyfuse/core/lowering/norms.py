@@ -17,9 +17,9 @@ from polyfuse.core.lowering.common import (
     result,
     result_spec,
 )
-from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.functions import rsqrt
 from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.reductions import moments, moments_in_one_pass
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Tensor

@@ -20,9 +20,14 @@ from polyfuse.core.lowering.common import (
     result,
     widened,
 )
-from polyfuse.core.lowering.folding import fold, pointwise_results, short_window, simple
 from polyfuse.core.lowering.gathers import Positions
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reduction_loops import (
+    pointwise_results,
+    reduce_rows,
+    short_window,
+    simple,
+)
 from polyfuse.core.lowering.registry import Lowering, lowers
 from polyfuse.core.lowering.scatters import scattered
 from polyfuse.core.lowering.tensor import Point, Tensor
@@ -32,7 +37,7 @@ Ints = Sequence[Int]
 _SMALL_WINDOW = 9
 
 
-def fold_windows(
+def reduce_windows(
     graph: Graph,
     op: str,
     window: Point,
@@ -43,7 +48,7 @@ def fold_windows(
     """The operator's result: for each element, `term(at, tap)` joined over a window."""
     spec = graph.result
     combiner = simple(op, dtype or spec.dtype)
-    (joined,) = fold(
+    (joined,) = reduce_rows(
         graph,
         spec.shape,
         window,
@@ -64,7 +69,7 @@ def sum_over_covers(
 ) -> Tensor:
     """The operator's result: the sum of `term(at, output, mask)` over the windows that cover it."""
     covers = tuple([window.covers for window in windows])
-    return fold_windows(graph, "add", covers, lambda at, k: term(at, *covering(windows, at, k)))
+    return reduce_windows(graph, "add", covers, lambda at, k: term(at, *covering(windows, at, k)))
 
 
 def _adaptive(rank: int, inputs: Point, outputs: Point) -> list[Window]:
@@ -80,7 +85,7 @@ def _maximum(graph: Graph, x: Tensor, windows: Sequence[Window]) -> Sequence[Ten
         return or_else(inside, widened(x.load(source, inside)), const(dtype.lowest, dtype))
 
     if not graph.operator.wanted[1]:
-        return fold_windows(graph, "max", _taps(windows), value), None
+        return reduce_windows(graph, "max", _taps(windows), value), None
 
     def place(source: Sequence[Index]) -> Value:
         return index_value(dot(source[-len(plane) :], row_major(plane)), position)
@@ -110,7 +115,7 @@ def _maximum(graph: Graph, x: Tensor, windows: Sequence[Window]) -> Sequence[Ten
         return [largest.to(x.dtype), select(rank < 0, ~rank, rank).to(DType.I64)]
 
     combiner = combiners.extreme("max", dtype, position)
-    return fold(graph, graph.result.shape, _taps(windows), combiner, terms, finish)
+    return reduce_rows(graph, graph.result.shape, _taps(windows), combiner, terms, finish)
 
 
 def _maximum_gradient(
@@ -171,7 +176,7 @@ def _average(
     with_padding: bool = False,
     override: Int | None = None,
 ) -> Tensor:
-    return fold_windows(
+    return reduce_windows(
         graph,
         "add",
         _taps(windows),
@@ -256,7 +261,7 @@ def unfold_gradient(
     graph: Graph, grad: Tensor, shape: Any, dim: int, size: Int, step: Int
 ) -> Tensor:
     if not graph.result.shape:
-        return fold_windows(graph, "add", grad.shape, lambda at, k: grad[k])
+        return reduce_windows(graph, "add", grad.shape, lambda at, k: grad[k])
     dim = dimension(dim, grad.rank - 1)
     extents = graph.result.shape[dim], grad.shape[dim]
     window = Sliding(*extents, as_index(size), as_index(step), ZERO, ONE)
@@ -265,7 +270,7 @@ def unfold_gradient(
         output, mask = window.cover(at[dim], k[0])
         return grad.load((*replaced(at, dim, output), window.offset(at[dim], output)), mask)
 
-    return fold_windows(graph, "add", (window.covers,), term)
+    return reduce_windows(graph, "add", (window.covers,), term)
 
 
 def _patches(

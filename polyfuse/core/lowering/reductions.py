@@ -13,9 +13,9 @@ from polyfuse.core.ir.index import dot, row_major
 from polyfuse.core.ir.scalar import Value, apply, at_least, const, index_value, select
 from polyfuse.core.lowering.arithmetic import is_infinite
 from polyfuse.core.lowering.common import aten, cast, conformed, like, position_type, prims
-from polyfuse.core.lowering.folding import SHORT_FOLD, Reduction
 from polyfuse.core.lowering.functions import exp, log, power, sqrt
 from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.reduction_loops import SHORT_REDUCTION, Reduction
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -119,7 +119,7 @@ def _located(op: str, rows: Reduction, x: Tensor, finish: Callable[..., Any]) ->
         place = dot([at[dim] for dim in rows.dims], row_major(rows.window))
         return [x.load(at).to(dtype), index_value(place, position)]
 
-    return rows.fold(combiners.extreme(op, dtype, position), terms, finish)
+    return rows.reduce(combiners.extreme(op, dtype, position), terms, finish)
 
 
 def _position_of(
@@ -168,14 +168,14 @@ def moments_in_one_pass(rows: Reduction, x: Tensor) -> tuple[Tensor, Tensor]:
     def finish(centre: Value, squares: Value, count: Value) -> list[Value]:
         return [select(at_least(rows.count, 1), centre, math.nan), squares]
 
-    centre, squares = rows.fold(
+    centre, squares = rows.reduce(
         combiners.moments(dtype), lambda at: [x[at], const(0, dtype), const(1, dtype)], finish
     )
     return centre, squares
 
 
 def _is_cheap_to_read_twice(rows: Reduction, x: Tensor) -> bool:
-    if rows.count.hint <= SHORT_FOLD:
+    if rows.count.hint <= SHORT_REDUCTION:
         return True
     room = max(rows.graph.capabilities.local_bytes, _CACHED_ROW_BYTES)
     if rows.count.hint * x.dtype.arithmetic.itemsize > room:

@@ -15,8 +15,8 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index, as_index, ceil_divide
 from polyfuse.core.ir.scalar import FALSE, Value, const, in_range, index_value, select
 from polyfuse.core.lowering.common import replaced
-from polyfuse.core.lowering.folding import fold, simple
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reduction_loops import reduce_rows, simple
 from polyfuse.core.lowering.tensor import Point, Tensor
 
 # A centre that is computed in f32 is off by less than this share of the extent.
@@ -81,4 +81,4 @@ def gathered(
         return [select(share.isnan(), 0, element.to(dtype) * share)]
 
     shape, adding = replaced(grad.shape, dim, inputs), simple("add", dtype)
-    return fold(graph, shape, [readers.count], adding, terms, unroll=_MOST_UNROLLED)[0]
+    return reduce_rows(graph, shape, [readers.count], adding, terms, unroll=_MOST_UNROLLED)[0]

@@ -8,10 +8,10 @@ from collections.abc import Sequence
 from polyfuse.core.ir.index import Index, as_indices
 from polyfuse.core.ir.scalar import Value, apply, as_position, at_least, const, index_value, select
 from polyfuse.core.lowering.common import all_of, aten, is_wanted, like, position_type, result
-from polyfuse.core.lowering.folding import fold, simple
 from polyfuse.core.lowering.gathers import occupied
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.interpolation import CUBIC_SHARPNESS, cubic_far, cubic_near
+from polyfuse.core.lowering.reduction_loops import reduce_rows, simple
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.scatters import summed_into
 from polyfuse.core.lowering.tensor import Point, Tensor
@@ -159,7 +159,9 @@ def sample_gradient(
             at = (point[0], *channel, *point[1:])
             return [grad[at] * taps.blend(at, axis)]
 
-        return fold(graph, grid.shape[:-1], x.shape[1:2], simple("add", x.dtype), term, unroll=1)[0]
+        return reduce_rows(
+            graph, grid.shape[:-1], x.shape[1:2], simple("add", x.dtype), term, unroll=1
+        )[0]
 
     columns = [along(axis) for axis in reversed(range(rank - 2))]
 

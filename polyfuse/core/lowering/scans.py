@@ -20,9 +20,9 @@ from polyfuse.core.lowering.common import (
     widened,
     without,
 )
-from polyfuse.core.lowering.folding import simple
 from polyfuse.core.lowering.functions import log_add_exp
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reduction_loops import simple
 from polyfuse.core.lowering.reductions import ordered_type
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Point, Tensor

@@ -25,7 +25,6 @@ from polyfuse.core.lowering.common import (
     widened,
 )
 from polyfuse.core.lowering.elementwise import Operand, read
-from polyfuse.core.lowering.folding import simple
 from polyfuse.core.lowering.gathers import (
     IndexList,
     Positions,
@@ -37,6 +36,7 @@ from polyfuse.core.lowering.gathers import (
 )
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.masks import mask_as_indices
+from polyfuse.core.lowering.reduction_loops import simple
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.scans import running_total
 from polyfuse.core.lowering.tensor import Point, Tensor

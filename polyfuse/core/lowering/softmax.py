@@ -10,9 +10,9 @@ import torch
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.scalar import const, select
 from polyfuse.core.lowering.common import aten, cast, result
-from polyfuse.core.lowering.folding import Reduction
 from polyfuse.core.lowering.functions import exp
 from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Tensor
 
@@ -40,7 +40,7 @@ def _powers(graph: Graph, x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
         powers = graph.pointwise(x.shape, lambda at: exp(x[at] - top[at]))
         return top, powers, rows.of("add", dtype, powers.load)
     # Two passes would have met inf - inf if the maximum is infinite.
-    top, total = rows.fold(
+    top, total = rows.reduce(
         combiners.online_softmax(dtype),
         lambda at: [x[at], const(1, dtype)],
         lambda top, total: [top, total + (top - top)],

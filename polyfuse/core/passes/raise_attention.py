@@ -237,14 +237,14 @@ class _Search:
             return expander.value(store.value)
         # A row's reduction stays a load, and its term at this key is noted for the comparison.
         stage = nest.stages[0]
-        (fold,) = (statement for statement in stage.body if isinstance(statement, Reduce))
+        (reduction,) = (statement for statement in stage.body if isinstance(statement, Reduce))
         if stage.extent != self.keys or any(self.key.atom in index.symbols for index in place):
             return None
         expander.symbols[stage.axes[0]] = self.key
-        expander.copy(needed_for(fold.values, [*body[: body.index(stage)], *stage.body]))
+        expander.copy(needed_for(reduction.values, [*body[: body.index(stage)], *stage.body]))
         result = self.builder.place(load(store.buffer, place))
-        if store.value is fold.results[0]:
-            self._reductions[result] = fold.combiner.op, expander.value(fold.values[0])
+        if store.value is reduction.results[0]:
+            self._reductions[result] = reduction.combiner.op, expander.value(reduction.values[0])
         return result
 
     def _softmax(self, weight: Value) -> tuple[Value, bool] | None:
@@ -261,8 +261,8 @@ class _Search:
             case Op("mul", (power, Op("div", (Const(1), total)))) | Op("div", (power, total)):
                 match power:
                     case Op("exp", (Op("sub", (score, top)),)) if power.dtype is F32:
-                        folds = self._reductions.get(top), self._reductions.get(total)
-                        if folds == (("max", score), ("add", power)) and tested in (None, top):
+                        reductions = self._reductions.get(top), self._reductions.get(total)
+                        if reductions == (("max", score), ("add", power)) and tested in (None, top):
                             return score, tested is not None
         return None
 
@@ -294,9 +294,9 @@ def _is_simple(kernel: Kernel) -> bool:
     nest, store = kernel.nests[0], defining_store(kernel)
     if store is None or store is not nest.body[-1]:
         return False
-    folds = [s for s in nest.statements() if isinstance(s, Reduce)]
+    reductions = [s for s in nest.statements() if isinstance(s, Reduce)]
     return (
-        len(nest.stages) == len(folds) <= 1
+        len(nest.stages) == len(reductions) <= 1
         and all(s.kind == "reduce" and len(s.axes) == 1 and type(s) is Loop for s in nest.stages)
-        and all(len(fold.values) == 1 for fold in folds)
+        and all(len(reduction.values) == 1 for reduction in reductions)
     )

@@ -45,13 +45,13 @@ def _split(kernel: Kernel) -> list[Kernel]:
     *across, run = stage.axes
     start = nest.body.index(stage)
     shape = [axis.extent for axis in (*nest.axes, run)]
-    folds = [statement for statement in stage.body if isinstance(statement, Reduce)]
+    reductions = [statement for statement in stage.body if isinstance(statement, Reduce)]
     partials = {
-        fold: [
+        reduction: [
             Buffer.dense(f"{kernel.name}__part{number}_{part}", dtype, shape)
-            for part, dtype in enumerate(fold.combiner.dtypes)
+            for part, dtype in enumerate(reduction.combiner.dtypes)
         ]
-        for number, fold in enumerate(folds)
+        for number, reduction in enumerate(reductions)
     }
 
     columns = NestBuilder(shape)
@@ -60,17 +60,17 @@ def _split(kernel: Kernel) -> list[Kernel]:
     with columns.stage(axis.extent for axis in across) as at:
         copier.symbols.update(zip(across, at, strict=True))
         copier.copy(stage.body)
-    for fold, buffers in partials.items():
-        for buffer, result in zip(buffers, fold.results, strict=True):
+    for reduction, buffers in partials.items():
+        for buffer, result in zip(buffers, reduction.results, strict=True):
             columns.store(buffer, columns.at, copier.value(result))
 
-    rows = NestBuilder(shape[:-1], folds[0].origin)
+    rows = NestBuilder(shape[:-1], reductions[0].origin)
     copier = Copier(rows, dict(zip(nest.axes, rows.at, strict=True)))
     copier.copy(nest.body[:start])
     with rows.stage([run.extent]) as at:
-        for fold, buffers in partials.items():
-            results = rows.reduce(fold.combiner, [load(b, (*rows.at, *at)) for b in buffers])
-            copier.values.update(zip(fold.results, results, strict=True))
+        for reduction, buffers in partials.items():
+            results = rows.reduce(reduction.combiner, [load(b, (*rows.at, *at)) for b in buffers])
+            copier.values.update(zip(reduction.results, results, strict=True))
     copier.copy(nest.body[start + 1 :])
     return [
         Kernel(f"{kernel.name}__columns", (columns.finish(),)),

@@ -112,14 +112,18 @@ def _is_column_sum(kernel: Kernel, capabilities: Capabilities) -> bool:
     if len(nest.stages) != 1 or nest.stages[0].kind != "reduce" or kernel.checks:
         return False
     stage, columns = nest.stages[0], nest.extent.static
-    folds = [statement for statement in stage.body if isinstance(statement, Reduce)]
+    reductions = [statement for statement in stage.body if isinstance(statement, Reduce)]
     early = nest.body[: nest.body.index(stage)]
     return (
         not nest.nodes
-        and all(fold.combiner.op == "add" and fold.combiner.dtypes[0].is_float for fold in folds)
+        and all(
+            reduction.combiner.op == "add" and reduction.combiner.dtypes[0].is_float
+            for reduction in reductions
+        )
         and not any(isinstance(statement, Store) for statement in (*early, *stage.body))
         and columns is not None
-        and columns * sum(f.combiner.dtypes[0].itemsize for f in folds) <= capabilities.local_bytes
+        and columns * sum(f.combiner.dtypes[0].itemsize for f in reductions)
+        <= capabilities.local_bytes
         and _FEWEST_ELEMENTS / max(columns, 1) <= stage.extent.hint <= _MOST_ROWS
         and runs_down_columns(nest)
     )
@@ -129,22 +133,24 @@ def _as_sums(kernel: Kernel) -> _Sums:
     nest = kernel.nests[0]
     stage = nest.stages[0]
     columns = [axis.extent for axis in nest.axes]
-    folds = [statement for statement in stage.body if isinstance(statement, Reduce)]
+    reductions = [statement for statement in stage.body if isinstance(statement, Reduce)]
     totals = {
-        fold: Buffer.dense(f"{kernel.name}__sum{number}", fold.combiner.dtypes[0], columns)
-        for number, fold in enumerate(folds)
+        reduction: Buffer.dense(
+            f"{kernel.name}__sum{number}", reduction.combiner.dtypes[0], columns
+        )
+        for number, reduction in enumerate(reductions)
     }
-    clear, finish = (NestBuilder(columns, folds[0].origin) for _ in range(2))
+    clear, finish = (NestBuilder(columns, reductions[0].origin) for _ in range(2))
     add = NestBuilder([*(axis.extent for axis in stage.axes), *columns])
 
     adder = Copier(add, dict(zip((*stage.axes, *nest.axes), add.at, strict=True)))
     adder.copy(nest.body[: nest.body.index(stage)])
     adder.copy(statement for statement in stage.body if statement not in totals)
     finisher = Copier(finish, dict(zip(nest.axes, finish.at, strict=True)))
-    for fold, total in totals.items():
+    for reduction, total in totals.items():
         clear.store(total, clear.at, const(0, total.dtype))
-        add.store(total, add.at[len(stage.axes) :], adder.value(fold.values[0]), mode="add")
-        finisher.values[fold.results[0]] = load(total, finish.at)
+        add.store(total, add.at[len(stage.axes) :], adder.value(reduction.values[0]), mode="add")
+        finisher.values[reduction.results[0]] = load(total, finish.at)
     finisher.copy(statement for statement in nest.body if not isinstance(statement, Loop))
     parts = zip(("clear", "add", "finish"), (clear, add, finish), strict=True)
     return _Sums(*(Kernel(f"{kernel.name}__{part}", (b.finish(),)) for part, b in parts))

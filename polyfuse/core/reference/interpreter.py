@@ -123,7 +123,7 @@ class _Frame:
         self.box = Box(ranges, run.numbers, run.device)
         self.values: dict[Value, Tensor] = {}
         self.locals: dict[Buffer, Tensor] = {}
-        # What each fold of the running stage has joined so far, with one element for each row.
+        # The running total of each reduction or scan of this stage, with an element for each row.
         self.totals: dict[Reduce | Scan, reductions.State] = {}
         if rows is not None:
             found = rows.box.atoms.items()
@@ -156,7 +156,7 @@ class _Frame:
             case Check():
                 self._check(statement, *args)
             case Reduce() | Scan():
-                self._fold(statement, args)
+                self._reduce_or_scan(statement, args)
             case Loop():
                 self._stage(statement)
 
@@ -259,14 +259,14 @@ class _Frame:
         mean = self._contracted(weights / torch.where(total == 0, 1, total), value)
         return [mean, torch.where(top.isinf(), top, top + total.log()), top, total]
 
-    def _fold(self, fold: Reduce | Scan, args: list[Tensor]) -> None:
-        combiner, totals, wide = fold.combiner, self.rows.totals, self.run.wide
+    def _reduce_or_scan(self, statement: Reduce | Scan, args: list[Tensor]) -> None:
+        combiner, totals, wide = statement.combiner, self.rows.totals, self.run.wide
         shape, rows = self.box.shape, self.rows.box.shape
-        terms = [x.expand(shape).reshape(*rows, -1) for x in args[: len(fold.values)]]
-        combine = reductions.reduce if isinstance(fold, Reduce) else reductions.scan
+        terms = [x.expand(shape).reshape(*rows, -1) for x in args[: len(statement.values)]]
+        combine = reductions.reduce if isinstance(statement, Reduce) else reductions.scan
         state = combine(combiner, terms, wide)
-        if fold in totals:
-            state = reductions.join(combiner, totals[fold], state, wide)
-        totals[fold] = [x[..., -1:] for x in state]
-        if isinstance(fold, Scan):
-            self.values.update(zip(fold.results, state, strict=True))
+        if statement in totals:
+            state = reductions.join(combiner, totals[statement], state, wide)
+        totals[statement] = [x[..., -1:] for x in state]
+        if isinstance(statement, Scan):
+            self.values.update(zip(statement.results, state, strict=True))

@@ -161,7 +161,7 @@ class MatmulWriter:
         out, p = self.out, self.matmul
         *outer, inner = p.columns
         statements = plain_statements(out)
-        (fold,) = (statement for statement in p.stage.body if isinstance(statement, Reduce))
+        (reduction,) = (statement for statement in p.stage.body if isinstance(statement, Reduce))
         with out.block(
             "for (i64 row = rows.first; row < rows.last(); ++row, sums += stride) {", "}"
         ):
@@ -176,7 +176,7 @@ class MatmulWriter:
                 out.line("const f32* const sum = sums + (column - columns.first) - first;")
                 body = f"[&](i64 {inner}, auto where) PF_LAMBDA {{"
                 with out.block(f"sweep<{lanes.count}, true>(first, first + count, {body}", "});"):
-                    name = statements.name(fold.results[0])
+                    name = statements.name(reduction.results[0])
                     out.line(f"const auto {name} = load<{lanes.count}>(sum + {inner}, where);")
                     for statement in p.nest.body:
                         if statement is not p.stage:

@@ -63,8 +63,8 @@ def test_the_sample_means_what_it_says():
     assert literals.args[0][:2] == (1, -2.5) and literals.args[1:3] == (-1j, "s")
     assert dict(literals.kwargs)["format"] is torch.channels_last and literals.ordered
     assert program.steps[-1].args[1] is program.steps[-1].args[2]
-    folds = [s for s in program.steps[0].statements() if isinstance(s, Reduce)]
-    assert folds[1].combiner is combiners.extreme("max", DType.F32, DType.I64)
+    reductions = [s for s in program.steps[0].statements() if isinstance(s, Reduce)]
+    assert reductions[1].combiner is combiners.extreme("max", DType.F32, DType.I64)
 
 
 @pytest.mark.parametrize("ending", ["\r\n", "\r"])

@@ -60,8 +60,8 @@ def _plan(nest: Loop) -> tuple[list[list[Loop]], dict[int, list[Statement]]]:
             fitting = (n for n in range(slot, len(groups)) if _common_extents([*groups[n], stage]))
             slot = next(fitting, len(groups))
             groups[slot : slot + 1] = [[*(groups[slot] if slot < len(groups) else ()), stage]]
-            for fold in (part for part in parts if isinstance(part, Reduce)):
-                ready.update(dict.fromkeys(fold.results, slot + 1))
+            for reduction in (part for part in parts if isinstance(part, Reduce)):
+                ready.update(dict.fromkeys(reduction.results, slot + 1))
         for access in accesses:
             touched[access.buffer.root].append((access, stage, slot))
     return groups, before

@@ -30,7 +30,7 @@ combiner span(low: {0} = {1}, high: {0} = {2}, count: i32 = 0)(other_low, other_
 
 
 @dataclass(frozen=True)
-class _Fold:
+class _CombinerTest:
     """`operands` are expressions of the element `v`, and `results` their types."""
 
     combiner: str
@@ -60,72 +60,74 @@ class _Fold:
         return KernelTest(text, calls, {"x": self.filler}, self.tolerance)
 
 
-def _folds() -> Iterator[_Fold]:
+def _combiners() -> Iterator[_CombinerTest]:
     for dtype in DType:
         if dtype.is_bool:
-            yield _Fold("and", dtype, data.sprinkled(data.among(True), False))
-            yield _Fold("or", dtype, data.sprinkled(data.among(False), True))
-            yield _Fold("xor", dtype, data.spread)
+            yield _CombinerTest("and", dtype, data.sprinkled(data.among(True), False))
+            yield _CombinerTest("or", dtype, data.sprinkled(data.among(False), True))
+            yield _CombinerTest("xor", dtype, data.spread)
         elif not dtype.is_storage_only:
-            yield from _numeric_folds(dtype)
+            yield from _numeric_combiners(dtype)
 
 
-def _numeric_folds(dtype: DType) -> Iterator[_Fold]:
+def _numeric_combiners(dtype: DType) -> Iterator[_CombinerTest]:
     special = (math.nan, math.nan) if dtype.is_float else ()
     # All on one side of zero, so that a lane that holds 0 in place of the identity would win.
     above, below = data.between(1, 4), data.between(-4, -1)
-    yield _Fold("min", dtype, data.sprinkled(above, *special))
-    yield _Fold("max", dtype, data.sprinkled(below, *special))
+    yield _CombinerTest("min", dtype, data.sprinkled(above, *special))
+    yield _CombinerTest("max", dtype, data.sprinkled(below, *special))
     if dtype.is_float:
-        yield _Fold("add", dtype, data.sprinkled(data.between(-9, 9), math.inf))
-        yield _Fold("mul", dtype, data.sprinkled(data.among(1, -1), 2, 3, 0.5, 5))
-        yield _Fold("moments", dtype, data.between(-9, 30), "v, 0, 1", (dtype,) * 3, _CLOSE)
+        yield _CombinerTest("add", dtype, data.sprinkled(data.between(-9, 9), math.inf))
+        yield _CombinerTest("mul", dtype, data.sprinkled(data.among(1, -1), 2, 3, 0.5, 5))
+        yield _CombinerTest("moments", dtype, data.between(-9, 30), "v, 0, 1", (dtype,) * 3, _CLOSE)
         logits = data.sprinkled(data.spread, -math.inf, -math.inf)
-        yield _Fold("online_softmax", dtype, logits, "v, 1", (dtype,) * 2, _CLOSE)
+        yield _CombinerTest("online_softmax", dtype, logits, "v, 1", (dtype,) * 2, _CLOSE)
     else:
-        yield _Fold("add", dtype, data.spread)
-        yield _Fold("mul", dtype, data.among(1, -1, 3, 5))
-        yield _Fold("and", dtype, data.sprinkled(data.among(-1), -2, 77))
-        yield _Fold("or", dtype, data.sprinkled(data.among(0), 1, -128))
-        yield _Fold("xor", dtype, data.spread)
+        yield _CombinerTest("add", dtype, data.spread)
+        yield _CombinerTest("mul", dtype, data.among(1, -1, 3, 5))
+        yield _CombinerTest("and", dtype, data.sprinkled(data.among(-1), -2, 77))
+        yield _CombinerTest("or", dtype, data.sprinkled(data.among(0), 1, -128))
+        yield _CombinerTest("xor", dtype, data.spread)
     for name in ("argmax", "argmin", "last_argmax", "last_argmin"):
         if dtype in (DType.F32, DType.I64) or name == "argmax":
             filler = data.sprinkled(below if name.endswith("max") else above, *special)
-            yield _Fold(name, dtype, filler, "v, j", (dtype, DType.I64))
+            yield _CombinerTest(name, dtype, filler, "v, j", (dtype, DType.I64))
     if dtype in (DType.F32, DType.I32):
-        yield _Fold("span", dtype, data.spread, "v, v, 1", (dtype, dtype, DType.I32))
+        yield _CombinerTest("span", dtype, data.spread, "v, v, 1", (dtype, dtype, DType.I32))
 
 
 _QUICK = {"add/f32", "max/f32", "argmax/f32", "argmax/i64", "add/i64", "or/bool", "span/i32"}
 
 
 def cases() -> Iterator[Case]:
-    composition = _Fold("compose", DType.I32, data.spread, "v | 1, v", (DType.I32,) * 2)
-    for kind, fold in itertools.product(("reduce", "scan"), [*_folds(), composition]):
-        if (kind, fold.combiner) in (("reduce", "compose"), ("scan", "moments")):
+    composition = _CombinerTest("compose", DType.I32, data.spread, "v | 1, v", (DType.I32,) * 2)
+    for kind, tested in itertools.product(("reduce", "scan"), [*_combiners(), composition]):
+        if (kind, tested.combiner) in (("reduce", "compose"), ("scan", "moments")):
             continue
-        name = f"{fold.combiner}/{fold.dtype}"
-        quick = name in _QUICK or fold is composition
-        yield fold.test(kind, 3, "n").case(f"{kind}/{name}/symbolic", quick)
-        also_quick = kind == "reduce" and fold.dtype is DType.F32
+        name = f"{tested.combiner}/{tested.dtype}"
+        quick = name in _QUICK or tested is composition
+        yield tested.test(kind, 3, "n").case(f"{kind}/{name}/symbolic", quick)
+        also_quick = kind == "reduce" and tested.dtype is DType.F32
         for length in STATIC_LENGTHS if quick else (77,):
-            test = fold.test(kind, 5, length)
+            test = tested.test(kind, 5, length)
             yield test.case(f"{kind}/{name}/{length}", (quick or also_quick) and length == 77)
-        yield fold.test(kind, 19, 77, columns=True).case(f"{kind}/{name}/columns", quick)
+        yield tested.test(kind, 19, 77, columns=True).case(f"{kind}/{name}/columns", quick)
         if quick:
-            long = replace(fold.test(kind, 1, 70001), every_schedule=name == "add/f32")
+            long = replace(tested.test(kind, 1, 70001), every_schedule=name == "add/f32")
             yield long.case(f"{kind}/{name}/long", kind == "reduce" and name == "argmax/f32")
     yield from _particular()
 
 
 def _particular() -> Iterator[Case]:
     for dtype in (DType.F32, DType.I64):
-        worst = _Fold("argmax", dtype, data.among(dtype.lowest), "v, j", (dtype, DType.I64))
+        worst = _CombinerTest("argmax", dtype, data.among(dtype.lowest), "v, j", (dtype, DType.I64))
         yield worst.test("reduce", 2, 77).case(f"reduce/all_equal_to_the_identity/{dtype}", True)
     for name, rows, length, columns in (("row", 1, 1 << 20, False), ("column", 4, 1 << 18, True)):
-        tenths = _Fold("add", DType.F32, data.among(0.1), tolerance=Tolerance(ulps=256))
+        tenths = _CombinerTest("add", DType.F32, data.among(0.1), tolerance=Tolerance(ulps=256))
         test = tenths.test("reduce", rows, length, columns)
         yield test.case(f"reduce/long_sum_is_accurate/{name}", quick=not columns)
-    offset = _Fold("moments", DType.F32, data.between(997, 1003), "v, 0, 1", (DType.F32,) * 3)
+    offset = _CombinerTest(
+        "moments", DType.F32, data.between(997, 1003), "v, 0, 1", (DType.F32,) * 3
+    )
     test = replace(offset.test("reduce", 2, 1500), tolerance=Tolerance(ulps=1024))
     yield test.case("reduce/variance_far_from_zero", quick=True)

@@ -1,4 +1,4 @@
-"""The frame of reductions: a fold over a window for each row."""
+"""Helpers that build a reduction's loops: for each row, combine a window of elements."""
 
 from __future__ import annotations
 
@@ -16,8 +16,8 @@ from polyfuse.core.lowering.common import Element, Int, dimension
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.tensor import Point, Tensor
 
-# A fold this short is written out, which makes it pointwise, and free to fuse with anything.
-SHORT_FOLD = 8
+# A reduction this short is unrolled, which makes it pointwise, and free to fuse with anything.
+SHORT_REDUCTION = 8
 
 Finish = Callable[..., Sequence[Value]]
 
@@ -31,14 +31,14 @@ def _as_they_are(*state: Value) -> Sequence[Value]:
     return state
 
 
-def fold(
+def reduce_rows(
     graph: Graph,
     rows: Sequence[Int],
     window: Sequence[Int],
     combiner: Combiner,
     terms: Callable[[Point, Point], State],
     finish: Callable[[Point, State], Sequence[Value]] = lambda row, state: state,
-    unroll: int = SHORT_FOLD,
+    unroll: int = SHORT_REDUCTION,
 ) -> list[Tensor]:
     """For each row, join `terms(row, tap)` over the window; a tensor for each finished value."""
     if (taps := short_window(window, unroll)) is not None:
@@ -88,7 +88,7 @@ def _unrolled(combiner: Combiner, terms: Sequence[State]) -> State:
 
 
 class Reduction:
-    """Folds over some dimensions of a shape. With `keepdim`, the results broadcast against it."""
+    """Reduces some dimensions of a shape. With `keepdim`, the results broadcast against it."""
 
     def __init__(
         self, graph: Graph, shape: Point, dims: Iterable[int], keepdim: bool = True
@@ -108,11 +108,11 @@ class Reduction:
         places = dict(zip(self._kept, row, strict=True)) | dict(zip(self.dims, tap, strict=True))
         return tuple([places.get(dim, ZERO) for dim in range(len(self.shape))])
 
-    def fold(
+    def reduce(
         self, combiner: Combiner, terms: Callable[[Point], State], finish: Finish = _as_they_are
     ) -> list[Tensor]:
         """Join `terms(at)` over each row. `finish` is given the parts of the joined state."""
-        return fold(
+        return reduce_rows(
             self.graph,
             self.rows,
             self.window,
@@ -125,7 +125,7 @@ class Reduction:
         self, op: str, dtype: DType, term: Element, finish: Callable[[Value], Value] | None = None
     ) -> Tensor:
         """Join `term(at)` with one operation, in the arithmetic type of `dtype`."""
-        (total,) = self.fold(
+        (total,) = self.reduce(
             simple(op, dtype),
             lambda at: [term(at).to(dtype.arithmetic)],
             lambda total: [total if finish is None else finish(total)],
