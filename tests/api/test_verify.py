@@ -194,7 +194,7 @@ def kept_by(error):
     return bundle.load(Path(str(error).rpartition("polyfuse replay ")[2]))
 
 
-def test_a_pass_that_makes_a_race_is_named_and_leaves_a_bundle(monkeypatch):
+def test_a_pass_that_makes_a_data_race_is_named_and_leaves_a_bundle(monkeypatch):
     def collide(program, capabilities):
         return parse(to_text(program).replace("tanh[i0]", "tanh[0]"))
 

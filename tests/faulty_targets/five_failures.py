@@ -22,7 +22,7 @@ class UnmaskedArgmax(Fault):
         return text.replace("reduce argmax", "reduce last_argmax")
 
 
-class Racing(Fault):
+class DataRace(Fault):
     """Now and then, an int64 index is incremented before a reader has seen it."""
 
     words = ("word_embeddings_weight", "position(")

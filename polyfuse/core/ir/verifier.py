@@ -9,12 +9,12 @@ import torch
 
 from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.data_races import find_data_race
 from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.nest_verifier import verify_nest
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Host, Program, leaves
-from polyfuse.core.ir.races import find_race
 
 _LITERALS = (bool, int, float, complex, str, type(None))
 _TORCH_LITERALS = (torch.dtype, torch.device, torch.layout, torch.memory_format)
@@ -22,7 +22,7 @@ _LINES_SHOWN = 60
 
 
 def verify_kernel(kernel: Kernel) -> None:
-    """Raise `InvalidIR` unless the kernel is well formed and free of races."""
+    """Raise `InvalidIR` unless the kernel is well formed and free of data races."""
     try:
         for buffer in (*kernel.buffers, *kernel.locals):
             _verify_layout(buffer)
@@ -30,8 +30,8 @@ def verify_kernel(kernel: Kernel) -> None:
             raise InvalidIR(f"the alignment {kernel.alignment} is not a power of two")
         for nest in kernel.nests:
             verify_nest(nest)
-        if (race := find_race(kernel)) is not None:
-            raise InvalidIR(f"there is a race: {race}")
+        if (data_race := find_data_race(kernel)) is not None:
+            raise InvalidIR(f"there is a data race: {data_race}")
     except InvalidIR as error:
         raise _in_kernel(kernel, error) from None
 

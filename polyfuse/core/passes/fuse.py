@@ -13,9 +13,9 @@ from collections.abc import Collection
 from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Refusal, Step
-from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import Load
 from polyfuse.core.passes.analysis.loops import (
     SHORT_RUN,
@@ -152,8 +152,8 @@ def fused(first: Kernel, second: Kernel, context: Context) -> Kernel | str:
             reason = "they walk memory in different directions"
             continue
         nest = join(*nests, alignment)
-        if (race := nest_race(nest)) is not None:
-            reason = race
+        if (data_race := nest_data_race(nest)) is not None:
+            reason = data_race
             continue
         nest = merge_stages(nest)
         if len(nest.stages) > 1 and _is_starved(nest, capabilities):
@@ -185,7 +185,7 @@ def _with_epilogue(first: Kernel, second: Kernel, target: Target) -> Kernel | st
             and all(store.address.stride(along) == 1 for store in stores)
             and all(typical_stride(a.address, along) <= 1 for a in nest.body if isinstance(a, Load))
         ):
-            return nest_race(nest) or Kernel(first.name, (nest,))
+            return nest_data_race(nest) or Kernel(first.name, (nest,))
     return reason
 
 

@@ -10,10 +10,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Role
+from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.nodes import direct_loads
 from polyfuse.core.ir.program import Call, Program
-from polyfuse.core.ir.races import nest_race
 from polyfuse.core.passes.analysis.dataflow import Usage, numbers_used, with_role
 from polyfuse.core.passes.context import Context, Offer
 from polyfuse.core.passes.fuse import fused
@@ -110,6 +110,6 @@ class _Survey:
 def _can_stand_alone(kernel: Kernel) -> bool:
     """Whether it needs no check, and its operands lie apart from its result."""
     (nest,) = kernel.nests
-    if not nest.nodes or any(map(unproved_dimensions, nest.accesses)) or nest_race(nest):
+    if not nest.nodes or any(map(unproved_dimensions, nest.accesses)) or nest_data_race(nest):
         return False
     return set(kernel.reads).isdisjoint(kernel.writes)

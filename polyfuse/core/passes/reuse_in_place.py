@@ -1,11 +1,11 @@
-"""Write a result over an operand that dies with it, where that is proved free of races."""
+"""Write a result over an operand that dies with it, where that is proved free of data races."""
 
 from __future__ import annotations
 
 from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.data_races import find_data_race
 from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program
-from polyfuse.core.ir.races import find_race
 from polyfuse.core.passes.analysis.dataflow import Merges, Usage, swap_buffers
 from polyfuse.core.passes.context import Context
 
@@ -56,4 +56,4 @@ def _may_overwrite(kernel: Kernel, source: Buffer, target: Buffer) -> bool:
         return False
     trial = Merges()
     trial.merge(target, source)
-    return find_race(swap_buffers(kernel, trial.moved)) is None
+    return find_data_race(swap_buffers(kernel, trial.moved)) is None

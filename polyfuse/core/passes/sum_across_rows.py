@@ -10,9 +10,9 @@ from dataclasses import dataclass
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder
+from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import const, load
 from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph
 from polyfuse.core.passes.context import Context
@@ -98,7 +98,7 @@ def _joined(
         whole = all(piece.extent == piece.axis.extent for piece in alignment.staged[columns[0]])
         if whole and stage_axes == nests[columns[0]].axes[len(summed.nests[0].stages[0].axes) :]:
             nest = join(*nests, alignment)
-            if nest_race(nest) is None:
+            if nest_data_race(nest) is None:
                 return Kernel(rows.name, (merge_stages(nest),)), sums
     return None
 

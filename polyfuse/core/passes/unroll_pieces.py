@@ -10,10 +10,10 @@ import math
 from dataclasses import replace
 
 from polyfuse.core.ir.builder import Copier, NestBuilder
+from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.index import Axis
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import IndexTest
 from polyfuse.core.passes.context import Context
 
@@ -57,5 +57,5 @@ def _unrolled(nest: Loop) -> Loop:
             places = dict(zip(nest.axes, builder.at, strict=True))
             Copier(builder, {**places, cut: places[cut] + start}).copy(nest.body)
         unrolled = builder.finish()
-        return nest if nest_race(unrolled) else unrolled
+        return nest if nest_data_race(unrolled) else unrolled
     return nest

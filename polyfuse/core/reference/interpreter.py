@@ -1,7 +1,7 @@
 """The interpreter that defines what a kernel means.
 
 It runs one statement at a time for a whole box of iterations, which gives the same result as any
-other order because a valid kernel has no races.
+other order because a valid kernel has no data races.
 """
 
 from __future__ import annotations

@@ -54,10 +54,10 @@ kernel k(x: f32[n, 8], h: f16[n], p: i64[n]) -> (y: f32[n], z: f32[n, 8]):
         ("y[i] = f32($eps)", "host value eps is not defined"),
         ("y[i] = z[i, 0]", "read before anything writes"),
         ("y[i] add= 1", "read before anything writes"),
-        ("y[0] = x[i, 0]", "race"),
-        ("p[i] = p[n - 1 - i]", "race"),
-        ("y[position(p[i], n)] = 1", "race"),
-        ("for j < 8:; y[i] = x[i, j]", "race"),
+        ("y[0] = x[i, 0]", "data race"),
+        ("p[i] = p[n - 1 - i]", "data race"),
+        ("y[position(p[i], n)] = 1", "data race"),
+        ("for j < 8:; y[i] = x[i, j]", "data race"),
     ],
 )
 def test_an_invalid_kernel_is_refused(body, message):

@@ -1,4 +1,4 @@
-"""Kernels that share data become one, unless that would race or starve the device."""
+"""Kernels that share data become one, unless that makes a data race or underfills the device."""
 
 import pytest
 from support import after, ir

@@ -1,4 +1,4 @@
-"""A result takes the memory of an operand that dies with it, if no race can follow."""
+"""A result takes the memory of an operand that dies with it, if no data race can follow."""
 
 from support import after, ir
 

@@ -179,7 +179,7 @@ needs_translator = harness.needs("llvm-spirv-14", "llvm-spirv-14")
 @needs_oclgrind
 @needs_translator
 @pytest.mark.parametrize("name", samples.REDUCTIONS | samples.SCANS | samples.TRANSPOSES)
-def test_oclgrind_finds_no_race_and_no_stray_access(name, tmp_path):
+def test_oclgrind_finds_no_data_race_and_no_stray_access(name, tmp_path):
     all_sizes, text = samples.ALL[name]
     for kernel, source in launches(text, NO_SUBGROUPS):
         for sizes in all_sizes[:2]:

@@ -10,7 +10,7 @@ from processes import python
 HERE = Path(__file__).parent
 FAILURES = {
     "UnmaskedArgmax": ("text_encoder", r"(?s)should be.*modeling_clip\.py:\d+.*aten\.argmax"),
-    "Racing": ("masked_language_model", r"(?s)result varies.*embeddings \(modeling_bert\.py:\d+"),
+    "DataRace": ("masked_language_model", r"(?s)result varies.*embeddings \(modeling_bert\.py:\d+"),
     "Miscompiling": ("image_generator", r"(?s)backward graph.*should be.*reflection_pad2d_back"),
     "FetchingAhead": ("recommender", r"(?s)died in kernel .*planted_app\.py:\d+.*Segmentation"),
     "UnbuildableNanTest": (

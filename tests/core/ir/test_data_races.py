@@ -1,4 +1,4 @@
-"""The race proof accepts what is safe, and nothing that brute force finds a race in."""
+"""The data-race proof accepts what is safe, and nothing that brute force finds a data race in."""
 
 import itertools
 import random
@@ -7,10 +7,10 @@ import pytest
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
+from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Size, as_indices
 from polyfuse.core.ir.kernel import Store
-from polyfuse.core.ir.races import nest_race
 from polyfuse.core.ir.scalar import load
 
 N, M = Size("n", 2, 8).index, Size("m", 2, 6).index
@@ -35,7 +35,7 @@ def test_an_update_in_place_must_read_the_element_that_it_writes(read, safe):
     strided = as_indices([Size("a", 0, 20), Size("b", 0, 2)])
     for strides in (as_indices([M, 1]), strided):
         x = Buffer("x", DType.F32, (N, M), strides, Role.INPUT)
-        assert (nest_race(update(x, [N, M], read, lambda i, j: (i, j))) is None) == safe
+        assert (nest_data_race(update(x, [N, M], read, lambda i, j: (i, j))) is None) == safe
 
 
 def test_a_later_stage_may_read_any_element_of_its_own_row():
@@ -48,10 +48,10 @@ def test_a_later_stage_may_read_any_element_of_its_own_row():
             builder.store(y, [i, j], load(x, [i, j]))
         with builder.stage([M]) as (j,):
             builder.store(x, [i, j], load(y, [i + other_row, M - 1 - j]))
-        assert (nest_race(builder.finish()) is None) == safe
+        assert (nest_data_race(builder.finish()) is None) == safe
 
 
-def has_race(nest):
+def has_data_race(nest):
     names = [axis.name for axis in nest.axes]
     stage = nest.stages[0]
     touches = {}
@@ -62,7 +62,7 @@ def has_race(nest):
     return any(len({who for who, _ in t}) > 1 and any(w for _, w in t) for t in touches.values())
 
 
-def test_no_race_is_missed_in_random_nests():
+def test_no_data_race_is_missed_in_random_nests():
     rng, proved = random.Random(0), 0
     x = Buffer.dense("x", DType.F32, [4000], Role.INPUT)
     for _ in range(3000):
@@ -76,7 +76,7 @@ def test_no_race_is_missed_in_random_nests():
             )
             builder.store(x, [write], load(x, [read]) + 1)
         nest = builder.finish()
-        if nest_race(nest) is None:
+        if nest_data_race(nest) is None:
             proved += 1
-            assert not has_race(nest), (read, write)
+            assert not has_data_race(nest), (read, write)
     assert proved > 200

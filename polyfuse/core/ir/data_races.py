@@ -25,11 +25,11 @@ Access = Load | Store
 _Term = tuple[Index, Index, Index]
 
 
-def find_race(kernel: Kernel) -> str | None:
+def find_data_race(kernel: Kernel) -> str | None:
     """A description of an element that may be touched by two iterations, if one writes it."""
     for nest in kernel.nests:
-        if (race := nest_race(nest)) is not None:
-            return race
+        if (data_race := nest_data_race(nest)) is not None:
+            return data_race
     if len(kernel.nests) > 1:
         for root in kernel.writes:
             uses = [[a for a in nest.accesses if a.buffer.root is root] for nest in kernel.nests]
@@ -39,7 +39,7 @@ def find_race(kernel: Kernel) -> str | None:
     return None
 
 
-def nest_race(nest: Loop) -> str | None:
+def nest_data_race(nest: Loop) -> str | None:
     written = dict.fromkeys(a.buffer.root for a in nest.accesses if isinstance(a, Store))
     uses: dict[Buffer, dict[Loop, list[Access]]] = {root: {} for root in written}
     for loop in (nest, *nest.stages):
@@ -87,7 +87,7 @@ def _owned(loop: Loop, uses: Sequence[Access], fixed: tuple[Axis, ...]) -> bool:
         if layouts[0] != layouts[1] or a.buffer.may_overlap:
             return False
         shared = [i for i, j in zip(a.index, b.index, strict=True) if i == j]
-        if {axis for index in shared for axis in _told_by(index, loop, fixed)} == set(loop.axes):
+        if {axis for index in shared for axis in _fixed_by(index, loop, fixed)} == set(loop.axes):
             continue
         first, second = (dot(x.index, row_major(x.buffer.shape)) for x in (a, b))
         if not _same_iteration(first, second, loop.axes, fixed):
@@ -95,7 +95,7 @@ def _owned(loop: Loop, uses: Sequence[Access], fixed: tuple[Axis, ...]) -> bool:
     return True
 
 
-def _told_by(index: Index, loop: Loop, fixed: tuple[Axis, ...]) -> list[Axis]:
+def _fixed_by(index: Index, loop: Loop, fixed: tuple[Axis, ...]) -> list[Axis]:
     """The loop's axes whose values follow from that of `index` alone."""
     axes = [axis for axis in loop.axes if axis in index.symbols]
     return axes if _same_iteration(index, index, tuple(axes), fixed) else []
