@@ -26,9 +26,9 @@ from polyfuse.targets.cuda.scope import Scope, Tile
 from polyfuse.targets.cuda.tile_accesses import Lanes
 from polyfuse.targets.cuda.tilings import power_above
 
-# Queries, keys, warps, and blocks of keys in flight. The first that fits is the default.
+# Queries, keys, warps, and pipeline depth. The first that fits is the default.
 _SHAPES = ((128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 4, 3), (128, 128, 8, 2), (64, 32, 4, 2))
-# For scores that load so much that none of those fits. With one stage, nothing is loaded ahead.
+# For scores that load so much that none of those fits. A pipeline of 1 prefetches nothing.
 _FEWER_KEYS, _UNPIPELINED = (64, 16, 4, 2), (64, 32, 4, 1)
 _PLAINEST = (16, 16, 2, 1)
 _NOTHING = 'float("-inf")'
@@ -45,23 +45,28 @@ def schedules(kernel: Kernel, attention: StridedAttention, gpu: Gpu) -> list[Sch
     itemsize, varying = attention.q.dtype.itemsize, access.dependence(attention.nest)
     biases = [x for x in attention.scoring if isinstance(x, Load) and attention.key in varying[x]]
 
-    def fits(rows: int, keys: int, warps: int, stages: int) -> bool:
+    def fits(rows: int, keys: int, warps: int, pipeline_depth: int) -> bool:
         q, kv = rows * depth * itemsize, keys * (depth + width) * itemsize
         # Triton also loads the score's biases and masks ahead, through shared memory.
         bias = sum(
             keys * (rows if attention.query in varying[x] else 1) * x.dtype.itemsize for x in biases
         )
-        shared = q + (stages - 1) * (kv + bias) + kv * gpu.multiplies_in_shared_memory
+        shared = q + (pipeline_depth - 1) * (kv + bias) + kv * gpu.multiplies_in_shared_memory
         busy = rows <= 64 or (queries >= rows and batches * queries >= rows * gpu.processors)
-        return q + stages * kv <= OPERAND_BYTES and shared <= gpu.shared_bytes and busy
+        return q + pipeline_depth * kv <= OPERAND_BYTES and shared <= gpu.shared_bytes and busy
 
     shapes = [shape for shape in _SHAPES if fits(*shape)]
     shapes = shapes or [_FEWER_KEYS if fits(*_FEWER_KEYS) else _UNPIPELINED]
     found: list[Schedule] = []
-    for rows, keys, warps, stages in [*shapes, _PLAINEST]:
+    for rows, keys, warps, pipeline_depth in [*shapes, _PLAINEST]:
         blocks = {attention.query: rows, attention.column: width}
         tiling = Tiling([blocks.get(axis, 1) for axis in attention.nest.axes], [[keys, rows]])
-        settings = {"warps": warps, "vector": 8, "stages": stages, "nests": [asdict(tiling)]}
+        settings = {
+            "warps": warps,
+            "vector": 8,
+            "stages": pipeline_depth,
+            "nests": [asdict(tiling)],
+        }
         found.append([Launch(kernel, settings)])
     return found
 

@@ -50,10 +50,10 @@ def compile_kernel(name: str, text: str, facts: Mapping[str, Any], capability: i
 
 
 def _compile_to_fit(source: ASTSource, facts: Mapping[str, Any], capability: int) -> Any:
-    """Schedules can only estimate Triton's shared memory. Fewer pipeline stages need less."""
+    """Schedules can only estimate Triton's shared memory. A shallower pipeline needs less."""
     limit = shared_bytes(capability)
-    for stages in range(facts["stages"], 0, -1):
-        options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": stages}
+    for pipeline_depth in range(facts["stages"], 0, -1):
+        options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": pipeline_depth}
         kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         if (needed := kernel.metadata.shared) <= limit:
             return kernel

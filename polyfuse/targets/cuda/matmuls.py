@@ -37,7 +37,7 @@ from polyfuse.targets.cuda.scope import Scope, Tile
 from polyfuse.targets.cuda.tile_accesses import Lanes
 from polyfuse.targets.cuda.tilings import largest_tile, power_above
 
-# Rows, columns, depth, warps, and blocks of the operands in flight; from large to small.
+# Rows, columns, depth, warps, and pipeline depth; from large to small.
 _SHAPES = (
     (128, 256, 64, 8, 3),
     (128, 128, 64, 8, 3),
@@ -62,9 +62,9 @@ def schedules(kernel: Kernel, gpu: Gpu) -> list[Schedule]:
     nests = [_as_matrices(matmul) for matmul in map(tiled_matmul, kernel.nests) if matmul]
     kernel = replace(kernel, nests=tuple(nests))
     found: list[Schedule] = []
-    for rows, columns, depth, warps, stages in _shapes(nests, gpu):
+    for rows, columns, depth, warps, pipeline_depth in _shapes(nests, gpu):
         tilings = [Tiling([1] * (len(n.axes) - 2) + [rows, columns], [[depth]]) for n in nests]
-        settings = {"warps": warps, "vector": 8, "stages": stages, "products": True}
+        settings = {"warps": warps, "vector": 8, "stages": pipeline_depth, "products": True}
         found.append([Launch(kernel, settings | {"nests": list(map(asdict, tilings))})])
     return found
 
@@ -119,8 +119,8 @@ def _shapes(nests: Sequence[Loop], gpu: Gpu) -> list[_Shape]:
         return sum(Tiling(b).tiles(nest).hint for b, nest in zip(blocks, nests, strict=True))
 
     def fits(shape: _Shape) -> bool:
-        rows, columns, depth, _, stages = shape
-        operands = 2 * (rows + columns) * depth * stages
+        rows, columns, depth, _, pipeline_depth = shape
+        operands = 2 * (rows + columns) * depth * pipeline_depth
         return operands <= OPERAND_BYTES and rows * columns <= largest
 
     largest = min(largest_tile(nest, gpu) for nest in nests)

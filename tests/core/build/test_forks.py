@@ -82,12 +82,12 @@ def test_a_fork_waits_for_a_compile_even_if_others_follow_at_once(tmp_path):
     run(tmp_path, text)
 
 
-def test_a_fork_that_a_compile_waits_for_at_any_stage(tmp_path):
+def test_a_fork_that_a_compile_waits_for_at_any_phase(tmp_path):
     text = """
         import torch._dynamo
-        forks.STANDSTILL_SECONDS, stage = 0.2, None
+        forks.STANDSTILL_SECONDS, phase = 0.2, None
         def at(name):
-            return name == stage and pause()
+            return name == phase and pause()
 
         @torch._dynamo.assume_constant_result
         def two():
@@ -116,7 +116,7 @@ def test_a_fork_that_a_compile_waits_for_at_any_stage(tmp_path):
             polyfuse.export(model, torch.ones(1, 2, 3), path, target="reference")
 
         os.environ["TORCH_COMPILE_FORCE_DISABLE_CACHES"] = "1"
-        for stage, work in [*((x, compiled) for x in ("dynamo", "fx", "build")), ("fx", exported)]:
+        for phase, work in [*((x, compiled) for x in ("dynamo", "fx", "build")), ("fx", exported)]:
             torch.compiler.reset(), reached.clear(), go_on.clear()
             thread = beside(work)
             reached.wait()

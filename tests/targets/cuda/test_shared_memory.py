@@ -225,7 +225,7 @@ def test_only_a_small_gpu_takes_smaller_blocks_for_a_bias(kernels_of, capability
     assert launch.settings["nests"][0]["stages"] == [[64, queries]]
 
 
-def test_a_kernel_that_was_underestimated_is_built_with_fewer_stages(kernels_of, built):
+def test_a_kernel_that_was_underestimated_is_built_with_a_shallower_pipeline(kernels_of, built):
     kernel, target = kernels_of(*attention(64, F32))[-1], target_for(86)
     (variant,) = built(target.emit(target.schedules(kernel)[0][0]), 86, stages=4)
     assert variant.shared <= LIMIT and variant.num_stages == 3

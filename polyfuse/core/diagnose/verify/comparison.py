@@ -1,4 +1,4 @@
-"""Judging a whole program against eager PyTorch, and finding the stage that made it wrong.
+"""Judging a whole program against eager PyTorch, and finding the phase that made it wrong.
 
 Errors pile up over a graph, so this is far less strict than a kernel's trial.
 """
@@ -43,7 +43,7 @@ _STATUS_CHECK = "aten._linalg_check_errors"
 class Wrong:
     """`origin` is that of the first value that departs, where that can be told."""
 
-    stage: str
+    phase: str
     message: str
     origin: Origin | None = None
 
@@ -161,7 +161,7 @@ class Comparison:
         return message and f"in the cached program, {message}\n  {advice}"
 
     def first_wrong(self) -> Wrong | None:
-        """The first stage whose program is wrong when interpreted."""
+        """The first phase whose program is wrong when interpreted."""
         compiled = self._compiled
         context, earlier = pass_context(compiled.selected, compiled.options, compiled.use), None
         for name, program in pipeline.each_pass(self._lowered, context):

@@ -131,7 +131,7 @@ class Inspector:
             culprit = self._result.culprit
             if culprit and culprit.stage == "lowering" and not comparison.obstacle():
                 if wrong := comparison.first_wrong():
-                    self._result.culprit = replace(culprit, stage=wrong.stage)
+                    self._result.culprit = replace(culprit, stage=wrong.phase)
             raise
         except (IndexError, RuntimeError) as error:
             if not faults.is_failed_check(error):
@@ -153,7 +153,7 @@ class Inspector:
             return found[: len(compiled.lowered.outputs)]
         wrong = comparison.first_wrong() or Wrong("runtime", message)
         culprit = Culprit(
-            stage=wrong.stage,
+            stage=wrong.phase,
             graph=kind,
             message=wrong.message,
             origin=wrong.origin,
@@ -188,14 +188,14 @@ class Inspector:
             if self._recorder is not None:
                 kept = bundled(message=f"the process died in {step}", data=self._data)
                 stack.enter_context(self._recorder.holding(kept))
-            stage, departure = self._try(compiled, step, case, launch)
+            phase, departure = self._try(compiled, step, case, launch)
             if departure is None:
                 launch(*given)
                 self._result.kernels += 1
                 return
         origins = step.kernel.origins
         culprit = Culprit(
-            stage=stage,
+            stage=phase,
             graph=kind,
             message=departure.message,
             kernel=step.kernel.name,
