@@ -48,7 +48,7 @@ def compiled(function, target="reference", dynamic=False, **options):
     return torch.compile(function, backend=backend, dynamic=dynamic, fullgraph=True), programs
 
 
-def twin(value):
+def duplicate(value):
     """A separate tensor with the same values, strides and offset."""
     if not isinstance(value, torch.Tensor):
         return value
@@ -85,7 +85,7 @@ def check(function, *inputs, target="reference", dynamic=False, grad=False, exac
     fast, programs = compiled(function, target, dynamic, **options)
     outcomes = []
     for run in (fast, function):
-        arguments = pytree.tree_map(twin, inputs)
+        arguments = pytree.tree_map(duplicate, inputs)
         outputs = pytree.tree_leaves(run(*arguments))
         tensors = [x for x in pytree.tree_leaves(arguments) if isinstance(x, torch.Tensor)]
         gradients = ()

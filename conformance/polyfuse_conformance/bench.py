@@ -101,7 +101,7 @@ class Bench:
             "runs": status.availability.value,
             "hardware": status.detail,
             "toolchain": self.target.toolchain(),
-            "source": serialised.maker(self.target),
+            "source": serialised.code_digest(self.target),
             "samples": "all" if self.settings.all_samples else "some",
             "platform": platform.platform(),
             "python": platform.python_version(),

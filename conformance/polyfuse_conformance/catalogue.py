@@ -56,7 +56,7 @@ def build_ahead(batch: Sequence[Case], bench: Bench) -> None:
     with contextlib.suppress(Exception):
         build_all(bench.selected, sources, bench.options)
     with bench.postponed.supplied():
-        bench.postponed.rehearse(attempts)
+        bench.postponed.prebuild(attempts)
 
 
 def run(case: Case, bench: Bench) -> Outcome:

@@ -213,7 +213,7 @@ def copied(inputs: Sequence[Any], device: torch.device | str | None = None) -> A
     """The inputs in new memory, with the same strides, offsets and overlaps."""
     bases: dict[tuple[int | None, torch.dtype], Tensor] = {}
 
-    def twin(x: Any) -> Any:
+    def duplicate(x: Any) -> Any:
         if not isinstance(x, Tensor):
             return x
         if x.layout is not torch.strided:
@@ -225,4 +225,4 @@ def copied(inputs: Sequence[Any], device: torch.device | str | None = None) -> A
         view = bases[key].as_strided(x.shape, x.stride(), x.storage_offset())
         return view.detach().requires_grad_() if x.requires_grad else view
 
-    return tree_map(twin, inputs)
+    return tree_map(duplicate, inputs)

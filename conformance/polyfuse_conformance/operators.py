@@ -99,7 +99,7 @@ class _OperatorTest:
         _, ready, rest = begun if begun and begun[0] is bench else (None, [], self._samples(bench))
         outcomes: list[Outcome] = []
         left_out = []
-        while ready := ready or self._rehearsed(bench, rest, len(outcomes)):
+        while ready := ready or self._prebuilt(bench, rest, len(outcomes)):
             try:
                 with unseeded_operators():
                     outcomes.append(ready.pop(0).outcome())
@@ -112,10 +112,10 @@ class _OperatorTest:
         worst = max(outcomes, key=lambda x: (_BEST_FIRST.index(x.status), x.detail))
         return Outcome(worst.status, "\n".join([worst.detail, *left_out]).strip())
 
-    def _rehearsed(self, bench: Bench, rest: Iterator[_Sample], done: int) -> list[_Sample]:
+    def _prebuilt(self, bench: Bench, rest: Iterator[_Sample], done: int) -> list[_Sample]:
         count = _SAMPLES_BUILT_TOGETHER if bench.settings.all_samples else SAMPLES - done
         samples = list(itertools.islice(rest, count))
-        bench.postponed.rehearse(sample.attempt for sample in samples)
+        bench.postponed.prebuild(sample.attempt for sample in samples)
         return samples
 
     def _samples(self, bench: Bench) -> Iterator[_Sample]:

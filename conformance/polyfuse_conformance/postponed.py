@@ -39,7 +39,7 @@ class PostponedBuilds:
         self.name = f"{selected.name} (builds postponed)"
         self._selected, self._options = selected, options
         self._waiting: list[_Waiting] = []
-        self._rehearsing = False
+        self._prebuilding = False
         self._stand_in = self._subclass(selected.target)
 
     @contextlib.contextmanager
@@ -48,7 +48,7 @@ class PostponedBuilds:
         with registry.supplied(self.name, self._stand_in):
             yield
 
-    def rehearse(self, attempts: Iterable[Attempt]) -> None:
+    def prebuild(self, attempts: Iterable[Attempt]) -> None:
         """Take each attempt as far as its first unbuilt kernel, build, and repeat with those.
 
         What goes wrong here goes wrong again in the real run.
@@ -61,13 +61,13 @@ class PostponedBuilds:
                 return
 
     def _needs_a_build(self, attempt: Attempt) -> bool:
-        self._rehearsing = True
+        self._prebuilding = True
         try:
             attempt()
         except Exception as error:
             return isinstance(error, _NotBuilt)
         finally:
-            self._rehearsing = False
+            self._prebuilding = False
         return False
 
     def _build(self, kernels: Sequence[_Waiting]) -> None:
@@ -77,12 +77,12 @@ class PostponedBuilds:
 
     def _launcher(self, source: Source) -> Launcher:
         kernel = _Waiting(source)
-        if self._rehearsing:
+        if self._prebuilding:
             self._waiting.append(kernel)
 
         def launch(*arguments: Any) -> object:
             if kernel.built is None:
-                if self._rehearsing:
+                if self._prebuilding:
                     raise _NotBuilt
                 self._build([kernel])
             if not callable(kernel.built):

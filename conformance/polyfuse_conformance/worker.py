@@ -50,7 +50,7 @@ class Worker:
     def run(self, name: str, upcoming: Sequence[str] = ()) -> Outcome:
         self._served += 1
         if name not in self._built and name not in self._built_alone:
-            if self._is_spent():
+            if self._needs_restart():
                 self.close()
             batch = [name, *upcoming]
             try:
@@ -72,7 +72,7 @@ class Worker:
         self._built.clear()
         self._served = 0
 
-    def _is_spent(self) -> bool:
+    def _needs_restart(self) -> bool:
         """Cases are counted too, because what a device keeps does not show as growth."""
         if self._running is None:
             return False

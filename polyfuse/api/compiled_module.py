@@ -1,8 +1,8 @@
 """A second handle on a module, which differs from it only in `forward`.
 
-A twin's class derives from the module's and its `__dict__` is the module's own. So the two have
+Its class derives from the module's and its `__dict__` is the module's own. So the two have
 one set of parameters, attributes, hooks and `state_dict` keys, and a method such as `generate`
-that calls `self(...)` gets the twin's `forward`.
+that calls `self(...)` gets the compiled `forward`.
 """
 
 from __future__ import annotations
@@ -23,13 +23,13 @@ Function = Callable[..., Any]
 _classes: weakref.WeakValueDictionary[int, type[nn.Module]] = weakref.WeakValueDictionary()
 
 
-def twin(
+def wrap(
     module: nn.Module, compile_forward: Function, remake: Function, *arguments: Any
 ) -> nn.Module:
-    """`remake(module, *arguments)` must make the same twin: copies and pickles are made by it."""
+    """`remake(module, *arguments)` must make the same compiled module, for copies and pickles."""
     base = type(module)
-    twin_class = _classes.get(id(base)) or _classes.setdefault(id(base), _derive(base))
-    result = object.__new__(twin_class)
+    derived = _classes.get(id(base)) or _classes.setdefault(id(base), _derive(base))
+    result = object.__new__(derived)
     object.__setattr__(result, "__dict__", module.__dict__)
     object.__setattr__(result, "_polyfuse_forward", _CompiledForward(module, compile_forward))
     object.__setattr__(result, "_polyfuse_recipe", (remake, (module, *arguments)))
@@ -65,7 +65,7 @@ class _Forward:
         object.__setattr__(instance, "_polyfuse_forward", lambda: forward)
 
 
-class _Unannounced:
+class _SkipSubclassHooks:
     """As the first base, it keeps the others from hearing of a new subclass."""
 
     __slots__ = ()
@@ -92,7 +92,7 @@ def _derive(base: type[nn.Module]) -> type[nn.Module]:
     # The user's metaclass may keep a registry too, so only the standard ones run.
     maker: Any = abc.ABCMeta if isinstance(base, abc.ABCMeta) else type
     derived: type[nn.Module] = maker.__new__(
-        type(base), base.__name__, (_Unannounced, base), members
+        type(base), base.__name__, (_SkipSubclassHooks, base), members
     )
     return derived
 

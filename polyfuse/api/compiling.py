@@ -75,7 +75,7 @@ def compile_with(model: Function, settings: Settings, watcher: Watcher | None = 
     def compile_forward(forward: Function) -> Function:
         return _compile_function(uncompiled(forward)[0], settings, watcher)
 
-    return compiled_module.twin(model, compile_forward, compile_with, settings, watcher)
+    return compiled_module.wrap(model, compile_forward, compile_with, settings, watcher)
 
 
 def traceable(model: Any) -> Any:

@@ -42,7 +42,7 @@ def run(arguments: argparse.Namespace) -> int:
             if not arguments.shrink:
                 return 1
             deaths += 1
-            Path(folder, f"deadly-{deaths}.ir").write_text(ending.note, encoding="utf-8")
+            Path(folder, f"crashed-{deaths}.ir").write_text(ending.note, encoding="utf-8")
     if ending.cause:
         print(f"polyfuse: cannot replay: the process died ({ending.cause})", file=sys.stderr)
         return _CANNOT_RUN
@@ -68,10 +68,10 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
     from polyfuse.core.ir.kernel import Kernel
 
     bundle, recorder = load(Path(arguments.bundle)), CrashRecorder(Path(arguments.note))
-    deadly = {path.read_text(encoding="utf-8") for path in recorder.note.parent.glob("deadly-*")}
+    crashed = {path.read_text(encoding="utf-8") for path in recorder.note.parent.glob("crashed-*")}
     torch.set_num_threads(min(bundle.facts["threads"], 1024))
     selected = runner.choose_target(bundle, arguments.target)
-    if not deadly:
+    if not crashed:
         print(f"was: {bundle.message}")
         how = f"{selected.status.availability.value}: {selected.status.detail}"
         print(f"now, on {selected.name} ({how}):", flush=True)
@@ -82,11 +82,11 @@ def _replay(arguments: argparse.Namespace) -> Outcome:
     if arguments.source and arguments.show:
         raise PolyfuseError("--show changes the kernel, so it cannot be used with --source")
     files = [Path(name).read_bytes() for name in arguments.source or ()]
-    kernel = runner.KernelReplay(bundle, selected, files, recorder, deadly)
-    if not (bundle.has_data or deadly):
+    kernel = runner.KernelReplay(bundle, selected, files, recorder, crashed)
+    if not (bundle.has_data or crashed):
         print("the bundle has no data: floats are random, and integers are 0", flush=True)
-    outcome = kernel.run(kernel.case, timed=not deadly)
-    if not deadly and _printed(outcome).kind not in ("build", "IR"):
+    outcome = kernel.run(kernel.case, timed=not crashed)
+    if not crashed and _printed(outcome).kind not in ("build", "IR"):
         for name in arguments.show or ():
             _show(kernel, name)
     if arguments.shrink and outcome.failure is not None:

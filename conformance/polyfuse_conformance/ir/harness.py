@@ -110,23 +110,23 @@ class KernelTest:
         # As bytes, because copying a bool would turn its poison into True.
         wanted = {r: x.view(torch.uint8).clone().view(x.dtype) for r, x in before.items()}
         run_kernel(self.kernel, wanted, numbers, wide=self.tolerance.ulps > 0)
-        fenced = {root: _Fenced(bench, x, self.general) for root, x in before.items()}
+        guarded = {root: _Guarded(bench, x, self.general) for root, x in before.items()}
         for launch, launcher in launches:
             parameters: list[Any] = []
             for buffer in launch.kernel.buffers:
-                if (root := flat.roots.get(buffer, buffer)) not in fenced:
-                    fenced[root] = _Fenced(bench, _poisoned(root, numbers), False)
-                tensor = fenced[root].inside.view(buffer.dtype.torch)
+                if (root := flat.roots.get(buffer, buffer)) not in guarded:
+                    guarded[root] = _Guarded(bench, _poisoned(root, numbers), False)
+                tensor = guarded[root].inside.view(buffer.dtype.torch)
                 parameters.append(
                     tensor.data_ptr() if bench.capabilities.takes_addresses else tensor
                 )
             named = (*launch.kernel.sizes, *launch.kernel.arguments)
             launcher(*parameters, *(numbers[item.name] for item in named))
         bench.target.synchronize()
-        for root, memory in fenced.items():
+        for root, memory in guarded.items():
             memory.check_guards(root.name)
         for root, want in wanted.items():
-            got = fenced[root].inside.cpu().view(root.dtype.torch)
+            got = guarded[root].inside.cpu().view(root.dtype.torch)
             if (at := first_difference(got, want, self.tolerance)) is not None:
                 alike = [(b, x) for b, x in before.items() if b.role is Role.INPUT]
                 given = [f"{b.name}[{at}] = {x[at].item()}" for b, x in alike if len(x) == len(got)]
@@ -160,7 +160,7 @@ def _poisoned(buffer: Buffer, numbers: Any) -> Tensor:
     return elements
 
 
-class _Fenced:
+class _Guarded:
     """A copy of some elements on the device, with poison on both sides."""
 
     def __init__(self, bench: Bench, contents: Tensor, misaligned: bool) -> None:

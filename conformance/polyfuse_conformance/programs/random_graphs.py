@@ -132,7 +132,7 @@ class _GraphTest:
 
     def run(self, bench: Bench) -> None:
         if self._begun is None or self._begun.trial.bench is not bench:
-            bench.postponed.rehearse(self.attempts(bench))
+            bench.postponed.prebuild(self.attempts(bench))
         graph, self._begun = self._begun, None
         assert graph is not None
         if (first := graph.failure()) is not None:
@@ -229,7 +229,7 @@ class _Writer:
         self.lines.append(line if mutates else f"v{len(names)} = {line}")
         try:
             replayed = self._replay()
-            if all(_is_tame(x) for values in replayed for x in values.values()):
+            if all(_is_within_limits(x) for values in replayed for x in values.values()):
                 self.values = replayed
                 return
         except (RuntimeError, IndexError):
@@ -246,5 +246,5 @@ def _overlaps_itself(x: Tensor) -> bool:
     return bool(places.unique().numel() < x.numel())
 
 
-def _is_tame(x: Tensor) -> bool:
+def _is_within_limits(x: Tensor) -> bool:
     return 0 < x.numel() <= _MOST_ELEMENTS and x.dim() < 6 and bool(x.abs().max() <= _LARGEST_VALUE)

@@ -19,7 +19,7 @@ from polyfuse.core.build.cache import Cache, key_of
 from polyfuse.core.build.emitting import emit
 from polyfuse.core.build.workshop import CompilerDied
 from polyfuse.core.bundles import crash_recorder
-from polyfuse.core.bundles.bundle import Bundle, circumstances, settings_of
+from polyfuse.core.bundles.bundle import Bundle, environment_facts, settings_of
 from polyfuse.core.bundles.cases import computable
 from polyfuse.core.errors import BuildError, PolyfuseWarning, TargetError
 from polyfuse.core.ir.buffer import Buffer
@@ -40,7 +40,7 @@ _COMPARED_AT_ONCE = 1 << 24
 
 
 @dataclass(frozen=True)
-class _Contest:
+class _Race:
     position: int
     flat: FlatKernel
     schedules: Sequence[Schedule]
@@ -57,27 +57,27 @@ def choose(kernels: Sequence[FlatKernel], selected: Selected, options: Options) 
     cache, undecided = Cache(options.cache_dir), []
     for position, (flat, schedules) in enumerate(zip(kernels, offered, strict=True)):
         if len(schedules) > 1:
-            contest = _contest(position, flat, schedules, selected)
-            match cache.get(contest.key):
+            race = _race(position, flat, schedules, selected)
+            match cache.get(race.key):
                 case {"winner": int(known)}:
                     chosen[position] = schedules[known]
                 case _:
-                    undecided.append(contest)
+                    undecided.append(race)
     # Every build ends before the first measurement, so that none disturbs it.
-    sources = [source for contest in undecided for group in contest.sources for source in group]
+    sources = [source for race in undecided for group in race.sources for source in group]
     results = iter(builds.build_all(selected, sources, options))
-    for contest in undecided:
-        built = [[next(results) for _ in group] for group in contest.sources]
+    for race in undecided:
+        built = [[next(results) for _ in group] for group in race.sources]
         try:
-            winner = _decide(contest, built, selected, options)
+            winner = _decide(race, built, selected, options)
         except torch.OutOfMemoryError:
             continue
         if winner is None:
             continue
         # A compiler that was killed or ran out of time may yet build a faster one.
         if not any(isinstance(result, CompilerDied) for group in built for result in group):
-            cache.put(contest.key, {"winner": winner})
-        chosen[contest.position] = contest.schedules[winner]
+            cache.put(race.key, {"winner": winner})
+        chosen[race.position] = race.schedules[winner]
     return chosen
 
 
@@ -95,36 +95,36 @@ def fastest(target: Target, runs: Sequence[Callable[[], object]]) -> int:
     return times.index(min(times))
 
 
-def _contest(
+def _race(
     position: int, flat: FlatKernel, schedules: Sequence[Schedule], selected: Selected
-) -> _Contest:
+) -> _Race:
     target = selected.target
     sources = [emit(target, schedule) for schedule in schedules]
     texts = [[key_of(s.text, s.binary, s.facts) for s in group] for group in sources]
     key = key_of("tuning", machine(selected), texts, [size.hint for size in flat.kernel.sizes])
-    return _Contest(position, flat, schedules, sources, key)
+    return _Race(position, flat, schedules, sources, key)
 
 
 def _decide(
-    contest: _Contest,
+    race: _Race,
     built: list[list[Launcher | BuildError]],
     selected: Selected,
     options: Options,
 ) -> int | None:
     """The number of the fastest schedule, or None if none could be run."""
-    target, facts = selected.target, circumstances(selected, options)
-    kernel, bench = contest.flat.typed, _Bench(contest.flat, target)
+    target, facts = selected.target, environment_facts(selected, options)
+    kernel, bench = race.flat.typed, _Bench(race.flat, target)
     runs: dict[int, Callable[[], None]] = {}
 
     def announced(number: int) -> None:
         """If a candidate ends the process, it is named and leaves a bundle."""
-        own, settings = crash_recorder.current(), settings_of(contest.schedules[number])
+        own, settings = crash_recorder.current(), settings_of(race.schedules[number])
         text = f"schedule {number} of {described(kernel)}, while it was being tuned"
-        message, sources = f"the process died in {text}", contest.sources[number]
+        message, sources = f"the process died in {text}", race.sources[number]
         with own.holding(Bundle(kernel, (), message, facts, (), settings, sources)):
             own.noting(runs[number], target, text)()
 
-    for number, (schedule, results) in enumerate(zip(contest.schedules, built, strict=True)):
+    for number, (schedule, results) in enumerate(zip(race.schedules, built, strict=True)):
         launchers = [result for result in results if not isinstance(result, BuildError)]
         if len(launchers) == len(results):
             runs[number] = bench.bind(schedule, launchers)

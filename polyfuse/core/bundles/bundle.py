@@ -111,7 +111,7 @@ class Bundle:
         (folder / MANIFEST).write_text(json.dumps(manifest, indent=1, default=dict))
 
 
-def circumstances(
+def environment_facts(
     selected: Selected, options: Options, frozen: Collection[int] = ()
 ) -> dict[str, Any]:
     """The `facts` of a bundle that is made here and now."""

@@ -70,11 +70,11 @@ def current(note: Path | None = None) -> CrashRecorder:
     """
     process = os.getpid()
     if process not in _OF_PROCESS:
-        _OF_PROCESS.setdefault(process, CrashRecorder(note or _witnessed_note(process)))
+        _OF_PROCESS.setdefault(process, CrashRecorder(note or _watched_note(process)))
     return _OF_PROCESS[process]
 
 
-def _witnessed_note(process: int) -> Path:
+def _watched_note(process: int) -> Path:
     folder = tempfile.mkdtemp(prefix=f"polyfuse-{process}-")
     note = Path(folder, "running.txt")
     command = ["/bin/sh", "-c", f"exec >&2 {_WITNESS}", "sh", os.fspath(note), folder]

@@ -77,16 +77,16 @@ class Guarded:
         self._wholes[buffer], self._inside[buffer] = whole, _filled(whole[start:end], case, buffer)
 
 
-def launch_at_the_brink(case: Case, launch: Launcher, target: Target) -> None:
+def launch_before_guard_page(case: Case, launch: Launcher, target: Target) -> None:
     """Launch on host copies that end where memory does, so a read past one kills the process.
 
     Poison cannot show a read whose value is thrown away.
     """
-    launch(*case.arguments({b: _before_closed_page(case, b) for b in case.kernel.buffers}))
+    launch(*case.arguments({b: _before_guard_page(case, b) for b in case.kernel.buffers}))
     target.synchronize()
 
 
-def _before_closed_page(case: Case, buffer: Buffer) -> Tensor:
+def _before_guard_page(case: Case, buffer: Buffer) -> Tensor:
     size, page = case.length(buffer) * buffer.dtype.itemsize, mmap.PAGESIZE
     padded = size + -size % case.kernel.alignment
     usable = padded + -padded % page

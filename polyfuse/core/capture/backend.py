@@ -77,7 +77,7 @@ class Backend:
             entry.report_tangents(self.options.strict)
             return module.forward
         rewrite_traced(module, self.options, self.device)
-        run = DryRun(strangers=["a dry run that failed"])
+        run = DryRun(uncacheable=["a dry run that failed"])
         with attempt("run the graph on fake tensors"):
             run = dry_run(module, example_inputs, decomposition_table(self.options))
         if (refused := refusals.broken_rule(run.calls)) is not None:

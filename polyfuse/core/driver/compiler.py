@@ -47,7 +47,7 @@ def compile_program(
         with progress.doing(f"optimising {len(program.steps)} steps"):
             optimised = optimise(program, context)
     except InvalidIR as error:
-        facts = bundle.circumstances(selected, options, context.frozen)
+        facts = bundle.environment_facts(selected, options, context.frozen)
         kept = bundle.Bundle(program, (), str(error), facts)
         raise InvalidIR(f"{error}\n{kept.keep(options)}") from None
     with progress.doing("tuning kernels" if options.tunes else "writing kernels"):
@@ -112,7 +112,7 @@ class CompiledProgram:
                 steps.append(step)
                 continue
             kernel = next(remaining)
-            calls = [self._handed_over(kernel, interceptor)] if interceptor else kernel.launches()
+            calls = [self._hooked_call(kernel, interceptor)] if interceptor else kernel.launches()
             for launcher, call in calls:
                 steps.append(replace(call, kernel=len(launchers)))
                 launchers.append(launcher)
@@ -132,7 +132,7 @@ class CompiledProgram:
             lambda inputs: general()(inputs),
         )
 
-    def _handed_over(
+    def _hooked_call(
         self, step: KernelStep, interceptor: Interceptor
     ) -> tuple[Launcher, KernelCall]:
         built, kernel = step.built, step.kernel

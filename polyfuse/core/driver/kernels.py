@@ -10,7 +10,7 @@ from typing import Any
 from polyfuse.core.autotune import tuner
 from polyfuse.core.build import builds, forks
 from polyfuse.core.build.emitting import emit
-from polyfuse.core.bundles.bundle import Bundle, circumstances, settings_of
+from polyfuse.core.bundles.bundle import Bundle, environment_facts, settings_of
 from polyfuse.core.bundles.cases import Case
 from polyfuse.core.errors import BuildError, PolyfuseWarning
 from polyfuse.core.ir.buffer import Buffer, Role
@@ -83,7 +83,7 @@ class KernelStep:
             inputs = case.stored(data)
         except RuntimeError:  # A GPU gives nothing back after an illegal access.
             inputs = case.stored(data=False)
-        facts, settings = circumstances(selected, options), settings_of(self.built.schedule)
+        facts, settings = environment_facts(selected, options), settings_of(self.built.schedule)
         return Bundle(self.kernel, inputs, message, facts, (), settings, self.sources)
 
     def views(self, kernel: Kernel) -> tuple[Buffer, ...]:
@@ -182,7 +182,7 @@ def _after_retry(kernel: BuiltKernel, cause: str, selected: Selected, options: O
 
 def _with_bundle(problem: object, built: BuiltKernel, selected: Selected, options: Options) -> str:
     """Save a bundle, with no data, for whoever must mend the build, and add a line about it."""
-    facts, settings = circumstances(selected, options), settings_of(built.schedule)
+    facts, settings = environment_facts(selected, options), settings_of(built.schedule)
     kept = Bundle(built.flat.typed, (), str(problem), facts, (), settings, built.sources)
     return f"{problem}\n{kept.keep(options)}"
 

@@ -67,7 +67,7 @@ def _safetensors(tensors: Mapping[str, torch.Tensor], facts: dict[str, str]) -> 
     """Weights are used where they lie, and the library's writer aligns them to 8 bytes only."""
     header: dict[str, Any] = {"__metadata__": facts}
     # With the roundest lengths first, each tensor starts at an offset as round as its length.
-    names = sorted(tensors, key=lambda name: -_roundness(tensors[name].nbytes))
+    names = sorted(tensors, key=lambda name: -_alignment_of(tensors[name].nbytes))
     end = 0
     for name in names:
         tensor = tensors[name]
@@ -84,7 +84,7 @@ def _safetensors(tensors: Mapping[str, torch.Tensor], facts: dict[str, str]) -> 
         yield flat.view(torch.uint8).numpy().data
 
 
-def _roundness(length: int) -> int:
+def _alignment_of(length: int) -> int:
     return min(length & -length, _ALIGNMENT)
 
 

@@ -26,7 +26,7 @@ from polyfuse.core.target.interface import Runner
 def built_for(selected: Selected) -> list[str]:
     """Built kernels are used only where all of this is the same."""
     target = selected.target
-    return [selected.name, target.device.type, target.hardware(), serialised.maker(target)]
+    return [selected.name, target.device.type, target.hardware(), serialised.code_digest(target)]
 
 
 @forks.held_off()
@@ -79,7 +79,7 @@ def _restored(
     same = built and built["for"] == built_for(selected)
     if not same or options.checked or (options.tunes and not built["tuned"]):
         return None
-    # Calls in the image name the very device that it was built on.
+    # Calls in the serialised program name the very device that it was built on.
     if built["device"] != str(selected.target.device):
         return None
     sources = serialised.sources_of(built["image"])

@@ -27,37 +27,37 @@ def attention(
     attn_mask: Tensor | None = None,
     scale: Scalar | None = None,
 ) -> tuple[Tensor, None]:
-    (images, heads, queries, depth), (shared, keys), width = q.shape, k.shape[1:3], v.shape[3]
+    (batches, heads, queries, depth), (shared, keys), width = q.shape, k.shape[1:3], v.shape[3]
     group, dtype = exact_quotient(heads, shared), q.dtype.arithmetic
     # The library's backward pass wants its own statistics.
-    if dropout_p or is_wanted(graph, 1) or group is None or k.shape[0] != images:
+    if dropout_p or is_wanted(graph, 1) or group is None or k.shape[0] != batches:
         raise Unsupported("only the library computes this")
     if 0 in (q.numel, k.numel) or (attn_mask and attn_mask.dtype not in (dtype, q.dtype)):
         raise Unsupported("only the library knows what to make of these operands")
     given = {x: graph.operand(x) for x in (q, k, v, attn_mask) if x is not None}
     args = [given[x] for x in (q, k, v)]
     q = q.as_held_in(given[q])
-    k = _of_shape(graph, k, given[k], (images, shared, keys, depth))
-    v = _of_shape(graph, v, given[v], (images, shared, keys, width))
+    k = _of_shape(graph, k, given[k], (batches, shared, keys, depth))
+    v = _of_shape(graph, v, given[v], (batches, shared, keys, width))
     out = graph.empty(graph.result.shape, q.dtype, graph.result.strides, Role.RESULT)
     if (factor := scale) is None and depth.static is not None:
         factor = 1 / math.sqrt(depth.static)
-    builder = NestBuilder([images, shared, group, queries, width], graph.operator.origin)
-    image, kv_head, member, query, column = builder.at
+    builder = NestBuilder([batches, shared, group, queries, width], graph.operator.origin)
+    batch, kv_head, member, query, column = builder.at
     head = kv_head * group + member
     with builder.stage([keys]) as (key,):
         with builder.stage([depth]) as (d,):
-            score = builder.dot(q.load([image, head, query, d]), k.load([image, kv_head, key, d]))
+            score = builder.dot(q.load([batch, head, query, d]), k.load([batch, kv_head, key, d]))
         if factor is None:
             score = score * (1 / apply("sqrt", index_value(depth, dtype)))
         else:
             score = score * graph.scalar(factor, dtype)
         if attn_mask is not None:
-            score = score + attn_mask.as_held_in(given[attn_mask])[image, head, query, key]
+            score = score + attn_mask.as_held_in(given[attn_mask])[batch, head, query, key]
         if is_causal:
             score = select(at_least(query, key), score, dtype.lowest)
-        mean, *_ = builder.attend(score, v.load([image, kv_head, key, column]), skips_hidden=True)
-    builder.store(out, [image, head, query, column], mean.to(out.dtype))
+        mean, *_ = builder.attend(score, v.load([batch, kv_head, key, column]), skips_hidden=True)
+    builder.store(out, [batch, head, query, column], mean.to(out.dtype))
     named = {"attn_mask": attn_mask and given[attn_mask], "scale": scale}
     graph.library(
         str(_OPERATOR),

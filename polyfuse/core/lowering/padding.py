@@ -64,17 +64,17 @@ lowers(aten.replication_pad1d, aten.replication_pad2d, aten.replication_pad3d)(
 )
 
 # The positions, counted from the unpadded start, that repeat a position, each with its condition.
-Images = list[tuple[Index, Value]]
+Copies = list[tuple[Index, Value]]
 
 
-def _sum_of_images(
-    graph: Graph, grad: Tensor, padding: Sequence[Int], images: Callable[[Index, int], Images]
+def _sum_of_copies(
+    graph: Graph, grad: Tensor, padding: Sequence[Int], copies: Callable[[Index, int], Copies]
 ) -> Tensor:
     first, before = grad.rank - len(padding) // 2, _before(padding, grad.rank)
 
     def element(at: Point) -> Value:
         terms = []
-        for choice in itertools.product(*[images(at[d], d) for d in range(first, grad.rank)]):
+        for choice in itertools.product(*[copies(at[d], d) for d in range(first, grad.rank)]):
             source, mask = list(at[:first]), all_of(condition for _, condition in choice)
             for dim, (position, _) in enumerate(choice, first):
                 source.append(position + before[dim])
@@ -89,11 +89,11 @@ def _sum_of_images(
     aten.reflection_pad1d_backward, aten.reflection_pad2d_backward, aten.reflection_pad3d_backward
 )
 def reflection_gradient(graph: Graph, grad: Tensor, x: Tensor, padding: Sequence[Int]) -> Tensor:
-    def images(i: Index, dim: int) -> Images:
+    def copies(i: Index, dim: int) -> Copies:
         last = x.shape[dim] - 1
         return [(i, TRUE), (-i, at_least(i, 1)), (last * 2 - i, at_least(last - 1, i))]
 
-    return _sum_of_images(graph, grad, padding, images)
+    return _sum_of_copies(graph, grad, padding, copies)
 
 
 _MOST_REPLICAS = 27
@@ -111,10 +111,10 @@ def replication_gradient(graph: Graph, grad: Tensor, x: Tensor, padding: Sequenc
         place = partial(_source, _replicated, x.shape, padding)
         return summed_into(graph, grad.shape, lambda at: (place(at), TRUE), grad.load)
 
-    def images(i: Index, dim: int) -> Images:
+    def copies(i: Index, dim: int) -> Copies:
         last, pair = x.shape[dim] - 1, 2 * (x.rank - 1 - dim)
         ahead = [(as_index(-1 - k), at_least(0, i)) for k in range(widths[pair])]
         behind = [(last + 1 + k, at_least(i, last)) for k in range(widths[pair + 1])]
         return [(i, TRUE), *ahead, *behind]
 
-    return _sum_of_images(graph, grad, padding, images)
+    return _sum_of_copies(graph, grad, padding, copies)

@@ -156,7 +156,7 @@ def fused(first: Kernel, second: Kernel, context: Context) -> Kernel | str:
             reason = data_race
             continue
         nest = merge_stages(nest)
-        if len(nest.stages) > 1 and _is_starved(nest, capabilities):
+        if len(nest.stages) > 1 and _underfills_device(nest, capabilities):
             return "with so few rows, separate kernels use more of the device"
         return Kernel(second.name if _says_more(second, first) else first.name, (nest,))
     return reason
@@ -215,7 +215,7 @@ def _changes_direction(nests: tuple[Loop, Loop], alignment: Alignment) -> bool:
     return False
 
 
-def _is_starved(nest: Loop, capabilities: Capabilities) -> bool:
+def _underfills_device(nest: Loop, capabilities: Capabilities) -> bool:
     """Whether a nest that only its rows can share out would leave most of the device idle."""
     rows, length = nest.extent.hint, max(stage.extent.hint for stage in nest.stages)
     if runs_down_columns(nest):

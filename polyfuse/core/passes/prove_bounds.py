@@ -27,7 +27,7 @@ from polyfuse.core.passes.analysis.loops import Access
 from polyfuse.core.passes.context import Context
 from polyfuse.core.target.access import dependence
 
-Doubts = Mapping[Access, Collection[int]]  # the dimensions of each access that are not proved
+Unproved = Mapping[Access, Collection[int]]  # the dimensions of each access that are not proved
 
 
 def prove_bounds(program: Program, context: Context) -> Program:
@@ -37,26 +37,26 @@ def prove_bounds(program: Program, context: Context) -> Program:
         for buffer in step.buffers:
             _require_inside_root(buffer)
         if isinstance(step, Kernel):
-            doubts = {
+            unproved = {
                 access: doubtful
                 for access in step.accesses
                 if (doubtful := unproved_dimensions(access, not context.options.checked))
             }
-            if doubts:
-                ahead = dict(_checks_ahead(step, doubts))
+            if unproved:
+                ahead = dict(_checks_ahead(step, unproved))
                 steps += ahead.values()
-                nests = [rewrite(nest, _Guard, doubts, ahead) for nest in step.nests]
+                nests = [rewrite(nest, _Guard, unproved, ahead) for nest in step.nests]
                 step = replace(step, nests=tuple(nests))
         steps.append(step)
     return program.with_steps(steps)
 
 
-def _checks_ahead(kernel: Kernel, doubts: Doubts) -> Iterator[tuple[Access, Kernel]]:
+def _checks_ahead(kernel: Kernel, unproved: Unproved) -> Iterator[tuple[Access, Kernel]]:
     """A kernel that checks each operand of a node once, and not once for each of its uses."""
     for nest in (nest for nest in kernel.nests if nest.nodes):
         varying = dependence(nest)
         for load in dict.fromkeys(x for node in nest.nodes for x in node.accesses):
-            if load not in doubts or not isinstance(load, Load):
+            if load not in unproved or not isinstance(load, Load):
                 continue
             needed = needed_for([load], nest.statements())
             sums = any(isinstance(x, Slot) for s in needed for x in operands(s))
@@ -67,7 +67,7 @@ def _checks_ahead(kernel: Kernel, doubts: Doubts) -> Iterator[tuple[Access, Kern
             axes = [*dict.fromkeys(a for loop in loops for a in loop.axes if a in used)]
             builder = NestBuilder([axis.extent for axis in axes], load.origin)
             places = dict(zip(axes, builder.at, strict=True))
-            _Guard(builder, places, doubts, ()).copy(needed)
+            _Guard(builder, places, unproved, ()).copy(needed)
             yield load, Kernel(f"{kernel.name}__check_{load.buffer.name}", (builder.finish(),))
 
 
@@ -148,15 +148,15 @@ class _Guard(Copier):
         self,
         builder: NestBuilder,
         symbols: Mapping[Any, Index],
-        doubts: Doubts,
+        unproved: Unproved,
         checked_ahead: Collection[Access],
     ) -> None:
         super().__init__(builder, symbols)
-        self.doubts, self.checked_ahead = doubts, checked_ahead
+        self.unproved, self.checked_ahead = unproved, checked_ahead
 
     def _guarded(self, old: Access, index: tuple[Index, ...], mask: Value | None) -> Value | None:
         guarded = mask
-        for dimension in self.doubts.get(old, ()):
+        for dimension in self.unproved.get(old, ()):
             at, extent = index[dimension], old.buffer.shape[dimension]
             if old not in self.checked_ahead:
                 self.builder.check(index_value(at), 0, extent, f"dimension {dimension}", mask)

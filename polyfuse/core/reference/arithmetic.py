@@ -16,7 +16,7 @@ from torch import Tensor
 from polyfuse.core.ir.dtypes import DType, Number
 from polyfuse.core.ir.scalar import Op
 
-SIGNED_TWIN = {DType.U16: DType.I16, DType.U32: DType.I32, DType.U64: DType.I64}
+SIGNED_CARRIER = {DType.U16: DType.I16, DType.U32: DType.I32, DType.U64: DType.I64}
 _SAME_IN_TORCH = (
     *("add", "sub", "mul", "neg", "abs", "eq", "ne", "lt", "le", "floor", "ceil", "trunc", "round"),
     *("exp", "log", "sin", "cos", "rsqrt", "expm1", "log1p", "tanh", "erf", "erfc", "atan2", "pow"),
@@ -27,7 +27,7 @@ def carrier(dtype: DType, wide: bool = False) -> torch.dtype:
     """The torch dtype that holds values of `dtype`."""
     if dtype.is_float8:
         return torch.int8
-    return torch.float64 if wide and dtype is DType.F32 else SIGNED_TWIN.get(dtype, dtype).torch
+    return torch.float64 if wide and dtype is DType.F32 else SIGNED_CARRIER.get(dtype, dtype).torch
 
 
 def constant(number: Number, dtype: DType, wide: bool, device: torch.device) -> Tensor:
@@ -35,7 +35,7 @@ def constant(number: Number, dtype: DType, wide: bool, device: torch.device) -> 
         return _cast(
             torch.tensor(float(number), dtype=torch.float32, device=device), DType.F32, dtype, wide
         )
-    held = SIGNED_TWIN.get(dtype, dtype).convert(number)
+    held = SIGNED_CARRIER.get(dtype, dtype).convert(number)
     return torch.tensor(held, dtype=carrier(dtype, wide), device=device)
 
 
@@ -47,7 +47,7 @@ def evaluate(op: Op, args: Sequence[Tensor], wide: bool) -> Tensor:
     if op.op == "bitcast":
         bits = args[0].to(carrier(source)).view(carrier(op.dtype))
         return bits.to(carrier(op.dtype, wide))
-    if source in SIGNED_TWIN and op.op in _ON_UNSIGNED:
+    if source in SIGNED_CARRIER and op.op in _ON_UNSIGNED:
         return _ON_UNSIGNED[op.op](*args)
     return _OPERATIONS[op.op](*args)
 
@@ -64,7 +64,7 @@ def _cast(x: Tensor, source: DType, result: DType, wide: bool) -> Tensor:
         # The lost bit is kept as a sticky one, so that halving does not change the rounding.
         halved = (_logical_shift(x, torch.ones_like(x)) | (x & 1)).to(held)
         return torch.where(x < 0, halved * 2, x.to(held))
-    if source in SIGNED_TWIN:
+    if source in SIGNED_CARRIER:
         return _zero_extended(x).to(held)
     if source.is_float and result is DType.U64:
         return torch.where(x < 2.0**63, x, x - 2.0**64).to(held)

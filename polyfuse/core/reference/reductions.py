@@ -9,7 +9,7 @@ from torch import Tensor
 
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.scalar import Const, Value
-from polyfuse.core.reference.arithmetic import SIGNED_TWIN, constant, evaluate
+from polyfuse.core.reference.arithmetic import SIGNED_CARRIER, constant, evaluate
 
 State = Sequence[Tensor]
 
@@ -38,7 +38,7 @@ def join(combiner: Combiner, left: State, right: State, wide: bool) -> State:
 
 def reduce(combiner: Combiner, state: State, wide: bool) -> State:
     """The join of all the elements, as a balanced tree. The dimension is kept."""
-    if combiner.op in _REDUCTIONS and combiner.dtypes[0] not in SIGNED_TWIN:
+    if combiner.op in _REDUCTIONS and combiner.dtypes[0] not in SIGNED_CARRIER:
         return [_REDUCTIONS[combiner.op](state[0])]
     while (length := state[0].shape[-1]) > 1:
         half = length // 2

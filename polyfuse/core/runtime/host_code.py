@@ -98,7 +98,7 @@ class _Writer:
             for buffer in step.buffers
         }
         self._enter()
-        dying = self._deaths()
+        dying = self._released_after()
         for number, step in enumerate(executable.steps):
             for buffer in step.buffers:
                 self._provide(buffer.root)
@@ -120,7 +120,7 @@ class _Writer:
         hidden = isinstance(output, Buffer) and output.base and output.role is not Role.INPUT
         return f"{self._argument(output)}{'.detach()' if hidden else ''}, "
 
-    def _deaths(self) -> dict[int, list[Buffer | Host]]:
+    def _released_after(self) -> dict[int, list[Buffer | Host]]:
         """What can be let go of after each step."""
         ends: dict[Any, int] = dict(last_uses(self.executable.steps))
         for number, step in enumerate(self.executable.steps):

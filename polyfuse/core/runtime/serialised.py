@@ -1,7 +1,7 @@
 """A compiled program as JSON data, which is made to run again with no lowering and no pass.
 
 The executable is kept as IR text, with a call of "launch" for each launch. It means something
-only to the code that made it, which `maker` names.
+only to the code that made it, which `code_digest` names.
 """
 
 from __future__ import annotations
@@ -36,7 +36,7 @@ Compiler = Callable[[Program, Selected, Options, Use], Runner]
 LAUNCH = "launch"
 
 
-def maker(target: Target) -> str:
+def code_digest(target: Target) -> str:
     """A digest of the core's files and the target's, since versions miss changes between them."""
     core = Path(__file__).parents[1]
     homes = [_home(cls) for cls in type(target).__mro__ if issubclass(cls, Target)]

@@ -146,7 +146,7 @@ class History:
         ]
 
 
-class News:
+class LoggedEvents:
     """What Dynamo has logged since this was made. It tells a backend none of it."""
 
     def __init__(self, code: types.CodeType) -> None:

@@ -189,10 +189,10 @@ def formats(*operands: Load) -> list[str]:
 
 
 def write_run(out: SourceWriter, unpacking: str, routine: str, fields: Sequence[str]) -> None:
-    opening = "static void run(const Word* arguments, int rank, int size, Meeting* meeting) {"
+    opening = "static void run(const Word* arguments, int rank, int size, TeamServices* services) {"
     with out.block(opening, "}\n"):
         out.line(unpacking)
-        out.line(f"{routine}({{arguments, {', '.join(fields)}}}, {{rank, size, meeting}});")
+        out.line(f"{routine}({{arguments, {', '.join(fields)}}}, {{rank, size, services}});")
 
 
 def plain_statements(out: SourceWriter) -> StatementWriter:

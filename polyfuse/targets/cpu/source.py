@@ -179,10 +179,10 @@ def _write_scratch(out: SourceWriter, kernel: Kernel, calls: Sequence[_Call]) ->
 
 
 def _write_run(out: SourceWriter, kernel: Kernel, plans: list[Plan], calls: list[_Call]) -> None:
-    opening = "static void run(const Word* arguments, int rank, int size, Meeting* meeting) {"
+    opening = "static void run(const Word* arguments, int rank, int size, TeamServices* services) {"
     with out.block(opening, "}\n"):
         _unpack(out, kernel, _parameters(kernel))
-        out.line("const Team team{rank, size, meeting};")
+        out.line("const Team team{rank, size, services};")
         if any(call.arrays for call in calls):
             out.line("Arrays arrays;")
         smalls = 0

@@ -29,7 +29,7 @@ def test_a_bad_index_names_its_kernel_and_leaves_a_bundle():
     assert fast(torch.ones(3), torch.tensor([2])).tolist() == [2]
 
 
-def test_a_stray_write_lands_on_a_fence_and_leaves_a_bundle():
+def test_a_stray_write_lands_in_a_guard_band_and_leaves_a_bundle():
     with registry.supplied("faulty", faulty_targets.Overrunning):
         with pytest.raises(polyfuse.TargetError, match="wrote to element 4") as caught:
             polyfuse.compile(torch.tanh, target="faulty", checked=True)(torch.ones(4))

@@ -99,14 +99,14 @@ def test_statistics_and_layouts_leave_the_call(mode):
 @torch.no_grad()
 def test_changed_weights_and_other_models_are_noticed_and_nothing_is_held():
     models, x = [Block().eval() for _ in range(2)], torch.randn(2, 16, 20, 20)
-    twins = copy.deepcopy(models)
+    references = copy.deepcopy(models)
     fast = [polyfuse.compile(model, freezing=True, strict=True) for model in models]
     for step in range(3):
-        for ours, model, twin in zip(fast, models, twins, strict=True):
+        for ours, model, reference in zip(fast, models, references, strict=True):
             got = ours(x)
-            torch.testing.assert_close(got, twin(x))
+            torch.testing.assert_close(got, reference(x))
             got[1].zero_()
-            for each in (model, twin):
+            for each in (model, reference):
                 each.norm.running_var.add_(1)
                 each.filter.weight = nn.Parameter(each.filter.weight * (step + 0.5))
     weight = weakref.ref(models[1].filter.weight)

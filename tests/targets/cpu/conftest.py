@@ -25,7 +25,7 @@ _mprotect = ctypes.CDLL(None).mprotect
 _mprotect.argtypes = [ctypes.c_void_p, ctypes.c_size_t, ctypes.c_int]
 
 
-def fenced(tensor):
+def with_guard_page(tensor):
     """A flat copy that ends at an unreadable page, so that an access past its end is fatal."""
     size = tensor.numel() * tensor.element_size()
     if not size:
@@ -57,7 +57,7 @@ class Built:
         }
 
     def run(self, **given):
-        tensors = {buffer: fenced(x) for buffer, x in self.memory(given).items()}
+        tensors = {buffer: with_guard_page(x) for buffer, x in self.memory(given).items()}
         numbers = [given[x.name] for x in (*self.kernel.sizes, *self.kernel.arguments)]
         self.launcher(*(x.data_ptr() for x in tensors.values()), *numbers)
         return {buffer.name: x for buffer, x in tensors.items()}

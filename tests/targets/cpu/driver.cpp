@@ -13,8 +13,8 @@ static const pf::Entry* entry;
 static pf::Word arguments[256];
 static const void* shown[16];
 static pthread_barrier_t barrier;
-static pf::Meeting meeting{[](pf::Meeting*, int) { pthread_barrier_wait(&barrier); }, shown,
-                           [](pf::Meeting*, int, long long bytes) { return aligned_alloc(64, bytes / 64 * 64 + 64); }};
+static pf::TeamServices services{[](pf::TeamServices*, int) { pthread_barrier_wait(&barrier); }, shown,
+                           [](pf::TeamServices*, int, long long bytes) { return aligned_alloc(64, bytes / 64 * 64 + 64); }};
 static long long threads;
 
 static long long next_word() {
@@ -24,7 +24,7 @@ static long long next_word() {
 }
 
 static void* take_part(void* rank) {
-  entry->body(arguments, reinterpret_cast<long>(rank), threads, &meeting);
+  entry->body(arguments, reinterpret_cast<long>(rank), threads, &services);
   return nullptr;
 }
 

@@ -27,11 +27,11 @@ DOUBLE = """kernel double(x: f32[n]) -> (y: f32[n]):
 PROBES = """#include "polyfuse.h"
 using namespace pf;
 static i64 wanted(const Word* a) { return a[1].integer; }
-static void count(const Word* a, int rank, int size, Meeting* meeting) {
-  Team{rank, size, meeting}.wait();
+static void count(const Word* a, int rank, int size, TeamServices* services) {
+  Team{rank, size, services}.wait();
   static_cast<i64*>(a[0].address)[rank] = size;
 }
-static void spin(const Word* a, int, int, Meeting*) {
+static void spin(const Word* a, int, int, TeamServices*) {
   volatile i64* flags = static_cast<i64*>(a[0].address);
   flags[0] = 1;
   for (i64 i = 0; i < 20000000000 && !flags[1]; ++i) {}
@@ -156,8 +156,8 @@ def test_pooled_tensors_are_ordinary(allocate):
     file = io.BytesIO()
     torch.save(tensor, file)
     file.seek(0)
-    for twin in (pickle.loads(pickle.dumps(tensor)), torch.load(file), copy.deepcopy(tensor)):
-        assert torch.equal(twin, values)
+    for restored in (pickle.loads(pickle.dumps(tensor)), torch.load(file), copy.deepcopy(tensor)):
+        assert torch.equal(restored, values)
     assert torch.equal(tensor.resize_(2000, 1000)[:600], values)
     assert torch.equal(tensor.share_memory_()[:600], values)
     with torch.inference_mode():

@@ -80,7 +80,7 @@ def reference(program, inputs):
 def assert_matches_reference(compiled, inputs, tolerance=2e-4):
     program = compiled.program
     moved = [x.to(DEVICE, copy=True) if isinstance(x, torch.Tensor) else x for x in inputs]
-    copies = [support.twin(x) for x in inputs]
+    copies = [support.duplicate(x) for x in inputs]
     got = [*compiled(list(moved)), *moved]
     want = [*reference(program, copies), *copies]
     names = [getattr(x, "name", "size") for x in (*program.outputs, *program.inputs)]

@@ -192,15 +192,15 @@ class _Converter:
         if listener is None:
             yield
             return
-        news = dynamo.News(code)
+        events = dynamo.LoggedEvents(code)
         yield
-        for reason, place in news.graph_breaks():
+        for reason, place in events.graph_breaks():
             listener.graph_break(reason, place or _place(code))
-        if not news.graph_breaks():
-            for message in news.untraceable():
+        if not events.graph_breaks():
+            for message in events.untraceable():
                 listener.graph_break(f"{code.co_name} runs eagerly: {message}", _place(code))
         if self._versions[code]:
-            cause = next(filter(None, news.failed_guards()), "a guard failed")
+            cause = next(filter(None, events.failed_guards()), "a guard failed")
             listener.recompile(cause, _place(code))
 
 

@@ -87,7 +87,7 @@ def _methods(names: Iterable[str]) -> Iterator[tuple[Path, Any]]:
 def _named_by(function: types.FunctionType) -> Iterator[tuple[Path, Any]]:
     """Each function that this one finds among its globals, in a module, or on a tensor."""
     home = sys.modules.get(function.__globals__.get("__name__", ""))
-    if home is None or vars(home) is not function.__globals__ or _is_plumbing(home):
+    if home is None or vars(home) is not function.__globals__ or _is_internal_module(home):
         return
     yield from _methods([*function.__code__.co_names, *_ARITHMETIC])
     owner: Any = None
@@ -103,7 +103,7 @@ def _named_by(function: types.FunctionType) -> Iterator[tuple[Path, Any]]:
                 yield path, owner
 
 
-def _is_plumbing(home: types.ModuleType) -> bool:
+def _is_internal_module(home: types.ModuleType) -> bool:
     """Whether the module is Python's own, or a private part of torch, which Dynamo may patch."""
     package, _, rest = home.__name__.partition(".")
     is_private = package == "torch" and rest.startswith(("_", "overrides", "fx", "utils"))

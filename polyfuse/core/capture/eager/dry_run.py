@@ -85,13 +85,13 @@ class DryRun:
     """`calls` are those of the forward pass, and `values` are the fake results of the nodes.
 
     `text` also has every decomposition, result and backward call. It says all that the graph does,
-    unless there are `strangers`: things that the graph uses and no text can describe.
+    unless there are `uncacheable`: things that the graph uses and no text can describe.
     """
 
     calls: list[AtenCall] = field(default_factory=list)
     values: dict[Node, Any] = field(default_factory=dict)
     text: list[str] = field(default_factory=list)
-    strangers: list[str] = field(default_factory=list)
+    uncacheable: list[str] = field(default_factory=list)
 
 
 def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompositions) -> DryRun:
@@ -99,7 +99,7 @@ def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompos
     fake_mode = fakes.mode_of([nodes.example(node) for node in module.graph.nodes])
     run = DryRun()
     if fake_mode is None or not all(map(_can_stand_in, examples)):
-        run.strangers.append("an input that is not a plain tensor")
+        run.uncacheable.append("an input that is not a plain tensor")
         return run
     recorder = _Recorder(run, decompositions)
     with contextlib.ExitStack() as stack:
@@ -125,7 +125,7 @@ def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompos
                     gradients = torch.autograd.grad(roots, sources, seeds, allow_unused=True)
                     recorder.note("gradients", gradients)
         except Exception as error:  # The calls so far may show that eager raises too.
-            run.strangers.append(f"a call that raises {error!r}")
+            run.uncacheable.append(f"a call that raises {error!r}")
     return run
 
 
@@ -196,14 +196,14 @@ class _Walker(Interpreter):
         if not isinstance(value, torch.Tensor):
             return value
         # An optimizer's tensors come this way, and must not be written.
-        self._recorder.run.strangers.append(f"the attribute {target}")
+        self._recorder.run.uncacheable.append(f"the attribute {target}")
         return self._recorder.stand_in(nodes.example(self._recorder.node), value)
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = higher_order_name(target)
         if name is None or name in _TRANSPARENT:
             return target(*args, **kwargs)
-        self._recorder.run.strangers.append(name)
+        self._recorder.run.uncacheable.append(name)
         if name in _REGIONS:
             return _Walker(args[0], self._recorder).run(*args[_REGIONS[name] :])
         example = nodes.example(self._recorder.node)
@@ -266,7 +266,7 @@ class _Recorder(DispatchMode):
 
     def _note_control(self, name: str, args: Sequence[Any]) -> None:
         if name not in _TRANSPARENT:
-            self.run.strangers.append(name)
+            self.run.uncacheable.append(name)
             return
         self.note(name, [x for x in args if not callable(x)])
         operands = [x for part in args if isinstance(part, (tuple, list)) for x in part]
@@ -275,7 +275,7 @@ class _Recorder(DispatchMode):
 
     def _object(self, value: Any) -> str:
         if not isinstance(value, torch.Tensor) or value.layout is not torch.strided:
-            self.run.strangers.append(f"a {type(value).__qualname__} object")
+            self.run.uncacheable.append(f"a {type(value).__qualname__} object")
             return ""
         if id(value) in self._seen:
             return f"%{self._seen[id(value)][0]}"
@@ -284,7 +284,7 @@ class _Recorder(DispatchMode):
         if isinstance(value, FakeTensor) or value.is_meta:
             return f"{text} {value.storage_offset()}"
         if value.numel() > _LARGEST_CONSTANT:
-            self.run.strangers.append("a large constant")
+            self.run.uncacheable.append("a large constant")
             return ""
         with without_modes():
             return f"{text} {value.tolist()}"

@@ -109,7 +109,7 @@ class AliasKeeper:
         owner = nodes.storage_owner(item)
         if not isinstance(self._state.values[owner], Tensor):
             return self._graph.as_buffer(value)  # An eager step has already made this view.
-        if self._is_adrift(item) and value.buffer in self.foreign:
+        if self._has_unknown_offset(item) and value.buffer in self.foreign:
             return value.buffer
         memory = self._memory(owner)
         if owner is item:
@@ -148,9 +148,9 @@ class AliasKeeper:
         return buffer
 
     def needs_eager_view(self, node: Node) -> bool:
-        return any(self._is_adrift(part) and _is_returned(part) for part in _parts(node))
+        return any(self._has_unknown_offset(part) and _is_returned(part) for part in _parts(node))
 
-    def _is_adrift(self, node: Node) -> bool:
+    def _has_unknown_offset(self, node: Node) -> bool:
         """Whether the node is a view at a place that only the data decides."""
         value = example(node)
         if not nodes.is_plain_tensor(value) or isinstance(value.storage_offset(), int):

@@ -32,8 +32,8 @@ _NOTES = ("stack_trace", "custom", "partitioner_tag")
 def graph_key(
     module: GraphModule, inputs: Sequence[Any], run: DryRun, options: Options, device: torch.device
 ) -> str:
-    if run.strangers:
-        raise Uncacheable(f"it has {run.strangers[0]}")
+    if run.uncacheable:
+        raise Uncacheable(f"it has {run.uncacheable[0]}")
     placeholders = module.graph.find_nodes(op="placeholder")
     memories: dict[int, int] = {}
     facts = [_input(node, x, memories) for node, x in zip(placeholders, inputs, strict=True)]
@@ -94,7 +94,11 @@ def _of_target(options: Options, device: torch.device) -> str:
         identity = selected.name, type(target).__qualname__, selected.status.detail, str(device)
         fields = plain_text(vars(target.capabilities()), str)
         return key_of(
-            identity, serialised.maker(target), target.toolchain(), target.configuration(), fields
+            identity,
+            serialised.code_digest(target),
+            target.toolchain(),
+            target.configuration(),
+            fields,
         )
 
 

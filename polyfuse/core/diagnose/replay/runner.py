@@ -12,7 +12,7 @@ import torch
 
 from polyfuse.core.build import builds
 from polyfuse.core.build.emitting import emit
-from polyfuse.core.bundles.bundle import BadBundle, Bundle, circumstances, settings_of
+from polyfuse.core.bundles.bundle import BadBundle, Bundle, environment_facts, settings_of
 from polyfuse.core.bundles.cases import Case, Tensors
 from polyfuse.core.bundles.crash_recorder import CrashRecorder
 from polyfuse.core.bundles.guard_bands import Guarded
@@ -90,7 +90,7 @@ def run_program(
     pairs = [
         (n, x.cpu(), y) for n, (x, y) in enumerate(zip(found, bundle.expected, strict=False)) if y
     ]
-    messages = (comparison.departure(number, got, *pair) for number, got, pair in pairs)
+    messages = (comparison.mismatch(number, got, *pair) for number, got, pair in pairs)
     if message := next(filter(None, messages), None):
         return Outcome(message)
     errors = [comparison.error_of(got, pair[0]).max().item() for _, got, pair in pairs]
@@ -102,7 +102,7 @@ class KernelReplay:
     """The kernel is emitted afresh, so that a mended target passes, unless `files` stand in.
 
     Given a `recorder`, the process may die in a launch, and the note there is the kernel's text.
-    `deadly` are such notes of earlier processes: those kernels are not launched again.
+    `crashed` are such notes of earlier processes: those kernels are not launched again.
     """
 
     def __init__(
@@ -111,11 +111,11 @@ class KernelReplay:
         selected: Selected,
         files: Sequence[bytes] = (),
         recorder: CrashRecorder | None = None,
-        deadly: Collection[str] = (),
+        crashed: Collection[str] = (),
     ) -> None:
         assert isinstance(bundle.code, Kernel)
         self._bundle, self._selected, self._files = bundle, selected, files
-        self._recorder, self._deadly = recorder, deadly
+        self._recorder, self._crashed = recorder, crashed
         self._target, self._options = selected.target, Options.resolve()
         self._is_own_target = selected.name == bundle.facts["target"]
         self._as_stored = _case(bundle.code, bundle.inputs, self._target.device)
@@ -125,7 +125,7 @@ class KernelReplay:
         return case if self._is_own_target else _fitted(case, self._target.capabilities())
 
     def run(self, case: Case, timed: bool = False) -> Outcome:
-        if to_text(case.kernel) in self._deadly:
+        if to_text(case.kernel) in self._crashed:
             return Outcome("it ends the process, or hangs", "death")
         try:
             launch = self._launcher(case.kernel)
@@ -135,13 +135,13 @@ class KernelReplay:
             trial = Trial(case, self._target)
         except WildAccess as error:
             return Outcome(str(error), "IR")
-        departure = trial.judge(self._noting(case, launch), may_die=self._recorder is not None)
-        if departure is not None and departure.kind != "result":
-            return Outcome(departure.message, departure.kind)
+        mismatch = trial.judge(self._noting(case, launch), may_die=self._recorder is not None)
+        if mismatch is not None and mismatch.kind != "result":
+            return Outcome(mismatch.message, mismatch.kind)
         measures = _measures(trial.largest_error(), self._seconds(case, launch)) if timed else ""
-        if departure is not None:
-            place = f"\n  in {departure.origin}" if departure.origin else ""
-            return Outcome(departure.message + place, measures=measures)
+        if mismatch is not None:
+            place = f"\n  in {mismatch.origin}" if mismatch.origin else ""
+            return Outcome(mismatch.message + place, measures=measures)
         if case.met_bad_index(trial.outputs):
             return Outcome("the kernel is right, but an index in its data is out of range", "index")
         return Outcome(None, measures=measures)
@@ -176,7 +176,7 @@ class KernelReplay:
             case.kernel,
             case.stored(),
             str(self.run(case).failure),
-            circumstances(self._selected, self._options),
+            environment_facts(self._selected, self._options),
             settings=settings_of(schedule),
             sources=sources,
         )
@@ -187,7 +187,7 @@ class KernelReplay:
         return self._recorder.noting(launch, self._target, to_text(case.kernel))
 
     def _seconds(self, case: Case, launch: Launcher) -> float:
-        """Between fences, because a kernel that is wrong may also reach outside its buffers."""
+        """Between guard bands, because a wrong kernel may also reach outside its buffers."""
         seconds: list[float] = []
 
         def timed(*given: Any) -> None:

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.bundles.cases import computable
-from polyfuse.core.diagnose.verify.trial import nudged
+from polyfuse.core.diagnose.verify.trial import perturbed
 from polyfuse.core.diagnose.verify.widening import Widening
 from polyfuse.core.driver.compiler import CompiledProgram, pass_context
 from polyfuse.core.ir.buffer import Buffer, Role
@@ -33,7 +33,7 @@ from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Runner
 
 _CHUNK = 1 << 20
-_NUDGES = 3
+_SAMPLES = 3
 _NOISE_MARGIN = 8
 _LEAST_TOLERANCE = 1e-3
 _STATUS_CHECK = "aten._linalg_check_errors"
@@ -80,7 +80,7 @@ def error_of(got: Tensor, expected: Tensor) -> Tensor:
     return torch.where(same, 0, (got - expected).abs().nan_to_num(torch.inf, torch.inf))
 
 
-def departure(number: int, got: Tensor, expected: Tensor, allowed: float) -> str | None:
+def mismatch(number: int, got: Tensor, expected: Tensor, allowed: float) -> str | None:
     """For floats `allowed` is the largest error; for the rest, how many may differ."""
     if got.shape != expected.shape or got.dtype != expected.dtype:
         layouts = [f"{x.dtype}{list(x.shape)}" for x in (got, expected)]
@@ -108,7 +108,7 @@ class Comparison:
         self._changing = {*_written(compiled.lowered), *_written(compiled.program)}
         self.is_random = any(map(_is_random, _ordered(compiled.lowered))) or _draws_again(compiled)
         self.inputs = self._copies(inputs)
-        self._nudged: list[list[Any]] = []
+        self._perturbed: list[list[Any]] = []
 
     def obstacle(self) -> str | None:
         """Why there is nothing to compare with, if there is not. Ask this first."""
@@ -140,12 +140,12 @@ class Comparison:
         """What is wrong with these results, if anything."""
         for number, expected in enumerate(self._expected):
             if self._is_compared(number):
-                for nudges in range(_NUDGES + 1):  # Each costs a run, and is seldom needed.
-                    allowed = self._allowed(number, nudges)
-                    if (message := departure(number, found[number], expected, allowed)) is None:
+                for samples in range(_SAMPLES + 1):  # Each costs a run, and is seldom needed.
+                    allowed = self._allowed(number, samples)
+                    if (message := mismatch(number, found[number], expected, allowed)) is None:
                         break
                 else:
-                    if departure(number, found[number], self._exact[number], allowed):
+                    if mismatch(number, found[number], self._exact[number], allowed):
                         return message
         return None
 
@@ -175,7 +175,7 @@ class Comparison:
                     raise
                 return Wrong(name, str(error).removesuffix(faults.ADVICE))
             if message is not None:
-                return Wrong(name, message, self._first_departure(program))
+                return Wrong(name, message, self._first_mismatch(program))
         return None
 
     def expectations(self) -> list[tuple[Tensor, float] | None]:
@@ -199,13 +199,13 @@ class Comparison:
         largest = _largest_size(expected)
         return max(_LEAST_TOLERANCE, 4 * self._coarsest, self._float8_step) * largest
 
-    def _allowed(self, number: int, nudges: int = _NUDGES) -> float:
+    def _allowed(self, number: int, samples: int = _SAMPLES) -> float:
         expected = self._expected[number]
-        while len(self._nudged) < nudges:
-            self._nudged.append(self._nudge())
+        while len(self._perturbed) < samples:
+            self._perturbed.append(self._perturb())
         noise = [
             _size(error_of(run[number], expected).nan_to_num(posinf=0), expected)
-            for run in self._nudged[:nudges]
+            for run in self._perturbed[:samples]
             if run[number].shape == expected.shape
         ]
         # An 8-bit float's noise is whole steps already, and eight of those are all of its size.
@@ -223,14 +223,14 @@ class Comparison:
         dtypes = {root.dtype for step in self._lowered.steps for root in step.writes}
         return _epsilon(dtype for dtype in dtypes if dtype.is_float8)
 
-    def _nudge(self) -> list[Any]:
+    def _perturb(self) -> list[Any]:
         """The results for inputs that differ by rounding: how much rounding can matter."""
-        generator = torch.Generator().manual_seed(len(self._nudged))
+        generator = torch.Generator().manual_seed(len(self._perturbed))
         inputs = self._copies(self.inputs, everything=True)
         for x in inputs:
             if _is_plain(x) and x.is_floating_point():
                 memory = operators.retyped(x, x.dtype)
-                memory.copy_(nudged(memory, generator, self._coarsest))
+                memory.copy_(perturbed(memory, generator, self._coarsest))
         return self.seeded(self._model, inputs)
 
     @cached_property
@@ -258,7 +258,7 @@ class Comparison:
         use = Use(compiled.use.constants)
         return CompiledProgram(self._lowered, program, reference, options, use).run
 
-    def _first_departure(self, program: Program) -> Origin | None:
+    def _first_mismatch(self, program: Program) -> Origin | None:
         """The origin of the first buffer that still stands for a node, and is unlike eager's."""
         graph = self._compiled.use.eager
         if self.is_random or not isinstance(graph, torch.fx.GraphModule):
@@ -287,7 +287,7 @@ class Comparison:
             for root, got in zip(kept, run(self._copies(self.inputs)), strict=True):
                 expected = eager.env.get(nodes[root.name, root.shape])
                 if isinstance(expected, Tensor) and expected.numel():
-                    if departure(0, got, expected, self._least(expected)):
+                    if mismatch(0, got, expected, self._least(expected)):
                         return writers[root].pop()
         return None
 

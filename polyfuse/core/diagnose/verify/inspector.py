@@ -11,12 +11,12 @@ from typing import Any, NoReturn
 
 import torch
 
-from polyfuse.core.bundles.bundle import Bundle, circumstances
+from polyfuse.core.bundles.bundle import Bundle, environment_facts
 from polyfuse.core.bundles.cases import Case
 from polyfuse.core.bundles.crash_recorder import CrashRecorder
 from polyfuse.core.diagnose.verify import nans
 from polyfuse.core.diagnose.verify.comparison import Comparison, Wrong, results, unrepeatable_call
-from polyfuse.core.diagnose.verify.trial import Departure, Trial
+from polyfuse.core.diagnose.verify.trial import Mismatch, Trial
 from polyfuse.core.diagnose.verify.verification import Culprit, Verification
 from polyfuse.core.driver.compiler import CompiledProgram, Interceptor
 from polyfuse.core.driver.kernels import BuiltKernel, KernelStep
@@ -161,7 +161,7 @@ class Inspector:
         )
         given = [*comparison.inputs, *compiled.use.constants]
         frozen = compiled.use.frozen(compiled.options, compiled.selected.target)
-        facts = circumstances(compiled.selected, compiled.options, frozen)
+        facts = environment_facts(compiled.selected, compiled.options, frozen)
         expected = comparison.expectations()
         self._stop(culprit, Bundle(compiled.lowered, given, str(culprit), facts, expected))
 
@@ -188,8 +188,8 @@ class Inspector:
             if self._recorder is not None:
                 kept = bundled(message=f"the process died in {step}", data=self._data)
                 stack.enter_context(self._recorder.holding(kept))
-            phase, departure = self._try(compiled, step, case, launch)
-            if departure is None:
+            phase, mismatch = self._try(compiled, step, case, launch)
+            if mismatch is None:
                 launch(*given)
                 self._result.kernels += 1
                 return
@@ -197,9 +197,9 @@ class Inspector:
         culprit = Culprit(
             stage=phase,
             graph=kind,
-            message=departure.message,
+            message=mismatch.message,
             kernel=step.kernel.name,
-            origin=departure.origin or next(reversed(origins), None),
+            origin=mismatch.origin or next(reversed(origins), None),
             operators=tuple(dict.fromkeys(origin.operator for origin in origins)),
             ir=to_text(step.kernel),
             source="\n".join(source.text for source in step.sources),
@@ -209,13 +209,13 @@ class Inspector:
 
     def _try(
         self, compiled: CompiledProgram, step: KernelStep, case: Case, launch: Launcher
-    ) -> tuple[str, Departure | None]:
+    ) -> tuple[str, Mismatch | None]:
         if step.built.failure is not None:
-            return "build", Departure(step.built.failure)
+            return "build", Mismatch(step.built.failure)
         try:
             trial = Trial(case, compiled.selected.target)
         except WildAccess as error:
-            return "lowering", Departure(str(error))
+            return "lowering", Mismatch(str(error))
         self._result.first_nan = self._result.first_nan or nans.in_kernel(compiled, step, trial)
         may_die = self._recorder is not None and step.built not in self._survived
         self._survived.add(step.built)

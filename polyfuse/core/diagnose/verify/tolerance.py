@@ -19,7 +19,7 @@ _REFERENCE_ULPS = 2
 _NEVER_ROUND = ("min", "max", "select", "neg", "abs")
 
 
-def leeway(kernel: Kernel) -> dict[Buffer, float]:
+def output_tolerances(kernel: Kernel) -> dict[Buffer, float]:
     """The relative error allowed in each output; infinite if no such bound holds, as for a sum."""
     of_buffer: dict[Buffer, float] = defaultdict(float)
     of_value: dict[Value | Indirect, float] = defaultdict(float)

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.bundles.cases import Case, Tensors, bits, computable, poison_bits
-from polyfuse.core.bundles.guard_bands import Guarded, launch_at_the_brink
+from polyfuse.core.bundles.guard_bands import Guarded, launch_before_guard_page
 from polyfuse.core.diagnose.verify import probes
-from polyfuse.core.diagnose.verify.tolerance import leeway, may_pick_either_zero
+from polyfuse.core.diagnose.verify.tolerance import may_pick_either_zero, output_tolerances
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import ACCUMULATIONS, Store
@@ -28,14 +28,14 @@ from polyfuse.core.passes.analysis.float8 import reused_float8s
 from polyfuse.core.target.interface import Launcher, Target
 
 _LAUNCHES = 3
-_NUDGES = 8
+_SAMPLES = 8
 _UNITS = {8: 1, 16: 2, 32: 64, 64: 64}  # of error, for a float of so many bits
 _MOST_AMPLIFIED = 1e-3
 _CHUNK = 1 << 16  # elements, few enough that temporaries stay in the cache
 
 
 @dataclass(frozen=True)
-class Departure:
+class Mismatch:
     """What a kernel did wrong, and the operator that the wrong store came from.
 
     `kind` is "result", "stray" for a write outside its outputs, or "launch" for an exception.
@@ -49,21 +49,23 @@ class Departure:
 class Trial:
     def __init__(self, case: Case, target: Target) -> None:
         """Raises `WildAccess` if the IR itself reaches outside a buffer."""
-        self.case, self._target, self._leeway = case, target, leeway(case.kernel)
-        self.expected = case.interpreted(wide=True) if any(self._leeway.values()) else self._plain
+        self.case, self._target, self._tolerances = case, target, output_tolerances(case.kernel)
+        self.expected = (
+            case.interpreted(wide=True) if any(self._tolerances.values()) else self._plain
+        )
         self.outputs: Tensors = {}
-        self._nudged: list[Tensors] = []
+        self._perturbed: list[Tensors] = []
 
-    def judge(self, launch: Launcher, may_die: bool = False) -> Departure | None:
+    def judge(self, launch: Launcher, may_die: bool = False) -> Mismatch | None:
         """With `may_die`, a read past the end of a buffer on the host kills the process."""
         guarded = Guarded(self.case, self._target)
         for number in range(_LAUNCHES):
             try:
                 earlier, self.outputs = self.outputs, guarded.launch(launch)
             except Exception as error:
-                return Departure(f"its launch failed: {error}", kind="launch")
+                return Mismatch(f"its launch failed: {error}", kind="launch")
             if number != 1 and (stray := guarded.stray_write()) is not None:
-                return Departure(stray, kind="stray")
+                return Mismatch(stray, kind="stray")
             for buffer, got in self.outputs.items():
                 if earlier and torch.equal(bits(got), bits(earlier[buffer])):
                     continue
@@ -72,7 +74,7 @@ class Trial:
                 if (found := self._wrong(buffer, got)) is not None:
                     return found
         if may_die and self.case.device.type == "cpu":
-            launch_at_the_brink(self.case, launch, self._target)
+            launch_before_guard_page(self.case, launch, self._target)
         return None
 
     def largest_error(self) -> float:
@@ -84,13 +86,13 @@ class Trial:
         ]
         return max(errors, default=0.0)
 
-    def _wrong(self, buffer: Buffer, got: Tensor) -> Departure | None:
-        allowed = self._leeway[buffer]
+    def _wrong(self, buffer: Buffer, got: Tensor) -> Mismatch | None:
+        allowed = self._tolerances[buffer]
         if allowed:
             at = self._unexplained(buffer, got)
             if len(at) or allowed == math.inf:
                 return self._described(buffer, got, self.expected[buffer], at)
-        at = self._unexcused(buffer, got, self._beyond_leeway(buffer, got))
+        at = self._defined_by_ir(buffer, got, self._beyond_tolerance(buffer, got))
         return self._described(buffer, got, self._plain[buffer], at)
 
     def _unexplained(self, buffer: Buffer, got: Tensor) -> Tensor:
@@ -100,7 +102,7 @@ class Trial:
             at = (bits(got) != bits(expected)).nonzero().flatten()
         else:
             at = _apart(got, expected, self._rounding(buffer), self._typical(buffer))
-        at = self._unexcused(buffer, got, at)
+        at = self._defined_by_ir(buffer, got, at)
         if len(at):
             tolerance = self._amplified_rounding(buffer)
             for nearby in self._nearby():
@@ -108,8 +110,8 @@ class Trial:
                     break
         return at
 
-    def _beyond_leeway(self, buffer: Buffer, got: Tensor) -> Tensor:
-        plain, allowed = self._plain[buffer], self._leeway[buffer]
+    def _beyond_tolerance(self, buffer: Buffer, got: Tensor) -> Tensor:
+        plain, allowed = self._plain[buffer], self._tolerances[buffer]
         if torch.equal(bits(got), bits(plain)):
             return got.new_empty(0, dtype=torch.int64)
         if allowed:
@@ -124,7 +126,7 @@ class Trial:
                 differs &= got != plain
         return differs.nonzero().flatten()
 
-    def _unexcused(self, buffer: Buffer, got: Tensor, at: Tensor) -> Tensor:
+    def _defined_by_ir(self, buffer: Buffer, got: Tensor, at: Tensor) -> Tensor:
         """Those of the elements whose value the IR does not leave open."""
         if len(at) and self._any_store_may_win(buffer):
             at = at[~probes.collisions(self.case, buffer)[at] | self._is_poison(got)[at]]
@@ -132,20 +134,20 @@ class Trial:
 
     def _described(
         self, buffer: Buffer, got: Tensor, expected: Tensor, at: Tensor
-    ) -> Departure | None:
+    ) -> Mismatch | None:
         if not len(at):
             return None
         errors = (_numbers(got, at).double() - _numbers(expected, at).double()).abs()
         worst = int(at[errors.nan_to_num(torch.inf).argmax()])
         found = f"is {_shown(got[worst])}"
         if self._is_poison(got)[worst]:
-            # Arithmetic hands on a NaN's bits, so they may have been read from a fence.
+            # Arithmetic hands on a NaN's bits, so they may have been read from a guard band.
             found = "was not written" + ", or came from outside a buffer" * buffer.dtype.is_float
             found += ", or is NaN" * (buffer.dtype is DType.F8E4M3)
         wanted = _shown(expected[worst])
         if self._is_poison(expected)[worst] and buffer not in self.case.tensors:
             wanted = "left alone"
-        return self._departure(
+        return self._mismatch(
             buffer,
             f"{buffer.name}[{worst}] {found}, and should be {wanted}; "
             f"{len(at)} of {len(got)} elements are wrong, the first at {int(at[0])}",
@@ -155,7 +157,7 @@ class Trial:
     def _is_poison(tensor: Tensor) -> Tensor:
         return bits(tensor) == poison_bits(tensor.dtype)
 
-    def _varying(self, buffer: Buffer, got: Tensor, earlier: Tensor) -> Departure | None:
+    def _varying(self, buffer: Buffer, got: Tensor, earlier: Tensor) -> Mismatch | None:
         if any(store.mode in ACCUMULATIONS for store in self._stores(buffer)):
             return None
         differs = bits(got) != bits(earlier)
@@ -166,7 +168,7 @@ class Trial:
             return None
         at = int(differs.nonzero()[0])
         both = f"{earlier[at].item()!r} and then {got[at].item()!r}"
-        return self._departure(buffer, f"its result varies: {buffer.name}[{at}] was {both}")
+        return self._mismatch(buffer, f"its result varies: {buffer.name}[{at}] was {both}")
 
     def _outside(
         self, buffer: Buffer, got: Tensor, at: Tensor, results: Iterable[Tensors], tolerance: float
@@ -224,12 +226,12 @@ class Trial:
 
     def _nearby(self) -> Iterator[list[Tensors]]:
         """Ever more results that rounding could give. Each costs a run of the reference."""
-        for count in range(_NUDGES + 1):
-            if count > len(self._nudged):
+        for count in range(_SAMPLES + 1):
+            if count > len(self._perturbed):
                 generator = torch.Generator().manual_seed(count)
-                tensors = {b: nudged(x, generator) for b, x in self.case.tensors.items()}
-                self._nudged.append(replace(self.case, tensors=tensors).interpreted())
-            yield [self.expected, self._plain, *self._nudged[:count]]
+                tensors = {b: perturbed(x, generator) for b, x in self.case.tensors.items()}
+                self._perturbed.append(replace(self.case, tensors=tensors).interpreted())
+            yield [self.expected, self._plain, *self._perturbed[:count]]
 
     def _stores(self, buffer: Buffer) -> list[Store]:
         return [s for s in self.case.kernel.accesses if isinstance(s, Store) and s.buffer is buffer]
@@ -238,11 +240,11 @@ class Trial:
         loose = ("any",) if self._target.capabilities().ordered_scatter else ("any", "last")
         return any(store.mode in loose for store in self._stores(buffer))
 
-    def _departure(self, buffer: Buffer, message: str) -> Departure:
-        return Departure(message, self._stores(buffer)[0].origin)
+    def _mismatch(self, buffer: Buffer, message: str) -> Mismatch:
+        return Mismatch(message, self._stores(buffer)[0].origin)
 
 
-def nudged(tensor: Tensor, generator: torch.Generator, step: float = 0.0) -> Tensor:
+def perturbed(tensor: Tensor, generator: torch.Generator, step: float = 0.0) -> Tensor:
     """Floats moved at random by a few units in the last place, or by about `step` if larger.
 
     8-bit floats stay: their least step is an eighth or more, which would excuse any error.

@@ -135,14 +135,14 @@ class Merges:
 
 def with_role(program: Program, roots: Iterable[Buffer], role: Role) -> Program:
     """The program, with the memory of these roots provided by someone else."""
-    twins = {root: replace(root, role=role) for root in roots}
+    replacements = {root: replace(root, role=role) for root in roots}
 
     def swap(buffer: Buffer) -> Buffer:
-        if buffer not in twins and buffer.root in twins:
-            twins[buffer] = replace(buffer, role=role, base=twins[buffer.root])
-        return twins.get(buffer, buffer)
+        if buffer not in replacements and buffer.root in replacements:
+            replacements[buffer] = replace(buffer, role=role, base=replacements[buffer.root])
+        return replacements.get(buffer, buffer)
 
-    return _swap_everywhere(program, swap) if twins else program
+    return _swap_everywhere(program, swap) if replacements else program
 
 
 def _swap_everywhere(program: Program, swap: Callable[[Buffer], Buffer]) -> Program:

@@ -13,15 +13,15 @@ union Word {
 };
 
 // The threads that run one launch together.
-struct Meeting {
-  void (*wait)(Meeting*, int size);
+struct TeamServices {
+  void (*wait)(TeamServices*, int size);
   const void** shown;  // a pointer that each thread publishes to the others
   // A thread's scratch, aligned to a cache line and valid until it asks again. Null if memory ran out.
-  void* (*scratch)(Meeting*, int rank, long long bytes);
+  void* (*scratch)(TeamServices*, int rank, long long bytes);
   bool lacked_memory;  // Some thread left its work undone for that reason.
 };
 
-using Body = void (*)(const Word* arguments, int rank, int size, Meeting*);
+using Body = void (*)(const Word* arguments, int rank, int size, TeamServices*);
 
 // The one symbol that a kernel exports.
 struct Entry {

@@ -10,15 +10,15 @@ PF_INLINE i64 blocks(i64 extent, i64 size) { return (extent + size - 1) / size; 
 
 struct Team {
   int rank = 0, size = 1;
-  Meeting* meeting = nullptr;
+  TeamServices* services = nullptr;
 
   // Where the share of thread `of` starts.
   PF_INLINE i64 start(i64 tasks, int of) const { return size == 1 ? tasks * of : tasks * of / size; }
   PF_INLINE void wait() const {
-    if (size > 1) meeting->wait(meeting, size);
+    if (size > 1) services->wait(services, size);
   }
-  PF_INLINE void* scratch(i64 bytes) const { return meeting->scratch(meeting, rank, bytes); }
-  PF_INLINE void give_up() const { __atomic_store_n(&meeting->lacked_memory, true, __ATOMIC_RELAXED); }
+  PF_INLINE void* scratch(i64 bytes) const { return services->scratch(services, rank, bytes); }
+  PF_INLINE void give_up() const { __atomic_store_n(&services->lacked_memory, true, __ATOMIC_RELAXED); }
 
   // Who runs the nest of this number, in a kernel of several: a small one goes to one thread,
   // and the others get a team of size 0.
@@ -38,11 +38,11 @@ struct Team {
   template <class State> PF_INLINE void join(State* parts, State* mine, int count) const {
     if (size == 1) return;
     for (int t = 0; t < count; ++t) mine[t] = parts[t], parts[t] = State::identity();
-    meeting->shown[rank] = mine;
+    services->shown[rank] = mine;
     wait();
     for (int other = 0; other < size; ++other)
       for (int t = 0; t < count; ++t)
-        parts[t] = parts[t].join(static_cast<const State*>(meeting->shown[other])[t]);
+        parts[t] = parts[t].join(static_cast<const State*>(services->shown[other])[t]);
     wait();
   }
 };
@@ -98,14 +98,14 @@ template <class T, class Total> struct RowSums {
   }
   PF_INLINE void add_to(T* buffer, const Team& team) {
     flush();
-    if (team.size > 1) team.meeting->shown[team.rank] = total;
+    if (team.size > 1) team.services->shown[team.rank] = total;
     team.wait();
     const i64 vectors = padded_count / N, last = team.start(vectors, team.rank + 1) * N;
     for (i64 i = team.start(vectors, team.rank) * N; i < last; i += N) {
       const Part where{int(smaller(count - i, i64(N)))};
       auto sum = cast<Total>(load<N>(buffer + i, where));
       for (int other = 0; other < team.size; ++other) {
-        const void* shown = team.size > 1 ? team.meeting->shown[other] : total;
+        const void* shown = team.size > 1 ? team.services->shown[other] : total;
         sum += load<N>(static_cast<const Total*>(shown) + i, Full{});
       }
       store(buffer + i, cast<T>(sum), where);

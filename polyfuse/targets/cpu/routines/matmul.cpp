@@ -17,7 +17,7 @@ constexpr i64 KEPT_FLOATS = 1 << 19;   // a right operand up to this size is pac
 constexpr i64 KEPT_HEIGHT = 96;        // ...so that blocks can be low
 constexpr i64 KEPT_GROUP = 256;        // and wide
 constexpr i64 GROUP = 64;              // columns that are finished together
-constexpr i64 TURNED_GROUP = 96;
+constexpr i64 TRANSPOSED_GROUP = 96;
 constexpr i64 FEW_COLUMNS = 128;       // too few to repay packing the left operand
 constexpr i64 STREAMING_ROWS = 18;     // too few to hide the fetching of a whole chunk
 constexpr i64 PACKING_COST = 8;        // of an element, in multiplications
@@ -38,12 +38,12 @@ class Share {
     keeps = rows.count > HEIGHT && span >= depth && depth * columns.count <= KEPT_FLOATS;
     // A linear layer's weights need no packing if the vectors run down the rows instead.
     const bool fills_vectors = rows.count <= LANES || rounded_up(rows.count, LANES) - rows.count <= PACKING_COST;
-    turned = !keeps && p.right_step == 1 && p.left_row_step && fills_vectors && depth >= CHUNK;
-    listed = short_runs && !turned && !direct && (p.taps > 1 || p.in_panels || columns.count <= FEW_COLUMNS);
-    height = even_block(rows.count, keeps ? KEPT_HEIGHT : HEIGHT, turned ? LANES : TILE_ROWS);
-    group = turned ? TURNED_GROUP : even_block(columns.count, streams ? UNFINISHED : keeps ? KEPT_GROUP : GROUP, PANEL);
+    transposed = !keeps && p.right_step == 1 && p.left_row_step && fills_vectors && depth >= CHUNK;
+    listed = short_runs && !transposed && !direct && (p.taps > 1 || p.in_panels || columns.count <= FEW_COLUMNS);
+    height = even_block(rows.count, keeps ? KEPT_HEIGHT : HEIGHT, transposed ? LANES : TILE_ROWS);
+    group = transposed ? TRANSPOSED_GROUP : even_block(columns.count, streams ? UNFINISHED : keeps ? KEPT_GROUP : GROUP, PANEL);
     width = span < depth ? even_block(columns.count, UNFINISHED, group) : columns.count;
-    tall = rounded_up(height, turned ? PANEL : 1);
+    tall = rounded_up(height, transposed ? PANEL : 1);
     const i64 table_floats = rounded_up(tall * taps_in(span) * sizeof(f32*) / sizeof(f32), LINE);
     const i64 left_floats = direct ? 0 : listed ? table_floats + CHUNK : rounded_up(tall * span, LINE), group_floats = tall * group;
     const i64 sums_floats = span < depth ? tall * width : group_floats;
@@ -90,13 +90,13 @@ class Share {
         const Range next_ks = within(ks, more ? part.last() : ks.first, chunk);
         const Range next = more ? few : within(columns, few.last(), group);
         const Rows a = left_rows(block, ks, part);
-        if (turned) multiply_turned({own, tall}, a.matrix.data, block, few, part, next, next_ks);
+        if (transposed) multiply_transposed({own, tall}, a.matrix.data, block, few, part, next, next_ks);
         else if (p.in_panels) multiply_panels({own, group}, a, block, few, part, next, next_ks);
         else multiply_upright({own, group}, a, block, few, part, next, next_ks);
       }
       if (ks.last() < depth || p.in_panels) continue;
-      if (turned) transpose(spare, group, own, tall, few.count, rounded_up(block.count, LANES));
-      p.finish(p.arguments, batch, block, few, turned ? spare : own, group);
+      if (transposed) transpose(spare, group, own, tall, few.count, rounded_up(block.count, LANES));
+      p.finish(p.arguments, batch, block, few, transposed ? spare : own, group);
     }
   }
 
@@ -119,7 +119,7 @@ class Share {
   void pack_left(f32* to, Range block, Range ks) const {
     if (p.left_row_step) {
       const Operand from = left_at(block.first, 0) + ks.first * p.left_step;
-      if (!turned) return pack({to, chunk}, from, p.left_row_step, p.left_step, block.count, ks.count, strip);
+      if (!transposed) return pack({to, chunk}, from, p.left_row_step, p.left_step, block.count, ks.count, strip);
       for (i64 row = 0; row < block.count; row += PANEL)
         pack({to + row * chunk, PANEL}, from + row * p.left_row_step, p.left_step, p.left_row_step,
              ks.count, smaller(block.count - row, i64(PANEL)), strip);
@@ -184,7 +184,7 @@ class Share {
   }
 
   // Vectors run down the rows, and `out` is transposed.
-  void multiply_turned(Matrix out, const f32* packed, Range block, Range few, Range ks, Range next, Range next_ks) {
+  void multiply_transposed(Matrix out, const f32* packed, Range block, Range few, Range ks, Range next, Range next_ks) {
     for (i64 column = few.first; column < few.last(); column += TILE_ROWS) {
       const Operand from = right_at(ks.first, column);
       const i64 count = within(few, column, TILE_ROWS).count;
@@ -202,7 +202,7 @@ class Share {
   const i64 depth;
   Operand right;
   i64 chunk, span, height, tall, group, width;
-  bool keeps, turned, listed, direct;
+  bool keeps, transposed, listed, direct;
   f32 *strip, *left, *sums, *spare, *zeros;
   Ahead ahead;
 };

@@ -10,7 +10,7 @@ namespace pf {
 constexpr int SPINS_BEFORE_YIELDING = 2000;
 constexpr Bytes SMALLEST_SCRATCH = 64 << 10;
 
-struct Region : Meeting {
+struct Region : TeamServices {
   Body body;
   const Word* arguments;
   int most_threads = 1;
@@ -22,8 +22,8 @@ struct Region : Meeting {
 static PyObject* out_of_memory;  // the exception's class
 
 // OpenMP's own barrier would wait for the threads that have no part in a small kernel.
-static void wait_for_all(Meeting* meeting, int size) {
-  auto* region = static_cast<Region*>(meeting);
+static void wait_for_all(TeamServices* services, int size) {
+  auto* region = static_cast<Region*>(services);
   const int round = __atomic_load_n(&region->round, __ATOMIC_ACQUIRE);
   if (__atomic_add_fetch(&region->arrived, 1, __ATOMIC_ACQ_REL) == size) {
     __atomic_store_n(&region->arrived, 0, __ATOMIC_RELAXED);
@@ -46,8 +46,8 @@ static void take_part(void* data) {
   if (rank < size) region->body(region->arguments, rank, size, region);
 }
 
-static void* scratch_of(Meeting* meeting, int rank, long long bytes) {
-  Scratch* scratch = static_cast<Region*>(meeting)->kept;
+static void* scratch_of(TeamServices* services, int rank, long long bytes) {
+  Scratch* scratch = static_cast<Region*>(services)->kept;
   Scratch::Share& share = scratch->shares[rank];
   if (Bytes(bytes) <= share.size && share.data) return share.data;
   scratch->drop(rank, pool);

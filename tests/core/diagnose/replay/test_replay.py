@@ -33,7 +33,7 @@ kernel rows(x: f32[n * 70], n) -> (y: f32[n * 70], z: f32[n]):
       share = x[70 * i + j] / total
       y[70 * i + j] = tanh(share * share) + 1
 """
-TWINS = """
+EQUAL_KERNELS = """
 program main(a: f32[70], b: f32[70]):
   temporary y: f32[70]
   temporary z: f32[70]
@@ -175,7 +175,7 @@ def test_each_target_shows_values_and_runs_a_kept_source(target, tmp_path):
 
     # The second of two equal kernels has the source of the first.
     steps = []
-    compiled = compile_program(parse(TWINS), selected, Options.resolve())
+    compiled = compile_program(parse(EQUAL_KERNELS), selected, Options.resolve())
     compiled.intercepted(lambda step, _, given: steps.append((step, given)))([x[0], x[1].clone()])
     (first, _), (step, given) = steps
     assert step.built is first.built
