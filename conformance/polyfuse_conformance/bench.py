@@ -43,7 +43,7 @@ def one_line(error: Exception) -> str:
 
 @dataclass(frozen=True)
 class Case:
-    """`run` raises if the case fails.
+    """One conformance test. `run` raises if it fails.
 
     So that many cases can be built together, one may give the `sources` that it will build, or
     `attempts` that compile its programs with the bench's postponed builds.

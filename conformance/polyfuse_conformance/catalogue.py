@@ -45,7 +45,7 @@ def cases(settings: Settings) -> Iterator[Case]:
 
 
 def build_ahead(batch: Sequence[Case], bench: Bench) -> None:
-    """Build many cases' kernels together. What goes wrong here goes wrong again in its case."""
+    """Build many cases' kernels together. An error here is ignored: it recurs in its own case."""
     sources, attempts = [], []
     if any(case.attempts for case in batch):
         torch.compiler.reset()

@@ -26,12 +26,12 @@ Observed = dict[str, list[Any]]
 
 _RELATIVE_ERROR = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3}
 _RELATIVE_ERROR |= {torch.bfloat16: 1.6e-2, torch.complex64: 2e-5, torch.complex128: 1e-9}
-# A result that is not close to eager's may be this many times further from the truth than it.
+# A result that is not close to eager's may have this many times eager's error against float64.
 _TIMES_EAGERS_ERROR = 3
 
 
 def defined(source: str, **names: Any) -> Function:
-    """The function `program` of this source. To Dynamo it is a new one each time."""
+    """The function `program` that this source defines. Dynamo sees a new function each time."""
     namespace = {"torch": torch, **names}
     # Torch 2.11 runs all functions that have no source file through one frame, and its one cache.
     file = f"<program {zlib.crc32(source.encode()):x}>"
@@ -178,7 +178,7 @@ def _plain(tensor: Tensor) -> Tensor:
 
 
 def _allowance(want: Tensor, dtype: torch.dtype) -> Tensor:
-    """Relative to the value, or for a small one to the tensor's typical value."""
+    """The error allowed: relative to each value, or for a small one to the typical value."""
     size = want.abs().double().nan_to_num(0, 0, 0)
     typical = max(float(size.median()), 0.1) if size.numel() else 0
     return _RELATIVE_ERROR[dtype] * (size + typical)
@@ -194,7 +194,7 @@ def _as_accurate(got: Tensor, eager: Tensor, truth: Tensor) -> Tensor:
 
 
 def _facts(value: Any, observed: Observed, role: str) -> Any:
-    """All about a result but its elements."""
+    """A result's metadata: everything but its values."""
     if not isinstance(value, Tensor):
         return repr(value)
     facts: dict[str, Any] = {"dtype": value.dtype, "shape": list(value.shape), "on": value.device}

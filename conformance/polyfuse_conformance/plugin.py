@@ -1,4 +1,4 @@
-"""The cases as pytest items. The plan comes in a file, so that xdist's processes get it too."""
+"""The cases as pytest items. The plan is passed in a file, so that xdist's workers get it too."""
 
 from __future__ import annotations
 
@@ -29,7 +29,7 @@ def pytest_collect_file(file_path: Path, parent: pytest.Collector) -> pytest.Col
 
 
 def _batches(names: list[str]) -> Iterator[list[str]]:
-    """Cases to build together. A fixed program resets Dynamo, so it is kept from random ones."""
+    """Cases to build together. A fixed program resets Dynamo, so no random one joins its batch."""
     for _, alike in itertools.groupby(names, lambda x: (x.split("/")[0], "/random/" in x)):
         while batch := list(itertools.islice(alike, BATCH)):
             yield batch

@@ -1,6 +1,7 @@
 """Every pointwise and `foreach` entry, on operands of mixed layouts, and in bf16.
 
-Tracing gets the strides of a few wrong, and eager rounds inside a few. Only a sweep finds which.
+Tracing gets a few operators' strides wrong, and eager rounds inside a few. Only trying every
+operator finds which.
 """
 
 from __future__ import annotations
@@ -20,11 +21,11 @@ from polyfuse_conformance.torch_private import foreach_database, pointwise_arity
 
 Form = Callable[[Tensor, Tensor, Tensor], Any]
 
-_SHAPE = (8, 4, 16)  # Whole vectors, since eager rounds differently in its loops' ends.
+_SHAPE = (8, 4, 16)  # Whole vectors, since eager rounds differently in its loops' scalar tails.
 _ORDERS = ((2, 0, 1), (0, 1, 2), (1, 2, 0))
-# Two ways to a transcendental function in f32 round to another bf16 about this often.
+# Two f32 implementations of a transcendental function round to different bf16s about this often.
 _SHARE_THAT_MAY_DIFFER = 0.01
-_NOISE = 1e-6  # What is left of a cancellation in f32.
+_NOISE = 1e-6  # The absolute error that a cancellation leaves in f32.
 _QUICK = {"div.floor_rounding", "_foreach_add"}
 _CALL = "def program(a, b, c): return [form(a, b, c) for form in forms]"
 
@@ -77,7 +78,7 @@ def _foreach_forms(entry: Any) -> list[Form]:
 
 
 def _trial(forms: list[Form], bench: Bench, inputs: list[Tensor]) -> Trial:
-    """One function of all the forms that eager takes."""
+    """One function that calls the operator in every form that eager accepts."""
     bench.require([DType.of(inputs[0].dtype)])
 
     def is_taken(form: Form) -> bool:

@@ -30,7 +30,7 @@ class _Waiting:
 
 
 class PostponedBuilds:
-    """Stands in for a target, and leaves its builds until a kernel is first launched.
+    """Wraps a target, and postpones its builds until a kernel is first launched.
 
     All else is the target's own, so the same sources are built and run as without it.
     """
@@ -44,14 +44,14 @@ class PostponedBuilds:
 
     @contextlib.contextmanager
     def supplied(self) -> Iterator[None]:
-        """For the duration, `name` is a target's."""
+        """Register this wrapper as the target `name`, for the duration."""
         with registry.supplied(self.name, self._stand_in):
             yield
 
     def prebuild(self, attempts: Iterable[Attempt]) -> None:
-        """Take each attempt as far as its first unbuilt kernel, build, and repeat with those.
+        """Run each attempt up to its first unbuilt kernel, build those kernels, and repeat.
 
-        What goes wrong here goes wrong again in the real run.
+        Errors are ignored here, because they recur in the real run.
         """
         while attempts := [attempt for attempt in attempts if self._needs_a_build(attempt)]:
             kernels, self._waiting = self._waiting, []

@@ -1,4 +1,4 @@
-"""What the processes of a run tell each other. Nothing here needs torch."""
+"""The data that a run's processes exchange. Nothing here needs torch."""
 
 from __future__ import annotations
 
@@ -35,7 +35,7 @@ class Outcome:
 
 @dataclass(frozen=True)
 class Settings:
-    """One run. `cases` are patterns of names, and `shard` counts from 1."""
+    """The settings of one run. `cases` are patterns of names, and `shard` counts from 1."""
 
     target: str
     device: str | None = None

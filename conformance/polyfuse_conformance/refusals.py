@@ -1,4 +1,4 @@
-"""What eager refuses must be refused too: OpInfo's `error_inputs`, and its unsupported types."""
+"""Calls that raise in eager must raise too: OpInfo's `error_inputs`, and its unsupported types."""
 
 from __future__ import annotations
 

@@ -187,7 +187,7 @@ class Journal:
             file.write(json.dumps([name, asdict(result)]) + "\n")
 
     def _recall(self, report: Report) -> None:
-        """Take what did not fail. A line that a kill has cut short is left out."""
+        """Load the journal's results, except failures and any line that a kill has cut short."""
         header, *lines = self._path.read_text(errors="replace").splitlines() or [""]
         if header != json.dumps(report.environment):
             problem = "its target, source code or environment differs"

@@ -23,7 +23,7 @@ from polyfuse_conformance.worker import Worker
 
 
 def conform(settings: Settings, pytest_arguments: Sequence[str] = ()) -> int:
-    """0 if every chosen case ran and none failed, 1 if one failed, and 2 if the run was cut."""
+    """The exit status: 0 if every chosen case ran and passed, 1 if one failed, 2 if cut short."""
     waived = waivers.load(settings.waivers)
     with contextlib.closing(Worker(settings)) as worker:
         environment, quick = worker.describe()
@@ -77,7 +77,7 @@ class _Recorder:
         config.stash[STARTED_WORKER] = self._worker
 
     def pytest_report_teststatus(self, report: pytest.TestReport) -> tuple[str, str, str] | None:
-        """Count what is neither a pass nor a failure under the suite's own word for it."""
+        """Report a case that neither passed nor failed under the suite's own status name."""
         if report.when != "call" or not report.skipped:
             return None
         status = _recorded(report)[0][1].status
@@ -109,7 +109,7 @@ def _run_pytest(
 
 @contextlib.contextmanager
 def _own_plugins_only() -> Iterator[None]:
-    """Whatever else is installed must not reorder, retry or skip the cases."""
+    """Disable other pytest plugins, which might reorder, retry or skip the cases."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("PYTEST_DISABLE_PLUGIN_AUTOLOAD", "1")
         patch.delenv("PYTEST_ADDOPTS", raising=False)

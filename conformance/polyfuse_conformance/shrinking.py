@@ -26,7 +26,7 @@ def shrink(text: str, still_fails: Callable[[str], bool], seconds: float) -> str
 
 
 def _simpler(line: str) -> Iterator[list[str]]:
-    """No line at all, or an assignment of one of the line's own operands."""
+    """Simpler replacements for a line: nothing, or an assignment of one of its operands."""
     yield []
     if match := _ASSIGNMENT.fullmatch(line):
         for name in dict.fromkeys(re.findall(r"\bv\d+\b", match[2])):

@@ -32,7 +32,7 @@ class _Died(PolyfuseError):
 
 
 class Worker:
-    """The parent's side. A new process is started whenever one is needed."""
+    """The parent's handle on the worker process, which it starts again whenever needed."""
 
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
@@ -73,7 +73,7 @@ class Worker:
         self._served = 0
 
     def _needs_restart(self) -> bool:
-        """Cases are counted too, because what a device keeps does not show as growth."""
+        """Whether the process has grown, or run many cases: device memory shows as no growth."""
         if self._running is None:
             return False
         growth = self._running[0].memory() - self._first_memory
@@ -130,7 +130,7 @@ def _serve(connection: Connection) -> None:
     (settings,) = connection.recv()
     with bench.opened(settings) as tested:
         cases = {case.name: case for case in catalogue.cases(settings)}
-        gc.freeze()  # Or each collection walks all of torch and its operator database.
+        gc.freeze()  # Otherwise each collection walks all of torch and its operator database.
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         tested.report_progress = lambda: connection.send(_PROGRESS)
         connection.send("")

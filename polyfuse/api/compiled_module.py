@@ -1,4 +1,4 @@
-"""A second handle on a module, which differs from it only in `forward`.
+"""A compiled module: it shares the original module's state, and differs only in `forward`.
 
 Its class derives from the module's and its `__dict__` is the module's own. So the two have
 one set of parameters, attributes, hooks and `state_dict` keys, and a method such as `generate`
@@ -53,7 +53,7 @@ class _CompiledForward:
 
 
 class _Forward:
-    """Unlike a method, it wins over a `forward` that was put in the shared `__dict__`."""
+    """The descriptor for `forward`. Unlike a method, it overrides one in the shared `__dict__`."""
 
     def __init__(self, base: type[nn.Module]) -> None:
         self._base = base
@@ -66,7 +66,7 @@ class _Forward:
 
 
 class _SkipSubclassHooks:
-    """As the first base, it keeps the others from hearing of a new subclass."""
+    """As the first base class, it stops the other bases' `__init_subclass__` from running."""
 
     __slots__ = ()
 

@@ -22,7 +22,7 @@ Model = TypeVar("Model", bound=Function)
 
 
 class Watcher(frames.Listener, Protocol):
-    """Hears of all that is compiled for one model."""
+    """An observer that is notified of everything compiled for one model."""
 
     def graph(self, compiled: CompiledProgram, kind: str) -> None: ...
 
@@ -79,7 +79,7 @@ def compile_with(model: Function, settings: Settings, watcher: Watcher | None = 
 
 
 def traceable(model: Any) -> Any:
-    """The model, or the module that stands for it if it is a `torch.export` program."""
+    """The model, or its module if it is a `torch.export` program."""
     if isinstance(model, Exported):
         raise TypeError("a program from polyfuse.load is compiled already; pass the model itself")
     return model.module() if isinstance(model, torch.export.ExportedProgram) else model
@@ -105,7 +105,7 @@ def _compile_function(function: Function, settings: Settings, watcher: Watcher |
         strict=options.strict,
         listener=watcher,
     )
-    # Dynamo reuses no compiled code across backends, so a watcher's own one misses nothing.
+    # Dynamo reuses no compiled code across backends, so with its own a watcher sees every compile.
     backend = Backend(options, settings.device, watcher.graph) if watcher else _shared(settings)
     check = functools.partial(devices.check_arguments, function, settings.device)
     compiled = frames.traced(function, backend, tracing, check)
@@ -115,9 +115,9 @@ def _compile_function(function: Function, settings: Settings, watcher: Watcher |
 
 @functools.cache
 def _shared(settings: Settings) -> Function:
-    """One backend for equal settings, so that like modules are traced once.
+    """One backend for equal settings, so that identical modules are traced once.
 
-    It equals no other, because Dynamo would reuse code made without `dynamic` or `fullgraph`.
+    Backends compare by identity, or Dynamo would reuse code made without `dynamic` or `fullgraph`.
     """
     backend = Backend(settings.options, settings.device)
 

@@ -75,7 +75,7 @@ def _refuse_misspelt(model: Function, named: dict[str, Any]) -> None:
 
 
 def _tensors_in(value: Any) -> list[torch.Tensor]:
-    """Those in any containers and attributes, but not those that code or a module keeps."""
+    """The tensors in containers and attributes, but not those that a function or a module holds."""
     reached, pending = {}, [value]
     while pending:
         item = pending.pop()
@@ -97,7 +97,7 @@ def _run_backward(result: Any, inputs: Any) -> None:
             pending += [earlier for earlier, _ in node.next_functions]
             sources += [node.variable] if hasattr(node, "variable") else []
     if outputs and sources:
-        # Not ones: many gradients of a plain sum, such as a softmax's, are zero.
+        # Not all ones, for which many gradients, such as a softmax's, would be zero.
         generator = torch.Generator().manual_seed(0)
         weights = [torch.randn(x.shape, generator=generator).to(x) for x in outputs]
         torch.autograd.grad(outputs, sources, weights, allow_unused=True)

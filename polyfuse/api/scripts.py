@@ -63,7 +63,7 @@ def _status_of(path: str) -> int:
 
 
 def _is_awaited(thread: threading.Thread) -> bool:
-    """Python waits for all but daemons. An executor's threads end only when Python does."""
+    """Whether to wait for a thread: not for a daemon, nor an executor's, which ends with Python."""
     work = getattr(thread, "_target", None) or thread
     return not thread.daemon and not str(getattr(work, "__module__", "")).startswith("concurrent.")
 

@@ -23,7 +23,7 @@ class Settings:
 
     @staticmethod
     def resolve(keywords: Mapping[str, Any]) -> Settings:
-        """What is wrong with the keywords is raised now, rather than by the first call."""
+        """Check the keywords now, so that a mistake does not wait for the first call."""
         for name in keywords:
             if name not in KEYWORDS:
                 raise TypeError(f"there is no option {name!r}{suggestion(name, KEYWORDS)}")

@@ -20,7 +20,7 @@ _SECONDS_AFTER_INTERRUPT = 5
 
 @dataclass(frozen=True)
 class Ending:
-    """`cause` says how the child died, if it did. `note` is what it said that it was running."""
+    """How the child ended. `cause` is set if it died; `note` names the kernel that was running."""
 
     status: int
     cause: str | None = None
@@ -68,7 +68,7 @@ def _wait(child: subprocess.Popen[bytes], note: Path, timeout: float) -> str | N
             return None
         except subprocess.TimeoutExpired:
             pass
-        except KeyboardInterrupt:  # It reaches the child too, but a hung kernel will not hear it.
+        except KeyboardInterrupt:  # The child gets it too, but a hung kernel ignores it.
             timeout = min(timeout, _SECONDS_AFTER_INTERRUPT)
         facts = note.stat()
         if facts.st_size and time.time() - facts.st_mtime > timeout:

@@ -12,6 +12,6 @@ class _Script(argparse.Action):
 
 
 def add_script(parser: argparse.ArgumentParser) -> None:
-    """Gives `script` and `args`. They are one argument, or argparse drops a `--` between them."""
+    """Add `script` and `args`, as one argument so that argparse keeps a `--` between them."""
     about = "the script, and its own arguments"
     parser.add_argument("script", nargs=argparse.PARSER, action=_Script, help=about)

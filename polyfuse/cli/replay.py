@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(arguments: argparse.Namespace) -> int:
     with tempfile.TemporaryDirectory(prefix="polyfuse-replay-") as folder:
         deaths = 0
-        # Shrinking starts over after each death, and takes that kernel's failure as known.
+        # Shrinking restarts after each crash of the child, and does not launch that kernel again.
         while (ending := run_apart(__name__, arguments, Path(folder))).cause and ending.note:
             if not deaths:
                 print(f"FAILS: the process died ({ending.cause})", flush=True)

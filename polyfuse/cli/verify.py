@@ -58,7 +58,7 @@ def work(arguments: argparse.Namespace) -> int:
     from polyfuse.core.diagnose.verify.inspector import Found, Inspector
 
     def report(result: Verification) -> None:
-        """At once, because the script may swallow the exception, or never end."""
+        """Report at once, because the script may swallow the exception, or never end."""
         _say(str(result))
         try:
             result.save(arguments.output, data=not arguments.no_data)

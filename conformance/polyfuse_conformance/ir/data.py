@@ -33,7 +33,7 @@ def edge_values(dtype: DType) -> list[Number]:
 
 
 def every_value(dtype: DType) -> list[float]:
-    """Of an 8-bit float, in the order of their bits."""
+    """Every value of an 8-bit float type, in the order of their bits."""
     return torch.arange(256, dtype=torch.uint8).view(dtype.torch).tolist()
 
 

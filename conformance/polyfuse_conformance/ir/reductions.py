@@ -31,7 +31,7 @@ combiner span(low: {0} = {1}, high: {0} = {2}, count: i32 = 0)(other_low, other_
 
 @dataclass(frozen=True)
 class _CombinerTest:
-    """`operands` are expressions of the element `v`, and `results` their types."""
+    """A combiner to test. `operands` are expressions of the element `v`; `results` are types."""
 
     combiner: str
     dtype: DType

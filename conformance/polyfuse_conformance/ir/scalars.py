@@ -104,7 +104,7 @@ def _constants(dtype: DType) -> KernelTest:
 
 
 def _combinations() -> Iterator[Case]:
-    """Sequences of operations that a vendor's optimiser is tempted to change."""
+    """Sequences of operations that a vendor's optimiser may wrongly simplify."""
     f32, i8, i32, u8 = DType.F32, DType.I8, DType.I32, DType.U8
     for name, expression, result, dtypes in (
         ("no_contraction", "a[i] * b[i] + c[i]", f32, [f32] * 3),

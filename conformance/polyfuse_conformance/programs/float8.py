@@ -1,4 +1,4 @@
-"""Programs with 8-bit floats, which must give eager's very numbers."""
+"""Programs with 8-bit floats, whose results must equal eager's exactly."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ def cases() -> Iterator[Case]:
 
 
 def casts(dtype: DType, bench: Bench) -> None:
-    """Overflow is among these, so they hold the target to the installed torch's rule for it."""
+    """Casts that include overflow, where the target must follow the installed torch's rule."""
     element = dtype.torch
 
     def both_ways(wide: Tensor, narrow: Tensor) -> tuple[Tensor, ...]:

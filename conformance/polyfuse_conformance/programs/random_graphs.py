@@ -62,7 +62,7 @@ _MUTATIONS = (
     "{a}.scatter_add_({d}, {a}.long() % {a}.shape[{d}], {a}.abs())",
     "{a}.index_fill_({d}, {b}.flatten()[:2].long() % {a}.shape[{d}], {k})",
 )
-# These have one meaning even where the operands overlap, or the written one is expanded.
+# These are well defined even where the operands overlap, or the written one is expanded.
 _ORDERED_MUTATIONS = (
     *("{a}.expand(2, *{a}.shape).fill_({k})", "{a}.expand(2, *{a}.shape).zero_()"),
     "torch._foreach_add_([{a}, {b}], [{b}, {a}])",
@@ -74,7 +74,7 @@ _BYSTANDERS = 40
 
 @dataclass
 class State:
-    """Holds the first input, among many others, under the name that a module has for its own."""
+    """Holds the first input among many other tensors, under a name that `nn.Module` also uses."""
 
     _buffers: dict[str, Tensor]
 
@@ -183,7 +183,7 @@ def _calls(chooser: random.Random) -> list[list[Tensor]]:
 
 
 class _Writer:
-    """Tries random lines in eager, and keeps those that are valid and have one meaning."""
+    """Tries random lines in eager, and keeps those that are valid and well defined."""
 
     def __init__(self, chooser: random.Random, calls: list[list[Tensor]]) -> None:
         self.chooser, self.calls = chooser, calls
@@ -215,7 +215,7 @@ class _Writer:
         names = list(self.values[0])
         a, b = self.chooser.choice(names[-4:] + names), self.chooser.choice(names)
         mutates = form in _MUTATIONS or form in _ORDERED_MUTATIONS
-        # A write to memory that the same operator reads, or writes twice, has no one meaning.
+        # A write to memory that the same operator reads, or writes twice, is undefined.
         for values in self.values if mutates else ():
             target, other = values[a], values.get(b)
             if _overlaps_itself(target) or ("foreach" in form and _overlaps_itself(values[b])):

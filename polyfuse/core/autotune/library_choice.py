@@ -26,12 +26,12 @@ from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.target.interface import Runner
 from polyfuse.core.target.plain_loops import schedules_of
 
-# Makes a function of a program as it stands, with no passes.
+# Compiles a program as it stands, with no passes.
 Linker = Callable[[Program, Options], Runner]
 
 
 class LibraryChoice:
-    """Says whether an offer is faster than the steps that it would replace."""
+    """Times a generated kernel against the library calls and kernels that it would replace."""
 
     def __init__(self, selected: Selected, options: Options, link: Linker) -> None:
         self._selected, self._target, self._link = selected, selected.target, link
@@ -98,7 +98,7 @@ class LibraryChoice:
     def _made_up(
         self, root: Buffer, offer: Offer, sizes: dict[str, int], generator: torch.Generator
     ) -> Tensor:
-        """Floats are eighths, so that sums are exact in whatever order they are taken."""
+        """Synthetic data. Floats are multiples of 1/8, so that sums are exact in any order."""
         views = [b for step in offer.steps for b in step.buffers if b.root is root]
         reach = max(b.span.evaluate(sizes) * b.dtype.itemsize for b in (root, *views))
         memory = self._target.allocator()(
@@ -113,6 +113,6 @@ class LibraryChoice:
 
 
 def _described(call: Call) -> str:
-    """What the library's speed depends on."""
+    """A description of all that a library call's speed depends on, for the cache key."""
     layouts = [(x.dtype, x.shape, x.strides) for x in call.buffers]
     return f"{call.op} {map_leaves(tuple(layouts), str)}"

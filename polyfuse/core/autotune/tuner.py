@@ -82,15 +82,15 @@ def choose(kernels: Sequence[FlatKernel], selected: Selected, options: Options) 
 
 
 def machine(selected: Selected) -> tuple[str, ...]:
-    """What a measurement holds for."""
+    """A description of the machine, for the cache key of a measurement."""
     target = selected.target
     return selected.name, selected.status.detail, target.device.type, target.toolchain()
 
 
 def fastest(target: Target, runs: Sequence[Callable[[], object]]) -> int:
-    """The position of the fastest. The first stays unless it is beaten by more than the noise."""
+    """The index of the fastest candidate. The first wins unless beaten by more than the noise."""
     rounds = [[target.seconds(run) for run in runs] for _ in range(_ROUNDS)]
-    times = [min(own) for own in zip(*rounds, strict=True)]  # Others' work only ever adds time.
+    times = [min(own) for own in zip(*rounds, strict=True)]  # Other load only adds time.
     times[0] *= _WORTHWHILE
     return times.index(min(times))
 
@@ -173,7 +173,7 @@ def agree(kernel: Kernel, first: Sequence[Tensor], second: Sequence[Tensor]) -> 
                 continue
             tolerance = max(_TOLERANCE[a.dtype], coarsest)
             a, b = computable(a), computable(b)
-            # Sums taken in another order differ by a share of their terms, not of their result.
+            # Sums in another order differ in proportion to their terms, not to their result.
             typical = float(b.nan_to_num(0, 0, 0).abs().mean(dtype=torch.float64)) if len(b) else 0
             if not torch.allclose(a, b, tolerance, tolerance * typical, equal_nan=True):
                 return False
@@ -199,7 +199,7 @@ class _Bench:
         stores = [access for access in kernel.accesses if isinstance(access, Store)]
         written = {store.buffer for store in stores} & self._tensors.keys()
         self._before = {buffer: self._tensors[buffer].clone() for buffer in written}
-        # Which of several colliding stores wins is a schedule's own business.
+        # Schedules may differ in which of several colliding stores wins.
         open_ended = {store.buffer for store in stores if store.mode in ("any", "last")}
         self._compared = [b for b in kernel.buffers if b in written and b not in open_ended]
 

@@ -1,4 +1,4 @@
-"""From sources to launchers: out of memory, out of the cache, or built in parallel."""
+"""From sources to launchers: found in memory, found in the disk cache, or built in parallel."""
 
 from __future__ import annotations
 
@@ -52,7 +52,7 @@ def build_all(
 
 @contextlib.contextmanager
 def preparing(target: Target, options: Options) -> Iterator[None]:
-    """Meanwhile, the target gets ready to build, on the processors that this thread leaves idle."""
+    """While the context is open, run the target's `prepare` on the idle processors."""
 
     def prepare(workshop: Workshop) -> None:
         with workshop:
@@ -70,7 +70,7 @@ def preparing(target: Target, options: Options) -> Iterator[None]:
 
 
 def artifacts(selected: Selected, sources: Sequence[Source], options: Options) -> list[bytes]:
-    """What each source is built to."""
+    """The built artifact of each source."""
     keys = _keys(selected, sources)
     wanted = dict(zip(keys, sources, strict=True))
     outcomes = _obtain(selected, wanted, Cache(options.cache_dir), options)
@@ -95,7 +95,11 @@ def _raising(results: list[_T | BuildError]) -> list[_T]:
 
 
 def _obtain(selected: Selected, sources: Batch, cache: Cache, options: Options) -> Outcomes:
-    """No failure is cached, since it may be the machine's. A process waits for a hang only once."""
+    """Find or build each artifact.
+
+    A failure may be the machine's, so none is cached on disk. A process waits for a hung build only
+    once.
+    """
     hangs, timeout = selected.hangs, options.build_timeout
     outcomes: Outcomes = {key: hangs[key, timeout] for key in sources if (key, timeout) in hangs}
     outcomes |= _recall(cache, sources)

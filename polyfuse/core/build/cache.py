@@ -80,7 +80,7 @@ class Cache:
         return self._root / "bundles" / key[:16]
 
     def private_folder(self) -> Path | None:
-        """Where this user alone can write, if the cache has such a place."""
+        """A folder in the cache that only this user can write to, if there is one."""
         return self._root if self._is_private and os.access(self._root, os.W_OK) else None
 
     def usage(self) -> Usage:
@@ -93,7 +93,7 @@ class Cache:
         for root in self.folder.glob("polyfuse-v[0-9]*"):
             shutil.rmtree(root, ignore_errors=True)
             try:
-                if root.exists():  # The first pass took all that it could, and kept quiet.
+                if root.exists():  # The first pass ignored errors; this one reports them.
                     shutil.rmtree(root)
             except OSError as error:
                 problem = error.strerror
@@ -145,7 +145,7 @@ class Cache:
         self._trim(path.parent)
 
     def _trim(self, shard: Path) -> None:
-        """Remove what was used longest ago, which in time includes what killed writers left."""
+        """Evict the least recently used files, and so in time those that killed writers left."""
         total = 0
         for _, size, path in sorted(_entries(shard), reverse=True):
             if total + size <= self.limit // _SHARDS:

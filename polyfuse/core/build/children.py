@@ -62,7 +62,7 @@ class Child:
         return printed.decode(errors="replace")
 
     def memory(self) -> int:
-        """The resident bytes that are its own, so not its libraries'. 0 where Linux cannot say."""
+        """The child's resident bytes, without shared libraries. 0 where Linux cannot say."""
         try:
             _, resident, shared, *_ = Path(f"/proc/{self.process.pid}/statm").read_text().split()
         except OSError:
@@ -72,7 +72,7 @@ class Child:
     def kill(self) -> None:
         """End the whole group. Any thread may call this, any number of times."""
         with self._lock:
-            # Until the guard has been waited for, the group's number cannot be another's.
+            # Until the guard process has been reaped, the group's id cannot be reused.
             if self._guard.returncode is None:
                 with contextlib.suppress(ProcessLookupError, PermissionError):
                     os.killpg(self._guard.pid, signal.SIGKILL)

@@ -2,7 +2,8 @@
 
 A compile holds locks, and changes much of PyTorch's global state until it ends. In a child, which
 has only the thread that forked, it would never end. But a compile may be waiting for that very
-thread, so one that stands still is not waited for, and the child undoes what it can of it.
+thread, so the fork does not wait for a stalled compile, and the child undoes its changes as far as
+it can.
 """
 
 from __future__ import annotations
@@ -30,7 +31,7 @@ _entrance = threading.RLock()
 
 
 class _Fork(threading.local):
-    """What the hook before a thread's fork leaves for those after it."""
+    """The state that the before-fork hook passes to the after-fork hooks."""
 
     def __init__(self) -> None:
         self.locks = contextlib.ExitStack()
@@ -42,7 +43,7 @@ _fork = _Fork()
 
 @contextlib.contextmanager
 def held_off() -> Iterator[None]:
-    """Other threads' forks wait meanwhile. This is for work that Dynamo's lock may not cover."""
+    """Make other threads' forks wait, for work that Dynamo's lock may not cover."""
     thread = threading.get_ident()
     if thread in _compiling:
         yield
@@ -72,7 +73,7 @@ def _before() -> None:
 
 
 def _must_wait(stack: list[FrameType]) -> bool:
-    """Not if the child will only run a program, nor for the forking thread's own compile."""
+    """Whether a fork must wait: not if it is `subprocess`'s, or the compiling thread's own."""
     if stack and stack[0].f_globals.get("__name__") == "subprocess":
         return False
     return not _is_compiling(threading.get_ident(), stack)
@@ -104,7 +105,7 @@ def _stacks() -> dict[int, list[FrameType]]:
 
 
 def _is_importing(stack: list[FrameType]) -> bool:
-    """The first compile begins with seconds of imports, and each module has a lock."""
+    """Whether a thread holds import locks, as the first compile does for seconds."""
     names = (f.f_locals.get("name") for f in stack if f.f_code.co_name == "_find_and_load")
     return any(str(name).partition(".")[0] in ("polyfuse", "torch") for name in names)
 
@@ -118,7 +119,10 @@ def _is_compiling(thread: int, stack: list[FrameType]) -> bool:
 
 
 def _positions() -> set[int]:
-    """Where the compiling threads are. One that polls or spins soon has no new place to be in."""
+    """A hash of each compiling thread's stack.
+
+    A thread that polls or spins soon shows no new one.
+    """
     return {
         hash(tuple((id(frame.f_code), frame.f_lasti) for frame in stack))
         for thread, stack in _stacks().items()
@@ -145,7 +149,7 @@ def _after_in_child() -> None:
                 found.lock = threading.RLock()
 
 
-# The hooks of these take locks that a compile needs. Hooks that are registered later run earlier.
+# These modules' fork hooks take locks that a compile needs. Hooks registered later run earlier.
 importlib.import_module("logging")
 importlib.import_module("concurrent.futures.thread")
 os.register_at_fork(before=_before, after_in_parent=_after, after_in_child=_after_in_child)

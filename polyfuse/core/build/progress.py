@@ -1,4 +1,4 @@
-"""A line on a terminal that says what a long compile is doing, and nothing anywhere else."""
+"""A progress line for long compiles, shown only on a terminal."""
 
 from __future__ import annotations
 
@@ -22,7 +22,10 @@ _activities: contextvars.ContextVar[list[Activity]] = contextvars.ContextVar("ac
 
 @contextlib.contextmanager
 def doing(activity: Activity) -> Iterator[None]:
-    """The line names the innermost activity. It goes, and forks go on, when the outermost ends."""
+    """Show an activity; the innermost is named.
+
+    When the outermost ends, the line is cleared and waiting forks go on.
+    """
     with contextlib.ExitStack() as stack:
         if (activities := _activities.get(None)) is None:
             stack.enter_context(forks.held_off())

@@ -18,7 +18,7 @@ def processors() -> int:
 
 
 def submitted(pool: ThreadPoolExecutor, work: Callable[..., _T], *arguments: object) -> Future[_T]:
-    """Once the main thread has ended, as a server's may, pools take no work, so it is done here."""
+    """Submit to the pool, or run here if it refuses, as it does once the main thread has ended."""
     with contextlib.suppress(RuntimeError):
         return pool.submit(work, *arguments)
     done: Future[_T] = Future()

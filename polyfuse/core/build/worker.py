@@ -43,6 +43,6 @@ def _imitate_parent(folder: str, path: list[str], variables: dict[str, str | Non
 
 if __name__ == "__main__":
     descriptor = int(sys.argv[1])
-    # If the programs that a compiler starts held it too, the parent would not see a crash.
+    # If a compiler's subprocesses inherited the connection, the parent would not see a crash.
     os.set_inheritable(descriptor, False)
     serve(Connection(descriptor), float(sys.argv[2]))

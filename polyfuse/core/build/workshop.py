@@ -21,8 +21,8 @@ from polyfuse.core.build.children import Child
 from polyfuse.core.errors import BuildError
 
 _LONGEST_OUTPUT = 8000
-IDLE_SECONDS = 120  # Then a worker ends, and gives back the memory of the compiler that it holds.
-# A compiler may keep what it builds: through dpctl, Intel's keeps over 2 MB of each module.
+IDLE_SECONDS = 120  # An idle worker then ends, which frees its compiler's memory.
+# A compiler may keep what it builds: some keep over 2 MB of each module.
 MOST_GROWTH = 512 << 20
 # A driver such as g++ outlives the compiler proper, and reports its death with an ordinary status.
 _DEATH = re.compile(
@@ -36,7 +36,7 @@ class CompilerDied(BuildError):
 
 
 class CompilerHung(CompilerDied):
-    """It ran out of time."""
+    """The compiler ran out of time."""
 
 
 class Workshop:

@@ -1,1 +1,1 @@
-"""A kernel launch as something to keep, guard and replay."""
+"""Saving a kernel launch as a bundle, launching between guard bands, and recording crashes."""

@@ -76,7 +76,7 @@ class Bundle:
         return folder
 
     def keep(self, options: Options) -> str:
-        """Save it beside the cache, and give a line that says so for the failure's message."""
+        """Save the bundle in the cache's folder, and give a line about it for the error message."""
         key = key_of(self.facts["target"], to_text(self.code))
         try:
             folder = self.save(Cache(options.cache_dir).bundle_folder(key))
@@ -134,7 +134,7 @@ def _versions() -> dict[str, str]:
 
 
 def settings_of(schedule: Schedule) -> list[Any]:
-    """What tells a schedule from the others for its kernel, as JSON gives it back."""
+    """A schedule's settings after a JSON round trip, which identify it among its kernel's."""
     settings: list[Any] = json.loads(json.dumps([x.settings for x in schedule], default=dict))
     return settings
 

@@ -85,7 +85,7 @@ class Case:
         return any(b.name == FAULT_RECORD and bool(x[0] == 1) for b, x in outputs.items())
 
     def stored(self, data: bool = True) -> list[Any]:
-        """Arguments for a bundle: just the kernel's own elements, and no data for pure outputs."""
+        """Arguments for a bundle: only the kernel's own elements, and no data for pure outputs."""
         tensors = {}
         for buffer in self.kernel.buffers:
             skew, kept = self.skews.get(buffer.name, 0), data and buffer in self.tensors
@@ -113,7 +113,7 @@ def copy_of(tensor: Tensor) -> Tensor:
 
 
 def poison_bits(dtype: torch.dtype) -> int:
-    """For floats a NaN that no arithmetic makes, and else a value that is seldom right.
+    """The pattern that marks unwritten memory: a NaN that no arithmetic makes, or a rare integer.
 
     f8e4m3 has no NaN to spare, so a cast may give its poison too.
     """

@@ -1,4 +1,4 @@
-"""A folder that says which kernel is running, for whoever outlives the process."""
+"""The crash recorder: a file that names the running kernel, to be read if the process dies."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from polyfuse.core.bundles import bundle
 from polyfuse.core.target.interface import Launcher, Target
 
 HELD = "bundle"
-# It waits on a pipe that closes however the process ends.
+# The watching shell waits on a pipe that closes however the process ends.
 _WITNESS = f"""
 read line
 [ -s "$1" ] || exec rm -r "$2"
@@ -36,7 +36,7 @@ class CrashRecorder:
     def __init__(self, note: Path) -> None:
         self.note, self.held = note, note.with_name(HELD)
         self._file = os.open(note, os.O_WRONLY | os.O_CREAT | os.O_TRUNC, 0o600)
-        self._lock = threading.RLock()  # One kernel at a time, so that the blame is plain.
+        self._lock = threading.RLock()  # One kernel at a time, so that a crash names the right one.
 
     def noting(self, launch: Launcher, target: Target, text: str) -> Launcher:
         """A launcher that waits for the device, with `text` in the note meanwhile."""

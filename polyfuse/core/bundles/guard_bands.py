@@ -17,7 +17,7 @@ _PROT_NONE = 0
 
 
 class Guarded:
-    """Copies with poison on both sides. A stray write changes it, and a stray read gets a NaN."""
+    """Buffers copied between guard bands: a stray write changes one, a stray read gets a NaN."""
 
     def __init__(self, case: Case, target: Target) -> None:
         self._case, self._target = case, target
@@ -28,7 +28,7 @@ class Guarded:
                 self._renew(buffer)
 
     def launch(self, launch: Launcher) -> Tensors:
-        """The outputs, in new memory each time."""
+        """Launch the kernel, and give its outputs, in new memory each time."""
         for buffer in self._case.outputs:
             self._renew(buffer)
         launch(*self._case.arguments(self._inside))
@@ -78,7 +78,7 @@ class Guarded:
 
 
 def launch_before_guard_page(case: Case, launch: Launcher, target: Target) -> None:
-    """Launch on host copies that end where memory does, so a read past one kills the process.
+    """Launch on host copies that end at a guard page, so a read past one kills the process.
 
     Poison cannot show a read whose value is thrown away.
     """

@@ -63,7 +63,7 @@ def backend(
 
 @dataclass(frozen=True)
 class Backend:
-    """A backend with its options settled. `observer` hears of each graph, and of its kind."""
+    """A backend with its options resolved. `observer` is called with each graph and its kind."""
 
     options: Options
     device: torch.device | None = None
@@ -91,10 +91,10 @@ class Backend:
         with attempt("take a graph from the cache"):
             if slot is not None and self.observer is None:
                 found = slot.take()
-            elif slot is not None:  # It wants a fresh compile, and to know what others would run.
+            elif slot is not None:  # An observer needs a fresh compile, and the cached one too.
                 looked_up, slot = slot, None
                 cached = looked_up.programs()
-        if found is None:  # What is in the cache has passed this.
+        if found is None:  # A cached graph has already passed these checks.
             refused = refusals.refused_by_kernel(run.calls, decomposition_table(self.options))
             if refused is not None:
                 return entry.refusing(module.forward, refused.operator, self.options.strict)
@@ -121,7 +121,7 @@ class Backend:
         return None
 
     def _preparing(self, module: GraphModule, slot: Slot | None) -> Any:
-        """Only for a graph that takes a while to lower, and whose kernels are likely to be new."""
+        """Run the target's `prepare` meanwhile, for a large graph that is likely to be new."""
         if len(module.graph.nodes) < _LARGE_GRAPH or slot is None or not slot.is_new():
             return contextlib.nullcontext()
         with real_tensors():

@@ -1,4 +1,4 @@
-"""Questions about the nodes of an AOTAutograd graph."""
+"""Queries on the nodes of an AOTAutograd graph."""
 
 from __future__ import annotations
 
@@ -135,7 +135,7 @@ def is_random(target: Any) -> bool:
 
 
 def draws_numbers(node: Node) -> bool:
-    """Attention counts as random even with no dropout."""
+    """Whether it draws random numbers. Torch tags attention as random even with no dropout."""
     if not is_random(node.target):
         return False
     names = [parameter.name for parameter in schema_of(node.target).arguments]

@@ -14,7 +14,7 @@ _DEVICE_KEYS = ("CPU", "CUDA", "XPU", "CompositeExplicitAutograd")
 
 
 def overridden_operators() -> frozenset[Any]:
-    """Those given a device's kernel through `torch.library`, by code that is not torch's own."""
+    """The operators that code outside torch has given a device kernel, through `torch.library`."""
     found = set()
     for namespace, name, key in library_kernels():
         if namespace == "aten" and key in _DEVICE_KEYS:

@@ -1,1 +1,1 @@
-"""The way from a lowered program to a function."""
+"""The compiler's driver: from a lowered program to a function."""

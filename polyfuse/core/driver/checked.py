@@ -41,7 +41,7 @@ def runner(intercepted: Callable[[Any], Runner], selected: Selected, options: Op
 
 
 def _has_own_addressing(kernel: Kernel) -> bool:
-    """A target reads a node's operands in tiles, at addresses that no check of the IR has seen."""
+    """Whether it has a node, whose operands a target reads at addresses that no IR check covers."""
     stores = (x for x in kernel.accesses if isinstance(x, Store) and x.buffer.name != FAULT_RECORD)
     return bool(kernel.nodes) and all(store.mode == "set" for store in stores)
 

@@ -44,7 +44,7 @@ class BuiltKernel:
 
     @property
     def kernel(self) -> Kernel:
-        """As the target is given it."""
+        """The kernel as the target is given it."""
         return self.flat.kernel
 
     @property
@@ -68,7 +68,7 @@ class KernelStep:
 
     @property
     def kernel(self) -> Kernel:
-        """With its real types, even where the target is given 8-bit floats as bytes."""
+        """The kernel with its real types, even where the target is given 8-bit floats as bytes."""
         return self.flat.typed
 
     @property
@@ -181,7 +181,7 @@ def _after_retry(kernel: BuiltKernel, cause: str, selected: Selected, options: O
 
 
 def _with_bundle(problem: object, built: BuiltKernel, selected: Selected, options: Options) -> str:
-    """Save a bundle, with no data, for whoever must mend the build, and add a line about it."""
+    """Save a bundle of the failed build, with no data, and add a line about it."""
     facts, settings = environment_facts(selected, options), settings_of(built.schedule)
     kept = Bundle(built.flat.typed, (), str(problem), facts, (), settings, built.sources)
     return f"{problem}\n{kept.keep(options)}"
@@ -214,7 +214,7 @@ def schedule_launcher(
 
 
 def typed_launcher(typed: Kernel, expanded: Kernel, launch: Launcher) -> Launcher:
-    """A launcher of tensors for `typed`, from one for what `expand_float8` made of it."""
+    """A launcher for `typed`, from the launcher of its form with 8-bit floats as bytes."""
     if expanded is typed:
         return launch
 

@@ -1,4 +1,4 @@
-"""A compiled program to JSON data, and back to a function. Going back imports no pass."""
+"""Serialise a compiled program as JSON data, and restore it. Restoring imports no pass."""
 
 from __future__ import annotations
 

@@ -43,7 +43,7 @@ class Archive:
 
 
 def write(archive: Archive, path: str | os.PathLike[str]) -> None:
-    """The file appears whole or not at all."""
+    """Write the file atomically."""
     parts = [json.dumps(archive.manifest).encode(), *archive.artifacts]
     tensors = dict(archive.weights)
     for number, part in enumerate(parts):
@@ -64,9 +64,9 @@ def write(archive: Archive, path: str | os.PathLike[str]) -> None:
 
 
 def _safetensors(tensors: Mapping[str, torch.Tensor], facts: dict[str, str]) -> Iterable[Any]:
-    """Weights are used where they lie, and the library's writer aligns them to 8 bytes only."""
+    """Lay the file out here: weights are used in place, and safetensors aligns to only 8 bytes."""
     header: dict[str, Any] = {"__metadata__": facts}
-    # With the roundest lengths first, each tensor starts at an offset as round as its length.
+    # With the most aligned lengths first, each tensor's offset is as aligned as its length.
     names = sorted(tensors, key=lambda name: -_alignment_of(tensors[name].nbytes))
     end = 0
     for name in names:
@@ -98,7 +98,7 @@ def _sign(file: BinaryIO) -> None:
 
 
 def read(path: str | os.PathLike[str]) -> Archive:
-    """safetensors' own reader maps the file, so that overwriting it would kill the process."""
+    """Read a private copy: safetensors maps the file, so overwriting it would kill the process."""
     with open(path, "rb") as file:
         try:
             return _read(file, path)
@@ -157,10 +157,10 @@ def _tensor(entry: Mapping[str, Any], contents: Contents) -> torch.Tensor:
 
 
 def _checksum(header: bytes, checksums: Sequence[int]) -> str:
-    """SHA-256 of the weights themselves would take longer than all the rest of a load."""
+    """SHA-256 of the header and the chunks' CRCs. Hashing the weights would dominate a load."""
     return hashlib.sha256(header + b"".join(x.to_bytes(4, "little") for x in checksums)).hexdigest()
 
 
 def _checksum_of_code(parts: Sequence[bytes]) -> str:
-    """That of format 1, which leaves out the weights."""
+    """The checksum of format 1, which leaves out the weights."""
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()

@@ -1,4 +1,4 @@
-"""A private copy of a file's bytes, which nothing that is done to the file afterwards can reach."""
+"""A private copy of a file's bytes, which later changes to the file cannot affect."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Contents:
         return zlib.crc32(chunk)
 
     def part(self, start: int, end: int) -> memoryview:
-        """Its pages are freed when it is, as when a weight has moved. Parts must not overlap."""
+        """A slice, whose pages are freed with it, as when a weight moves. None may overlap."""
         view = memoryview(self._memory)[start:end]
         first, last = start + -start % mmap.PAGESIZE, end - end % mmap.PAGESIZE
         if first < last:

@@ -1,4 +1,4 @@
-"""What a model does to Python objects while it is traced, which no exported program repeats."""
+"""Detecting a model's side effects on Python objects, which an exported program does not repeat."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def _attributes(model: Any) -> dict[str, list[Any]]:
 
 
 def _versions(attributes: dict[str, list[Any]]) -> dict[str, list[int]]:
-    """Of tensors that are no buffers: tracing leaves those real, and would write to them itself."""
+    """The versions of plain tensor attributes, which tracing leaves real and may write to."""
     return {
         name: [version_of(x) for x in leaves if type(x) is torch.Tensor and not x.is_inference()]
         for name, leaves in attributes.items()

@@ -24,7 +24,7 @@ from polyfuse.core.target.interface import Runner
 
 
 def built_for(selected: Selected) -> list[str]:
-    """Built kernels are used only where all of this is the same."""
+    """What the built kernels depend on. They are used only where all of it is the same."""
     target = selected.target
     return [selected.name, target.device.type, target.hardware(), serialised.code_digest(target)]
 
@@ -150,7 +150,7 @@ class Exported:
         return structure.build(self._result, outputs)
 
     def _without_autocast(self) -> contextlib.AbstractContextManager[object]:
-        """The dtypes were settled by the export."""
+        """Turn autocast off, since the export fixed the dtypes."""
         if torch.is_autocast_enabled(self.device.type):
             return torch.autocast(self.device.type, enabled=False)
         return contextlib.nullcontext()

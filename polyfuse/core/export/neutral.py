@@ -1,4 +1,4 @@
-"""Keeping a lowered program free of the device that it was traced on."""
+"""Making a lowered program independent of the device that it was traced on."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime import operators
 from polyfuse.core.torch_internals.dispatcher import schema_of
 
-# What a stored program calls the device that it is loaded on.
+# A stored program's placeholder for the device that it is loaded on.
 OWN_DEVICE = torch.device("meta")
 _ATTENTION = "aten.scaled_dot_product_attention.default"
 _ATTENTION_KERNELS = "aten._scaled_dot_product_"

@@ -29,7 +29,7 @@ Dynamic = bool | Mapping[str, int | Collection[int]]
 
 
 class _Flat(torch.nn.Module):
-    """The model as a function of tensors alone, which notes what the graph will not show."""
+    """The model as a function of a flat list of tensors. It also records what the graph omits."""
 
     def __init__(self, model: Callable[..., Any], given: tuple[Any, Any]) -> None:
         super().__init__()
@@ -172,7 +172,7 @@ def _order(tensor: torch.Tensor) -> list[int]:
 
 
 def _example(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """Tracing would bake in gaps, offsets and shared memory, so it is shown none."""
+    """A fresh dense tensor like this one: tracing would bake in gaps, offsets and aliasing."""
     return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 

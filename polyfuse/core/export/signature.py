@@ -78,7 +78,7 @@ class Signature:
         return [laid_out(tensor, facts["order"]) for tensor, facts in pairs]
 
     def _parameters(self) -> str:
-        """Those after a parameter that the example left out can be given only by name."""
+        """The signature's text. Parameters after one that the example left out are keyword-only."""
         leading = list(itertools.takewhile(self._arguments.__contains__, self._positional))
         named = [name for name in self._arguments if name not in leading]
         return ", ".join([*leading, "*", *named] if named else leading)

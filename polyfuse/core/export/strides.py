@@ -19,7 +19,7 @@ _VIEWING_OR_COPYING = {"contiguous", "reshape", "reshape_as", "flatten", "ravel"
 
 
 class StrideWatch(TorchFunctionMode):
-    """Listens to the model's own calls of torch while it is traced."""
+    """Watches the model's calls of torch during tracing, for any that depend on strides."""
 
     def __init__(self) -> None:
         super().__init__()

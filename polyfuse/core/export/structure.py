@@ -1,4 +1,4 @@
-"""Nests of containers around tensors, as JSON data that needs none of the user's classes.
+"""Nested containers of tensors (pytrees), as JSON data that needs none of the user's classes.
 
 A node is ["tensor", number], ["value", literal], or a kind of container and its (key, node) pairs.
 Then may come the names of a tuple's fields, or those of a dataclass that it has no item for.
@@ -82,7 +82,7 @@ def _path(name: str, kind: str, key: Any) -> str:
 
 
 def refill(value: Any, leaves: Any) -> Any:
-    """A copy of a nest in its own classes, with the next of `leaves` for each tensor."""
+    """A copy of a pytree in its own classes, with the next of `leaves` for each tensor."""
     if isinstance(value, torch.Tensor):
         return next(leaves)
     if (found := _parts(value)) is None:

@@ -78,12 +78,13 @@ class NestBuilder:
         self.origin = origin
         self._row = _Scope(axes)
         self._scopes = [self._row]  # from the outermost to the innermost
-        self._open_stage: _Scope | None = None  # the innermost open stage, unless it has dissolved
+        # the innermost open stage, unless it has one iteration
+        self._open_stage: _Scope | None = None
         self._indirects = 0
 
     @contextmanager
     def stage(self, extents: Iterable[Index | int]) -> Iterator[tuple[Index, ...]]:
-        """Open an inner loop, and give its coordinates. One of a single iteration dissolves."""
+        """Open an inner loop, and give its coordinates. A loop of one iteration is inlined."""
         axes, coordinates = make_axes("j" if len(self._scopes) == 1 else "l", extents)
         around, stage = self._open_stage, _Scope(axes)
         self._open_stage = stage if axes else None

@@ -1,4 +1,4 @@
-"""The proof that no two iterations of a kernel meet in memory."""
+"""The data-race proof: no iteration of a kernel touches an element that another one writes."""
 
 from __future__ import annotations
 
@@ -57,7 +57,7 @@ def nest_data_race(nest: Loop) -> str | None:
 
 
 def _conflict(a: Access, b: Access) -> bool:
-    """Whether it matters if the two meet. Stores of one colliding mode are allowed to."""
+    """Whether two accesses to one element are a data race. Stores of one colliding mode are not."""
     if isinstance(a, Store) and isinstance(b, Store):
         return a.mode == "set" or a.mode != b.mode
     return isinstance(a, Store) or isinstance(b, Store)

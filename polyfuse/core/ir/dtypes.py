@@ -43,7 +43,7 @@ class DType(enum.Enum):
         self.is_integer = text[0] in "iu"
         self.is_unsigned = text[0] == "u"
 
-    # Enum hashes its name in Python, which shows in every table keyed by a statement.
+    # Enum's own hash runs in Python, which slows every table that is keyed by a statement.
     __hash__ = object.__hash__
 
     def __repr__(self) -> str:

@@ -22,7 +22,7 @@ _PROOF_DEPTH = 12
 
 
 class Atom:
-    """A factor that polynomial arithmetic cannot look into."""
+    """An indivisible factor of a polynomial: a symbol, or a division, modulo, min or max."""
 
     text: str
     interval: Interval
@@ -220,7 +220,7 @@ class Index:
 
     @property
     def atom(self) -> Atom | None:
-        """The atom, if this is nothing but one."""
+        """The atom, if the expression is a single atom."""
         if len(self.terms) == 1 and not self.constant:
             monomial, coefficient = self.terms[0]
             if coefficient == 1 and len(monomial) == 1:

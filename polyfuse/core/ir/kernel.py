@@ -155,7 +155,7 @@ class Loop:
 
     @cached_property
     def nodes(self) -> tuple[Contraction | Attention, ...]:
-        """Those inside this loop, at any depth."""
+        """The contractions and attention stages inside this loop, at any depth."""
         return tuple(s for s in self.statements() if isinstance(s, (Contraction, Attention)))
 
     @cached_property

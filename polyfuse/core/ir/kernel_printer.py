@@ -65,7 +65,7 @@ def number_text(number: Number, dtype: DType = DType.F64) -> str:
 
 @dataclass
 class _Pending:
-    """A value whose text is ready, and which its only user may still take in."""
+    """A value whose text is ready, and may still be inlined into its only user."""
 
     value: Value
     text: str

@@ -80,7 +80,7 @@ def _verify_nodes(nest: Loop) -> None:
 
 
 def _loads_until(nest: Loop, stage: Loop) -> list[Load]:
-    """Those that the stage's contractions may depend on."""
+    """The loads that the stage's contractions may depend on."""
     inner = [part for contraction in stage.stages for part in contraction.body]
     return [s for s in needed_for(inner, nest.statements()) if isinstance(s, Load)]
 

@@ -338,7 +338,7 @@ def _without_widening(value: Value, dtype: DType) -> Value | None:
 
 
 def _needs_no_rounding(value: Value, dtype: DType, depth: int = 4) -> bool:
-    """Whether this only picks among values of that type, or changes their signs."""
+    """Whether the value only selects among values of `dtype`, or changes their signs."""
     match value:
         case Const():
             return dtype.convert(value.value) == value.value

@@ -1,4 +1,4 @@
-"""The words and signs of the IR's text, which the printer and the parser share."""
+"""The keywords and operators of the IR's text, which the printer and the parser share."""
 
 from __future__ import annotations
 

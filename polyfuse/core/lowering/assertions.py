@@ -8,7 +8,7 @@ from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.tensor import Tensor
 
-# It does nothing, but tracing may drop neither it nor what makes its operand.
+# `keep` does nothing, but tracing may drop neither it nor what makes its operand.
 _OPERATORS = torch.library.Library("polyfuse", "FRAGMENT")
 _OPERATORS.define("keep(Tensor x) -> ()")
 _OPERATORS.impl("keep", lambda x: None, "CompositeExplicitAutograd")

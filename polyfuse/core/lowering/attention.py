@@ -1,4 +1,4 @@
-"""The host's fused attention: a library call, together with the node that defines it."""
+"""The CPU's fused attention operator: a library call, together with the node that defines it."""
 
 from __future__ import annotations
 
@@ -70,7 +70,7 @@ def attention(
 
 
 def _of_shape(graph: Graph, x: Tensor, held: Buffer, shape: Point) -> Tensor:
-    """Tracing leaves the lengths of the keys and of the values as separate symbols."""
+    """`x` with this shape, checked at run time: tracing gives keys and values separate lengths."""
     if x.shape == shape:
         return x.as_held_in(held)
     for own, wanted in zip(x.shape, shape, strict=True):

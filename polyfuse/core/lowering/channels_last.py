@@ -10,7 +10,7 @@ from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.matmuls import multiply_into
 from polyfuse.core.lowering.tensor import Point, Tensor
 
-# With fewer, a pixel does not fill a vector.
+# With fewer channels, a pixel does not fill a vector.
 FEW_CHANNELS = 16
 
 

@@ -1,4 +1,4 @@
-"""Small things that every family of lowerings needs."""
+"""Helpers that every family of lowerings uses."""
 
 from __future__ import annotations
 

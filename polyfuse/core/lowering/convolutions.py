@@ -45,7 +45,7 @@ class Convolutions:
         }
 
     def strides(self, graph: Graph, x: Tensor, shape: Point) -> Point | None:
-        """How a convolution of the image `x` wants a tensor of this shape; None for eager's way."""
+        """The strides that a convolution of `x` wants for this shape; None for eager's."""
         return None
 
     def forward(
@@ -88,7 +88,7 @@ class Convolutions:
         settings: Settings,
         wanted: Sequence[bool],
     ) -> Sequence[Tensor | None]:
-        """Those of the image and of the weights."""
+        """The gradients of the input and of the weights."""
         outs = [
             self._result(graph, x, result_spec(graph, n)) if wanted[n] else None for n in (0, 1)
         ]

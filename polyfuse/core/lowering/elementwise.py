@@ -1,4 +1,4 @@
-"""The frame of pointwise operators: broadcasting, type promotion, and rounding of the result."""
+"""What pointwise operators share: broadcasting, type promotion, and rounding of the result."""
 
 from __future__ import annotations
 
@@ -29,9 +29,9 @@ class Operands(enum.Enum):
     """The type that an operator's operands are converted to."""
 
     RESULT = enum.auto()  # the result's; numbers and 0-d tensors are not rounded to a half
-    FACTORS = enum.auto()  # the same, but the host rounds one that comes first
-    TERMS = enum.auto()  # the same, but the host rounds them all
-    ROUNDED = enum.auto()  # the same, but every device rounds them all
+    FACTORS = enum.auto()  # as RESULT, but on the CPU a first operand is rounded
+    TERMS = enum.auto()  # as RESULT, but on the CPU all are rounded
+    ROUNDED = enum.auto()  # as RESULT, but on every device all are rounded
     PROMOTED = enum.auto()  # their common type, as in a comparison
     BOOL = enum.auto()
 

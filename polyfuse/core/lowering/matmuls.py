@@ -92,7 +92,7 @@ def _require_plain(operands: Sequence[Tensor], alpha: Scalar = 1, beta: Scalar =
 
 @lowers(aten.dot, aten.vdot, aten.mv, aten.addmv)
 def vector_matmul(graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
-    """These are bound by memory, so loops are as fast as a library, and they fuse."""
+    """A matmul with a vector is bound by memory, so loops match a library, and they fuse."""
     _require_plain(operands, **scales)
     *bias, a, b = operands
     return _in_loops(graph, a, b, *bias, **scales)

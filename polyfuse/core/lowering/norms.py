@@ -194,7 +194,7 @@ def group_norm(
 
 
 def _may_be_channels_last(graph: Graph, x: Tensor) -> bool:
-    """The passes lay out temporaries later, to suit any convolution that they lie beside."""
+    """Whether `x` is channels-last, or the passes may make it so to suit a convolution."""
     layout = x.layout()
     already = x.rank > 2 and layout is not None and layout[0][1] == 1
     return already or (x.rank == 4 and "channels_last" in graph.shared)

@@ -15,7 +15,7 @@ from polyfuse.core.lowering.registry import lowers
 from polyfuse.core.lowering.scatters import summed_into
 from polyfuse.core.lowering.tensor import Point, Tensor
 
-# From a position that may lie outside an extent, to the one inside whose element it repeats.
+# Maps a position that may lie in the padding to the position whose element it repeats.
 Border = Callable[[Index, Index], Index]
 
 

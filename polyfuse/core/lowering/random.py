@@ -72,19 +72,19 @@ class _Draw:
         return high.to(DType.U64) << 32 | low.to(DType.U64)
 
     def uniform(self, at: Point, dtype: DType) -> Value:
-        """In `[0, 1)`, with no more digits than `dtype` has, so that it cannot round up to 1."""
+        """Uniform in `[0, 1)`, with no more digits than `dtype` has, so none rounds up to 1."""
         digits = _DIGITS[dtype]
         if dtype is DType.F64:
             return (self.wide(at) >> 64 - digits).to(DType.I64).to(dtype) * 2.0**-digits
         return _fraction(self.words(at)[0], digits, DType.F32)
 
     def inside(self, at: Point, dtype: DType) -> Value:
-        """In `(0, 1)`, for taking logarithms."""
+        """Uniform in `(0, 1)`, for taking logarithms."""
         value = self.uniform(at, dtype)
         return select(value.eq(0), 2.0 ** (-1 - _DIGITS[dtype]), value)
 
     def normal(self, at: Point, dtype: DType) -> Value:
-        """By the transform of Box and Muller."""
+        """Standard normal, by the Box-Muller transform."""
         first, second = self.words(at)
         radius = sqrt(-2 * log(_fraction(first, 31, dtype) + 2.0**-32))
         return radius * cos(_fraction(second, 31, dtype) * (2 * math.pi))

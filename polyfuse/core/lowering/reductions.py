@@ -26,13 +26,13 @@ _CACHED_ROW_BYTES = 1 << 15
 
 
 def over(graph: Graph, x: Tensor, dims: Dims, keepdim: bool = True) -> Reduction:
-    """The reduction that an operator's `dim` asks for, where none at all means every one."""
+    """The reduction over an operator's `dim`; no dimension means all of them."""
     listed = [dims] if isinstance(dims, int) else dims
     return Reduction(graph, x.shape, listed or range(x.rank), keepdim)
 
 
 def _require_elements(rows: Reduction, dims: Dims) -> None:
-    """An extreme has no identity."""
+    """Refuse an empty min or max, which has no identity."""
     is_whole = dims is None or (not isinstance(dims, int) and not dims)
     is_position = "arg" in rows.graph.operator.origin.operator
     kind = RuntimeError if is_whole and not is_position else IndexError

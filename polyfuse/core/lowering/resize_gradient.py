@@ -1,7 +1,7 @@
 """The gradient of a resize along one dimension, as a gather.
 
-Exact arithmetic gives a run of outputs that holds all that read an input. The forward rule, with
-its rounding, then says which of them do, and with what weight.
+Exact arithmetic gives a range of outputs that includes all those that read an input. The forward
+rule, with its rounding, then says which of them do, and with what weight.
 """
 
 from __future__ import annotations

@@ -82,7 +82,7 @@ lowers(aten.logcumsumexp.default, aten._logcumsumexp)(partial(_running, _log_sum
 
 @cache
 def _latest_extreme(op: str, dtype: DType) -> Combiner:
-    """Unlike the plain "max" or "min", it is sure to take the later of -0 and +0, as eager does."""
+    """A "max" or "min" combiner that takes the later of -0 and +0, as eager does."""
 
     def join(a: State, b: State) -> State:
         wins = a[0] <= b[0] if op == "max" else b[0] <= a[0]

@@ -199,7 +199,7 @@ lowers(aten._unsafe_index_put)(partial(_index_put, False))
 def _put_where(
     graph: Graph, x: Tensor, first: int, mask: Tensor, values: Tensor, accumulate: bool
 ) -> Tensor:
-    """`x[..., mask] = values`, which is pointwise if every selected place gets the same."""
+    """`x[..., mask] = values`, which is pointwise if `values` broadcasts over the mask."""
     if x.dtype.is_float8 and (accumulate or values.numel == 1):
         raise Unsupported(f"whether eager can do this to {x.dtype} depends on the device")
     end = first + mask.rank

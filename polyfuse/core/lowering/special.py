@@ -56,7 +56,7 @@ def _stirling_tail(z: Value, weight: Callable[[int], float]) -> Value:
 
 
 def _shift(x: Value) -> int:
-    """From here on the asymptotic series of the gamma functions are accurate."""
+    """The argument from which the gamma functions' asymptotic series are accurate."""
     return _by_precision(x, 5, 10)
 
 

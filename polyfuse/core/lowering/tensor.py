@@ -27,7 +27,7 @@ Point = tuple[Index, ...]
 
 @dataclass(frozen=True)
 class Spec:
-    """What eager PyTorch's tensor is like."""
+    """The dtype, shape and layout of eager PyTorch's tensor."""
 
     dtype: DType
     shape: Point
@@ -112,7 +112,7 @@ class Tensor:
         return self.reindex(new, source)
 
     def as_held_in(self, buffer: Buffer) -> Tensor:
-        """This tensor if `buffer` is a view of it, and else the copy that `buffer` is."""
+        """The tensor to read: this one if `buffer` shares its memory, else the copy in `buffer`."""
         return self if buffer.root is self.buffer.root else Tensor.of(buffer)
 
     def layout(self) -> tuple[Point, Index] | None:

@@ -123,7 +123,7 @@ def sliding(
     padding: Sequence[Int],
     dilation: Sequence[Int] = (1,),
 ) -> list[Sliding]:
-    """A window for each extent. A setting given once holds for all; the stride is the size's."""
+    """A window for each extent. A setting given once holds for all; stride defaults to the size."""
     settings = [
         [as_index(given[dim % len(given)]) for given in (size, stride or size, padding, dilation)]
         for dim in range(len(inputs))

@@ -19,7 +19,7 @@ def batch_kernels(program: Program, context: Context) -> Program:
         if not isinstance(step, Kernel) or not _is_pointwise(step):
             continue
         small = _result_bytes(step) <= _SMALL_RESULT_BYTES
-        is_minor = small and not writes_input(step)  # Those are batched apart from the rest.
+        is_minor = small and not writes_input(step)  # Minor kernels have their own batches.
         batch, batches[is_minor] = batches.get(is_minor), node
         if batch is None or not 0 < node.position - batch.position <= (REACH if small else 1):
             continue
@@ -40,5 +40,5 @@ def _is_pointwise(kernel: Kernel) -> bool:
 
 
 def _result_bytes(step: Step) -> int:
-    """The memory that the step brings to life."""
+    """The bytes of the buffers that the step makes live."""
     return 0 if writes_input(step) else sum(b.span.hint * b.dtype.itemsize for b in step.writes)

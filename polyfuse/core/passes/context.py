@@ -15,7 +15,7 @@ from polyfuse.core.target.interface import Capabilities, Target
 
 @dataclass(frozen=True, eq=False)
 class Offer:
-    """`kernel` can do the work of `steps`, in the place of `anchor`, which is one of them."""
+    """A candidate kernel that can replace `steps`, at the position of `anchor`, one of them."""
 
     steps: tuple[Step, ...]
     anchor: Step
@@ -23,7 +23,7 @@ class Offer:
 
     @property
     def results(self) -> list[Buffer]:
-        """What the library allocates, and the program must if it takes the offer."""
+        """The library calls' results, which the program must allocate if the kernel wins."""
         return [root for root in self.kernel.writes if root.role is Role.RESULT]
 
 

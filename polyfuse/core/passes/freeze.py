@@ -1,6 +1,6 @@
 """For `freezing`: move the work that depends on weights alone into a call that is made once.
 
-That folds a batch norm's statistics, a relative position bias, and a filter's change of layout.
+This constant-folds a batch norm's statistics, a position bias, and a filter's change of layout.
 """
 
 from __future__ import annotations
@@ -27,7 +27,7 @@ def freeze(program: Program, context: Context) -> Program:
         )
         pure = not isinstance(step, Call) or (step.kind is CallKind.LIBRARY and not step.ordered)
         if own and pure and fixed.issuperset(step.reads) and not numbers_used(step):
-            # What is kept must stay out of the hands of anything that could change it.
+            # A kept result must not reach anything that could change it.
             if program.returned.isdisjoint(step.writes) and usage.held.isdisjoint(step.writes):
                 early[step] = None
                 fixed.update(step.writes)

@@ -34,7 +34,7 @@ from polyfuse.core.target.interface import Capabilities, Target
 
 _MOST_STATEMENTS = 600
 _READERS_TRIED, _PARTNERS_TRIED, _LINKS_TRIED = 4, 6, 3
-# Siblings must share this part of what the smaller one touches: a bias in common is no reason.
+# Siblings must share this fraction of the smaller one's bytes: a common bias is not enough.
 _SHARED_PART = 0.2
 # Neighbouring rows that a reduction down columns takes at once, to read whole cache lines.
 _COLUMNS_AT_ONCE = 64
@@ -42,7 +42,7 @@ _SHORTEST_EPILOGUE_RUN = 16
 
 
 def fuse(program: Program, context: Context, held_back: Collection[Step] = ()) -> Program:
-    """`held_back` are left as they are."""
+    """Fuse the program's kernels, except those in `held_back`."""
     graph = StepGraph()
     refusals: dict[tuple[Node, Node], str] = {}
     for step in program.steps:
@@ -190,7 +190,7 @@ def _with_epilogue(first: Kernel, second: Kernel, target: Target) -> Kernel | st
 
 
 def _says_more(second: Kernel, first: Kernel) -> bool:
-    """A fused kernel is named after its first reduction, or else its last part."""
+    """Whether to name the fused kernel after `second`: a reduction wins, else the last part."""
     return not first.nests[0].stages and not second.checks
 
 
@@ -216,7 +216,7 @@ def _changes_direction(nests: tuple[Loop, Loop], alignment: Alignment) -> bool:
 
 
 def _underfills_device(nest: Loop, capabilities: Capabilities) -> bool:
-    """Whether a nest that only its rows can share out would leave most of the device idle."""
+    """Whether a nest that is parallel only over its rows would leave most of the device idle."""
     rows, length = nest.extent.hint, max(stage.extent.hint for stage in nest.stages)
     if runs_down_columns(nest):
         together = max(min(rows, _COLUMNS_AT_ONCE), 1)

@@ -1,4 +1,4 @@
-"""Compute a pointwise result where it is used, when that is no dearer than storing it."""
+"""Compute a pointwise result where it is used, when that costs no more than storing it."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from polyfuse.core.passes.context import Context
 
 # Up to this many evaluations of each element count as one.
 _ONCE = 1.25
-# What is worth computing again, in additions: for a tensor, and for a single number.
+# The most work worth recomputing, in additions: for a tensor, and for a single number.
 _CHEAP, _CHEAP_SCALAR = 6, 80
 # Recomputing may read this much more than reading the stored result would.
 _EXTRA_READS = 1.5

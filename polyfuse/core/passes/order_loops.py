@@ -81,9 +81,9 @@ def _ordered(
 
 
 def _walks(nest: Loop) -> dict[Access, Index]:
-    """Each access's address, if the positions that data picks went up in order with their axes.
+    """Each access's address, with data-dependent indices taken to increase along their axes.
 
-    With those left out, a gather along rows would seem to walk down the columns.
+    If they were ignored, a gather along rows would seem to walk down the columns.
     """
     walks = {access: access.address for access in nest.accesses}
     if not any(isinstance(statement, Indirect) for statement in nest.statements()):
@@ -101,7 +101,10 @@ def _walks(nest: Loop) -> dict[Access, Index]:
 def _weighted(
     loop: Loop, free: set[Buffer], walks: Mapping[Access, Index]
 ) -> list[tuple[Index, float]]:
-    """A buffer that can be laid out afresh only breaks ties; a store outweighs an equal load."""
+    """Weights for the accesses.
+
+    A buffer that can be laid out afresh only breaks ties, and a store outweighs an equal load.
+    """
     return [
         (walks[a], 1e-3 if a.buffer in free else footprint(a) * (1 + isinstance(a, Store) / 8))
         for a in loop.accesses

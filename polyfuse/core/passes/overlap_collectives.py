@@ -8,8 +8,8 @@ from polyfuse.core.ir.program import Call, CallKind, Program, Step
 from polyfuse.core.passes.analysis.step_graph import Node, StepGraph
 from polyfuse.core.passes.context import Context
 
-# Work that jumps the queue brings its results to life early, so no more does than one library
-# call or this many kernels.
+# Work that moves ahead of a wait makes its results live earlier, so at most one library call or
+# this many kernels move.
 _KERNELS_OF_COVER = 8
 
 

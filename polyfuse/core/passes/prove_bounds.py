@@ -31,7 +31,7 @@ Unproved = Mapping[Access, Collection[int]]  # the dimensions of each access tha
 
 
 def prove_bounds(program: Program, context: Context) -> Program:
-    """Checked mode does not take the proofs' word, and checks every access."""
+    """In checked mode every access is checked, whether or not it is proved."""
     steps: list[Step] = []
     for step in program.steps:
         for buffer in step.buffers:
@@ -72,7 +72,7 @@ def _checks_ahead(kernel: Kernel, unproved: Unproved) -> Iterator[tuple[Access, 
 
 
 def _require_inside_root(view: Buffer) -> None:
-    """The executable holds a view of an input against the real storage."""
+    """Refuse a view that exceeds its root. Views of inputs are checked at run time instead."""
     root = view.root
     if root is not view and root.role is not Role.INPUT and view.numel.hint:
         reach, room = (b.span.hint * b.dtype.itemsize for b in (view, root))
@@ -82,7 +82,7 @@ def _require_inside_root(view: Buffer) -> None:
 
 def unproved_dimensions(access: Access, trust_proofs: bool = True) -> list[int]:
     if access.buffer.role is Role.LOCAL:
-        return []  # The verifier holds these to the stage's own position.
+        return []  # The verifier confines a local array's accesses to the stage's position.
     facts = list(_facts(access.mask))
     doubtful = []
     for dimension, (index, extent) in enumerate(

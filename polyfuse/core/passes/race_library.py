@@ -1,6 +1,6 @@
 """For `max-autotune`: put a node in the place of its library call where that is measured faster.
 
-The kernel on offer also does the pointwise work that follows, or other matmuls of the same operand.
+The candidate kernel also does the pointwise work that follows, or other matmuls of one operand.
 """
 
 from __future__ import annotations
@@ -43,7 +43,7 @@ class _Survey:
         self._program, self._context, self._usage = program, context, Usage(program)
 
     def offers(self) -> Iterator[Offer]:
-        """No two of them have a step in common."""
+        """The candidate kernels. No two of them replace the same step."""
         steps, followers = self._program.steps, set()
         alone: dict[int, Kernel] = {}
         for at, call in reversed(list(enumerate(steps))):
@@ -70,7 +70,7 @@ class _Survey:
         return self._context.target.route(kernel) is Route.RACE
 
     def _with_epilogue(self, at: int, kernel: Kernel) -> Offer | None:
-        """The matmul waits for the first step that reads it, and joins that."""
+        """The matmul, delayed until the first step that reads it, and fused with that step."""
         (out,), usage, steps = kernel.writes, self._usage, self._program.steps
         if usage.touches[out][0] != at or len(usage.touches[out]) < 2:
             return None

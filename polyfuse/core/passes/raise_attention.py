@@ -211,7 +211,7 @@ class _Search:
         return copier.value(first.store.value)
 
     def _narrowed(self, buffer: Buffer, index: Point) -> Value:
-        """An operand, from before it was widened if it is wider than the values."""
+        """Load an operand; if it is wider than the values, from before it was widened."""
         at, place = self._writer(buffer), _in_root(buffer, index)
         step = None if at is None else self.program.steps[at]
         if buffer.dtype is not self.second.right.dtype and isinstance(step, Kernel):

@@ -9,7 +9,7 @@ from polyfuse.core.ir.program import Program
 from polyfuse.core.passes.analysis.dataflow import Merges, Usage, swap_buffers
 from polyfuse.core.passes.context import Context
 
-# A smaller buffer gains nothing from being warm, and sharing makes equal kernels differ.
+# A smaller buffer gains nothing from cache reuse, and sharing makes equal kernels differ.
 _SMALLEST_BYTES = 1 << 14
 
 

@@ -1,4 +1,4 @@
-"""Put its definition in the place of each library call that the target would rather generate."""
+"""Replace a library call by the kernel that defines it, where the target would rather generate."""
 
 from __future__ import annotations
 

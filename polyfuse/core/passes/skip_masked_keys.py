@@ -32,7 +32,7 @@ from polyfuse.core.passes.context import Context
 from polyfuse.core.target.attention import StridedAttention
 
 I32, F32 = DType.I32, DType.F32
-# Below this, what is skipped does not pay for the extra launches.
+# Below this size, the keys that are skipped do not pay for the extra launches.
 _FEWEST_KEYS = 192
 # Products of such elements, and of a few such scales, are far from overflowing an f32.
 _ORDINARY, _ORDINARY_SCALE, _MOST_SCALES = 1e10, 1e3, 4
@@ -54,7 +54,7 @@ def skip_masked_keys(program: Program, context: Context) -> Program:
 
 
 class _Mask:
-    """Says where a score is -inf whatever the product is, in terms of the values in `used`."""
+    """Finds where a score is -inf whatever `q . k` is, in terms of the values in `used`."""
 
     def __init__(self, attention: StridedAttention) -> None:
         self.used: list[Value] = []

@@ -23,7 +23,7 @@ from polyfuse.core.target.interface import Capabilities
 
 # A target may add each worker's rows one after another, which drifts if there are very many.
 _MOST_ROWS = 1 << 17
-# With fewer, the extra launches cost more than the second reading.
+# For less work than this, the extra launches cost more than reading the data again.
 _FEWEST_ELEMENTS = 1 << 16
 
 

@@ -116,7 +116,7 @@ class Registry:
         raise TargetError(absent)
 
     def renew_lock(self) -> None:
-        """A fork may have copied the lock while another thread held it."""
+        """Make a new lock in a forked child, since another thread may have held the old one."""
         self._lock = threading.RLock()
 
     def _load(self, name: str) -> Plugin:

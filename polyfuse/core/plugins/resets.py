@@ -7,5 +7,5 @@ from polyfuse.core.torch_internals import dynamo_state
 
 
 def release_at_next_reset(target: Target) -> None:
-    """Dynamo is slow to import, so nothing is done unless someone else has imported it."""
+    """Register the release with Dynamo only if that is imported already, as importing is slow."""
     dynamo_state.call_at_next_reset(id(target), target.release_memory)

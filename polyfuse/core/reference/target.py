@@ -48,7 +48,7 @@ class ReferenceTarget(Target):
         )
 
     def route(self, kernel: Kernel) -> Route:
-        """Attention, because no library takes any score. Matmuls are faster in the library."""
+        """Generate attention, since no library takes every score. Leave matmuls to the library."""
         return Route.GENERATE if StridedAttention.of(kernel.nests[0]) else Route.LIBRARY
 
     def generates(self, kernel: Kernel) -> bool:

@@ -10,7 +10,7 @@ from polyfuse.core.ir.index import ZERO, Index, Size, ceil_divide, nonnegative
 from polyfuse.core.ir.program import Call
 from polyfuse.core.runtime.executable import Arena, KernelCall
 
-# What GPU libraries want of their operands, and a multiple of every cache line.
+# The alignment that GPU libraries want of their operands, and a multiple of every cache line.
 _ALIGNMENT = 256
 _SLOTS_TRIED = 64
 _LARGE_BYTES = 1 << 17
@@ -69,13 +69,13 @@ def plan_arena(
 
 
 def _take(free: list[_Slot], need: Index) -> _Slot | None:
-    """The free slot nearest in size, grown if it must be; the warmest among equals."""
+    """The free slot nearest in size, grown if it must be; among equals, the most recently used."""
     best: tuple[float, int] | None = None
     for position in range(max(len(free) - _SLOTS_TRIED, 0), len(free)):
         size = free[position].size
         if nonnegative(size - need) or nonnegative(need - size):
             have, want = max(size.hint, 1), max(need.hint, 1)
-            # A small tenant would keep a large slot from the next large one.
+            # A small buffer in a large slot would deny it to the next large buffer.
             misfit = have / want if have >= want else 1 + want / have
             if have <= 8 * want and (best is None or misfit <= best[0]):
                 best = misfit, position

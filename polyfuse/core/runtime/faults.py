@@ -18,7 +18,7 @@ ADVICE = "\n  Run again with POLYFUSE_CHECKED=1 to save a bundle that replays th
 # The records that an asynchronous device may still be writing to.
 _WATCHED: weakref.WeakSet[FaultRecord] = weakref.WeakSet()
 
-# Eager's kernels for these raise RuntimeError at a bad index, so programs may catch that.
+# Eager raises RuntimeError at a bad index in these operators, so programs may catch that.
 _RUNTIME_ERROR_IN_EAGER = (
     *("aten.gather", "aten.scatter", "aten.index_add", "aten.index_reduce", "aten.index_select"),
     *("aten.index_copy", "aten.max_unpool", "aten.masked_scatter", "aten.embedding", "aten.search"),
@@ -72,7 +72,7 @@ class FaultRecord:
 
 
 class RecordForEachThread(threading.local):
-    """So that a fault is raised in the thread that made it."""
+    """A fault record for each thread, so that a fault is raised in the thread that made it."""
 
     def __init__(self, sites: Sequence[FaultSite], target: Target) -> None:
         self.record = FaultRecord(sites, target)

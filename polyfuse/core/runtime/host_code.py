@@ -121,7 +121,7 @@ class _Writer:
         return f"{self._argument(output)}{'.detach()' if hidden else ''}, "
 
     def _released_after(self) -> dict[int, list[Buffer | Host]]:
-        """What can be let go of after each step."""
+        """The buffers and host values that can be released after each step."""
         ends: dict[Any, int] = dict(last_uses(self.executable.steps))
         for number, step in enumerate(self.executable.steps):
             if isinstance(step, Call):
@@ -205,7 +205,7 @@ class _Writer:
             self.lines.append("start = arena.data_ptr()")
 
     def _conform_saved(self, inputs: Sequence[Any]) -> None:
-        """An input that is not used may be None, as the token of a graph's effects is."""
+        """Give saved tensors their layouts. An unused input, such as a token, may be None."""
         used = {buffer.root for step in self.executable.steps for buffer in step.buffers}
         used |= {x.root for x in leaves(self.executable.outputs) if isinstance(x, Buffer)}
         for item in inputs:
@@ -264,7 +264,7 @@ class _Writer:
                 self._typed_arenas.add(dtype)
                 self.lines.append(f"arena_{dtype} = arena.view({self._object(dtype.torch)})")
             offset = self._index(start // dtype.itemsize + buffer.offset)
-            # Layers take turns in the same slots, so most views have been made before.
+            # Layers reuse the same slots, so most views have been made before.
             view = f"arena_{dtype}.as_strided({layout}, {offset})"
             if view not in self._arena_views:
                 self._arena_views[view] = f"view{len(self._arena_views)}"

@@ -16,7 +16,7 @@ _KNOWN_NAMESPACES = ("aten", "prims", "polyfuse")
 
 
 def replayed(run: Runner, program: Program, use: Use, target: Target, notes: list[str]) -> Runner:
-    """The target's replaying form of `run` if it has one; `notes` hears of any reason why not."""
+    """The target's replaying form of `run` if it has one; any reason why not goes in `notes`."""
 
     def give_up(reason: str) -> None:
         if (note := f"not replayed: {reason}") not in notes:
@@ -49,7 +49,7 @@ def replayed(run: Runner, program: Program, use: Use, target: Target, notes: lis
 def _while_constants_stay(
     replay: Runner, run: Runner, constants: Sequence[Any], give_up: Callable[[str], None]
 ) -> Runner:
-    """A constant may be the user's own tensor, whose memory `.data = ...` frees."""
+    """Replay only while constants keep their memory: `.data = ...` on a user's tensor frees it."""
     plain = (x for x in constants if type(x) in (torch.Tensor, torch.nn.Parameter))
     tensors = [x for x in plain if x.layout is torch.strided]
     addresses = [x.data_ptr() for x in tensors]
@@ -64,7 +64,7 @@ def _while_constants_stay(
 
 
 def _namespace(call: Call) -> str | None:
-    """That of a torch operator. Python's functions and a saved program's launches have none."""
+    """The namespace of a torch operator. Python functions and saved launches have none."""
     namespace, *rest = call.op.split(".")
     return namespace if len(rest) == 2 else None
 

@@ -124,7 +124,7 @@ class RestoredProgram:
 
     @functools.cached_property
     def _general(self) -> Runner:
-        """Inputs that break the executable's assumptions are rare enough to compile for."""
+        """Compile the general variant, for the rare inputs that break the assumptions."""
         program, options = parse(self._optimised), replace(self._options, mode="default")
         return self._compiler(program, self.selected, options, self._use)
 

@@ -1,4 +1,4 @@
-"""What a target is to the core."""
+"""The interface between the core and a target."""
 
 from __future__ import annotations
 

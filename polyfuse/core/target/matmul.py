@@ -51,5 +51,5 @@ class Matmul:
 
     @property
     def has_vector(self) -> bool:
-        """Whether no element of the matrix is used twice, so that memory is the limit."""
+        """Whether one operand is a vector, so that memory bandwidth is the limit."""
         return len(self.stage.axes) == 1 and not (self.rows and self.columns)

@@ -33,12 +33,12 @@ class GraphFacts:
 
     @property
     def inputs(self) -> int:
-        """Fewer than Dynamo's graph has, if overlapping inputs have become one."""
+        """The number of inputs: fewer than Dynamo's graph has, if overlapping ones were merged."""
         return len(self._metadata.input_info)
 
     @property
     def outputs(self) -> int:
-        """How many the user's function has."""
+        """The number of outputs of the user's function."""
         return len(self._metadata.output_info)
 
     @property
@@ -78,13 +78,13 @@ class GraphFacts:
         )
 
     def donate_nothing(self) -> None:
-        """Otherwise `retain_graph` is refused, lest the backward graph overwrite saved tensors."""
+        """Donate no saved tensor to the backward graph, or `retain_graph` would be refused."""
         if self._metadata.bw_donated_idxs:
             self._metadata.bw_donated_idxs.clear()
 
 
 def graph_facts() -> GraphFacts | None:
-    """Of the graph that is being compiled. A backend is told them in no other way."""
+    """The facts of the graph that is being compiled, which no public API gives a backend."""
     context = TracingContext.try_get()
     metadata = None if context is None else context.fw_metadata
     return None if metadata is None else GraphFacts(metadata)
@@ -160,6 +160,6 @@ def recorded_node(tensor: torch.Tensor) -> Node | None:
 
 
 def note_lines_of(function: Callable[..., Any]) -> None:
-    """Tracing records the lines of `forward` methods alone, unless it can be told of others."""
+    """Have tracing record this function's source lines; by default only `forward` gets that."""
     if (register := getattr(torch.fx.proxy, "_register_stack_trace_anchor", None)) is not None:
         register(function)

@@ -29,13 +29,14 @@ _SETTINGS = {
     "enable_autograd_cache": True,
     "enable_remote_autograd_cache": False,
     "bundled_autograd_cache": False,
-    # It describes a training graph when the backward compiler returns, which must be at once.
+    # AOTAutograd describes a training graph when the backward compiler returns, so that is not
+    # lazy.
     "force_non_lazy_backward_lowering": True,
 }
 
 
 def input_facts(placeholder: Node, value: torch.Tensor) -> tuple[Any, ...]:
-    """What AOTAutograd asks of an input that no public attribute tells, for a key."""
+    """An input's private properties that AOTAutograd depends on, for a cache key."""
     static = placeholder.meta.get("tensor_dict", {}).get("_dynamo_static_input_type")
     return value._is_view(), static, torch._C._dispatch_keys(value)
 
@@ -51,7 +52,7 @@ def settings() -> list[dict[str, Any]]:
 
 
 def active_extension() -> str | None:
-    """Something that is on, changes what is traced, and has no text for a key."""
+    """An active mode or hook that changes tracing and cannot be put in a cache key, if any."""
     extensions = {
         "hooks on saved tensors": top_saved_tensors_hooks() is not None,
         "a functorch transform": torch._C._functorch.peek_interpreter_stack() is not None,
@@ -69,7 +70,7 @@ class Sizes:
         self._shapes = _CACHE._get_shape_env()
 
     def meet(self, guards: str | None) -> bool:
-        """For the example inputs, with no guard added."""
+        """Whether the example inputs' sizes meet the saved guards. No guard is added."""
         return self._evaluate(guards, [size.node.hint for size in self._sizes])
 
     def assume(self, guards: str | None) -> bool:
@@ -100,14 +101,14 @@ class Wrappers:
         return guards
 
     def pickled(self) -> bytes:
-        """The guards are left out, and so are the graphs' long texts."""
+        """The description as a pickle, without the guards and the graphs' long texts."""
         entry = copy.copy(self._entry)
         entry.guards_expr = entry.aot_joint_graph_str = None
         entry.aot_forward_graph_str = entry.aot_backward_graph_str = None
         return pickle.dumps(entry)
 
     def around(self, forward: Function, backward: Function | None = None) -> Function:
-        """The whole function, which like the graphs takes one list of inputs."""
+        """The graphs inside their wrappers, as a function that takes one list of inputs."""
         entry = self._entry
         entry.compiled_fw = _Ready(forward)
         if backward is not None:
@@ -145,7 +146,7 @@ def describing(
 
 
 def mark_cached(run: Any, key: str) -> None:
-    """AOTAutograd describes only functions that claim to be in a cache."""
+    """Mark a function as cached, because AOTAutograd describes only such functions."""
     run._fx_graph_cache_key = key
 
 

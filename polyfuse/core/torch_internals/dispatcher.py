@@ -14,19 +14,19 @@ from torch._dispatch import python
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch
 
-# Names the kernels that tracing replaces.
+# Dispatch keys, which name the kernels that tracing replaces.
 DispatchKey = torch._C.DispatchKey
 # The only way to see, or change, the ATen calls that a Python function makes.
 DispatchMode = _python_dispatch.TorchDispatchMode
-# For real work in the midst of a trace.
+# Suspends the modes, to compute on real tensors during a trace.
 without_modes = _python_dispatch._disable_current_modes
-# Eager's kernels take no symbolic sizes, and the Python ones that this turns on do.
+# Turns on the Python kernels, which unlike eager's take symbolic sizes.
 python_kernels_enabled = python.enable_python_dispatcher
 # Torch's own decompositions of some operators, as a table.
 stock_decompositions = _decomp.get_decompositions
 # Turns autocast off for every device at once.
 without_autocast = torch._C._DisableAutocast
-# A graph that raises may leave a mode on that it entered. This puts all of them back.
+# Restores the dispatch keys, since a graph that raises may leave on a mode that it entered.
 restoring_dispatch_keys = torch._C._PreserveDispatchKeyGuard
 # Whether `torch.profiler` is on. It is cheap enough to ask at each call.
 is_profiling = torch.autograd._profiler_enabled
@@ -53,7 +53,7 @@ def is_composite(operator: Any) -> bool:
 
 
 def is_autocast_on() -> bool:
-    """For any device."""
+    """Whether autocast is on for any device."""
     return torch._C._is_any_autocast_enabled()
 
 

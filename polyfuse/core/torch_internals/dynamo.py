@@ -45,7 +45,7 @@ in_order_of_strides = _permute_strides
 
 
 def compiler(backend: Function, fullgraph: bool, dynamic: bool | None, isolated: bool) -> Any:
-    """A decorator whose `callback` is its converter. `torch.compile` hides that."""
+    """Dynamo's decorator, whose `callback` is the frame converter that `torch.compile` hides."""
     keywords: dict[str, Any] = {"nopython": fullgraph, "dynamic": dynamic}
     if isolated and hasattr(eval_frame, "set_eval_frame_isolate_recompiles_id"):
         keywords["isolate_recompiles"] = True
@@ -72,7 +72,7 @@ def share_compiled_code(converter: Any, original: Any) -> None:
 
 
 def is_plain_call() -> bool:
-    """Not under another stance, nor traced by something else. The decorator deals with those."""
+    """Whether the stance is the default and nothing else traces. If not, use the decorator."""
     stance = eval_frame._stance
     if stance.stance != "default" or stance.backend is not None:
         return False
@@ -89,7 +89,7 @@ def is_compiled(result: Converted) -> bool:
 
 
 def run_eagerly() -> Converted:
-    """For this call alone, and all that it calls."""
+    """A converter's result that runs this call, and all that it calls, eagerly this once."""
     return Converted(frame_exec_strategy=_strategy(FrameAction.SKIP), apply_to_code=False)
 
 
@@ -147,7 +147,10 @@ class History:
 
 
 class LoggedEvents:
-    """What Dynamo has logged since this was made. It tells a backend none of it."""
+    """The graph breaks and failed guards that Dynamo has logged since this was made.
+
+    It reports none of them to a backend.
+    """
 
     def __init__(self, code: types.CodeType) -> None:
         self._code = code
@@ -164,7 +167,7 @@ class LoggedEvents:
         return found
 
     def untraceable(self) -> list[str]:
-        """What it could not trace."""
+        """Dynamo's messages about what it could not trace."""
         return list(utils.counters["unimplemented"] - self._skips)
 
     def failed_guards(self) -> list[str]:

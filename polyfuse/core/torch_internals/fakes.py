@@ -17,7 +17,7 @@ FakeTensor = fake_tensor.FakeTensor
 FakeMode = fake_tensor.FakeTensorMode
 # The mode that made some fake tensors. Only under it can they be computed with.
 mode_of = _guards.detect_fake_mode
-# A backend runs under a fake mode, where targets and the tuner could make no real tensor.
+# Leaves the fake mode that a backend runs under, so that targets can make real tensors.
 real_tensors = fake_tensor.unset_fake_temporarily
 
 # Decides a symbolic bool by adding a guard, or is False where the data would decide.
@@ -47,7 +47,7 @@ def lower_bound(number: torch.SymInt) -> Any:
 
 
 def any_sizes() -> Any:
-    """Outside this, a varying size is taken to be at least 2, which rules out a batch of one."""
+    """Let dynamic sizes be 1. Torch otherwise assumes at least 2, ruling out a batch of one."""
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]
 
 
@@ -62,13 +62,13 @@ def assumptions(sizes: Mapping[str, Any]) -> list[str]:
 
 
 def record_assumptions(mode: FakeMode) -> None:
-    """`torch.export` stops the recording of guards when it has traced."""
+    """Resume the recording of guards, which `torch.export` stops when it has traced."""
     if mode.shape_env is not None:
         mode.shape_env.frozen = False
 
 
 def discarding_new_sizes(mode: FakeMode) -> Any:
-    """A trace must account for each size that the data decides, but not for those made in this."""
+    """Ignore the data-dependent sizes made in this context, which a trace must otherwise bind."""
     shapes = mode.shape_env
     return contextlib.nullcontext() if shapes is None else shapes.ignore_fresh_unbacked_symbols()
 

@@ -23,7 +23,7 @@ _GLOBAL_HOOKS = (
 
 
 def can_guard() -> bool:
-    """Whether Dynamo has called the backend. Anyone may."""
+    """Whether guards can be added: Dynamo called the backend, which other code may also do."""
     is_tracing = getattr(symbolic_convert.tls, "current_tx", None) is not None
     return is_tracing and TracingContext.try_get() is not None
 
@@ -66,7 +66,7 @@ def name_of(placeholder: Any) -> str | None:
 
 
 def is_python_number(placeholder: Any) -> bool:
-    """A Python float that changes between calls is a tensor to the graph, but not to a guard."""
+    """Whether an input is a changing Python float: a tensor to the graph, but not to a guard."""
     argument = placeholder.meta.get("grapharg")
     is_array = type(placeholder._dynamo_source).__name__ == "NumpyTensorSource"
     return bool(getattr(argument, "pass_arg_as_tensor", False)) and not is_array

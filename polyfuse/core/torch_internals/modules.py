@@ -9,7 +9,7 @@ from torch.distributed._composable_state import _module_state_mapping
 
 
 def attributes_and_buffers(module: nn.Module) -> dict[str, Any]:
-    """Without submodules, and without an RNN's list of weights, which it renews on its own."""
+    """A module's attributes and buffers, without submodules or an RNN's cached list of weights."""
     return {
         name: value
         for name, value in {**vars(module), **module._buffers}.items()
@@ -18,6 +18,6 @@ def attributes_and_buffers(module: nn.Module) -> dict[str, Any]:
 
 
 def share_sharding_state(module: nn.Module, handle: nn.Module) -> None:
-    """FSDP2 keeps its state in a table by module, where a second handle on one must be too."""
+    """Give a compiled module the original's FSDP2 state, which is kept in a table by module."""
     if type(module).__hash__ is not None and module in _module_state_mapping:
         _module_state_mapping[handle] = _module_state_mapping[module]

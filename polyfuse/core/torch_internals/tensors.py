@@ -16,19 +16,19 @@ version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
 suggested_memory_format = _prims_common.suggest_memory_format
 contiguous_strides = _prims_common.make_contiguous_strides_for
 
-# Only these know the containers that libraries have registered with torch.
+# Private pytree functions, which alone know the containers that libraries have registered.
 tree_flatten, tree_unflatten = _pytree.tree_flatten, _pytree.tree_unflatten
 tree_leaves, tree_is_leaf = _pytree.tree_leaves, _pytree.tree_is_leaf
 tree_map_only = _pytree.tree_map_only
 
 
 def storage_id(tensor: Tensor) -> int:
-    """What views have in common. An address will not do: fake and empty tensors have none."""
+    """An id that views of one storage share. Fake and empty tensors have no address to use."""
     return int(tensor.untyped_storage()._cdata)
 
 
 def is_lazy_zero(tensor: Tensor) -> bool:
-    """Autograd makes such tensors, which claim strides and have no memory."""
+    """Whether it is one of autograd's zero tensors, which claim strides and have no memory."""
     return tensor._is_zerotensor()
 
 

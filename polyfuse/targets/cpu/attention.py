@@ -1,4 +1,4 @@
-"""Attention: a routine multiplies and takes the softmax, and generated code scores and finishes."""
+"""Attention: a C++ routine does the matmuls and the softmax; scores and epilogue are generated."""
 
 from __future__ import annotations
 
@@ -43,7 +43,7 @@ class AttentionWriter:
         self._scalars = Lanes((), None, *machine)
 
     def write(self) -> None:
-        """Write those functions, and `run`."""
+        """Write the routine's callbacks, and the entry point `run`."""
         a = self.attention
         moving = [*self._queries, a.key, a.depth, a.column]
         with self._function("void operands", "const void** starts"):

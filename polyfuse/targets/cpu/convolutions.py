@@ -23,7 +23,7 @@ from polyfuse.targets.cpu.routing import is_large
 
 
 class CpuConvolutions(ChannelsLastConvolutions):
-    """`generated` are the types that the routine takes. The library is slow on such halves."""
+    """`generated` are the matmul routine's dtypes. The library is slow on those halves."""
 
     def __init__(self, generated: frozenset[DType]) -> None:
         self._generated = generated
@@ -84,7 +84,7 @@ class CpuConvolutions(ChannelsLastConvolutions):
 
 
 class _ForTheRoutine(Convolutions):
-    """It reads channels-last images of any rank."""
+    """Lowers a convolution for the matmul routine, which reads channels-last images of any rank."""
 
     def strides(self, graph: Graph, x: Tensor, shape: Coordinates) -> Coordinates:
         if x.rank == 4:

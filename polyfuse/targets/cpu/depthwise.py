@@ -27,7 +27,7 @@ from polyfuse.sdk.lowering import (
     widened,
 )
 
-# Beyond these the library wins, by keeping its operands in registers from one pixel to the next.
+# With more taps than this the library wins, by keeping operands in registers between pixels.
 _MOST_TAPS, _MOST_TAPS_IN_A_LINE = 9, 32
 
 
@@ -44,7 +44,7 @@ class Depthwise:
     def of(
         graph: Graph, x: Tensor, weight: Tensor, shape: Coordinates, settings: Settings
     ) -> Depthwise | None:
-        """None if it is another kind of convolution, or is better left to the library."""
+        """The depthwise form; None for any other convolution, or one best left to the library."""
         stride, padding, dilation, transposed, _, groups = settings
         window = weight.shape[2:]
         taps = short_window(window, _MOST_TAPS_IN_A_LINE if len(window) == 1 else _MOST_TAPS)

@@ -1,4 +1,4 @@
-"""Matmuls and convolutions: a routine multiplies, and generated code does the rest."""
+"""Matmuls and convolutions: a C++ routine multiplies; addressing and the epilogue are generated."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ MULTIPLIED = frozenset({DType.F32, DType.F16, DType.BF16})
 
 @dataclass(frozen=True)
 class RoutineMatmul:
-    """A nest's axes by their part in a matmul. `inside` are at least 0 where `left` is loaded."""
+    """A matmul as the routine takes it. `left` is loaded where all of `inside` are at least 0."""
 
     nest: Loop
     left: Load
@@ -52,7 +52,7 @@ class RoutineMatmul:
 
 
 def panel_width(register_bytes: int) -> int:
-    """`PANEL` in the routines."""
+    """The columns in a packed panel of the right operand: `PANEL` in the routines."""
     return 64 if register_bytes == 64 else register_bytes // 2
 
 
@@ -123,7 +123,7 @@ class MatmulWriter:
         self.out, self.matmul, self.unpacking = out, matmul, unpacking
 
     def write(self, register_bytes: int, narrow: bool) -> None:
-        """Write those functions, and `run`."""
+        """Write the routine's callbacks, and the entry point `run`."""
         out, p = self.out, self.matmul
         *taps, run = p.stage.axes
         with out.block(

@@ -42,7 +42,7 @@ from polyfuse.sdk.passes import (
 )
 from polyfuse.targets.cpu.matmuls import panel_width
 
-# With fewer rows, the time goes into reading the weights, whatever their order.
+# With fewer rows, the time goes into reading the weights, so packing them gains nothing.
 _FEWEST_ROWS = 16
 
 

@@ -17,13 +17,13 @@ _FEWEST_MULTIPLICATIONS = 1 << 18
 
 
 def multiplied_types(isa: Isa) -> frozenset[DType]:
-    """With less precision allowed, the library may use bf16 units, which are much faster."""
+    """The routines' dtypes; none if lower precision lets the library use its faster bf16 units."""
     is_exact = torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
     return MULTIPLIED if isa is not PORTABLE and is_exact else frozenset()
 
 
 def generated_types(isa: Isa) -> frozenset[DType]:
-    """Not the halves that oneDNN multiplies here. For the others, torch has only slow loops."""
+    """`multiplied_types`, less the halves that oneDNN has here. On other halves torch is slow."""
     return multiplied_types(isa) - _halves_of_the_library()
 
 
@@ -39,7 +39,10 @@ def _halves_of_the_library() -> set[DType]:
 
 
 def is_large(batches: Index, rows: Index, columns: Index, run: Index) -> bool:
-    """`run` is the depth, or for a convolution its part along one row of the window."""
+    """Whether a matmul is worth generating.
+
+    `run` is the depth, or for a convolution its part along one row of the window.
+    """
     count = math.prod(extent.hint for extent in (batches, rows, columns, run))
     is_wide = rows.hint > 1 and min(columns.hint, run.hint) >= _SHORTEST_SIDE
     return is_wide and count >= _FEWEST_MULTIPLICATIONS

@@ -1,4 +1,4 @@
-"""Attention in Triton: a program takes a block of queries past the keys, with an online softmax."""
+"""Attention in Triton: each program loops over the keys for a block of queries (online softmax)."""
 
 from __future__ import annotations
 
@@ -28,7 +28,7 @@ from polyfuse.targets.cuda.tilings import power_above
 
 # Queries, keys, warps, and pipeline depth. The first that fits is the default.
 _SHAPES = ((128, 64, 8, 3), (64, 64, 4, 3), (128, 64, 4, 3), (128, 128, 8, 2), (64, 32, 4, 2))
-# For scores that load so much that none of those fits. A pipeline of 1 prefetches nothing.
+# The fallback, for scores whose loads fit none of those shapes. It prefetches nothing.
 _FEWER_KEYS, _UNPIPELINED = (64, 16, 4, 2), (64, 32, 4, 1)
 _PLAINEST = (16, 16, 2, 1)
 _NOTHING = 'float("-inf")'
@@ -97,7 +97,7 @@ class AttentionWriter(NestWriter):
         mixed = scope.assign("mixed", f"tl.full({list(lanes.shape)}, 0, tl.float32)", lanes.shape)
         halvings, first = self._halvings(), scope.names.fresh("first")
         with self._accesses.block(f"for {first} in range({self._window(rows)}, {self._keys}):"):
-            # Loaded as the rows that they are in memory, and then turned.
+            # Keys are loaded as rows, as they lie in memory, and then transposed.
             down = self._block(a.key, self._keys, 0, first)
             k = self._scope.matrix(
                 a.k, (self._keys, depth), [*down, *self._block(a.depth, depth, 1)]
@@ -115,7 +115,7 @@ class AttentionWriter(NestWriter):
                 score = f"tl.where({along[0]}, {score}, {_NOTHING})"
             state = f"{top}, {total}, {mixed}"
             scope.out.line(f"{state} = lib.attend({state}, {score}, {v}, {halvings})")
-        # The running maximum passes over a NaN, which the total keeps.
+        # The running maximum ignores a NaN, but the total propagates it.
         text = f'tl.where(({total} != {total}) & ({top} != float("inf")), {total}, {top})'
         top = scope.assign("top", text, top.shape)
         text = f"{mixed} * lib.reciprocal_or_one({total})"

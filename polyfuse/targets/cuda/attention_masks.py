@@ -1,4 +1,4 @@
-"""Keep attention on the library's fastest kernel when only its mask is in the way.
+"""Simplify or drop attention's masks, so that PyTorch picks its fastest kernel.
 
 PyTorch picks the kernel while it traces. Any mask costs time, and one that is
 expanded or permuted along its last dimension gets the written-out form in f32, which is several
@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from polyfuse.sdk.rewrites import example, known_values, version_of
 
 _ATTENTION = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default
-# Added to a score, this or less leaves it no weight.
+# A mask value at or below this gives a key a weight of zero.
 _HIDING = -3e38
 
 

@@ -68,6 +68,7 @@ def emit(launch: Launch, overlaps: bool) -> Source:
             if number.dtype is DType.F32:
                 key = number.name, number.dtype
                 scope.known[key] = scope.assign(number.name, f"{known[key]}.to(tl.float32)")
+        # Bundles store the settings' keys: "products" marks a matmul, "stages" is pipeline depth.
         writer = MatmulWriter if launch.settings.get("products") else NestWriter
         grid = _write_nests(kernel, tilings, writer, scope, joins, warps * WARP)
     facts = _signature(kernel, grid, launch.settings["vector"]) | {

@@ -96,7 +96,7 @@ def _as_matrices(matmul: Matmul) -> Loop:
     for group, position in zip(groups, builder.at, strict=True):
         copier.symbols.update(zip(group, unravel(position, [a.extent for a in group]), strict=True))
     if nest.stages[0].extent.hint <= _SHORT_SUM:
-        # Memory is then the limit, so the loads that follow the sum start along with its own.
+        # A short sum is bound by memory, so the epilogue's loads are issued before the matmul.
         ahead = itertools.takewhile(lambda statement: not isinstance(statement, Store), nest.body)
         copier.copy(x for x in ahead if isinstance(x, Load) and not dependencies(x))
     copier.copy(nest.body)
@@ -131,7 +131,7 @@ def _shapes(nests: Sequence[Loop], gpu: Gpu) -> list[_Shape]:
 
 
 class MatmulWriter(NestWriter):
-    """The stage is the sum of a tile of rows by columns; the rest is written as in any nest."""
+    """Writes the contraction as a loop of `tl.dot`s over one tile, and the rest as in any nest."""
 
     def __init__(
         self, nest: Loop, tiling: Tiling, scope: Scope, joins: Joins, threads: int
@@ -148,7 +148,8 @@ class MatmulWriter(NestWriter):
         step = Axis(scope.names.fresh("step"), ceil_divide(stage.extent, depth))
         steps = scope.typed(step.extent).text
         if (step.extent.static or 0) > 1:
-            # This 0 hides the count. Written out, the loop would wait for its own instructions.
+            # `program_id(1)` is 0, and hides the trip count. Unrolled, the loop would stall on
+            # instruction fetches.
             steps += " + tl.program_id(1)"
         with self._accesses.block(f"for {step} in range(0, {steps}):"):
             scope.known[step] = Tile(step.name)
@@ -160,7 +161,7 @@ class MatmulWriter(NestWriter):
     def _operand(
         self, load: Load, stage: Loop, step: Index, rows: Lanes, shape: tuple[int, int], along: int
     ) -> Tile:
-        """One block of a factor, with the stage along one dimension, and zeros past its end."""
+        """One block of an operand, with the depth along one dimension, and zeros past its end."""
         scope, depth = self._scope, shape[along]
         scope.known = {key: tile for key, tile in scope.known.items() if not isinstance(key, str)}
         masks = [mask for mask in rows.masks if mask.shape[along] == 1]

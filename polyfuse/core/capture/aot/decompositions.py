@@ -35,7 +35,7 @@ _STOCK = """
     _chunk_cat _euclidean_dist affine_grid_generator block_diag dist linalg_cross
     rot90 rrelu_with_noise_backward trace
 """
-# Past this many, eager's sort beats comparing each element with each choice.
+# With more choices, `isin` is faster by eager's sort than by comparing every pair.
 _FEW_CHOICES = 256
 _PADDING_MASK = 1
 _OWN: Table = {}
@@ -88,7 +88,7 @@ def _norm(x: Tensor, order: Any = 2, dims: Any = None, keepdim: bool = False) ->
 
 @_decomposes(aten._assert_async.default)
 def _assert_true(x: Tensor) -> Any:
-    """Tracing drops this overload as unused, and keeps the one with a message."""
+    """Use the overload with a message, because tracing drops this one as unused."""
     return aten._assert_async.msg(x, "Expected Tensor with single nonzero value, but got zero")
 
 
@@ -119,7 +119,7 @@ def _is_among(x: Any, choices: Any, *, assume_unique: bool = False, invert: bool
 def _draw_categories(
     weights: Tensor, count: int, replacement: bool = False, *, generator: Any = None
 ) -> Any:
-    """Each category waits an exponential time at its own rate, and the first to arrive win."""
+    """Sample by exponential clocks: each category draws a time at its rate; the earliest win."""
     if generator is not None or _is_empty(weights) or (replacement and count != 1):
         return NotImplemented
     rates = _widened(weights)
@@ -236,7 +236,7 @@ def _transpose(x: Tensor, first: int, second: int) -> Any:
 
 @_decomposes(aten.threshold_backward.default)
 def _relu_gradient(grad: Tensor, x: Tensor, threshold: Any) -> Any:
-    """A mask can then be saved in place of `x`."""
+    """Written with a comparison, so that a mask can be saved in place of `x`."""
     if not statically_known_true(threshold == 0) or grad.dtype != x.dtype:
         return NotImplemented
     return torch.where(x <= 0, grad.new_zeros(()), grad)
@@ -278,12 +278,12 @@ def _max_pool_gradient(options: Options, grad: Tensor, x: Tensor, *rest: Any) ->
 
 
 def _repeats_along(x: Tensor, dim: int) -> bool:
-    """Whether `x` has just one element along `dim`, as do the stand-ins that are made here."""
+    """Whether `x` is expanded along `dim`, as the placeholder tensors made here are."""
     return guard_or_false(x.stride(dim) == 0) or guard_or_false(x.shape[dim] <= 1)
 
 
 def _likelihood(operator: Any, x: Tensor, target: Tensor, *settings: Any) -> Any:
-    """The same loss, of a tensor that has each row's own element in every class."""
+    """Gather each row's target element first, so that the loss does not need all of `x`."""
     if _repeats_along(x, min(1, x.dim() - 1)):
         return NotImplemented
     classes, ignored = min(1, x.dim() - 1), settings[-1]

@@ -50,7 +50,7 @@ def keeping_operators_whole() -> Iterator[None]:
 
 @contextmanager
 def showing_expanded_operators() -> Iterator[None]:
-    """Trace as themselves the operators whose expansions take types that their kernels refuse."""
+    """Do not expand, while tracing, operators whose expansions accept types that eager refuses."""
     with compile_lock, ExitStack() as stack:
         for operator in EXPANDED:
             stack.enter_context(traced_as(operator, dict.fromkeys(_EXPANDING)))

@@ -45,7 +45,7 @@ def _dropout(usual: Rule, x: Tensor, p: float, train: bool) -> Any:
 
 
 def _one_hot(usual: Rule, x: Tensor, num_classes: int = -1) -> Any:
-    """Looking each class up makes a bad one an IndexError, like any other bad index."""
+    """`one_hot` as a look-up, so that a bad class is an IndexError like any other bad index."""
     if num_classes <= 0 or x.dtype is not torch.int64:
         return usual(x, num_classes)
     classes = torch.arange(num_classes, device=x.device)
@@ -53,7 +53,7 @@ def _one_hot(usual: Rule, x: Tensor, num_classes: int = -1) -> Any:
 
 
 def _unique_slices(usual: Rule, x: Tensor, dim: int, *flags: bool) -> Any:
-    """The host puts the dimension outermost. Tracing gets the shape wrong if it is -1."""
+    """`unique_dim`: the CPU lays `dim` out outermost, and tracing gets the shape wrong for -1."""
     if not x.is_cpu:
         return usual(x, dim % max(x.dim(), 1), *flags)
     slices, *rest = usual(x.movedim(dim, 0), 0, *flags)

@@ -21,7 +21,7 @@ _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, int, torch.SymInt)
 
 
 def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
-    """The function for AOTAutograd. Under `torch.profiler`, it gives each kernel its name."""
+    """The program as a function for AOTAutograd. Under `torch.profiler`, it names each kernel."""
     run = compiled.run
     # A device's own trace already names its kernels.
     if not compiled.selected.target.capabilities().asynchronous:
@@ -66,7 +66,7 @@ def refusing(graph: Callable[..., Any], operator: Any, strict: bool) -> Callable
 
 
 def report_tangents(strict: bool) -> None:
-    """Dynamo does not notice dual tensors, and compiled code would drop their tangents."""
+    """Report forward-mode AD: Dynamo misses dual tensors, and compiled code would drop tangents."""
     advice = "compile a function that calls torch.func.jvp instead"
     report_eager("under forward-mode differentiation", advice, strict)
 
@@ -84,7 +84,7 @@ def _launch_by_name(step: KernelStep, launch: Launcher, arguments: Sequence[Any]
 def direct(
     run: Runner, compiled: CompiledProgram, facts: GraphFacts, inputs: Sequence[Any]
 ) -> Callable[..., Any] | None:
-    """A way into an inference graph past AOTAutograd's wrappers, if they have nothing to do.
+    """Call an inference graph without AOTAutograd's wrappers, if they have nothing to do.
 
     They cost several microseconds, which is most of a small call.
     """

@@ -1,4 +1,4 @@
-"""Split a training graph in two. A random operator that is recomputed draws the same again."""
+"""Split a training graph into forward and backward. Recomputed random numbers stay the same."""
 
 from __future__ import annotations
 
@@ -20,7 +20,7 @@ from polyfuse.core.target.interface import Target
 from polyfuse.core.torch_internals import aot_autograd, fakes
 from polyfuse.core.torch_internals.dispatcher import python_kernels_enabled
 
-# With none at all, the partitioner would recompute even the seeds.
+# With a memory budget of 0, the partitioner would recompute even the seeds.
 _LEAST_BUDGET = 1e-9
 _DISTINCT = "polyfuse_draw"
 
@@ -52,7 +52,7 @@ def partition(
 
 
 def _merge_equal_nodes(joint: GraphModule) -> None:
-    """The partitioner knows only some random operators, and would merge two `randn_like(x)`."""
+    """Merge equal nodes here, because the partitioner would merge two `randn_like(x)`."""
     for number, node in enumerate(joint.graph.nodes):
         if nodes.draws_numbers(node):
             node.update_kwarg(_DISTINCT, number)
@@ -84,7 +84,7 @@ def _give_seed(graph: Graph, node: Node) -> None:
 
 
 def _value_with_generator_state(node: Node) -> Any:
-    """The partitioner does not say what the nodes give that save or restore a generator."""
+    """Add the example values that the partitioner omits where it saves or restores RNG state."""
     inner = nodes.wrapped_operator(node)
     args, kwargs = map_arg((node.args[node.args.index(inner) + 1 :], node.kwargs), example)
     fake_mode = fakes.mode_of([example(source) for source in node.all_input_nodes])

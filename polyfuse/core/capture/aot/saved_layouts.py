@@ -36,7 +36,7 @@ def save_channels_last(forward: GraphModule, backward: GraphModule, visible: int
 
 
 def _shape(node: Node) -> str:
-    """As text, because comparing symbolic sizes would add guards."""
+    """The shape as text, because comparing symbolic sizes would add guards."""
     return str(example(node).shape)
 
 

@@ -34,7 +34,7 @@ _ARGUMENT_DEPTH = 3  # a frame's variables, `**kwargs`, and a batch that is a di
 
 
 class Listener(Protocol):
-    """Hears what Dynamo does. `place` is a file and a line."""
+    """Receives Dynamo's events. `place` is a file and a line."""
 
     def source_line(self, path: str, number: int) -> None: ...
 
@@ -119,7 +119,7 @@ class _NotCompiledYet(BaseException):
 
 
 class _Converter:
-    """Stands before Dynamo's frame converter, which is called only when no compiled code fits."""
+    """Wraps Dynamo's frame converter, which is called only when no compiled code fits."""
 
     def __init__(self, convert: Any, tracing: Tracing) -> None:
         dynamo.share_compiled_code(self, convert)
@@ -160,9 +160,9 @@ class _Converter:
         return result
 
     def _expect_more_shapes(self, frame: Any) -> None:
-        """A matrix of tokens, or its mask, that changes in one dimension will in the other too.
+        """Make both dimensions of a matrix of tokens, or of its mask, dynamic once either changes.
 
-        Dynamo would wait to see that happen, and compile once more.
+        Dynamo would wait for the other to change too, and compile once more.
         """
         if self._history.knows(frame.f_code):
             for name, tensor in named_tensors("L", dict(frame.f_locals), _ARGUMENT_DEPTH):

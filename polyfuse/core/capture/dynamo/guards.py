@@ -53,7 +53,7 @@ def guard_offsets(
 
 
 def _unread(module: GraphModule) -> set[Path]:
-    """The functions that the graph reaches by name when it runs, unseen by Dynamo."""
+    """The functions that the graph looks up by name at run time, which Dynamo did not trace."""
     graphs = [inner.graph for inner in module.modules() if isinstance(inner, GraphModule)]
     targets = {(node.op, node.target) for graph in graphs for node in graph.nodes}
     paths: set[Path] = set()
@@ -85,7 +85,7 @@ def _methods(names: Iterable[str]) -> Iterator[tuple[Path, Any]]:
 
 
 def _named_by(function: types.FunctionType) -> Iterator[tuple[Path, Any]]:
-    """Each function that this one finds among its globals, in a module, or on a tensor."""
+    """The functions that `function` names: in its globals, in a module, or on a tensor."""
     home = sys.modules.get(function.__globals__.get("__name__", ""))
     if home is None or vars(home) is not function.__globals__ or _is_internal_module(home):
         return

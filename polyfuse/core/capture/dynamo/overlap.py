@@ -54,7 +54,7 @@ def guard_overlap(
 
 
 class _OverlapGuard:
-    """Most calls come with addresses that have been checked before, and cost only a look-up."""
+    """The run-time check. Most calls have addresses seen before, and cost only a look-up."""
 
     def __init__(self, written: Collection[int], varying: list[int], seen: list[Overlap]) -> None:
         self._written, self._varying, self._seen = written, varying, seen

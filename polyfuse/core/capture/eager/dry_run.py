@@ -42,7 +42,7 @@ _ATOMS = {
 }
 # Operators that only call a subgraph, each with the position of its first operand.
 _REGIONS = {"tag_activation_checkpoint": 1, "wrap": 1, "invoke_subgraph": 2}
-# Those whose calls are all that there is to them.
+# Higher-order operators that are fully described by the calls inside them.
 _TRANSPARENT = ("cond", "while_loop", "autograd_function_apply")
 _LARGEST_CONSTANT = 1 << 16
 
@@ -85,7 +85,7 @@ class DryRun:
     """`calls` are those of the forward pass, and `values` are the fake results of the nodes.
 
     `text` also has every decomposition, result and backward call. It says all that the graph does,
-    unless there are `uncacheable`: things that the graph uses and no text can describe.
+    unless `uncacheable` lists things that the graph uses and no text can describe.
     """
 
     calls: list[AtenCall] = field(default_factory=list)
@@ -211,7 +211,7 @@ class _Walker(Interpreter):
 
 
 class _Recorder(DispatchMode):
-    """`node` is the one that is being run. In a decomposition or the backward pass, none is."""
+    """Records ATen calls. `node` is the running one, or None in a decomposition or backward."""
 
     supports_higher_order_operators = True
 
@@ -245,7 +245,7 @@ class _Recorder(DispatchMode):
         if (name := higher_order_name(func)) is not None:
             self._note_control(name, args)
         elif dispatcher.is_composite(func) and func not in self._decompositions:
-            with self:  # Under `inference_mode` these arrive whole.
+            with self:  # Under `inference_mode`, composite operators arrive undecomposed.
                 result = func.decompose(*args, **kwargs)
         else:
             self.note(func if func.namespace == "aten" else schema, (args, kwargs))

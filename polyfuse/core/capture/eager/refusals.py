@@ -27,7 +27,7 @@ from polyfuse.core.torch_internals.tensors import tree_leaves, tree_map_only
 
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, OverflowError)
-# Besides the pointwise and the random ones, these treat every shape alike.
+# Operators whose refusals do not depend on shapes, besides the pointwise and the random ones.
 _ANY_SHAPE = """
     _log_softmax _softmax _safe_softmax _to_copy all amax amin aminmax any argmax argmin copy
     count_nonzero cummax cummin cumprod cumsum fill full full_like linalg_vector_norm logcumsumexp
@@ -37,7 +37,7 @@ _ANY_SHAPE = """
     binary_cross_entropy binary_cross_entropy_with_logits soft_margin_loss zero
 """.split()
 _MOST_ELEMENTS = 1 << 16
-# These refuse some data, so made-up data says nothing.
+# Operators that refuse some values, so a trial on dummy data says nothing.
 _READ_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _UNASKED = {aten._assert_async, aten.masked_scatter, aten.masked_scatter_}
 
@@ -124,7 +124,7 @@ def _with_dummies(call: AtenCall, most: int, divides: bool = False) -> dict[str,
 
 
 class _Dummy:
-    """A tensor whose values no kernel objects to: a probability, a divisor, or else an index."""
+    """A tensor of values that every kernel accepts: as a probability, a divisor or an index."""
 
     def __init__(
         self, dtype: torch.dtype, device: torch.device, shape: Any, repeats: Any, divides: bool
@@ -171,7 +171,7 @@ def _leaving_no_trace(devices: set[torch.device], operator: Any) -> Iterator[Non
 
 
 def _specialise(call: AtenCall) -> None:
-    """Other sizes and numbers may be accepted, and are then compiled."""
+    """Guard on a refused call's sizes and numbers, since others may be accepted and compiled."""
     extents = [n for x in layouts_in(call.arguments) for n in x.shape]
     for number in (*extents, *tree_leaves(dict(call.arguments))):
         if isinstance(number, _SYMBOLIC) and hint(number) is not None:

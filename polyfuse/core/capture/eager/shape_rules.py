@@ -15,9 +15,9 @@ from polyfuse.core.torch_internals.fakes import guard_or_false
 Rule = Callable[..., Any]
 
 _RULES: dict[Any, Rule] = {}
-# These may write to an expanded tensor.
+# Operators that may write to an expanded tensor.
 _WRITES_TO_REPEATS = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_, aten.index_put_}
-# These may write to no part of what they read.
+# Operators whose output must not overlap their inputs at all.
 _APART_FROM_OPERANDS = """
     cat gather index_add index_copy index_reduce index_select put scatter scatter_add
     scatter_reduce take
@@ -30,7 +30,7 @@ def is_refused(call: AtenCall) -> bool:
 
 
 def repeats(x: Layout) -> bool:
-    """Whether it is expanded."""
+    """Whether the tensor is expanded."""
     pairs = zip(x.shape, x.strides, strict=True)
     return any(guard_or_false(step == 0) and guard_or_false(n > 1) for n, step in pairs)
 
@@ -92,7 +92,7 @@ def _meet_partly(first: Layout, second: Layout) -> bool:
 
 
 def filled_run(x: Layout) -> tuple[Any, Any] | None:
-    """The bytes that it fills, if it fills one run of them."""
+    """The range of bytes that the tensor covers, if it is dense."""
     left, reach = [(n, s) for n, s in zip(x.shape, x.strides, strict=True) if _unequal(n, 1)], 1
     while left:
         if (

@@ -1,4 +1,4 @@
-"""The values of tensors that a graph computes from nothing, such as a mask made with `arange`."""
+"""Constant evaluation of tensors that depend on no input, such as a mask made with `arange`."""
 
 from __future__ import annotations
 

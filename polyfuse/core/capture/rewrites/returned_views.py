@@ -41,10 +41,10 @@ class _ReturnedView:
 def return_views_apart(
     module: GraphModule, run: DryRun
 ) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
-    """Take the views that the graph returns of written inputs out of it.
+    """Remove from the graph's outputs the views of inputs that it writes.
 
-    AOTAutograd would lay them out as views of the inputs' new values. What is given here turns the
-    compiled graph into a function that returns them again.
+    AOTAutograd would lay them out as views of the inputs' new values. The result is a decorator
+    that makes the compiled graph return them again.
     """
     written = {x.storage for call in run.calls for x in call.written}
     inputs = [run.values.get(node) for node in module.graph.find_nodes(op="placeholder")]

@@ -19,19 +19,19 @@ from polyfuse.core.torch_internals.dispatcher import DispatchMode, schema_of
 from polyfuse.core.torch_internals.fakes import statically_known_true
 from polyfuse.core.torch_internals.tensors import contiguous_strides, tree_leaves, tree_map_only
 
-# Views in which several elements may be one. Functionalisation cannot undo them exactly.
+# Views whose elements may share an address. Functionalisation cannot undo them exactly.
 _REPEATING = {aten.expand, aten.unfold}
 
 
 def writes_to_expanded_input(module: GraphModule, run: DryRun) -> bool:
-    """AOTAutograd cannot copy such an input's new value back."""
+    """Whether an expanded input is written. AOTAutograd cannot copy its new value back."""
     written = {x.storage for call in run.calls for x in call.written}
     inputs = (run.values.get(node) for node in module.graph.find_nodes(op="placeholder"))
     return any(storage_of(x) in written and repeats(Layout.of(x)) for x in inputs if x is not None)
 
 
 def rewrite_writes(module: GraphModule, run: DryRun) -> list[Node]:
-    """Gives the inputs whose storage offsets the graph now depends on."""
+    """Rewrite the graph's writes, and give the inputs whose storage offsets it now depends on."""
     written = {x.storage for call in run.calls for x in call.written}
     if not written:
         return []

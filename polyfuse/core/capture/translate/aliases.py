@@ -1,4 +1,4 @@
-"""The places where a graph can see memory: outputs, `as_strided`, and writes to inputs.
+"""Eager's memory layout, where a graph can observe it: outputs, `as_strided`, writes to inputs.
 
 Everywhere else a tensor is only its values. Here it gets back the strides, the offset and the
 aliases that it has in eager PyTorch.
@@ -23,7 +23,8 @@ from polyfuse.core.lowering.arithmetic import SIGNED_BITS
 from polyfuse.core.lowering.registry import Unsupported
 from polyfuse.core.lowering.tensor import Tensor
 
-# Each with the position of its `size` argument, which `stride` and `storage_offset` follow.
+# `as_strided` and its kin, each with the position of its `size` argument, which `stride` and
+# `storage_offset` follow.
 _STRIDED: dict[Any, int] = {
     aten.as_strided.default: 1,
     aten.as_strided_copy.default: 1,
@@ -89,7 +90,7 @@ class AliasKeeper:
                     self._mutated.add(tensor.buffer.root)
 
     def settle(self, node: Node, position: int, tensor: Tensor) -> Tensor:
-        """A lowering's result, copied if it only looks at an input that will be overwritten."""
+        """A lowering's result, copied if it is a view of an input that will be overwritten."""
         root = tensor.buffer.root
         if root not in self._mutated and not (self._mutated and root in self.foreign):
             return tensor
@@ -100,7 +101,7 @@ class AliasKeeper:
         return Tensor.of(self._graph.copy(tensor))
 
     def expose(self, item: Any) -> Any:
-        """A node's value as the outside may see it."""
+        """A node's value with eager's strides and aliasing, for a caller or an eager operator."""
         if not isinstance(item, Node):
             return item
         value = self._state.values[item]
@@ -151,7 +152,7 @@ class AliasKeeper:
         return any(self._has_unknown_offset(part) and _is_returned(part) for part in _parts(node))
 
     def _has_unknown_offset(self, node: Node) -> bool:
-        """Whether the node is a view at a place that only the data decides."""
+        """Whether the node is a view whose offset depends on data."""
         value = example(node)
         if not nodes.is_plain_tensor(value) or isinstance(value.storage_offset(), int):
             return False
@@ -178,10 +179,10 @@ class AliasKeeper:
         return buffer
 
     def _write(self, buffer: Buffer, tensor: Tensor, before: Buffer | None = None) -> None:
-        """`before` is a copy of what the buffer held.
+        """Store `tensor` into a buffer. `before` is a copy of what the buffer held.
 
-        Where several elements are one, a write through one of them is in `tensor` beside the
-        others' old values. So only the values that differ from the old one are stored.
+        Where several elements share an address, a write through one of them is in `tensor` beside
+        the others' old values. So only the values that differ from the old one are stored.
         """
         mode = "last" if buffer.may_overlap else "set"
         with self._graph.nest(buffer.shape) as nest:
@@ -203,7 +204,7 @@ class AliasKeeper:
         return (memory.offset * int(base.itemsize) + distance) // int(view.itemsize)
 
     def lower(self, node: Node) -> Tensor | None:
-        """Lower the node if it is one that sees memory."""
+        """Lower the node if it observes memory layout."""
         if self.needs_eager_view(node):
             raise Unsupported("it gives the caller a view whose offset depends on the data")
         if node.target is aten.copy_.default:

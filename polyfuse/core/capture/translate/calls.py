@@ -75,7 +75,7 @@ class Caller:
         return number
 
     def define_sizes_of(self, host: Host, value: torch.Tensor) -> None:
-        """Read off a foreign tensor the sizes that it alone has."""
+        """Define the sizes that only this tensor has, for a tensor that the target cannot hold."""
         for dimension, extent in enumerate(value.shape):
             if self._state.sizes.find(extent) is None:
                 size = self._state.sizes.define(extent)
@@ -105,7 +105,7 @@ class Caller:
         return self.add(node, op, kind, args, named, tuple(mutates), ordered, reason)
 
     def _closure(self, node: Node, operands: dict[Node, Any]) -> tuple[Any, ...]:
-        """A constant function that holds all that the IR cannot spell, and then its arguments."""
+        """A closure over the arguments that the IR cannot express, and then the other arguments."""
         variable = [source for source, x in operands.items() if not isinstance(x, GraphModule)]
         flat, structure = tree_flatten((node.args, dict(node.kwargs)))
         places = [(i, variable.index(x)) for i, x in enumerate(flat) if _is_among(x, variable)]

@@ -62,5 +62,5 @@ def _selection(state: State, node: Node) -> tuple[Any, int | torch.SymInt] | Non
         return state.values[index], example(node).shape[first]
     values, after = example(node.args[2]), example(node).dim() - first - example(index).dim()
     if values.dim() <= after or state.sizes.find(values.shape[-after - 1]) == 1:
-        return None  # Every selected place gets the same.
+        return None  # Every selected element gets the same value, so no count is needed.
     return state.values[index], values.shape[-after - 1]

@@ -40,7 +40,7 @@ class State:
         return self.constant_inputs[-1]
 
     def spec(self, value: Any) -> Spec | None:
-        """The IR's view of a tensor, unless it is foreign or its sizes are not yet defined."""
+        """A tensor's `Spec`, unless the target cannot hold it or its sizes are not yet defined."""
         if not nodes.is_plain_tensor(value):
             return None
         shape = [self.sizes.extent(extent) for extent in value.shape]
@@ -51,7 +51,7 @@ class State:
         return Spec(dtype, tuple(shape), tuple(strides))  # type: ignore[arg-type]
 
     def buffer(self, name: str, value: torch.Tensor, role: Role) -> Buffer:
-        """A buffer for a tensor from outside; it defines each size that it alone has."""
+        """A buffer for an input or a call's result; it defines each size that only it has."""
         for number in (*value.shape, *value.stride()):
             if self.sizes.find(number) is None:
                 self.sizes.define(number)

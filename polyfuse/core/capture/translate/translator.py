@@ -210,7 +210,7 @@ class Translator:
             raise Unsupported("it has no lowering for 8-bit floats")
         if not nodes.is_pure(node):
             return self._apply(lowering, node)
-        # Equal nodes share a result. Where they must not share memory, the aliases see to that.
+        # Equal nodes share a result. `AliasKeeper` copies it where they must not share memory.
         given = _frozen(self.state.resolved((node.args, node.kwargs)))
         key = node.target, given, self._graph.operator.results, self._graph.operator.wanted
         if key not in self._lowered:
@@ -231,7 +231,7 @@ class Translator:
 
 
 def _as(tensor: Tensor, spec: Spec, node: Node) -> Tensor:
-    """`tensor` with eager's spelling of its shape, which the guards make equal to its own."""
+    """`tensor` with eager's expressions for its shape, which the guards make equal to its own."""
     alike = tensor.rank == len(spec.shape) and all(
         a == b or a.static is None or b.static is None
         for a, b in zip(tensor.shape, spec.shape, strict=True)

@@ -1,4 +1,4 @@
-"""A warm start is a shortcut: whatever stops it leaves the long way open."""
+"""Error handling for warm starts: any failure falls back to a full compile."""
 
 import contextlib
 import logging

@@ -67,7 +67,7 @@ def _restored(
 
 
 class Slot:
-    """The place in the cache for one of Dynamo's graphs."""
+    """The cache entry for one of Dynamo's graphs."""
 
     def __init__(
         self,
@@ -116,7 +116,7 @@ class Slot:
         return saved if self._sizes.meet(saved.size_guards) else None
 
     def listening(self) -> contextlib.AbstractContextManager[Callable[[Function], Function]]:
-        """Hear of AOTAutograd's wrappers. Apply what this gives to the forward compiler."""
+        """Capture AOTAutograd's wrappers. Gives a decorator to apply to the forward compiler."""
 
         def receive(wrappers: aot_cache.Wrappers) -> None:
             self._wrappers = wrappers

@@ -42,7 +42,7 @@ def graph_key(
 
 
 def _input(node: Node, value: Any, memories: dict[int, int]) -> str:
-    """What AOTAutograd asks of an input, besides its layout."""
+    """The properties of an input that AOTAutograd depends on, besides its layout."""
     fake = nodes.example(node)
     if isinstance(fake, (int, torch.SymInt)):
         return str(fake)

@@ -1,4 +1,4 @@
-"""Listening to a compilation, to make a report of it."""
+"""Collecting a compilation's events into a report."""
 
 from __future__ import annotations
 

@@ -47,7 +47,7 @@ class CallReport(Step):
 
 @dataclass(frozen=True)
 class Remark:
-    """Something that happened at a place in the user's code, and why."""
+    """A graph break or a recompile: its place in the user's code, and its reason."""
 
     reason: str
     place: str

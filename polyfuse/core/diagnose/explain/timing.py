@@ -1,4 +1,4 @@
-"""How fast a kernel is, and how fast memory is."""
+"""Measuring a kernel's time and memory traffic, and the device's bandwidth."""
 
 from __future__ import annotations
 

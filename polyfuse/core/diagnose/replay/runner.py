@@ -99,7 +99,7 @@ def run_program(
 
 
 class KernelReplay:
-    """The kernel is emitted afresh, so that a mended target passes, unless `files` stand in.
+    """Replays a kernel: emitted afresh, so that a repaired target passes, or built from `files`.
 
     Given a `recorder`, the process may die in a launch, and the note there is the kernel's text.
     `crashed` are such notes of earlier processes: those kernels are not launched again.
@@ -187,7 +187,7 @@ class KernelReplay:
         return self._recorder.noting(launch, self._target, to_text(case.kernel))
 
     def _seconds(self, case: Case, launch: Launcher) -> float:
-        """Between guard bands, because a wrong kernel may also reach outside its buffers."""
+        """Time the kernel between guard bands, since a wrong one may reach outside its buffers."""
         seconds: list[float] = []
 
         def timed(*given: Any) -> None:
@@ -267,7 +267,7 @@ def _case(kernel: Kernel, inputs: Sequence[Any], device: torch.device) -> Case:
 
 
 def _fitted(case: Case, capabilities: Capabilities) -> Case:
-    """The case of another target, with the operations that this one lacks expanded."""
+    """The case for another target: the operations that this target lacks are expanded."""
     lacking = {buffer.dtype for buffer in case.kernel.buffers} - capabilities.dtypes
     if lacking:
         raise BadBundle(f"this target has no {', '.join(sorted(map(str, lacking)))}")

@@ -40,13 +40,13 @@ def _smaller(kernel: Kernel, numbers: Mapping[str, Any]) -> Iterator[Kernel]:
 
 
 def _smaller_nests(nest: Loop, numbers: Mapping[str, Any]) -> Iterator[Loop]:
-    """The boldest cuts first: the nest, a store, most of a loop, and then an operation."""
+    """Smaller candidates, largest cut first: the nest, a store, most of a loop, an operation."""
     yield Loop(nest.axes, ())
     for store in (access for access in nest.accesses if isinstance(access, Store)):
         yield _without(nest, store)
     for extent in dict.fromkeys(axis.extent for loop in (nest, *nest.stages) for axis in loop.axes):
         length = extent.evaluate(numbers)
-        # The last keeps the remainder that a vector's tail is left with.
+        # The last choice keeps the length of the vector loop's tail.
         for shorter in sorted({1, length // 2, length % 64, length % 64 + 64}):
             if 0 < shorter < length:
                 yield _Cutter.cut(nest, {extent: as_index(shorter)}, {})

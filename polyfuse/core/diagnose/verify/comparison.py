@@ -41,7 +41,7 @@ _STATUS_CHECK = "aten._linalg_check_errors"
 
 @dataclass(frozen=True)
 class Wrong:
-    """`origin` is that of the first value that departs, where that can be told."""
+    """A wrong result. `origin` is that of the first value that differs, where that is known."""
 
     phase: str
     message: str
@@ -55,7 +55,7 @@ def unrepeatable_call(program: Program) -> Call | None:
 
 @contextlib.contextmanager
 def fixed_seed(device: torch.device) -> Iterator[None]:
-    """The same random numbers each time, and then the program's own go on as they would have."""
+    """Use the same random numbers each time, and restore the generator's state afterwards."""
     generator = torch.default_generator
     if device.type != "cpu":
         generator = torch.get_device_module(device).default_generators[device.index or 0]
@@ -81,7 +81,10 @@ def error_of(got: Tensor, expected: Tensor) -> Tensor:
 
 
 def mismatch(number: int, got: Tensor, expected: Tensor, allowed: float) -> str | None:
-    """For floats `allowed` is the largest error; for the rest, how many may differ."""
+    """Describe a difference, if any.
+
+    `allowed` is the largest error for floats, and otherwise how many elements may differ.
+    """
     if got.shape != expected.shape or got.dtype != expected.dtype:
         layouts = [f"{x.dtype}{list(x.shape)}" for x in (got, expected)]
         return f"result {number} is {layouts[0]}, and should be {layouts[1]}"
@@ -111,7 +114,7 @@ class Comparison:
         self._perturbed: list[list[Any]] = []
 
     def obstacle(self) -> str | None:
-        """Why there is nothing to compare with, if there is not. Ask this first."""
+        """The reason that no comparison is possible, or None. Ask this first."""
         try:
             _ = self._expected
         except Exception as error:
@@ -131,7 +134,7 @@ class Comparison:
         return self.obstacle() is not None
 
     def seeded(self, run: Runner, inputs: Sequence[Any] | None = None) -> list[Any]:
-        """The results of a call that leaves no trace."""
+        """The results of a seeded call on copies of the inputs, which has no side effects."""
         device = self._compiled.selected.target.device
         with torch.no_grad(), fixed_seed(device) if self.is_random else contextlib.nullcontext():
             return results(self._lowered, run, inputs or self._copies(self.inputs))
@@ -208,7 +211,7 @@ class Comparison:
             for run in self._perturbed[:samples]
             if run[number].shape == expected.shape
         ]
-        # An 8-bit float's noise is whole steps already, and eight of those are all of its size.
+        # An 8-bit float's noise is whole steps already, and eight steps would excuse any value.
         margin = 1 if expected.is_floating_point() and expected.itemsize == 1 else _NOISE_MARGIN
         return self._least(expected) + margin * max(noise, default=0.0)
 
@@ -219,7 +222,7 @@ class Comparison:
 
     @cached_property
     def _float8_step(self) -> float:
-        """An 8-bit float that the program makes may round either way. Its inputs are exact."""
+        """The error allowed for 8-bit floats that the program makes, which may round either way."""
         dtypes = {root.dtype for step in self._lowered.steps for root in step.writes}
         return _epsilon(dtype for dtype in dtypes if dtype.is_float8)
 
@@ -259,7 +262,7 @@ class Comparison:
         return CompiledProgram(self._lowered, program, reference, options, use).run
 
     def _first_mismatch(self, program: Program) -> Origin | None:
-        """The origin of the first buffer that still stands for a node, and is unlike eager's."""
+        """The origin of the first buffer that holds a node's value and differs from eager's."""
         graph = self._compiled.use.eager
         if self.is_random or not isinstance(graph, torch.fx.GraphModule):
             return None
@@ -341,7 +344,7 @@ def _origin_of(root: Buffer, step: Step) -> Origin | None:
 
 
 def _largest_difference(got: Tensor, expected: Tensor) -> float:
-    """A quick look, in pieces that stay in the cache. NaN if anything is not finite."""
+    """The largest difference, computed in cache-sized chunks. NaN if anything is not finite."""
     got, expected = computable(got), computable(expected)
     dtype = torch.promote_types(expected.dtype, torch.float32)
     pieces = [x.detach().reshape(-1).split(_CHUNK) for x in (got.to(expected.device), expected)]
@@ -350,7 +353,7 @@ def _largest_difference(got: Tensor, expected: Tensor) -> float:
 
 
 def _largest_size(tensor: Tensor) -> float:
-    """Not counting the huge numbers that masks are stored as."""
+    """The largest magnitude, not counting the huge numbers that masks are stored as."""
     tensor = computable(tensor.detach())
     huge = torch.finfo(tensor.dtype).max / 4
     low, high = tensor.amin().item(), tensor.amax().item()

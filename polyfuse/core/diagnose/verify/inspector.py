@@ -28,11 +28,11 @@ from polyfuse.core.target.interface import Launcher, Runner
 
 
 class Found(BaseException):
-    """Ends the run at the culprit: all that follows would only be wrong because of it."""
+    """Raised to end the run at the first fault, since later errors would only follow from it."""
 
 
 class Inspector:
-    """Checks the first `calls` calls of each graph. `on_found` hears of the culprit at once.
+    """Checks the first `calls` calls of each graph. `on_found` is called with the culprit at once.
 
     Given a `recorder`, the process may die: each launch is noted there, and a kernel on trial has
     its bundle there, with real tensors if `data` is set.
@@ -97,7 +97,7 @@ class Inspector:
                 self._result.notes.append(f"{step.op} runs in eager PyTorch: {step.reason}")
 
     def _runner(self, compiled: CompiledProgram, kind: str | None) -> Runner:
-        """The function that checks each kernel of a graph of this kind, or with None, none."""
+        """A runner that checks each kernel of a graph of this `kind`, or with None, nothing."""
         subprograms = {part: self._runner(part, kind) for part in compiled.subprograms.values()}
         interceptor: Interceptor = functools.partial(self._launch_noted, compiled)
         if kind is not None:

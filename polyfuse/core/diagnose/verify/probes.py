@@ -1,4 +1,4 @@
-"""Variants of a kernel that also store what it otherwise keeps to itself."""
+"""Instrumented variants of a kernel, which also store an intermediate value."""
 
 from __future__ import annotations
 

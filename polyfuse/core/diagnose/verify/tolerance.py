@@ -1,4 +1,4 @@
-"""How far the IR's own rules let a kernel's outputs lie from the reference's.
+"""The tolerance of a kernel's outputs against the reference's, by the IR's rules.
 
 Most operations are exactly rounded, so many outputs have one right value, to the bit.
 """

@@ -78,7 +78,7 @@ class Trial:
         return None
 
     def largest_error(self) -> float:
-        """Of the last launch, among the finite floats."""
+        """The largest error of the last launch, among the finite floats."""
         errors = [
             (got.double() - self.expected[buffer].double()).abs().nan_to_num(0, 0).max().item()
             for buffer, got in self.outputs.items()
@@ -127,7 +127,7 @@ class Trial:
         return differs.nonzero().flatten()
 
     def _defined_by_ir(self, buffer: Buffer, got: Tensor, at: Tensor) -> Tensor:
-        """Those of the elements whose value the IR does not leave open."""
+        """The elements among `at` whose value the IR specifies."""
         if len(at) and self._any_store_may_win(buffer):
             at = at[~probes.collisions(self.case, buffer)[at] | self._is_poison(got)[at]]
         return at[:0] if len(at) and probes.casts_out_of_range(self.case) else at
@@ -141,7 +141,7 @@ class Trial:
         worst = int(at[errors.nan_to_num(torch.inf).argmax()])
         found = f"is {_shown(got[worst])}"
         if self._is_poison(got)[worst]:
-            # Arithmetic hands on a NaN's bits, so they may have been read from a guard band.
+            # Arithmetic propagates a NaN's bits, so they may have been read from a guard band.
             found = "was not written" + ", or came from outside a buffer" * buffer.dtype.is_float
             found += ", or is NaN" * (buffer.dtype is DType.F8E4M3)
         wanted = _shown(expected[worst])
@@ -198,7 +198,7 @@ class Trial:
         )
 
     def _amplified_rounding(self, buffer: Buffer) -> float:
-        """With what the reference itself loses when it does not use float64."""
+        """The rounding error allowed, plus what the reference loses without float64."""
         if not buffer.dtype.is_float:
             return 0.0
         wide, plain = self.expected[buffer].double(), self._plain[buffer].double()
@@ -225,7 +225,7 @@ class Trial:
         return self.case.interpreted()
 
     def _nearby(self) -> Iterator[list[Tensors]]:
-        """Ever more results that rounding could give. Each costs a run of the reference."""
+        """Growing lists of results that rounding could give. Each costs a run of the reference."""
         for count in range(_SAMPLES + 1):
             if count > len(self._perturbed):
                 generator = torch.Generator().manual_seed(count)

@@ -1,1 +1,1 @@
-"""Questions about programs and loops that several passes ask."""
+"""Analyses of programs and loops that several passes use."""

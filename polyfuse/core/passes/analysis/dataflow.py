@@ -134,7 +134,7 @@ class Merges:
 
 
 def with_role(program: Program, roots: Iterable[Buffer], role: Role) -> Program:
-    """The program, with the memory of these roots provided by someone else."""
+    """The program, with these roots and their views given another role."""
     replacements = {root: replace(root, role=role) for root in roots}
 
     def swap(buffer: Buffer) -> Buffer:

@@ -10,7 +10,7 @@ from polyfuse.core.ir.scalar import Op
 def reused_float8s(kernel: Kernel) -> set[DType]:
     """The 8-bit floats that the kernel both rounds to and widens from.
 
-    One that is only stored is no excuse for an error in another output, such as its scale.
+    A float that is only stored cannot explain an error in another output, such as its scale.
     """
     casts = [s for s in kernel.statements() if isinstance(s, Op) and s.op == "cast"]
     return {op.dtype for op in casts if op.dtype.is_float8} & {op.args[0].dtype for op in casts}

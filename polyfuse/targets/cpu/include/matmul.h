@@ -1,4 +1,4 @@
-// What generated matmuls and attention tell the routines that do their multiplying.
+// The interface between generated matmul and attention kernels and the routines that multiply.
 #pragma once
 #include "team.h"
 

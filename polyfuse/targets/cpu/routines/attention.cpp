@@ -9,7 +9,7 @@ constexpr i64 KEYS = 256;               // scored at once
 constexpr i64 SCORE_STRIDE = KEYS + 3 * LINE;  // with room to pad a row to two whole vectors
 constexpr i64 FEW_ROWS = 4 * TILE_ROWS;
 constexpr i64 MANY_ROWS = 16 * TILE_ROWS;  // for keys and values that a core's cache cannot hold
-constexpr i64 MOST_ROWS = 32 * TILE_ROWS;  // for those that are packed again for each block of rows
+constexpr i64 MOST_ROWS = 32 * TILE_ROWS;  // for keys and values that are repacked for each block of rows
 constexpr i64 CACHED_FLOATS = 1 << 17;
 constexpr i64 KEPT_FLOATS_OF_KEYS = 1 << 21;  // Up to this size, a batch's keys and values are packed once.
 constexpr f32 NOTHING = -__builtin_inff();
@@ -117,7 +117,7 @@ class Attender {
     const V scale = splat<LANES>(total == 0 ? 1 : 1 / total);
     for (i64 column = 0; column < a.width; column += LANES) store<Mul>(sums.at(row, column), scale, Full{});
     total /= unit;
-    // The running maximum passes over a NaN, which the total keeps.
+    // The running maximum ignores a NaN, but the total propagates it.
     if (total != total && top != -NOTHING) top = total;
     log_sum_exp = __builtin_isinf(top) ? top : top + __builtin_logf(total);
   }

@@ -11,11 +11,11 @@ namespace {
 
 constexpr i64 CHUNK = 256;             // products in one running sum
 constexpr i64 SPAN = 6 * CHUNK;        // the most depth that is packed at once
-constexpr i64 HEIGHT = 288;            // and the most rows
+constexpr i64 HEIGHT = 288;            // the most rows that are packed at once
 constexpr i64 UNFINISHED = 1024;       // columns whose sums wait for the next span
 constexpr i64 KEPT_FLOATS = 1 << 19;   // a right operand up to this size is packed only once...
-constexpr i64 KEPT_HEIGHT = 96;        // ...so that blocks can be low
-constexpr i64 KEPT_GROUP = 256;        // and wide
+constexpr i64 KEPT_HEIGHT = 96;        // ...and then blocks have this few rows
+constexpr i64 KEPT_GROUP = 256;        // and this many columns
 constexpr i64 GROUP = 64;              // columns that are finished together
 constexpr i64 TRANSPOSED_GROUP = 96;
 constexpr i64 FEW_COLUMNS = 128;       // too few to repay packing the left operand
@@ -207,7 +207,7 @@ class Share {
   Ahead ahead;
 };
 
-// How many threads stand side by side along the columns; the others are below them.
+// How many ways the threads split the columns; the remaining factor splits the rows.
 int threads_across(const Matmul& p, int size) {
   int best = 1;
   f64 least = __builtin_inf();

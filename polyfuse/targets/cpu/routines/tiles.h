@@ -1,4 +1,4 @@
-// The innermost loop of a matmul: a tile of sums that stays in registers.
+// The matmul's microkernel: a tile of sums that stays in registers.
 #pragma once
 #include "matmul.h"
 
