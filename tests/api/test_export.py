@@ -88,9 +88,10 @@ def test_a_new_process_needs_no_source_no_compiler_and_no_tracer(tiny, tmp_path)
     text = """
         import sys, polyfuse, safetensors.torch, torch
         data, loaded = safetensors.torch.load_file("data"), polyfuse.load(sys.argv[1])
-        torch.testing.assert_close(loaded(data["ids"], data["keep"], 0.5).logits, data["want"])
+        got = loaded(data["ids"], data["keep"], 0.5).logits
         compilers = ("torch._dynamo", "polyfuse.core.passes", "polyfuse.core.lowering", "sympy")
         print(loaded.rebuilt, *[name for name in compilers if name in sys.modules])
+        torch.testing.assert_close(got, data["want"])  # This may import SymPy itself.
     """
     bare = {"PATH": "", "CXX": "", "POLYFUSE_CACHE_DIR": str(tmp_path / "cache")}
     done = python(script(tmp_path, text), path, env=bare, cwd=tmp_path)
