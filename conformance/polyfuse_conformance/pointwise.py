@@ -25,7 +25,7 @@ _SHAPE = (8, 4, 16)  # Whole vectors, since eager rounds differently in its loop
 _ORDERS = ((2, 0, 1), (0, 1, 2), (1, 2, 0))
 # Two f32 implementations of a transcendental function round to different bf16s about this often.
 _SHARE_THAT_MAY_DIFFER = 0.01
-_NOISE = 1e-6  # The absolute error that a cancellation leaves in f32.
+_NOISE = 1e-6  # What a cancellation leaves in f32; far less than one step of a bf16.
 _QUICK = {"div.floor_rounding", "_foreach_add"}
 _CALL = "def program(a, b, c): return [form(a, b, c) for form in forms]"
 
@@ -63,13 +63,15 @@ def _forms(entry: Any, arity: int) -> list[Form]:
 
 def _foreach_forms(entry: Any) -> list[Form]:
     call = entry.method_variant
+    # Without this overload, eager reads the tensor as a number, which Dynamo cannot trace.
+    takes_a_tensor = hasattr(getattr(torch.ops.aten, entry.name), "Tensor")
     return [
         lambda a, b, c: call([a, b]),
         lambda a, b, c: call([a, b], [b, c]),
         lambda a, b, c: call([a], 0.3),
         lambda a, b, c: call([a, b], [3, 0.3]),
         lambda a, b, c: call(0.3, [a]),
-        lambda a, b, c: call([a], b[0, 0, 0]),
+        lambda a, b, c: call([a], b[0, 0, 0] if takes_a_tensor else 2),
         lambda a, b, c: call([a], [b], alpha=0.3),
         lambda a, b, c: call([a], [b], [c]),
         lambda a, b, c: call([a], [b], 0.3),
@@ -118,7 +120,7 @@ def _check_rounding(forms: list[Form], bench: Bench) -> None:
     trial = _trial(forms, bench, inputs)
     got, want = (trial.observe(f, inputs)["output"] for f in (trial.compiled, trial.function))
     for number, (ours, eagers) in enumerate(zip(got, want, strict=True)):
-        same = torch.isclose(ours.double(), eagers.double(), 0, _NOISE, equal_nan=True)
+        same = torch.isclose(ours.double(), eagers.double(), _NOISE, _NOISE, equal_nan=True)
         differing = (~same).float().mean().item()
         if differing > _SHARE_THAT_MAY_DIFFER:
             raise Wrong(f"{differing:.0%} of the values of output {number} are not eager's")

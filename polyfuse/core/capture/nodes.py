@@ -9,10 +9,11 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch.fx import Node
+from torch.fx import Graph, Node
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Origin
+from polyfuse.core.lowering.assertions import KEEP
 from polyfuse.core.torch_internals.dispatcher import higher_order_name, is_operator, schema_of
 from polyfuse.core.torch_internals.tensors import is_lazy_zero, storage_id, tree_leaves
 
@@ -167,3 +168,12 @@ def input_updates(graph: torch.fx.Graph) -> set[Node]:
 def source_lines(node: Node) -> list[tuple[str, str]]:
     """The file and the line number of each frame that the node was traced in, outermost first."""
     return _FRAME.findall(node.meta.get("stack_trace") or "")
+
+
+def only_kept(graph: Graph) -> set[Node]:
+    """The nodes of an ATen graph that are there only because of `keep_unused`."""
+    found = set(graph.find_nodes(op="call_function", target=KEEP))
+    for node in reversed(graph.nodes) if found else ():
+        if node.users and found.issuperset(node.users) and not node.is_impure():
+            found.add(node)
+    return found

@@ -10,7 +10,16 @@ import torch
 from polyfuse.core.torch_internals.dispatcher import library_kernels, registered_at
 
 _TORCH = os.path.dirname(torch.__file__) + os.sep
-_DEVICE_KEYS = ("CPU", "CUDA", "XPU", "CompositeExplicitAutograd")
+_DEVICE_KEYS = (
+    "CPU",
+    "CUDA",
+    "XPU",
+    "MPS",
+    "HPU",
+    "MTIA",
+    "PrivateUse1",
+    "CompositeExplicitAutograd",
+)
 
 
 def overridden_operators() -> frozenset[Any]:

@@ -112,10 +112,10 @@ def divide(graph: Graph, a: Operand, b: Operand, rounding_mode: str | None = Non
         "floor": floor_divide,
         "trunc": lambda x, y: truncate(rounded(x / y)),
     }
-    return _dividing(formulas[rounding_mode], Operands.FACTORS, graph, a, b)
+    return _dividing(formulas[rounding_mode], Operands.QUOTIENT, graph, a, b)
 
 
-lowers(aten.floor_divide)(partial(_dividing, floor_divide, Operands.FACTORS))
+lowers(aten.floor_divide)(partial(_dividing, floor_divide, Operands.QUOTIENT))
 lowers(aten.remainder)(partial(_dividing, remainder, Operands.PROMOTED))
 lowers(aten.fmod)(partial(_dividing, truncated_remainder, Operands.PROMOTED))
 
@@ -190,15 +190,22 @@ def fraction(x: Value) -> Value:
     return x - truncate(x)
 
 
-@elementwise(aten.round)
-def round_to_even(x: Value, decimals: Value | Number = 0) -> Value:
-    places = known(decimals)
-    if places is None:
+@lowers(aten.round)
+def round_to_even(graph: Graph, x: Tensor, decimals: Scalar = 0) -> Tensor:
+    if not isinstance(decimals, int):
         raise Unsupported("the number of decimals is symbolic")
-    if places == 0:
-        return _rounded("round", x)
-    scale = math.pow(10, abs(places))
-    return apply("round", x * scale) / scale if places > 0 else apply("round", x / scale) * scale
+    # On a GPU, the scale and the scaled value are of the tensor's own type.
+    rounded = widened if graph.on_host else rounding(x.dtype)
+
+    def formula(value: Value) -> Value:
+        if decimals == 0:
+            return _rounded("round", value)
+        scale = rounded(like(value, math.pow(10, abs(decimals))))
+        if decimals > 0:
+            return apply("round", rounded(value * scale)) / scale
+        return apply("round", rounded(value / scale)) * scale
+
+    return map_elements(graph, formula, [x])
 
 
 @elementwise(aten.maximum)

@@ -30,6 +30,7 @@ class Operands(enum.Enum):
 
     RESULT = enum.auto()  # the result's; numbers and 0-d tensors are not rounded to a half
     FACTORS = enum.auto()  # as RESULT, but on the CPU a first operand is rounded
+    QUOTIENT = enum.auto()  # as RESULT, but on every device a first operand is rounded
     TERMS = enum.auto()  # as RESULT, but on the CPU all are rounded
     ROUNDED = enum.auto()  # as RESULT, but on every device all are rounded
     PROMOTED = enum.auto()  # their common type, as in a comparison
@@ -64,7 +65,7 @@ def map_elements(
     def is_exact(is_first: bool) -> bool:
         if operands in (Operands.FACTORS, Operands.TERMS):
             return not graph.on_host or (operands is Operands.FACTORS and not is_first)
-        return operands is Operands.RESULT
+        return operands is Operands.RESULT or (operands is Operands.QUOTIENT and not is_first)
 
     def value(arg: Any, at: Point, is_first: bool = False) -> Any:
         if not _is_operand(arg):

@@ -113,7 +113,10 @@ class Graph:
         return self.pointwise(tensor.shape, tensor.load, strides=strides).buffer
 
     def convert(self, value: Value, dtype: DType) -> Value:
-        """Eager's cast, which is the IR's unless it is to an f8e4m3."""
+        """Eager's cast, which is the IR's but for overflow into an f8e4m3 or a u8."""
+        if dtype is DType.U8 and value.dtype.is_float:
+            # Eager wraps, by way of an i64. On the host an i32 gives the same byte, and is faster.
+            value = value.to(DType.I32 if self.on_host and value.dtype.bits <= 32 else DType.I64)
         return to_f8e4m3(value, self.device) if dtype is DType.F8E4M3 else value.to(dtype)
 
     def scalar(self, number: Scalar, dtype: DType) -> Value:

@@ -107,6 +107,7 @@ _SHAPES: dict[Any, Rule] = {
     aten.unique_dim.default: _unique_slices,
     aten.unique_consecutive.default: _unique_runs,
     aten.ldexp.Tensor: _scaled_by_power,
+    aten.pow.Scalar: _of_contiguous,
     **dict.fromkeys(_BINARY, _in_order_of_operands),
 }
 
@@ -126,7 +127,7 @@ _HOST_LAYOUTS: dict[Rule, list[Any]] = {
         aten._native_batch_norm_legit.no_stats,
         aten._native_batch_norm_legit_no_training.default,
     ],
-    _of_contiguous: [aten.log_sigmoid_forward.default, aten.pow.Scalar],
+    _of_contiguous: [aten.log_sigmoid_forward.default],
     _each_contiguous: [aten._foreach_pow.ScalarAndTensor],
 }
 

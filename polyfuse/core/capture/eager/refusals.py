@@ -117,7 +117,7 @@ def _with_dummies(call: AtenCall, most: int, divides: bool = False) -> dict[str,
         return None
     tensors = layouts_in(call.arguments)
     if any(0 in extents(x.shape) and x.device.type != "cpu" for x in tensors):
-        if not divides and any(not x.dtype.is_floating_point for x in tensors):
+        if not divides and any(not x.dtype.is_floating_point for x in tensors[1:]):
             return None
     given = {name: plain(x) for name, x in call.arguments.items()}
     return given | ({"size": extents(given["size"])} if isinstance(given.get("size"), list) else {})

@@ -10,7 +10,7 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 
 from polyfuse.core.capture.eager.dry_run import DryRun, Layout
 from polyfuse.core.capture.nodes import is_random
@@ -43,13 +43,4 @@ def keep_unused(module: GraphModule, run: DryRun, keeps_draws: bool) -> None:
 def _keep(results: Any) -> None:
     for tensor in tree_leaves(results):
         if isinstance(tensor, torch.Tensor):
-            KEEP(tensor.detach())
-
-
-def only_kept(graph: Graph) -> set[Node]:
-    """The nodes of an ATen graph that are there only because of `keep_unused`."""
-    found = set(graph.find_nodes(op="call_function", target=KEEP))
-    for node in reversed(graph.nodes) if found else ():
-        if node.users and found.issuperset(node.users) and not node.is_impure():
-            found.add(node)
-    return found
+            KEEP(torch.func.debug_unwrap(tensor).detach())  # `vmap` cannot batch a `keep`.

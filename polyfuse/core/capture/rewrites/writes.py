@@ -37,7 +37,8 @@ def rewrite_writes(module: GraphModule, run: DryRun) -> list[Node]:
         return []
     inputs = module.graph.find_nodes(op="placeholder")
     for call in run.calls:
-        if call.operator.name().startswith("aten::_foreach_") and _lists_overlap(call):
+        is_foreach = call.operator.name().startswith("aten::_foreach_")
+        if is_foreach and _lists_overlap(call) and not _is_one_launch(call):
             _wrap(call.node, _one_by_one)
     for node in _losing_layouts(module, run):
         _wrap(node, _ThroughCopies().run)
@@ -193,6 +194,19 @@ def _lists_overlap(call: AtenCall) -> bool:
     first: dict[int, int] = {}
     written = {x.storage for x in layouts_in(call.written)}
     return any(first.setdefault(x.storage, n) != n for n, x in places if x.storage in written)
+
+
+def _is_one_launch(call: AtenCall) -> bool:
+    """A GPU takes lists of dense tensors of one type at once, so each step reads the old values."""
+    lists = [layouts_in(x) for x in call.arguments.values() if isinstance(x, list)]
+    members = [x for tensors in lists for x in tensors]
+    groups = zip(*filter(None, lists), strict=True)
+    return (
+        len({(x.device, x.dtype) for x in members}) == 1
+        and members[0].device.type != "cpu"
+        and all(filled_run(x) is not None for x in members)
+        and all(len({str((x.shape, x.strides)) for x in group}) == 1 for group in groups)
+    )
 
 
 def _one_by_one(

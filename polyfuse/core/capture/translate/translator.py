@@ -14,7 +14,6 @@ from torch.fx.node import map_arg
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.nodes import aten, example
 from polyfuse.core.capture.overrides import overridden_operators
-from polyfuse.core.capture.rewrites.unused import only_kept
 from polyfuse.core.capture.translate.aliases import AliasKeeper
 from polyfuse.core.capture.translate.calls import Caller
 from polyfuse.core.capture.translate.masks import settle_count
@@ -54,7 +53,7 @@ class Translator:
         capabilities = target.capabilities() if target else Capabilities()
         self._module, self._graph = module, Graph(capabilities, options, device)
         self.state = State(self._graph)
-        self.state.unused = only_kept(module.graph)
+        self.state.unused = nodes.only_kept(module.graph)
         self._aliases = AliasKeeper(self.state)
         self._caller = Caller(self.state, self._aliases)
         self._lowered: dict[tuple[Any, ...], Any] = {}
