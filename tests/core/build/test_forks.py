@@ -108,6 +108,7 @@ def test_a_fork_that_a_compile_waits_for_at_any_phase(tmp_path):
             return torch.nn.functional.interpolate(copy(x * two()), scale_factor=2).sin()
 
         def compiled():
+            torch.compiler.config.force_disable_caches = True  # Each thread has its own settings.
             x = torch.randn(1, 2, 3)
             torch.testing.assert_close(polyfuse.compile(model, target="reference")(x), model(x))
 
@@ -115,7 +116,6 @@ def test_a_fork_that_a_compile_waits_for_at_any_phase(tmp_path):
             path = f"{sys.argv[0]}.{os.getpid()}"
             polyfuse.export(model, torch.ones(1, 2, 3), path, target="reference")
 
-        os.environ["TORCH_COMPILE_FORCE_DISABLE_CACHES"] = "1"
         for phase, work in [*((x, compiled) for x in ("dynamo", "fx", "build")), ("fx", exported)]:
             torch.compiler.reset(), reached.clear(), go_on.clear()
             thread = beside(work)
