@@ -28,6 +28,8 @@ _DRAIN_POLLS = 50
 
 _compiling: set[int] = set()  # threads
 _entrance = threading.RLock()
+# A thread for each call of a compiled function that is under way.
+calling: list[int] = []
 
 
 class _Fork(threading.local):
@@ -147,6 +149,9 @@ def _after_in_child() -> None:
         for found in gc.get_objects():
             if type(found) is functools.cached_property and hasattr(found, "lock"):
                 found.lock = threading.RLock()
+    if set(calling) - {threading.get_ident()}:
+        calling[:] = [thread for thread in calling if thread == threading.get_ident()]
+        dynamo_state.drop_guards()
 
 
 # These modules' fork hooks take locks that a compile needs. Hooks registered later run earlier.

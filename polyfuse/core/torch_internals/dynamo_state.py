@@ -40,6 +40,14 @@ def abandon_compile() -> None:
             vars(module).update(values)
 
 
+def drop_guards() -> None:
+    """In a forked child, forget compiled frames, whose guards another thread may have locked.
+
+    Dynamo waits for the GIL with their mutex held, so a fork is likely to find it locked.
+    """
+    sys.modules["torch._dynamo"].reset_code_caches()
+
+
 def call_at_next_reset(key: int, function: Callable[[], None]) -> None:
     """Dynamo calls `reset` on each of its cached backends, and then forgets them."""
     backends = getattr(sys.modules.get("torch._dynamo.eval_frame"), "cached_backends", None)

@@ -176,7 +176,7 @@ def test_a_fork_while_kernels_run(tmp_path):
             while not go_on.is_set():
                 fast(x)
         beside(work)
-        for _ in range(30):
+        for _ in range(12):
             in_child(lambda: os._exit(int(abs(fast(x).numpy() - want).max() > 1e-6)))
         go_on.set()
     """

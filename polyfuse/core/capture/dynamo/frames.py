@@ -21,6 +21,7 @@ from typing import Any, Protocol
 
 import torch
 
+from polyfuse.core.build.forks import calling
 from polyfuse.core.capture.aot.entry import report_eager, report_tangents
 from polyfuse.core.capture.nodes import source_lines
 from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
@@ -69,7 +70,8 @@ def traced(
     entry, untraced = dynamo.entry_of(thorough), converter.untraced
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        prior = set_converter(None)
+        prior, thread = set_converter(None), threading.get_ident()
+        calling.append(thread)
         try:
             if has_tangents():
                 report_tangents(tracing.strict or tracing.fullgraph)
@@ -83,11 +85,12 @@ def traced(
                 check(args, kwargs)
             return thorough(*args, **kwargs)
         except BaseException:
-            untraced.pop(threading.get_ident(), None)
+            untraced.pop(thread, None)
             raise
         finally:
+            calling.remove(thread)
             set_converter(prior)
-            if untraced and (cause := untraced.pop(threading.get_ident(), None)):
+            if untraced and (cause := untraced.pop(thread, None)):
                 advice = "and eager PyTorch raised no error that reached the caller"
                 report_eager(
                     f"because tracing raised {cause}", advice, tracing.strict or tracing.fullgraph
