@@ -173,3 +173,9 @@ __all__ = [
     "unravel",
     "unused_names",
 ]
+
+
+def __getattr__(name: str) -> None:
+    if name == "as_attention":
+        raise TargetError("a plugin uses as_attention, which SDK 2 replaces by StridedAttention.of")
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

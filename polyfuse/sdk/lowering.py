@@ -8,6 +8,7 @@ from polyfuse.core.lowering.channels_last import (
 )
 from polyfuse.core.lowering.common import all_of, cast, result, widened
 from polyfuse.core.lowering.convolutions import Convolutions, Settings
+from polyfuse.core.lowering.elementwise import map_elements
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.matmuls import matmul, multiply_into
 from polyfuse.core.lowering.reduction_loops import Reduction, short_window
@@ -34,6 +35,7 @@ __all__ = [
     "const",
     "in_range",
     "lowering_of",
+    "map_elements",
     "matmul",
     "multiply_into",
     "reading",

@@ -27,7 +27,7 @@ _CTYPES: dict[str, Any] = {
 
 
 class ExampleTarget(sdk.Target):
-    sdk_version = 1
+    sdk_version = 2
     device_type = "cpu"
     batch_size = 64
 

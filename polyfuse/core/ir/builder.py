@@ -322,8 +322,8 @@ def without_dead(
 class Copier:
     """Copies statements into a builder, with `symbols` (axes and sizes) replaced.
 
-    Memory is touched only where `guard` holds. Override `load`, `store`, `check`, `op` or `stage`
-    to change more; the first four receive a statement and its parts, already translated.
+    Memory is touched only where `guard` holds. Override `load`, `store`, `check`, `op` or
+    `reduction`, which receive a statement and its parts, already copied; or `node_sum` or `stage`.
     """
 
     def __init__(
@@ -369,9 +369,12 @@ class Copier:
         elif isinstance(old, (Dot, Attend)):
             self.values.update(zip(old.results, self.node_sum(old), strict=True))
         elif isinstance(old, (Reduce, Scan)):
-            add = self.builder.reduce if isinstance(old, Reduce) else self.builder.scan
-            results = add(self.combiner(old.combiner), [self.value(value) for value in old.values])
+            results = self.reduction(old, [self.value(value) for value in old.values])
             self.values.update(zip(old.results, results, strict=True))
+
+    def reduction(self, old: Reduce | Scan, values: list[Value]) -> Sequence[Value]:
+        join = self.builder.reduce if isinstance(old, Reduce) else self.builder.scan
+        return join(self.combiner(old.combiner), values)
 
     def node_sum(self, old: Dot | Attend) -> Sequence[Value]:
         first, second, *ends = map(self.value, old.parts)

@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.index import Index, Size
-from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.kernel import Kernel, Loop
 from polyfuse.core.ir.scalar import Origin
 
 OPAQUE = "call"
@@ -130,6 +130,15 @@ class Program:
 
     def with_steps(self, steps: list[Step]) -> Program:
         return replace(self, steps=tuple(steps))
+
+    def map_nests(self, change: Callable[[Loop], Loop]) -> Program:
+        """The program with each nest changed. A kernel that is unchanged stays the same object."""
+
+        def changed(kernel: Kernel) -> Kernel:
+            nests = tuple([change(nest) for nest in kernel.nests])
+            return kernel if nests == kernel.nests else replace(kernel, nests=nests)
+
+        return self.with_steps([changed(s) if isinstance(s, Kernel) else s for s in self.steps])
 
     @cached_property
     def returned(self) -> frozenset[Buffer]:

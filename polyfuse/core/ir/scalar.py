@@ -174,6 +174,10 @@ class Op(Value):
     dtype: DType
     origin: Origin | None = None
 
+    def __repr__(self) -> str:
+        """Without the operands, which are shared, so that in full they could be exponential."""
+        return f"<{self.op}: {self.dtype}>"
+
 
 @dataclass(frozen=True, eq=False, slots=True)
 class Load(Value):

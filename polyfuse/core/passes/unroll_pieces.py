@@ -7,13 +7,12 @@ what the pieces read in common is read once.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from polyfuse.core.ir.builder import Copier, NestBuilder
 from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.index import Axis
-from polyfuse.core.ir.kernel import Kernel, Loop, Store
-from polyfuse.core.ir.program import Program, Step
+from polyfuse.core.ir.kernel import Loop, Store
+from polyfuse.core.ir.program import Program
 from polyfuse.core.ir.scalar import IndexTest
 from polyfuse.core.passes.context import Context
 
@@ -22,13 +21,7 @@ _MOST_STATEMENTS = 800
 
 
 def unroll_pieces(program: Program, context: Context) -> Program:
-    steps: list[Step] = []
-    for step in program.steps:
-        if isinstance(step, Kernel):
-            nests = tuple([_unrolled(nest) for nest in step.nests])
-            step = step if nests == step.nests else replace(step, nests=nests)
-        steps.append(step)
-    return program.with_steps(steps)
+    return program.map_nests(_unrolled)
 
 
 def _piece_length(nest: Loop, axis: Axis) -> int | None:

@@ -22,10 +22,14 @@ from polyfuse.core.ir.operations import FLOAT8S
 SDK_VERSION = 2
 OLDEST_SDK_VERSION = 1
 
-_REPLACED_BY_HOOKS = frozenset(
-    """products panel_width tuned_products vector_products attention matrix_alignment
-    dense_attention_masks channels_last widened_convolutions""".split()
-)
+# The fields of Capabilities that SDK 1 had, and the hooks that replace them.
+_REPLACED_BY_HOOKS = {
+    **dict.fromkeys(("products", "vector_products", "attention"), "route and Target.generates"),
+    **dict.fromkeys(("channels_last", "widened_convolutions", "matrix_alignment"), "lowerings"),
+    "tuned_products": "route",
+    "panel_width": "passes",
+    "dense_attention_masks": "rewrite_traced",
+}
 
 Launcher = Callable[..., object]
 Runner = Callable[[list[Any]], Sequence[Any]]
@@ -78,10 +82,10 @@ class Capabilities:
     sums_across_rows: bool = False
 
     def __new__(cls, **fields: Any) -> Capabilities:
-        if gone := sorted(_REPLACED_BY_HOOKS.intersection(fields)):
+        if gone := sorted(_REPLACED_BY_HOOKS.keys() & fields):
             raise TargetError(
-                f"a plugin sets Capabilities.{gone[0]}, which SDK 2 replaces by hooks of Target: "
-                "see the changelog of Polyfuse"
+                f"a plugin sets Capabilities.{gone[0]}, which SDK 2 replaces by "
+                f"Target.{_REPLACED_BY_HOOKS[gone[0]]}: see the changelog of Polyfuse"
             )
         return super().__new__(cls)
 

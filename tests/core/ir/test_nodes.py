@@ -129,3 +129,13 @@ def test_an_operand_that_is_out_of_range_is_checked():
 def test_a_plugin_that_routes_by_a_capability_is_told_which(field):
     with pytest.raises(TargetError, match=f"Capabilities.{field}, which SDK 2 replaces"):
         Capabilities(**{field: True})
+
+
+def test_a_plugin_that_imports_the_old_matcher_is_told_of_the_new_one():
+    with pytest.raises(TargetError, match="StridedAttention"):
+        from polyfuse.sdk import as_attention  # noqa: F401
+
+
+def test_shared_operands_do_not_blow_up_a_repr():
+    lines = ["parallel:", "  v = x[0]", *["  v = v * v"] * 40, "  y[0] = v"]
+    assert len(repr(parse("\n  ".join(["kernel k(x: f32[1], y: f32[1]):", *lines])))) < 9999
