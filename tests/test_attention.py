@@ -152,3 +152,12 @@ def test_flex_attention_takes_the_same_route(place):
     (program,) = check(sloped, q, k[:, :2], v[:, :2], target=place[0])
     (attention,) = attentions(program)
     assert attention.window is not None
+
+
+@OWN_CPU
+@pytest.mark.parametrize("huge", [1e38, INF])
+def test_a_tiny_weight_of_a_huge_value_counts(huge):
+    q, k, v = torch.zeros(1, 32, 16), torch.zeros(1, 1024, 16), torch.zeros(1, 1024, 16)
+    q[..., 0], k[:, 5, 0], v[:, 5] = 1, -80, huge
+    (program,) = check(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, q, k, v, target="cpu")
+    assert attentions(program)

@@ -388,3 +388,9 @@ def test_a_file_of_any_format_loads_and_may_then_be_overwritten(version, tmp_pat
     for content in bytes(path.stat().st_size), b"":
         path.write_bytes(content)
         torch.testing.assert_close(loaded(x), want)
+
+
+def test_a_convolution_takes_any_batch(tmp_path):
+    model, x = torch.nn.Conv2d(3, 8, 3), torch.randn(17, 3, 8, 8)
+    polyfuse.export(model, x[:2], tmp_path / "model.pf", dynamic=True, target="reference")
+    torch.testing.assert_close(polyfuse.load(tmp_path / "model.pf")(x), model(x))

@@ -82,10 +82,11 @@ class Backend:
             run = dry_run(module, example_inputs, decomposition_table(self.options))
         if (refused := refusals.broken_rule(run.calls)) is not None:
             return entry.refusing(module.forward, refused.operator, self.options.strict)
-        if writes.writes_to_expanded_input(module, run):
-            entry.report_eager(
-                "when it writes to an expanded input", "clone that", self.options.strict
-            )
+        if writes.writes_to_expanded_input(module, run) or writes.writes_to_overlapping_windows(
+            run
+        ):
+            cause = "when it writes to an expanded input, or to windows that overlap"
+            entry.report_eager(cause, "clone that", self.options.strict)
             return module.forward
         slot, found, cached = self._slot(module, example_inputs, run), None, []
         with attempt("take a graph from the cache"):

@@ -97,7 +97,9 @@ def trace(
                 "the branch with torch.where or torch.cond (the error above shows where it is)"
             ) from error
         examples = [nodes.example(node) for node in exported.graph.find_nodes(op="placeholder")]
-        module, facts = _functional(exported.graph_module, examples, options)
+        # Asking whether a convolution suits NNPACK would limit the batch size.
+        with torch.backends.nnpack.flags(enabled=False):
+            module, facts = _functional(exported.graph_module, examples, options)
         _guard_squeezes(exported.graph_module)
     state, numbers = {**exported.state_dict, **exported.constants}, iter(range(len(arguments)))
     inputs = [
@@ -134,6 +136,8 @@ def _functional(
     run = dry_run(module, examples, table := decomposition_table(options))
     if call := refusals.broken_rule(run.calls) or refusals.refused_by_kernel(run.calls, table):
         raise RuntimeError(f"eager PyTorch refuses the arguments of {nodes.origin_of(call.node)}")
+    if writes.writes_to_overlapping_windows(run):
+        raise PolyfuseError("cannot export a model that writes to windows which overlap")
     writes.rewrite_writes(module, run)
     keep_unused(module, run, options.eager_random)
     with keeping_operators_whole():

@@ -46,6 +46,13 @@ def lower_bound(number: torch.SymInt) -> Any:
     return number.node.shape_env.bound_sympy(number.node.expr).lower
 
 
+def bounds_text(number: Any) -> str:
+    """The range that the guards so far allow a number, such as the one given to `mark_dynamic`."""
+    if not isinstance(number, torch.SymInt):
+        return ""
+    return str(number.node.shape_env.bound_sympy(number.node.expr))
+
+
 def any_sizes() -> Any:
     """Let dynamic sizes be 1. Torch otherwise assumes at least 2, ruling out a batch of one."""
     return _config.patch(backed_size_oblivious=True)  # type: ignore[attr-defined]

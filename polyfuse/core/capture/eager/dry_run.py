@@ -170,9 +170,9 @@ def _stand_in(example: Any, real: Any, memories: dict[int, torch.Tensor]) -> Any
         length = example.untyped_storage().nbytes() // example.itemsize
         memory = torch.empty([length], dtype=example.dtype, device=example.device)
     layout = example.shape, example.stride(), example.storage_offset()
-    if real.is_leaf:
+    if real is None or real.is_leaf:
         memories[storage_id(example)] = memory
-        return memory.as_strided(*layout).detach().requires_grad_(real.requires_grad)
+        return memory.as_strided(*layout).detach().requires_grad_(_tracks(real))
     with torch.enable_grad():
         return memory.detach().requires_grad_().clone().as_strided(*layout)
 
@@ -201,6 +201,8 @@ class _Walker(Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = higher_order_name(target)
+        if name is not None and name not in _REGIONS:
+            self._walk_subgraphs(args[1:] if name == "autograd_function_apply" else args)
         if name is None or name in _TRANSPARENT:
             return target(*args, **kwargs)
         self._recorder.run.uncacheable.append(name)
@@ -208,6 +210,20 @@ class _Walker(Interpreter):
             return _Walker(args[0], self._recorder).run(*args[_REGIONS[name] :])
         example = nodes.example(self._recorder.node)
         return tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
+
+    def _walk_subgraphs(self, args: Sequence[Any]) -> None:
+        """Note the calls of each branch or loop body under its own nodes, so they can be rewritten.
+
+        An autograd function's forward graph is not among these: it shares the caller's memory.
+        """
+        outer = self._recorder.node
+        for graph in (x for x in args if isinstance(x, GraphModule)):
+            examples = [nodes.example(n) for n in graph.graph.find_nodes(op="placeholder")]
+            if all(map(_can_stand_in, examples)):
+                with torch.no_grad():
+                    given = [self._recorder.stand_in(x, None) for x in examples]
+                    _Walker(graph, self._recorder).run(*given)
+        self._recorder.node = outer
 
 
 class _Recorder(DispatchMode):

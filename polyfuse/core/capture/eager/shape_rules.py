@@ -10,7 +10,7 @@ import torch
 
 from polyfuse.core.capture.eager.dry_run import AtenCall, Layout, layouts_in
 from polyfuse.core.capture.nodes import aten
-from polyfuse.core.torch_internals.fakes import guard_or_false
+from polyfuse.core.torch_internals.fakes import guard_or_false, hint
 
 Rule = Callable[..., Any]
 
@@ -50,7 +50,12 @@ def _differ(first: Sequence[Any], second: Sequence[Any]) -> bool:
 
 
 def _unequal(first: Any, second: Any) -> bool:
-    return guard_or_false(first != second)
+    return _holds(first != second)
+
+
+def _holds(condition: Any) -> bool:
+    """An export adds no guard on a size that may be 1, so there its example decides."""
+    return bool(guard_or_false(condition) or hint(condition))
 
 
 def _without(shape: Sequence[Any], *dims: int) -> list[Any]:
@@ -83,7 +88,7 @@ def _meet(first: Layout, second: Layout) -> bool:
     one, other = filled_run(first), filled_run(second)
     if one is None or other is None:
         return False
-    return guard_or_false(one[0] < other[1]) and guard_or_false(other[0] < one[1])
+    return _holds(one[0] < other[1]) and _holds(other[0] < one[1])
 
 
 def _meet_partly(first: Layout, second: Layout) -> bool:

@@ -10,33 +10,31 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule, Node
+from torch.fx import GraphModule
 
-from polyfuse.core.capture.eager.dry_run import DryRun, Layout
-from polyfuse.core.capture.nodes import is_random
+from polyfuse.core.capture.eager.dry_run import DryRun
+from polyfuse.core.capture.nodes import example, example_leaves, is_random, storage_of
 from polyfuse.core.lowering.assertions import KEEP
 from polyfuse.core.torch_internals.tensors import tree_leaves
 
 
 def keep_unused(module: GraphModule, run: DryRun, keeps_draws: bool) -> None:
-    given = (run.values.get(node) for node in module.graph.find_nodes(op="placeholder"))
-    inputs = {Layout.of(x).storage for x in given if isinstance(x, torch.Tensor)}
-    kept: dict[Node, Node] = {}
-    for call in run.calls:
-        node = call.node
-        if is_random(call.operator) and keeps_draws:
-            kept[node] = node
-        elif node.users or call.operator.is_view or is_random(call.operator):
-            continue
-        elif inputs.isdisjoint(
-            x.storage for x in call.written
-        ):  # A write to an input stays anyway.
-            kept[node] = node.all_input_nodes[0] if node.target is operator.setitem else node
-    for node, result in kept.items():
-        with node.graph.inserting_after(node):
-            node.graph.call_function(_keep, (result,))
-    for owner in {node.graph.owning_module for node in kept}:
-        if owner is not None:
+    draws = {call.node for call in run.calls if keeps_draws and is_random(call.operator)}
+    for owner in (inner for inner in module.modules() if isinstance(inner, GraphModule)):
+        graph = owner.graph
+        inputs = {storage_of(example(node)) for node in graph.find_nodes(op="placeholder")}
+        kept = {}
+        for node in (node for node in graph.nodes if node.op in ("call_function", "call_method")):
+            result = node.all_input_nodes[0] if node.target is operator.setitem else node
+            if node in draws:
+                kept[node] = result
+            # A write to an input stays anyway, and a view of one has nothing to check.
+            elif not node.users and {*map(storage_of, example_leaves(result))} - inputs - {None}:
+                kept[node] = result
+        for node, result in kept.items():
+            with graph.inserting_after(node):
+                graph.call_function(_keep, (result,))
+        if kept:
             owner.recompile()
 
 

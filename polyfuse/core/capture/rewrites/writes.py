@@ -16,11 +16,12 @@ from polyfuse.core.capture.eager.dry_run import AtenCall, DryRun, Layout, layout
 from polyfuse.core.capture.eager.shape_rules import filled_run, repeats
 from polyfuse.core.capture.nodes import aten, storage_of
 from polyfuse.core.torch_internals.dispatcher import DispatchMode, schema_of
-from polyfuse.core.torch_internals.fakes import statically_known_true
+from polyfuse.core.torch_internals.fakes import guard_or_false, hint, statically_known_true
 from polyfuse.core.torch_internals.tensors import contiguous_strides, tree_leaves, tree_map_only
 
 # Views whose elements may share an address. Functionalisation cannot undo them exactly.
 _REPEATING = {aten.expand, aten.unfold}
+_FILLS = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_}
 
 
 def writes_to_expanded_input(module: GraphModule, run: DryRun) -> bool:
@@ -28,6 +29,24 @@ def writes_to_expanded_input(module: GraphModule, run: DryRun) -> bool:
     written = {x.storage for call in run.calls for x in call.written}
     inputs = (run.values.get(node) for node in module.graph.find_nodes(op="placeholder"))
     return any(storage_of(x) in written and repeats(Layout.of(x)) for x in inputs if x is not None)
+
+
+def writes_to_overlapping_windows(run: DryRun) -> bool:
+    """Whether a write reaches an element twice, so that the kernel's order decides its value."""
+    calls = (call for call in run.calls if call.operator.overloadpacket not in _FILLS)
+    return any(_may_overlap_itself(x) for call in calls for x in call.written)
+
+
+def _may_overlap_itself(x: Layout) -> bool:
+    if filled_run(x) is not None or any(hint(n) in (0, None) for n in x.shape):
+        return False
+    pairs = [(step, n) for step, n in zip(x.strides, x.shape, strict=True) if hint(step)]
+    reach = 1
+    for step, n in sorted(pairs, key=lambda pair: hint(pair[0])):
+        if guard_or_false(n > 1) and guard_or_false(step < reach):
+            return True
+        reach = reach + step * (n - 1)
+    return False
 
 
 def rewrite_writes(module: GraphModule, run: DryRun) -> list[Node]:

@@ -53,7 +53,8 @@ class Translator:
         capabilities = target.capabilities() if target else Capabilities()
         self._module, self._graph = module, Graph(capabilities, options, device)
         self.state = State(self._graph)
-        self.state.unused = nodes.only_kept(module.graph)
+        if options.strict:  # Nothing may run in eager, so unused fallbacks are dropped.
+            self.state.unused = nodes.only_kept(module.graph)
         self._aliases = AliasKeeper(self.state)
         self._caller = Caller(self.state, self._aliases)
         self._lowered: dict[tuple[Any, ...], Any] = {}

@@ -21,7 +21,7 @@ from polyfuse.core.capture.warm.attempts import Uncacheable
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime import serialised
-from polyfuse.core.torch_internals import aot_cache
+from polyfuse.core.torch_internals import aot_cache, fakes
 from polyfuse.core.torch_internals.fakes import real_tensors
 from polyfuse.core.torch_internals.tensors import storage_id
 
@@ -45,7 +45,7 @@ def _input(node: Node, value: Any, memories: dict[int, int]) -> str:
     """The properties of an input that AOTAutograd depends on, besides its layout."""
     fake = nodes.example(node)
     if isinstance(fake, (int, torch.SymInt)):
-        return str(fake)
+        return f"{fake} {fakes.bounds_text(fake)}"
     if type(value) not in (torch.Tensor, torch.nn.Parameter) or not nodes.is_plain_tensor(fake):
         raise Uncacheable(f"the input {node.name} is not a plain tensor")
     memory = memories.setdefault(storage_id(value), len(memories))

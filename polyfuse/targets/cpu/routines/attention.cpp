@@ -14,6 +14,7 @@ constexpr i64 CACHED_FLOATS = 1 << 17;
 constexpr i64 KEPT_FLOATS_OF_KEYS = 1 << 21;  // Up to this size, a batch's keys and values are packed once.
 constexpr f32 NOTHING = -__builtin_inff();
 constexpr f32 VANISHES = -87;  // exp of less is subnormal, which is slow, and adds nothing to 1
+constexpr f32 HUGE_VALUE = 1e12;
 
 class Attender {
  public:
@@ -36,6 +37,7 @@ class Attender {
 
   void run(i64 batch, Range rows) {
     if (batch != current) start_batch(batch);
+    has_huge_values &= holds_all();
     pack(queries, Operand{operands[0], a.q_format} + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth, strip);
     for (i64 row = 0; row < rows.count; ++row) found[row] = {NOTHING, NOTHING, 0};
     __builtin_memset(sums.data, 0, rows.count * wide * sizeof(f32));
@@ -54,7 +56,7 @@ class Attender {
     const void *k = operands[1], *v = operands[2];
     a.operands(a.arguments, current = batch, operands);
     if (holds_all() && k != operands[1]) pack_keys({0, a.keys});
-    if (holds_all() && v != operands[2]) pack_values({0, a.keys});
+    if (holds_all() && v != operands[2]) has_huge_values = false, pack_values({0, a.keys});
   }
 
   void pack_keys(Range some) {
@@ -69,6 +71,12 @@ class Attender {
     for (i64 column = 0; column < a.width; column += PANEL)
       pack({values + column * room, PANEL}, v + column * a.v_step, a.v_row_step, a.v_step, some.count,
            smaller(a.width - column, i64(PANEL)), strip);
+    V most{};
+    for (i64 column = 0; column < a.width; column += PANEL)
+      for (i64 key = 0; key < some.count; ++key)
+        for (i64 lane = 0; lane < smaller(a.width - column, i64(PANEL)); lane += LANES)
+          most = larger(abs(load<LANES>(values + column * room + key * PANEL + lane, Full{})), most);
+    has_huge_values |= across(most, [](auto x, auto y) PF_LAMBDA { return x > y ? x : y; }) > HUGE_VALUE;
   }
 
   void add(i64 batch, Range rows, Range some) {
@@ -99,12 +107,12 @@ class Attender {
     const f32 shift = top == NOTHING ? 0 : top;
     V total{};
     for (i64 key = 0; key < count; key += LANES) {
-      const V weight = decay(load<LANES>(line + key, Full{}) - shift) * unit;
+      const V weight = scaled_exp(load<LANES>(line + key, Full{}) - shift, unit);
       store(line + key, weight, Full{});
       total += weight;
     }
     if (found[row].top != top && found[row].top != NOTHING) {
-      const V scale = decay(splat<LANES>(found[row].top - top));
+      const V scale = scaled_exp(splat<LANES>(found[row].top - top), 1);
       found[row].total *= scale[0];
       for (i64 column = 0; column < a.width; column += LANES) store<Mul>(sums.at(row, column), scale, Full{});
     }
@@ -122,6 +130,13 @@ class Attender {
     log_sum_exp = __builtin_isinf(top) ? top : top + __builtin_logf(total);
   }
 
+  // Subnormal weights are slow, so they are kept only where a huge value could make them count.
+  PF_INLINE V scaled_exp(V x, f32 scale) const {
+    if (__builtin_expect(!has_huge_values, 1)) return decay(x) * scale;
+    const V root = decay(x * 0.5f);
+    return root * scale * root;
+  }
+
   // exp(x) for x <= 0, or 0 where a weight would be subnormal.
   PF_INLINE V decay(V x) const {
     const Exponential<V> e(larger(splat<LANES>(VANISHES), x));
@@ -135,6 +150,7 @@ class Attender {
   const f32 unit = 1 / f32(u64(1) << halvings), vanishes = VANISHES + 0.7f * halvings;
   const i64 wide, deep;
   i64 room, current = -1;
+  bool has_huge_values = false;
   const void* operands[3] = {};
   f32 *strip, *keys, *values;
   Softmax* found;

@@ -133,3 +133,42 @@ def test_unused_work_leaves_only_its_checks_in_training_too():
     assert "exp(" not in to_text(forward.program)
     with pytest.raises(IndexError, match="index 4"):
         polyfuse.compile(program, target="reference")(x, torch.tensor([4]))
+
+
+class PicksAndForgets(torch.autograd.Function):
+    @staticmethod
+    def forward(context, x, at):
+        x.index_select(0, at)
+        return x * 2
+
+    @staticmethod
+    def backward(context, grad):
+        return grad * 2, None
+
+
+def in_a_branch(function):
+    return lambda x, at: torch.cond(x.sum() > 0, function, lambda x, at: x.cos(), (x, at))
+
+
+HIDDEN = {
+    "fill in a branch": in_a_branch(lambda x, at: x.half().masked_fill(x > 0, -1e9).float()),
+    "index in a branch": in_a_branch(lambda x, at: (x.index_select(0, at), x + 1)[1]),
+    "view of unused work": lambda x, at: (x.take(at).view(1, 1), x + 1)[1],
+    "unused draw": lambda x, at: (torch.bernoulli(x.detach() * 2), x + 1)[1],
+    "unused fallback": lambda x, at: (F.embedding_bag(at[None], x[:, None]), x + 1)[1],
+    "autograd function": lambda x, at: PicksAndForgets.apply(x, at),
+    "wrong output size": lambda x, at: x[:1].repeat_interleave(at, output_size=4),
+}
+
+
+@pytest.mark.parametrize("name", HIDDEN)
+def test_a_refusal_that_tracing_would_hide(name):
+    def refusal(program):
+        return raised_by(lambda x: program(x, torch.tensor([99])), torch.ones(4).requires_grad_())
+
+    assert issubclass(refusal(polyfuse.compile(HIDDEN[name])), refusal(HIDDEN[name]))
+
+
+def test_an_export_of_any_size_refuses_an_overlap(tmp_path):
+    with pytest.raises(RuntimeError, match="refuses"):
+        polyfuse.export(lambda x: x[1:].copy_(x[:-1]), ones(9), tmp_path / "x.pf", dynamic=True)

@@ -98,3 +98,31 @@ def test_tensors_that_share_memory_without_being_views():
     assert fast(torch.ones(4), torch.ones(4)).tolist() == [2] * 4
     with pytest.warns(polyfuse.PolyfuseWarning, match="share without being views"):
         assert fast(torch.from_numpy(array), torch.from_numpy(array)).tolist() == [4] * 4
+
+
+def filled_through_repeats(x):
+    y = x.clone()
+    y.expand(3, -1).fill_(2)
+    return y
+
+
+def test_writes_inside_branches_and_loops():
+    def program(x):
+        chosen = torch.cond(x.sum() > 0, filled_through_repeats, torch.cos, (x,))
+        start = torch.tensor(0), x
+        looped = torch.while_loop(
+            lambda n, y: n < 1, lambda n, y: (n + 1, filled_through_repeats(y)), start
+        )
+        return chosen, looped[1]
+
+    found = polyfuse.compile(program, strict=True, fullgraph=True)(torch.ones(4))
+    assert [x.tolist() for x in found] == [[2] * 4] * 2
+
+
+def test_an_update_through_overlapping_windows_runs_eagerly():
+    def program(x):
+        x.unfold(0, 3, 2).mul_(2)
+        return x + 0
+
+    with pytest.warns(polyfuse.PolyfuseWarning, match="windows that overlap"):
+        assert polyfuse.compile(program)(torch.ones(7)).tolist() == program(torch.ones(7)).tolist()

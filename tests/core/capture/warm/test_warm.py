@@ -235,3 +235,11 @@ def test_one_folder_serves_inductor_too(tmp_path):
     env = dict.fromkeys(["POLYFUSE_CACHE_DIR", "TORCHINDUCTOR_CACHE_DIR"], str(tmp_path))
     done = python("-c", text, *["polyfuse", "inductor"] * 2, env=env)
     assert done.stdout.split() == ["True", "False", "True", "False", "1"]
+
+
+def test_a_size_may_be_marked_with_another_range():
+    for most in 10, 1000:
+        torch.compiler.reset()
+        x = torch.ones(6)
+        torch._dynamo.mark_dynamic(x, 0, min=2, max=most)
+        assert polyfuse.compile(lambda x: x.neg() + 1)(x).tolist() == [0] * 6
