@@ -23,6 +23,7 @@ _STEPS_PER_MEMBER = 4
 _COALESCED_ITEMS = 16
 _STRIP_VECTORS = 64
 _LIGHT_OPERATIONS = 12
+_WIDE_STATE_BYTES = 20  # Two lanes of more, such as the moments of f64, spill registers.
 
 
 @dataclass(frozen=True)
@@ -132,6 +133,8 @@ def _affordable_width(nest: Loop, settings: Settings) -> int:
         sum(max(s.dtype.itemsize, 4) for s in loop.body if isinstance(s, Load))
         for loop in (nest, *nest.stages)
     )
+    if state > _WIDE_STATE_BYTES:
+        return 1
     return min(settings.width, 4 if 2 * state + loaded <= 32 else 2)
 
 
