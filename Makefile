@@ -93,7 +93,7 @@ bench: setup
 	$(BIN)/python benchmarks/decoding.py --size full 1
 
 bench-gpu: setup
-	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead models:max-autotune $(ARGS)
+	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead $(ARGS)
 	$(BIN)/python benchmarks/decoding.py --size full --device cuda 1
 
 bench-xpu: setup
