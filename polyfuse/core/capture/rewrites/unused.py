@@ -10,10 +10,10 @@ import operator
 from typing import Any
 
 import torch
-from torch.fx import GraphModule
+from torch.fx import GraphModule, Node
 
 from polyfuse.core.capture.eager.dry_run import DryRun
-from polyfuse.core.capture.nodes import example, example_leaves, is_random, storage_of
+from polyfuse.core.capture.nodes import example_leaves, is_random, storage_of
 from polyfuse.core.lowering.assertions import KEEP
 from polyfuse.core.torch_internals.tensors import tree_leaves
 
@@ -22,20 +22,26 @@ def keep_unused(module: GraphModule, run: DryRun, keeps_draws: bool) -> None:
     draws = {call.node for call in run.calls if keeps_draws and is_random(call.operator)}
     for owner in (inner for inner in module.modules() if isinstance(inner, GraphModule)):
         graph = owner.graph
-        inputs = {storage_of(example(node)) for node in graph.find_nodes(op="placeholder")}
+        inputs = {x for node in graph.find_nodes(op="placeholder") for x in _memories(node)}
         kept = {}
         for node in (node for node in graph.nodes if node.op in ("call_function", "call_method")):
             result = node.all_input_nodes[0] if node.target is operator.setitem else node
             if node in draws:
                 kept[node] = result
             # A write to an input stays anyway, and a view of one has nothing to check.
-            elif not node.users and {*map(storage_of, example_leaves(result))} - inputs - {None}:
+            elif not node.users and _memories(result) - inputs:
                 kept[node] = result
         for node, result in kept.items():
             with graph.inserting_after(node):
                 graph.call_function(_keep, (result,))
         if kept:
             owner.recompile()
+
+
+def _memories(node: Node) -> set[int]:
+    tensors = (x for x in example_leaves(node) if isinstance(x, torch.Tensor))
+    found = (storage_of(torch.func.debug_unwrap(x)) for x in tensors)
+    return {memory for memory in found if memory is not None}
 
 
 def _keep(results: Any) -> None:

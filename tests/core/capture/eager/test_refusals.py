@@ -154,6 +154,7 @@ HIDDEN = {
     "fill in a branch": in_a_branch(lambda x, at: x.half().masked_fill(x > 0, -1e9).float()),
     "index in a branch": in_a_branch(lambda x, at: (x.index_select(0, at), x + 1)[1]),
     "view of unused work": lambda x, at: (x.take(at).view(1, 1), x + 1)[1],
+    "under vmap": lambda x, at: torch.vmap(lambda r: (r.index_select(0, at), r + 1)[1])(x[None]),
     "unused draw": lambda x, at: (torch.bernoulli(x.detach() * 2), x + 1)[1],
     "unused fallback": lambda x, at: (F.embedding_bag(at[None], x[:, None]), x + 1)[1],
     "autograd function": lambda x, at: PicksAndForgets.apply(x, at),
