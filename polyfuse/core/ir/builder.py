@@ -11,7 +11,7 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Axis, Index, as_index, as_indices, recombine
+from polyfuse.core.ir.index import ZERO, Axis, Index, as_index, as_indices, nonnegative, recombine
 from polyfuse.core.ir.kernel import (
     Attend,
     Bounds,
@@ -26,6 +26,7 @@ from polyfuse.core.ir.kernel import (
     make_stage,
 )
 from polyfuse.core.ir.nodes import make_attend, make_dot
+from polyfuse.core.ir.ranges import value_range
 from polyfuse.core.ir.scalar import (
     Argument,
     Const,
@@ -130,6 +131,10 @@ class NestBuilder:
         value, mask = self.place(value), None if mask is None else self.place(mask)
         if isinstance(mask, Const) and not mask.value:
             return
+        known = value_range(value)
+        if known and nonnegative(known[0] - as_index(low)):
+            if nonnegative(as_index(limit) - 1 - known[1]):
+                return
         mask = None if isinstance(mask, Const) else mask
         check = Check(value, as_index(low), as_index(limit), mask, subject, self.origin, is_index)
         scope = self._scopes[-1]
