@@ -40,6 +40,7 @@ from polyfuse.core.ir.kernel import (
     operands,
 )
 from polyfuse.core.ir.operations import OPERATIONS
+from polyfuse.core.ir.ranges import holds_all, value_range
 from polyfuse.core.ir.scalar import (
     Argument,
     Const,
@@ -53,6 +54,8 @@ from polyfuse.core.ir.scalar import (
     Value,
     apply,
     at_least,
+    const,
+    index_value,
     load,
     select,
 )
@@ -146,12 +149,15 @@ __all__ = [
     "collapse_rows",
     "collapse_stages",
     "combiners",
+    "const",
     "copy_masked",
     "dependencies",
     "dot",
     "expand",
     "f32_to_bf16_bits",
+    "holds_all",
     "idioms",
+    "index_value",
     "indices",
     "is_sum_across_rows",
     "load",
@@ -172,6 +178,7 @@ __all__ = [
     "sums_across_rows",
     "unravel",
     "unused_names",
+    "value_range",
 ]
 
 

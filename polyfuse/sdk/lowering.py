@@ -1,6 +1,6 @@
 """For `Target.lowerings`. Import it there: running a compiled program needs none of it."""
 
-from polyfuse.core.ir.scalar import const, in_range
+from polyfuse.core.ir.scalar import as_position, const, in_range
 from polyfuse.core.lowering.channels_last import (
     FEW_CHANNELS,
     ChannelsLastConvolutions,
@@ -30,6 +30,7 @@ __all__ = [
     "Tensor",
     "Unsupported",
     "all_of",
+    "as_position",
     "cast",
     "channels_last",
     "const",

@@ -12,6 +12,7 @@ from polyfuse.core.passes.batch_kernels import batch_kernels
 from polyfuse.core.passes.context import Context, Pass
 from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.fuse import fuse
+from polyfuse.core.passes.inline_operands import inline_operands
 from polyfuse.core.passes.inline_producers import inline_producers
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
@@ -33,6 +34,7 @@ from polyfuse.core.target.interface import Point
 PIPELINE: tuple[Pass | Point, ...] = (
     remove_dead,
     raise_attention,
+    inline_operands,
     route_nodes,
     Point.ROUTED,
     remove_dead,
