@@ -161,3 +161,25 @@ def test_a_tiny_weight_of_a_huge_value_counts(huge):
     q[..., 0], k[:, 5, 0], v[:, 5] = 1, -80, huge
     (program,) = check(lambda q, k, v: (q @ k.mT).softmax(-1) @ v, q, k, v, target="cpu")
     assert attentions(program)
+
+
+@OWN_CPU
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("group", [1, 2, 5, 7])
+def test_decoding_on_caches_that_are_filled_to_different_lengths(dtype, group):
+    def step(q, k, v, lengths):
+        seen = torch.arange(k.shape[2]) < lengths[:, None, None, None]
+        return F.scaled_dot_product_attention(q, k, v, seen, enable_gqa=True)
+
+    q, k, v = (
+        torch.randn(3, *shape, 80, dtype=dtype) for shape in [(2 * group, 1), *[(2, 601)] * 2]
+    )
+    (program,) = check(step, q, k, v, torch.tensor([601, 1, 259]), target="cpu")
+    (attention,) = attentions(program)
+    assert attention.window is not None
+
+
+@OWN_CPU
+def test_a_few_queries_with_a_ragged_depth():
+    (program,) = check(capped_causal, *operands(PLACES[0].values[0], 6, 301, 21, 48), target="cpu")
+    assert attentions(program)

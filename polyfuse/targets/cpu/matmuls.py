@@ -139,10 +139,8 @@ class MatmulWriter:
         with out.block("static const void* right(const Word* arguments, i64 batch) {", "}\n"):
             self._begin()
             out.line(f"return {start_of(p.right, [*p.stage.axes, *p.columns])};")
-        parameters = "i64 batch, Range rows, Range columns, const f32* sums, i64 stride"
-        with out.block(f"static void finish(const Word* arguments, {parameters}) {{", "}\n"):
-            self._begin()
-            self._write_finish(Lanes(p.nest.body, p.columns[-1], register_bytes, narrow))
+        axes = p.batches, p.rows, p.columns
+        write_finish(out, p.nest, axes, self.unpacking, register_bytes, narrow)
         extents = [
             product(axis.extent for axis in axes)
             for axes in (p.batches, p.rows, p.columns, taps, [run])
@@ -157,15 +155,27 @@ class MatmulWriter:
         self.out.line(self.unpacking)
         define_axes(self.out, self.matmul.batches, "batch")
 
-    def _write_finish(self, lanes: Lanes) -> None:
-        out, p = self.out, self.matmul
-        *outer, inner = p.columns
-        statements = plain_statements(out)
-        (reduction,) = (statement for statement in p.stage.body if isinstance(statement, Reduce))
+
+def write_finish(
+    out: SourceWriter,
+    nest: Loop,
+    axes: tuple[Sequence[Axis], ...],
+    unpacking: str,
+    register_bytes: int,
+    narrow: bool,
+) -> None:
+    """The callback that runs the epilogue. `axes` are the batches, the rows and the columns."""
+    batches, rows, (*outer, inner) = axes
+    lanes, statements = Lanes(nest.body, inner, register_bytes, narrow), plain_statements(out)
+    (total,) = (x for s in nest.stages[0].body if isinstance(s, Reduce) for x in s.results)
+    parameters = "i64 batch, Range rows, Range columns, const f32* sums, i64 stride"
+    with out.block(f"static void finish(const Word* arguments, {parameters}) {{", "}\n"):
+        out.line(unpacking)
+        define_axes(out, batches, "batch")
         with out.block(
             "for (i64 row = rows.first; row < rows.last(); ++row, sums += stride) {", "}"
         ):
-            define_axes(out, p.rows, "row")
+            define_axes(out, rows, "row")
             with out.block("for (i64 column = columns.first; column < columns.last();) {", "}"):
                 length = grouped(inner.extent)
                 define_axes(out, outer, f"u64(column) / {length}")
@@ -173,13 +183,14 @@ class MatmulWriter:
                 out.line(
                     f"const i64 count = smaller<i64>({length} - first, columns.last() - column);"
                 )
-                out.line("const f32* const sum = sums + (column - columns.first) - first;")
+                start = f"reinterpret_cast<const {total.dtype}*>(sums)"
+                out.line(f"const auto sum = {start} + (column - columns.first) - first;")
                 body = f"[&](i64 {inner}, auto where) PF_LAMBDA {{"
                 with out.block(f"sweep<{lanes.count}, true>(first, first + count, {body}", "});"):
-                    name = statements.name(reduction.results[0])
+                    name = statements.name(total)
                     out.line(f"const auto {name} = load<{lanes.count}>(sum + {inner}, where);")
-                    for statement in p.nest.body:
-                        if statement is not p.stage:
+                    for statement in nest.body:
+                        if not isinstance(statement, Loop):
                             statements.write(statement, lanes)
                 out.line("column += count;")
 

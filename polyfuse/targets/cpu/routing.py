@@ -6,14 +6,19 @@ import math
 
 import torch
 
-from polyfuse.sdk import DType, Index, Kernel, Matmul, StridedAttention, loaded, product
-from polyfuse.targets.cpu.matmuls import MULTIPLIED
+from polyfuse.sdk import DType, Index, Kernel, Matmul, StridedAttention, loaded, maximum, product
+from polyfuse.targets.cpu.matmuls import MULTIPLIED, RoutineMatmul
+from polyfuse.targets.cpu.packed_matmuls import PackedMatmul
 from polyfuse.targets.cpu.source import routine_form
 from polyfuse.targets.cpu.toolchain import PORTABLE, Isa
+from polyfuse.targets.cpu.units import FMA
 
 # Below these, tiles are mostly empty, or the library's call is quicker than a kernel's build.
 _SHORTEST_SIDE = 8
 _FEWEST_MULTIPLICATIONS = 1 << 18
+# With more rows, writing the weights out costs little beside multiplying them on vectors.
+_MOST_ROWS_ON_VECTORS = 128
+_FEW_ROWS, _MOST_ROWS_ON_TILES, _DEEP = 32, 512, 512
 
 
 def multiplied_types(isa: Isa) -> frozenset[DType]:
@@ -48,18 +53,55 @@ def is_large(batches: Index, rows: Index, columns: Index, run: Index) -> bool:
     return is_wide and count >= _FEWEST_MULTIPLICATIONS
 
 
+def has_routine(kernel: Kernel, isa: Isa) -> bool:
+    form = None if isa is PORTABLE else routine_form(kernel, isa)
+    if isinstance(form, PackedMatmul) and (form.has_body or form.group is not None):
+        return True
+    matmul = Matmul.of(kernel.nests[0])
+    return form is not None and (matmul is None or not matmul.has_vector)
+
+
+def _packing_pays(form: PackedMatmul, isa: Isa) -> bool:
+    batches, rows, columns, depth = form.matmul.extents
+    if form.unit is FMA and form.matmul.left.dtype not in multiplied_types(isa):
+        return False
+    # One row counts as two, since its weights would otherwise be written out.
+    if not is_large(batches, maximum(rows, 2) if form.has_body else rows, columns, depth):
+        return False
+    if form.has_body:
+        return form.unit.has_tiles or rows.hint <= _MOST_ROWS_ON_VECTORS
+    # Plain operands beat oneDNN as a linear layer's, where reading the weights is much of the work.
+    is_wide = rows.hint <= min(columns.hint // 2, _MOST_ROWS_ON_TILES) and depth.hint >= _DEEP
+    is_linear = form.left.along_depth and form.right.along_depth
+    return is_linear and (rows.hint <= _FEW_ROWS or (is_wide and form.unit.has_tiles))
+
+
+def _attention_pays(form: StridedAttention, isa: Isa) -> bool:
+    if any(axis.extent.hint < _SHORTEST_SIDE for axis in (form.key, form.depth, form.column)):
+        return False
+    if form.query is not None and form.query.extent.hint >= _SHORTEST_SIDE:
+        return form.q.dtype in generated_types(isa)
+    # Fewer queries do not repay packing the keys and values, so those must be read in place.
+    is_dense = form.k.address.stride(form.depth) == 1 == form.v.address.stride(form.column)
+    fills_vectors = form.column.extent.hint % (isa.register_bytes // 4) == 0
+    return is_dense and fills_vectors and form.q.dtype in multiplied_types(isa)
+
+
 def is_generated(kernel: Kernel, isa: Isa) -> bool:
-    if (matmul := Matmul.of(kernel.nests[0])) is not None and matmul.has_vector:
+    form, matmul = routine_form(kernel, isa), Matmul.of(kernel.nests[0])
+    if isinstance(form, PackedMatmul) and has_routine(kernel, isa):
+        return _packing_pays(form, isa)
+    if matmul is not None and matmul.has_vector:
         # Memory is the limit, so plain loops are as fast, and they fuse.
         left = loaded(matmul.left)
         return left is not None and left.mask is None and matmul.left.dtype in multiplied_types(isa)
-    form = routine_form(kernel, isa.register_bytes)
     if isinstance(form, StridedAttention):
-        # With fewer queries, packing the keys costs more than multiplying them.
-        axes = form.query, form.key, form.depth, form.column
-        is_wide = all(axis is not None and axis.extent.hint >= _SHORTEST_SIDE for axis in axes)
-        return is_wide and form.q.dtype in generated_types(isa)
-    if form is None or matmul is None or matmul.left.dtype not in generated_types(isa):
+        return _attention_pays(form, isa)
+    if (
+        not isinstance(form, RoutineMatmul)
+        or matmul is None
+        or matmul.left.dtype not in generated_types(isa)
+    ):
         return False
     # A convolution has been laid out for the routine only if it was meant for it.
     depth = matmul.stage.axes

@@ -24,6 +24,8 @@ from polyfuse.targets.cpu.context import NestContext
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.matmuls import MatmulWriter, RoutineMatmul, as_routine_matmul
 from polyfuse.targets.cpu.nests import NestWriter, row_cycles
+from polyfuse.targets.cpu.packed_matmuls import PackedMatmul, as_packed_matmul
+from polyfuse.targets.cpu.packers import write_packed_matmul
 from polyfuse.targets.cpu.plan import Plan, plan_nest
 from polyfuse.targets.cpu.reductions import StateTypes
 from polyfuse.targets.cpu.rewrites import (
@@ -31,7 +33,10 @@ from polyfuse.targets.cpu.rewrites import (
     with_phases_unrolled,
     with_short_axis_merged,
 )
+from polyfuse.targets.cpu.toolchain import F32_ROUTINES, Isa
+from polyfuse.targets.cpu.units import FMA
 
+RoutineForm = StridedAttention | RoutineMatmul | PackedMatmul
 Parameter = Buffer | Size | Argument
 _INDENT = "  "
 
@@ -49,16 +54,20 @@ class _Call:
         return f"{self.function}({', '.join([team, *self.arguments, *taken])});"
 
 
-def routine_form(kernel: Kernel, register_bytes: int) -> StridedAttention | RoutineMatmul | None:
+def routine_form(kernel: Kernel, isa: Isa) -> RoutineForm | None:
     """The kernel as one of the routines takes it, if one does."""
     if len(kernel.nests) != 1 or not kernel.nodes:
         return None
     nest = with_narrow_positions(kernel.nests[0], kernel.narrow)
-    return StridedAttention.of(nest) or as_routine_matmul(nest, register_bytes)
+    packed = as_packed_matmul(nest, isa.units)
+    if packed is not None and packed.unit is not FMA:
+        return packed
+    return StridedAttention.of(nest) or as_routine_matmul(nest, isa.register_bytes) or packed
 
 
-def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
-    if (form := routine_form(kernel, register_bytes)) is not None:
+def kernel_source(kernel: Kernel, isa: Isa) -> Source:
+    register_bytes = isa.register_bytes
+    if (form := routine_form(kernel, isa)) is not None:
         return _routine_source(kernel, form, register_bytes)
     state_types = StateTypes()
     functions = SourceWriter(indent=_INDENT)
@@ -85,12 +94,12 @@ def kernel_source(kernel: Kernel, register_bytes: int) -> Source:
     return _as_source(kernel, out.text())
 
 
-def _routine_source(
-    kernel: Kernel, form: StridedAttention | RoutineMatmul, register_bytes: int
-) -> Source:
+def _routine_source(kernel: Kernel, form: RoutineForm, register_bytes: int) -> Source:
     out, unpacking = SourceWriter(indent=_INDENT), SourceWriter()
     _unpack(unpacking, kernel, _parameters(kernel))
-    if isinstance(form, RoutineMatmul):
+    if isinstance(form, PackedMatmul):
+        write_packed_matmul(out, form, unpacking.text().rstrip(), register_bytes, kernel.narrow)
+    elif isinstance(form, RoutineMatmul):
         MatmulWriter(out, form, unpacking.text().rstrip()).write(register_bytes, kernel.narrow)
     else:
         machine = register_bytes, kernel.narrow
@@ -98,7 +107,8 @@ def _routine_source(
     out.line("static i64 scratch(const Word*) { return 0; }  // The routine asks for its own.\n")
     work = f"f64({scalar_index(form.nest.extent * form.stage.extent)})"
     _write_threads(out, kernel, [f"{work} / {tuning.MULTIPLICATIONS_PER_CYCLE}"])
-    return _as_source(kernel, out.text(), multiplies=True)
+    routine = form.unit.name if isinstance(form, PackedMatmul) else F32_ROUTINES
+    return _as_source(kernel, out.text(), routine)
 
 
 def _best_plan(nest: Loop, register_bytes: int, narrow: bool) -> Plan:
@@ -207,7 +217,7 @@ def _write_threads(out: SourceWriter, kernel: Kernel, costs: Sequence[str]) -> N
         out.line(f"return i64(cycles / {tuning.CYCLES_PER_THREAD});")
 
 
-def _as_source(kernel: Kernel, code: str, multiplies: bool = False) -> Source:
+def _as_source(kernel: Kernel, code: str, routine: str | None = None) -> Source:
     # Kernels of different programs share a library, and may share a name.
     symbol = f"polyfuse_{kernel.name}_{hashlib.sha256(code.encode()).hexdigest()[:12]}"
     out = SourceWriter()
@@ -216,5 +226,5 @@ def _as_source(kernel: Kernel, code: str, multiplies: bool = False) -> Source:
     out.line(f"namespace pf::in_{symbol} {{\n\n{code}")
     out.line(f'extern "C" PF_VISIBLE const Entry {symbol}{{run, threads, scratch}};\n\n}}')
     kinds = "".join("f" if _is_float(parameter) else "i" for parameter in _parameters(kernel))
-    facts = {"symbol": symbol, "kinds": kinds, "multiplies": multiplies}
+    facts = {"symbol": symbol, "kinds": kinds, "routine": routine}
     return Source(kernel.name, out.text(), facts=facts)

@@ -17,7 +17,6 @@ from polyfuse.sdk import (
     Kernel,
     Launch,
     Launcher,
-    Matmul,
     Point,
     Route,
     Source,
@@ -28,8 +27,15 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu import routing, tuning
 from polyfuse.targets.cpu.native import RUNTIME, Allocator
-from polyfuse.targets.cpu.source import kernel_source, routine_form
-from polyfuse.targets.cpu.toolchain import PORTABLE, Isa, Toolchain, find_compiler, native_isa
+from polyfuse.targets.cpu.source import kernel_source
+from polyfuse.targets.cpu.toolchain import (
+    F32_ROUTINES,
+    Isa,
+    Toolchain,
+    find_compiler,
+    native_isa,
+)
+from polyfuse.targets.cpu.units import FMA
 
 
 class CpuTarget(Target):
@@ -67,12 +73,8 @@ class CpuTarget(Target):
         )
 
     def configuration(self) -> str:
-        return str(
-            [
-                sorted(map(str, types(self.isa)))
-                for types in (routing.multiplied_types, routing.generated_types)
-            ]
-        )
+        types = routing.multiplied_types(self.isa), routing.generated_types(self.isa)
+        return str([*(sorted(map(str, some)) for some in types), [u.name for u in self.isa.units]])
 
     def rewrite_split(self, forward: GraphModule, backward: GraphModule, visible: int) -> None:
         from polyfuse.sdk.rewrites import save_channels_last
@@ -81,8 +83,10 @@ class CpuTarget(Target):
 
     def lowerings(self) -> Mapping[Any, Callable[..., Any]]:
         from polyfuse.targets.cpu.convolutions import CpuConvolutions
+        from polyfuse.targets.cpu.matmul_lowerings import matmul_lowerings
 
-        return CpuConvolutions(routing.generated_types(self.isa)).lowerings()
+        convolutions = CpuConvolutions(routing.generated_types(self.isa))
+        return {**convolutions.lowerings(), **matmul_lowerings(self.isa)}
 
     def passes(self, point: Point) -> Sequence[Callable[..., Any]]:
         from polyfuse.targets.cpu.pack_weights import pack_weights
@@ -93,10 +97,7 @@ class CpuTarget(Target):
         return Route.GENERATE if routing.is_generated(kernel, self.isa) else Route.LIBRARY
 
     def generates(self, kernel: Kernel) -> bool:
-        matmul = Matmul.of(kernel.nests[0])
-        if self.isa is PORTABLE or (matmul is not None and matmul.has_vector):
-            return False
-        return routine_form(kernel, self.isa.register_bytes) is not None
+        return routing.has_routine(kernel, self.isa)
 
     def toolchain(self) -> str:
         return self._toolchain.description
@@ -105,19 +106,22 @@ class CpuTarget(Target):
         return f"{sys.platform} {platform.machine()} {self.isa.name}"
 
     def emit(self, launch: Launch) -> Source:
-        return kernel_source(launch.kernel, self.isa.register_bytes)
+        return kernel_source(launch.kernel, self.isa)
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         texts = {source.facts["symbol"]: source.text for source in sources}
-        multiplies = any(source.facts.get("multiplies") for source in sources)
+        routines = {source.facts["routine"] for source in sources} - {None}
         plain = any(source.facts.get("plain") for source in sources)
-        library = self._toolchain.build(list(texts.values()), multiplies, workshop, plain)
+        library = self._toolchain.build(list(texts.values()), routines, workshop, plain)
         return [library] * len(sources)
 
     def prepare(self, workshop: Workshop) -> None:
-        self._toolchain.support(bool(routing.generated_types(self.isa)), workshop)
+        self._toolchain.support([F32_ROUTINES] * bool(routing.generated_types(self.isa)), workshop)
 
     def load(self, source: Source, artifact: Path) -> Launcher:
+        routine = source.facts["routine"]
+        if routine not in (None, F32_ROUTINES, FMA.name, *(unit.name for unit in self.isa.units)):
+            raise TargetError(f"{source.name} was built for {routine}, which this processor lacks")
         return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
 
     def allocator(self) -> Allocator:

@@ -10,17 +10,20 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 
 import torch
 
 from polyfuse.sdk import TargetError, Workshop
+from polyfuse.targets.cpu.units import Unit, native_units
 
 INCLUDE = Path(__file__).parent / "include"
 ROUTINES = Path(__file__).parent / "routines" / "routines.cpp"
+_PACKED_MATMUL = ROUTINES.with_name("packed_matmul.cpp")
+F32_ROUTINES = "routines"  # Each of the other routines has the name of its unit.
 _RUNTIME = Path(__file__).parent / "runtime" / "runtime.cpp"
 _COMPILERS = ("g++", "clang++", "c++")
 _ADVICE = (
@@ -39,11 +42,15 @@ _LINK_FLAGS = ("-shared", *(("-undefined", "dynamic_lookup") if sys.platform == 
 
 @dataclass(frozen=True)
 class Isa:
-    """An instruction set. The flags name its features, so a build runs on any CPU with them."""
+    """An instruction set. The flags name its features, so a build runs on any CPU with them.
+
+    Only the kernels that name one of the `units` need it.
+    """
 
     name: str
     register_bytes: int
     flags: tuple[str, ...] = ()
+    units: tuple[Unit, ...] = ()
 
 
 PORTABLE = Isa("portable", 16)
@@ -64,7 +71,10 @@ AVX512 = Isa(
 
 def native_isa() -> Isa:
     """What torch's own kernels use here, which ATEN_CPU_CAPABILITY can lower."""
-    return {"AVX512": AVX512, "AVX2": AVX2}.get(torch.backends.cpu.get_cpu_capability(), PORTABLE)
+    capability = torch.backends.cpu.get_cpu_capability()
+    if capability == "AVX512":
+        return replace(AVX512, units=native_units())
+    return AVX2 if capability == "AVX2" else PORTABLE
 
 
 def find_compiler() -> list[str]:
@@ -88,8 +98,8 @@ class Toolchain:
 
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self._objects: dict[Path, bytes] = {}
-        self._locks: dict[tuple[int, Path], threading.Lock] = {}
+        self._objects: dict[str, bytes] = {}
+        self._locks: dict[tuple[int, str], threading.Lock] = {}
 
     @cached_property
     def compiler(self) -> list[str]:
@@ -113,30 +123,37 @@ class Toolchain:
         return "\n".join(parts)
 
     def build(
-        self, texts: Sequence[str], multiplies: bool, workshop: Workshop, plain: bool = False
+        self,
+        texts: Sequence[str],
+        routines: Collection[str],
+        workshop: Workshop,
+        plain: bool = False,
     ) -> bytes:
-        """A shared library of these kernels, the runtime and, if they need them, the routines."""
+        """A shared library of these kernels, the runtime and the routines that they call."""
         flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}"]
         (workshop.folder / "kernels.cpp").write_text("\n".join(texts))
         workshop.run([*self.compiler, *flags, *["-O0"] * plain, "-c", "kernels.cpp"])
-        objects = ["kernels.o", *self.support(multiplies, workshop)]
+        objects = ["kernels.o", *self.support(routines, workshop)]
         workshop.run([*self.compiler, *_LINK_FLAGS, *objects, "-o", "kernels.so"])
         return (workshop.folder / "kernels.so").read_bytes()
 
-    def support(self, multiplies: bool, workshop: Workshop) -> list[str]:
+    def support(self, routines: Collection[str], workshop: Workshop) -> list[str]:
         """The object files that kernels are linked with."""
-        objects = [self._object(_RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
-        if multiplies:
-            objects.append(self._object(ROUTINES, [*KERNEL_FLAGS, *self.isa.flags], workshop))
+        objects = [self._object("runtime", _RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
+        for name in sorted(routines):
+            source = ROUTINES if name == F32_ROUTINES else _PACKED_MATMUL
+            flags = [*KERNEL_FLAGS, *self.isa.flags, f"-DPF_UNIT={name}"]
+            objects.append(self._object(name, source, flags, workshop))
         return objects
 
-    def _object(self, source: Path, flags: Sequence[str], workshop: Workshop) -> str:
+    def _object(self, name: str, source: Path, flags: Sequence[str], workshop: Workshop) -> str:
         """Put the object file of fixed support code in the workshop. It is compiled only once."""
-        path = workshop.folder / f"{source.stem}.o"
+        path = workshop.folder / f"{name}.o"
         # Each process has its own locks, because a fork may copy one that is held.
-        with self._locks.setdefault((os.getpid(), source), threading.Lock()):
-            if source not in self._objects:
-                workshop.run([*self.compiler, *flags, f"-I{INCLUDE}", "-c", os.fspath(source)])
-                self._objects[source] = path.read_bytes()
-        path.write_bytes(self._objects[source])
+        with self._locks.setdefault((os.getpid(), name), threading.Lock()):
+            if name not in self._objects:
+                files = "-c", os.fspath(source), "-o", path.name
+                workshop.run([*self.compiler, *flags, f"-I{INCLUDE}", *files])
+                self._objects[name] = path.read_bytes()
+        path.write_bytes(self._objects[name])
         return path.name

@@ -20,7 +20,7 @@ def whole_numbers(*shape):
 def multiplies_itself(program):
     sources = [source for step in program.kernels for source in step.sources]
     calls = [step for step in program.program.steps if isinstance(step, Call)]
-    return not calls and sum(source.facts["multiplies"] for source in sources)
+    return not calls and sum(bool(source.facts["routine"]) for source in sources)
 
 
 @own

@@ -1,6 +1,6 @@
 // Attention a few queries at a time, with an online softmax, so that scores stay in the cache.
+#include "few_queries.h"
 #include "functions.h"
-#include "packing.h"
 
 namespace pf {
 namespace {
@@ -15,6 +15,10 @@ constexpr i64 KEPT_FLOATS_OF_KEYS = 1 << 21;  // Up to this size, a batch's keys
 constexpr f32 NOTHING = -__builtin_inff();
 constexpr f32 VANISHES = -87;  // exp of less is subnormal, which is slow, and adds nothing to 1
 constexpr f32 HUGE_VALUE = 1e12;
+
+bool reads_in_place(const Attention& a) {
+  return a.rows <= 2 * QUERIES_AT_ONCE && a.k_step == 1 && a.v_step == 1 && a.width % LANES == 0;
+}
 
 class Attender {
  public:
@@ -32,12 +36,14 @@ class Attender {
     sums = {scores.at(height, 0), wide};
     queries = {sums.at(height, 0), deep};
     found = reinterpret_cast<Softmax*>(queries.at(height, 0));
+    // Rows that only fill up a few queries are multiplied too, and subnormals in them would be slow.
+    if (reads_in_place(a)) __builtin_memset(scores.data, 0, (queries.at(height, 0) - scores.data) * sizeof(f32));
     return true;
   }
 
   void run(i64 batch, Range rows) {
     if (batch != current) start_batch(batch);
-    has_huge_values &= holds_all();
+    has_huge_values = reads_in_place(a) || (has_huge_values && holds_all());  // Unseen values may be.
     pack(queries, Operand{operands[0], a.q_format} + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth, strip);
     for (i64 row = 0; row < rows.count; ++row) found[row] = {NOTHING, NOTHING, 0};
     __builtin_memset(sums.data, 0, rows.count * wide * sizeof(f32));
@@ -50,7 +56,7 @@ class Attender {
   }
 
  private:
-  bool holds_all() const { return room == a.keys; }
+  bool holds_all() const { return room == a.keys && room; }
 
   void start_batch(i64 batch) {
     const void *k = operands[1], *v = operands[2];
@@ -79,7 +85,21 @@ class Attender {
     has_huge_values |= across(most, [](auto x, auto y) PF_LAMBDA { return x > y ? x : y; }) > HUGE_VALUE;
   }
 
+  void add_in_place(i64 batch, Range rows, Range some) {
+    const Operand k = Operand{operands[1], a.k_format} + some.first * a.k_row_step;
+    const Operand v = Operand{operands[2], a.v_format} + some.first * a.v_row_step;
+    for (i64 row = 0; row < rows.count; row += QUERIES_AT_ONCE)
+      (rows.count - row == 1 ? score_keys<1> : score_keys<QUERIES_AT_ONCE>)(
+          scores.from(row, 0), queries.from(row, 0), k, a.k_row_step, some.count, a.depth);
+    a.score(a.arguments, batch, rows, some, scores.data, scores.stride);
+    for (i64 row = 0; row < rows.count; ++row) weigh(row, some.count);
+    for (i64 row = 0; row < rows.count; row += QUERIES_AT_ONCE)
+      (rows.count - row == 1 ? weigh_values<1> : weigh_values<QUERIES_AT_ONCE>)(
+          sums.from(row, 0), scores.from(row, 0), v, a.v_row_step, some.count, a.width);
+  }
+
   void add(i64 batch, Range rows, Range some) {
+    if (reads_in_place(a)) return add_in_place(batch, rows, some);
     if (!holds_all()) pack_keys(some), pack_values(some);
     const i64 first = holds_all() ? some.first : 0;
     Ahead none;
@@ -162,14 +182,14 @@ class Attender {
 void attend(const Attention& a, Team team) {
   if (!a.batches || !a.rows || !a.width) return;
   const i64 floats = a.keys * (a.depth + a.width);
-  const bool keeps = a.keys * (a.depth + rounded_up(a.width, PANEL)) <= KEPT_FLOATS_OF_KEYS;
+  const bool keeps = !reads_in_place(a) && a.keys * (a.depth + rounded_up(a.width, PANEL)) <= KEPT_FLOATS_OF_KEYS;
   const i64 most = floats <= CACHED_FLOATS ? FEW_ROWS : keeps ? MANY_ROWS : MOST_ROWS;
-  const i64 height = even_block(a.rows, most, TILE_ROWS), count = blocks(a.rows, height);
+  const i64 height = reads_in_place(a) ? 2 * QUERIES_AT_ONCE : even_block(a.rows, most, TILE_ROWS), count = blocks(a.rows, height);
   Walk<2> walk(team, a.batches, count);
   if (!walk.more()) return;
   Attender attender(a);
   const bool holds_all = keeps && attender.reserve(height, a.keys, team);
-  if (!holds_all && !attender.reserve(height, smaller(a.keys, KEYS), team)) return team.give_up();
+  if (!holds_all && !attender.reserve(height, reads_in_place(a) ? 0 : smaller(a.keys, KEYS), team)) return team.give_up();
   for (; walk.more(); walk.next()) {
     // Early and late blocks alternate, so that a causal mask leaves threads with even shares.
     const i64 turn = walk.at[1], first = (turn % 2 ? count - 1 - turn / 2 : turn / 2) * height;

@@ -5,6 +5,7 @@
 // pixel once for each tap; one of halves must be packed. Frozen weights come as panels, and then
 // f32 rows are read in place too. Finished sums go to the kernel's own code while they are in cache.
 #include "dots.h"
+#include "shares.h"
 
 namespace pf {
 namespace {
@@ -65,7 +66,6 @@ class Share {
   }
 
  private:
-  static Range within(Range whole, i64 first, i64 most) { return {first, smaller(most, whole.last() - first)}; }
   Operand left_at(i64 row, i64 tap) const { return {p.left(p.arguments, batch, row, tap), p.left_format}; }
   Operand right_at(i64 k, i64 column) const {
     if (p.in_panels) return right + ((column / PANEL * depth + k) * PANEL + column % PANEL);
@@ -207,22 +207,6 @@ class Share {
   Ahead ahead;
 };
 
-// How many ways the threads split the columns; the remaining factor splits the rows.
-int threads_across(const Matmul& p, int size) {
-  int best = 1;
-  f64 least = __builtin_inf();
-  for (int across = 1; across <= size; ++across) {
-    if (size % across) continue;
-    const f64 rows = blocks(p.batches * blocks(p.rows, LANES), size / across) * LANES;
-    const f64 columns = blocks(blocks(p.columns, LINE), across) * LINE;
-    // Reading the right operand from memory costs more than packing the left one from a cache.
-    const f64 passes = blocks(i64(rows), smaller(p.rows, HEIGHT));
-    const f64 cost = rows * columns + PACKING_COST * (rows + 2 * passes * columns);
-    if (cost < least) least = cost, best = across;
-  }
-  return best;
-}
-
 // One thread's part of one batch. False if there is no scratch.
 bool multiply_part(const Matmul& p, i64 batch, Range rows, Range columns, Team team) {
   if (suits_dots(p)) return multiply_by_dots(p, batch, columns, team);
@@ -241,18 +225,8 @@ bool multiply_part(const Matmul& p, i64 batch, Range rows, Range columns, Team t
 }  // namespace
 
 void multiply(const Matmul& p, Team team) {
-  if (!p.batches || !p.rows || !p.columns) return;
-  const int across = threads_across(p, team.size);
-  const Team beside{team.rank % across, across}, below{team.rank / across, team.size / across};
-  const auto edge = [&](int of) { return smaller(beside.start(blocks(p.columns, LINE), of) * LINE, p.columns); };
-  const Range columns{edge(beside.rank), edge(beside.rank + 1) - edge(beside.rank)};
-  const i64 strips = blocks(p.rows, LANES), last = below.start(p.batches * strips, below.rank + 1);
-  for (i64 strip = below.start(p.batches * strips, below.rank); columns.count && strip < last;) {
-    const i64 batch = strip / strips, first = strip % strips, count = smaller(strips - first, last - strip);
-    const Range rows{first * LANES, smaller(count * LANES, p.rows - first * LANES)};
-    if (!multiply_part(p, batch, rows, columns, team)) return team.give_up();
-    strip += count;
-  }
+  share_out(p.batches, p.rows, p.columns, {LANES, LINE, HEIGHT, PACKING_COST}, team,
+            [&](i64 batch, Range rows, Range columns) { return multiply_part(p, batch, rows, columns, team); });
 }
 
 }  // namespace pf

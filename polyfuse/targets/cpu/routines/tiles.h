@@ -70,6 +70,8 @@ PF_INLINE void accumulate(V& total, V a, V b) {
 #endif
 }
 
+using MultiplyAdd = void (*)(V& total, V a, V b);
+
 // A run of tiles. Each is `sums = a b`, or `sums += a b`, and the three then move on by their steps.
 // Each element of `a` is broadcast from where it lies; `panel` holds the rows of b, PANEL apart.
 struct Tiles {
@@ -80,7 +82,7 @@ struct Tiles {
   i64 count, sums_step, a_step, panel_step;
 };
 
-template <int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& next) {
+template <MultiplyAdd ADD, int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& next) {
   Ahead ahead = next;
   for (i64 number = 0; number < t.count; ++number) {
     f32* const sums = t.sums.data + number * t.sums_step;
@@ -100,7 +102,7 @@ template <int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& n
       for (int row = 0; row < ROWS; ++row) {
         const V factor = splat<LANES>((rows[row] + k)[at]);
 #pragma GCC unroll 4
-        for (int v = 0; v < VECTORS; ++v) accumulate(total[row][v], b[v], factor);
+        for (int v = 0; v < VECTORS; ++v) ADD(total[row][v], b[v], factor);
       }
       asm volatile("" ::: "memory");  // Overlapping the steps would spill the sums.
     };
@@ -130,22 +132,23 @@ template <int ROWS, int VECTORS> PF_OUTLINED void tiles(const Tiles& t, Ahead& n
   next = ahead;
 }
 
-template <int... I> PF_INLINE auto tiles_numbered(i64 number, Lanes<I...>) {
-  static constexpr void (*SHAPES[])(const Tiles&, Ahead&) = {tiles<I / TILE_VECTORS + 1, I % TILE_VECTORS + 1>...};
+template <MultiplyAdd ADD, int... I> PF_INLINE auto tiles_numbered(i64 number, Lanes<I...>) {
+  static constexpr void (*SHAPES[])(const Tiles&, Ahead&) = {tiles<ADD, I / TILE_VECTORS + 1, I % TILE_VECTORS + 1>...};
   return SHAPES[number];
 }
 
 // Tiles of this many rows and columns, which is at most a whole tile's. They store whole vectors.
-PF_INLINE void run_tiles(i64 rows, i64 columns, const Tiles& t, Ahead& ahead) {
+template <MultiplyAdd ADD = accumulate> PF_INLINE void run_tiles(i64 rows, i64 columns, const Tiles& t, Ahead& ahead) {
   if (rows && columns && t.count)
-    tiles_numbered((rows - 1) * TILE_VECTORS + blocks(columns, LANES) - 1, LanesUpTo<TILE_ROWS * TILE_VECTORS>{})(t, ahead);
+    tiles_numbered<ADD>((rows - 1) * TILE_VECTORS + blocks(columns, LANES) - 1, LanesUpTo<TILE_ROWS * TILE_VECTORS>{})(t, ahead);
 }
 
 // All the rows of `a` against one panel.
+template <MultiplyAdd ADD = accumulate>
 PF_INLINE void tiles_down(Matrix sums, bool adds, Rows a, i64 rows, const f32* panel, i64 columns, Ahead& ahead) {
   const i64 whole = rows / TILE_ROWS, done = whole * TILE_ROWS;
-  run_tiles(TILE_ROWS, columns, {sums, a, panel, adds, whole, TILE_ROWS * sums.stride, TILE_ROWS, 0}, ahead);
-  run_tiles(rows - done, columns, {sums.from(done, 0), a.from(done), panel, adds, 1}, ahead);
+  run_tiles<ADD>(TILE_ROWS, columns, {sums, a, panel, adds, whole, TILE_ROWS * sums.stride, TILE_ROWS, 0}, ahead);
+  run_tiles<ADD>(rows - done, columns, {sums.from(done, 0), a.from(done), panel, adds, 1}, ahead);
 }
 
 // One tile's rows of `a` against panels that lie `step` apart.
