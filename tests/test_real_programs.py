@@ -13,7 +13,8 @@ import polyfuse
 ROOT = Path(__file__).parents[1]
 sys.path.insert(0, str(ROOT / "benchmarks"))
 
-import real_programs  # noqa: E402
+import real_programs  # noqa: E402, I001
+import quantised  # noqa: E402
 import zoo  # noqa: E402
 from common import Setup  # noqa: E402
 
@@ -63,3 +64,9 @@ def test_generate_does_not_hand_the_model_to_another_compiler():
         prompt, compile_config=config, **settings
     )
     assert torch.equal(got, model.generate(prompt, **settings))
+
+
+@pytest.mark.slow
+def test_a_model_that_is_quantised_by_hand():
+    _, report = real_programs.observed(quantised.CASES["int4-by-hand"], Setup())
+    assert not report.fallbacks and not report.graph_breaks
