@@ -18,7 +18,7 @@ _SHORTEST_SIDE = 8
 _FEWEST_MULTIPLICATIONS = 1 << 18
 # With more rows, writing the weights out costs little beside multiplying them on vectors.
 _MOST_ROWS_ON_VECTORS = 128
-_FEW_ROWS, _MOST_ROWS_ON_TILES, _DEEP = 32, 512, 512
+_FEW_ROWS = 32
 
 
 def multiplied_types(isa: Isa) -> frozenset[DType]:
@@ -70,10 +70,8 @@ def _packing_pays(form: PackedMatmul, isa: Isa) -> bool:
         return False
     if form.has_body:
         return form.unit.has_tiles or rows.hint <= _MOST_ROWS_ON_VECTORS
-    # Plain operands beat oneDNN as a linear layer's, where reading the weights is much of the work.
-    is_wide = rows.hint <= min(columns.hint // 2, _MOST_ROWS_ON_TILES) and depth.hint >= _DEEP
-    is_linear = form.left.along_depth and form.right.along_depth
-    return is_linear and (rows.hint <= _FEW_ROWS or (is_wide and form.unit.has_tiles))
+    # Plain operands beat oneDNN only in a linear layer that is bound by reading its weights.
+    return form.left.along_depth and form.right.along_depth and rows.hint <= _FEW_ROWS
 
 
 def _attention_pays(form: StridedAttention, isa: Isa) -> bool:
