@@ -70,6 +70,8 @@ def _packing_pays(form: PackedMatmul, isa: Isa) -> bool:
         return False
     if form.has_body:
         return form.unit.has_tiles or rows.hint <= _MOST_ROWS_ON_VECTORS
+    if form.matmul.left.dtype in generated_types(isa):
+        return True
     # Plain operands beat oneDNN only in a linear layer that is bound by reading its weights.
     return form.left.along_depth and form.right.along_depth and rows.hint <= _FEW_ROWS
 

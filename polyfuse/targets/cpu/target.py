@@ -110,7 +110,7 @@ class CpuTarget(Target):
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         texts = {source.facts["symbol"]: source.text for source in sources}
-        routines = {source.facts["routine"] for source in sources} - {None}
+        routines = {source.facts.get("routine") for source in sources} - {None}
         plain = any(source.facts.get("plain") for source in sources)
         library = self._toolchain.build(list(texts.values()), routines, workshop, plain)
         return [library] * len(sources)
@@ -119,7 +119,7 @@ class CpuTarget(Target):
         self._toolchain.support([F32_ROUTINES] * bool(routing.generated_types(self.isa)), workshop)
 
     def load(self, source: Source, artifact: Path) -> Launcher:
-        routine = source.facts["routine"]
+        routine = source.facts.get("routine")
         if routine not in (None, F32_ROUTINES, FMA.name, *(unit.name for unit in self.isa.units)):
             raise TargetError(f"{source.name} was built for {routine}, which this processor lacks")
         return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
