@@ -1,7 +1,7 @@
 """Race a decoding step of heavy.py's small Llama against llama.cpp, in 16, 8 and 4 bits.
 
-It needs `pip install gguf`, and `llama-bench` and `llama-quantize` on the path. Both sides have
-random weights, the same threads, and 700 tokens in the cache.
+It needs `pip install gguf`, and `llama-bench` and `llama-quantize` on the path, built for this
+processor. Both sides have random weights, the same threads, and 700 tokens in the cache.
 """
 
 import json
