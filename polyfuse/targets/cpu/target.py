@@ -110,7 +110,7 @@ class CpuTarget(Target):
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         texts = {source.facts["symbol"]: source.text for source in sources}
-        routines = {source.facts.get("routine") for source in sources} - {None}
+        routines: set[Any] = {source.facts.get("routine") for source in sources} - {None}
         plain = any(source.facts.get("plain") for source in sources)
         library = self._toolchain.build(list(texts.values()), routines, workshop, plain)
         return [library] * len(sources)
