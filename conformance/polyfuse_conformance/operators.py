@@ -147,7 +147,9 @@ class _OperatorTest:
 
 
 def _generator_state(device: torch.device) -> bytes:
-    on_device = [] if device.type == "cpu" else [torch.get_device_module(device).get_rng_state()]
+    """A sample for the CPU may ask for its result on an accelerator, and draw there."""
+    other = torch.accelerator.current_accelerator(True) if device.type == "cpu" else device
+    on_device = [] if other is None else [torch.get_device_module(other).get_rng_state()]
     return b"".join(state.numpy().tobytes() for state in (torch.get_rng_state(), *on_device))
 
 
