@@ -9,7 +9,7 @@ import torch
 from polyfuse.sdk import DType, Index, Kernel, Matmul, StridedAttention, loaded, maximum, product
 from polyfuse.targets.cpu.matmuls import MULTIPLIED, RoutineMatmul
 from polyfuse.targets.cpu.packed_matmuls import PackedMatmul
-from polyfuse.targets.cpu.source import routine_form
+from polyfuse.targets.cpu.source import RoutineForm, routine_form
 from polyfuse.targets.cpu.toolchain import PORTABLE, Isa
 from polyfuse.targets.cpu.units import FMA
 
@@ -54,11 +54,16 @@ def is_large(batches: Index, rows: Index, columns: Index, run: Index) -> bool:
 
 
 def has_routine(kernel: Kernel, isa: Isa) -> bool:
-    form = None if isa is PORTABLE else routine_form(kernel, isa)
-    if isinstance(form, PackedMatmul) and (form.has_body or form.group is not None):
-        return True
-    matmul = Matmul.of(kernel.nests[0])
-    return form is not None and (matmul is None or not matmul.has_vector)
+    return isa is not PORTABLE and _beats_loops(routine_form(kernel, isa))
+
+
+def _beats_loops(form: RoutineForm | None) -> bool:
+    if isinstance(form, PackedMatmul):
+        return form.has_body or form.group is not None or not form.matmul.has_vector
+    if form is None:
+        return False
+    matmul = Matmul.of(form.nest)
+    return matmul is None or not matmul.has_vector
 
 
 def _packing_pays(form: PackedMatmul, isa: Isa) -> bool:
@@ -89,7 +94,7 @@ def _attention_pays(form: StridedAttention, isa: Isa) -> bool:
 
 def is_generated(kernel: Kernel, isa: Isa) -> bool:
     form, matmul = routine_form(kernel, isa), Matmul.of(kernel.nests[0])
-    if isinstance(form, PackedMatmul) and has_routine(kernel, isa):
+    if isinstance(form, PackedMatmul) and isa is not PORTABLE and _beats_loops(form):
         return _packing_pays(form, isa)
     if matmul is not None and matmul.has_vector:
         # Memory is the limit, so plain loops are as fast, and they fuse.
