@@ -101,6 +101,32 @@ CHECKS = (
 )
 
 
+@pytest.fixture
+def one_rank():
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    yield
+    dist.destroy_process_group()
+
+
+def test_a_model_that_ddp_cuts_into_pieces(one_rank):
+    class Model(nn.Sequential):
+        def forward(self, x):
+            return self[1](self[0](x).tanh())
+
+    model, x = Model(nn.Linear(600, 600), nn.Linear(600, 600)), torch.randn(3, 600)
+    fast = strictly(nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1), target="reference")
+    assert_close(fast(x), model(x))
+
+
+def test_an_unused_result_that_is_a_dtensor(one_rank):
+    def program(x):
+        x.sin()
+        return x + 1
+
+    x = distribute_tensor(torch.arange(4.0), init_device_mesh("cpu", (1,)), [Shard(0)])
+    assert_close(strictly(program, target="reference")(x).to_local(), torch.arange(1.0, 5))
+
+
 @pytest.mark.slow
 def test_two_ranks():
     torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"

@@ -61,8 +61,12 @@ def guard_expression(placeholder: Any, code: str, **functions: Callable[..., boo
 
 
 def name_of(placeholder: Any) -> str | None:
-    """The expression by which guards reach an input, unless the graph is not Dynamo's."""
-    return placeholder._dynamo_source.name if hasattr(placeholder, "_dynamo_source") else None
+    """The expression by which guards reach an input, if there is one.
+
+    There is none in a graph that is not Dynamo's, nor for what one of DDP's pieces gives the next.
+    """
+    source = getattr(placeholder, "_dynamo_source", None)
+    return None if source is None else source.name
 
 
 def is_python_number(placeholder: Any) -> bool:

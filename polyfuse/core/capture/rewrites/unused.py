@@ -46,5 +46,7 @@ def _memories(node: Node) -> set[int]:
 
 def _keep(results: Any) -> None:
     for tensor in tree_leaves(results):
-        if isinstance(tensor, torch.Tensor):
+        if hasattr(tensor, "__tensor_flatten__"):  # A subclass, such as DTensor, knows no `keep`.
+            _keep([getattr(tensor, name) for name in tensor.__tensor_flatten__()[0]])
+        elif isinstance(tensor, torch.Tensor):
             KEEP(torch.func.debug_unwrap(tensor).detach())  # `vmap` cannot batch a `keep`.
