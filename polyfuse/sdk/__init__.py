@@ -15,6 +15,7 @@ from polyfuse.core.ir.index import (
     ceil_divide,
     dot,
     maximum,
+    minimum,
     nonnegative,
     product,
     ravel,
@@ -84,6 +85,7 @@ from polyfuse.core.target.matmul import Matmul
 from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.row_sums import is_sum_across_rows, split_sums, sums_across_rows
 from polyfuse.core.target.scans import split_scan
+from polyfuse.core.target.split_k import split_contraction
 from polyfuse.core.target.writer import Names, SourceWriter, plain, unused_names
 
 __all__ = [
@@ -163,6 +165,7 @@ __all__ = [
     "load",
     "loaded",
     "maximum",
+    "minimum",
     "needed_for",
     "nonnegative",
     "operands",
@@ -172,6 +175,7 @@ __all__ = [
     "ravel",
     "row_major",
     "select",
+    "split_contraction",
     "split_reduction",
     "split_scan",
     "split_sums",

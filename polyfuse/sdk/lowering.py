@@ -10,6 +10,7 @@ from polyfuse.core.lowering.common import all_of, cast, result, widened
 from polyfuse.core.lowering.convolutions import Convolutions, Settings
 from polyfuse.core.lowering.elementwise import map_elements
 from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.grouped_matmuls import depth_in_groups, integer_matmul, rows_in_groups
 from polyfuse.core.lowering.matmuls import matmul, multiply_into
 from polyfuse.core.lowering.reduction_loops import Reduction, short_window
 from polyfuse.core.lowering.registry import Unsupported, lowering_of
@@ -34,13 +35,16 @@ __all__ = [
     "cast",
     "channels_last",
     "const",
+    "depth_in_groups",
     "in_range",
+    "integer_matmul",
     "lowering_of",
     "map_elements",
     "matmul",
     "multiply_into",
     "reading",
     "result",
+    "rows_in_groups",
     "short_window",
     "sliding",
     "tapped",

@@ -14,6 +14,7 @@ from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.fuse import fuse
 from polyfuse.core.passes.inline_operands import inline_operands
 from polyfuse.core.passes.inline_producers import inline_producers
+from polyfuse.core.passes.join_matmuls import join_matmuls
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
 from polyfuse.core.passes.overlap_collectives import overlap_collectives
@@ -42,6 +43,7 @@ PIPELINE: tuple[Pass | Point, ...] = (
     freeze,
     skip_masked_keys,
     order_loops,
+    join_matmuls,
     split_interleaved,
     remove_copies,
     sum_across_rows,

@@ -13,7 +13,7 @@ from polyfuse.core.ir.buffer import Role
 from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.nodes import direct_loads
-from polyfuse.core.ir.program import Call, Program
+from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.passes.analysis.dataflow import Usage, numbers_used, with_role
 from polyfuse.core.passes.context import Context, Offer
 from polyfuse.core.passes.fuse import fused
@@ -25,17 +25,21 @@ _MOST_SIBLINGS, _SIBLINGS_REACH = 4, 8
 
 
 def race_library(program: Program, context: Context) -> Program:
-    if (accepts := context.is_faster) is None:
-        return program
-    offers = {offer.anchor: offer for offer in _Survey(program, context).offers()}
-    # In the program's order, the kernels that are tuned here are those that will be built.
-    taken = [offers[step] for step in program.steps if step in offers and accepts(offers[step])]
+    taken: list[Offer] = []
+    if (accepts := context.is_faster) is not None:
+        offers = {offer.anchor: offer for offer in _Survey(program, context).offers()}
+        # In the program's order, the kernels that are tuned here are those that will be built.
+        taken = [offers[s] for s in program.steps if s in offers and accepts(offers[s])]
     gone = {step for offer in taken for step in offer.steps}
     kernels = {offer.anchor: offer.kernel for offer in taken}
     steps = [kernels.get(s, s) for s in program.steps if s in kernels or s not in gone]
-    steps = [replace(s, definition=None) if isinstance(s, Call) else s for s in steps]
+    steps = [_without_definition(step) for step in steps]
     results = [root for offer in taken for root in offer.results]
     return with_role(program.with_steps(steps), results, Role.TEMPORARY)
+
+
+def _without_definition(step: Step) -> Step:
+    return replace(step, definition=None) if isinstance(step, Call) and step.definition else step
 
 
 class _Survey:
@@ -67,7 +71,7 @@ class _Survey:
             yield Offer(tuple([steps[at] for at in group]), steps[first], kernel)
 
     def _is_raced(self, kernel: Kernel) -> bool:
-        return self._context.target.route(kernel) is Route.RACE
+        return self._context.target.route(kernel) is not Route.LIBRARY
 
     def _with_epilogue(self, at: int, kernel: Kernel) -> Offer | None:
         """The matmul, delayed until the first step that reads it, and fused with that step."""

@@ -17,9 +17,10 @@ def route_nodes(program: Program, context: Context) -> Program:
     results: list[Buffer] = []
     for step in program.steps:
         if isinstance(step, Call) and step.definition is not None:
-            if context.target.route(step.definition) is not Route.GENERATE:
-                # `race_library` may yet offer the definition, with the work that follows it.
-                steps.append(step if context.is_faster else replace(step, definition=None))
+            if (route := context.target.route(step.definition)) is not Route.GENERATE:
+                # Together with the work that follows it, the definition may yet win.
+                is_kept = route is Route.RACE or context.is_faster
+                steps.append(step if is_kept else replace(step, definition=None))
                 continue
             results += [root for root in step.writes if root.role is Role.RESULT]
             step = step.definition

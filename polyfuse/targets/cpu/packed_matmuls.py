@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
@@ -20,8 +19,6 @@ from polyfuse.sdk import (
     Statement,
     Store,
     Value,
-    dependencies,
-    indices,
     needed_for,
     product,
 )
@@ -194,8 +191,7 @@ def as_packed_matmul(nest: Loop, units: tuple[Unit, ...]) -> PackedMatmul | None
     statements = list(nest.statements())
     of_left, of_right = (tuple(needed_for([x], statements)) for x in (matmul.left, matmul.right))
     batches, rows = matmul.batches, matmul.rows
-    group = None if rows or not batches else _only_use(batches[-1], of_right)
-    if group is not None:
+    if (group := matmul.group) is not None:
         batches, rows = batches[:-1], batches[-1:]
     left = Operand(matmul.left, of_left, matmul.stage, batches, rows)
     right = Operand(matmul.right, of_right, matmul.stage, matmul.batches, matmul.columns)
@@ -205,16 +201,3 @@ def as_packed_matmul(nest: Loop, units: tuple[Unit, ...]) -> PackedMatmul | None
     if has_effects or written & read or ordered_stores(nest.accesses) or matmul.stage.extent == 0:
         return None
     return PackedMatmul(matmul, unit, left, right, group)
-
-
-def _only_use(axis: Axis, body: Sequence[Statement]) -> Indirect | None:
-    """The one index through which an operand depends on this axis, if that alone decides it."""
-    for candidate in (s for s in body if isinstance(s, Indirect)):
-        own = needed_for([candidate], body)
-        used = {x for s in own for index in indices(s) for x in index.symbols}
-        others = [s for s in body if s not in own]
-        is_sealed = all(x is candidate or x not in own for s in others for x in dependencies(s))
-        is_alone = not any(axis in index.symbols for s in others for index in indices(s))
-        if is_sealed and is_alone and {x for x in used if type(x) is Axis} == {axis}:
-            return candidate
-    return None

@@ -74,5 +74,6 @@ def build(name: str, text: str, facts: Mapping[str, Any], capabilities: Sequence
         for kernel in compile_kernel(name, text, facts, capability):
             cubins.append(kernel.asm["cubin"])
             entry = {"capability": capability, "shared": kernel.metadata.shared}
+            entry["scratch"] = kernel.metadata.global_scratch_size
             listing.append({**entry, "symbol": kernel.metadata.name, "bytes": len(cubins[-1])})
     return b"".join([json.dumps(listing).encode(), b"\n", *cubins])

@@ -22,7 +22,7 @@ _PROGRAMMATIC_STREAM_SERIALIZATION = 6  # a CUlaunchAttributeID
 _NON_BLOCKING = 1  # a CUstream_flags: work on the default stream does not wait for this one
 _CONFIG = struct.Struct("7I P P I 0P")  # CUlaunchConfig: grid, block, shared, stream, attributes
 _ATTRIBUTE = struct.Struct("I 4x i 60x")  # CUlaunchAttribute: an id and a union
-_HIDDEN_PARAMETERS = 2  # Triton adds pointers to scratch, which these kernels never use.
+_HIDDEN_PARAMETERS = 2  # pointers to scratch: for each program's descriptors, and for profiling
 
 
 def unpack(artifact: bytes) -> list[tuple[dict[str, Any], bytes]]:
@@ -117,7 +117,7 @@ class Driver:
             self.index,
         )
         alone, lock = torch.cuda.device_count() == 1, threading.Lock()
-        configured = None
+        configured, scratch_bytes = None, entry.get("scratch", 0)
 
         def launch(*arguments: Any) -> None:
             nonlocal configured
@@ -131,6 +131,9 @@ class Driver:
                     _CONFIG.pack_into(config, 0, *geometry, stream, *attributes)
                     configured = wanted
                 set_slots(slots, 0, *arguments)
+                if scratch_bytes:  # Once it is freed, only later work on this stream can reuse it.
+                    scratch = torch.empty(programs * scratch_bytes, dtype=torch.uint8, device=index)
+                    slots[len(codes)] = scratch.data_ptr()
                 # A new thread has no context yet, and with several GPUs another may be current.
                 here = alone or torch.cuda.current_device() == index
                 if not here or start(config, function, pointers, None):

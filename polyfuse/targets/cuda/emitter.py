@@ -5,6 +5,7 @@ from __future__ import annotations
 import builtins
 import keyword
 import math
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from polyfuse.sdk import (
@@ -13,6 +14,7 @@ from polyfuse.sdk import (
     Index,
     Kernel,
     Launch,
+    Loop,
     Names,
     Reduce,
     Scan,
@@ -26,7 +28,7 @@ from polyfuse.sdk import (
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.attention import AttentionWriter
 from polyfuse.targets.cuda.geometry import WARP, Tiling
-from polyfuse.targets.cuda.matmuls import MatmulWriter
+from polyfuse.targets.cuda.matmuls.writer import MatmulWriter
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
@@ -48,6 +50,7 @@ def emit(launch: Launch, overlaps: bool) -> Source:
     """`overlaps` lets the kernel start while the one before it ends, which needs sm_90."""
     kernel, warps = launch.kernel, launch.settings["warps"]
     tilings = [Tiling(**tiling) for tiling in launch.settings["nests"]]
+    grid = sum((t.grid(n) for t, n in zip(tilings, kernel.nests, strict=True)), as_index(0))
     names = Names(_RESERVED)
     name, joins, out = names.fresh(kernel.name), Joins(names), SourceWriter("#")
     keys = [*kernel.buffers, *kernel.sizes, *((x.name, x.dtype) for x in kernel.arguments)]
@@ -59,18 +62,21 @@ def emit(launch: Launch, overlaps: bool) -> Source:
     out.origins(kernel)
     out.line("@triton.jit")
     with out.block(f"def {name}({', '.join(map(str, known.values()))}):"):
+        wide = ".to(tl.int64)" * (not kernel.narrow)
+        program = scope.assign("program", f"tl.program_id(0){wide}")
+        if overlaps and launch.settings.get("prefetch"):
+            for nest, tiling, own in _each_nest(kernel, tilings, scope, program):
+                MatmulWriter(nest, tiling, scope, joins, launch.settings).prefetch(own)
         if overlaps:
             out.line("gpu.wait_for_predecessor()")
-            programs = sum(t.grid(n).hint for t, n in zip(tilings, kernel.nests, strict=True))
-            if programs <= _FEW_PROGRAMS:
+            if grid.hint <= _FEW_PROGRAMS:
                 out.line("gpu.admit_successor()")
         for number in kernel.arguments:
             if number.dtype is DType.F32:
                 key = number.name, number.dtype
                 scope.known[key] = scope.assign(number.name, f"{known[key]}.to(tl.float32)")
-        # Bundles store the settings' keys: "products" marks a matmul, "stages" is pipeline depth.
-        writer = MatmulWriter if launch.settings.get("products") else NestWriter
-        grid = _write_nests(kernel, tilings, writer, scope, joins, warps * WARP)
+        for nest, tiling, own in _each_nest(kernel, tilings, scope, program):
+            _writer(nest, tiling, scope, joins, launch.settings).write(own)
     facts = _signature(kernel, grid, launch.settings["vector"]) | {
         "warps": warps,
         "stages": launch.settings.get("stages", 1),
@@ -88,21 +94,24 @@ def _has_float8(kernel: Kernel) -> bool:
     return any(value.dtype.is_float8 for s in statements for value in operands(s))
 
 
-def _write_nests(
-    kernel: Kernel,
-    tilings: list[Tiling],
-    writer: type[NestWriter],
-    scope: Scope,
-    joins: Joins,
-    threads: int,
-) -> Index:
-    program = scope.assign("program", "tl.program_id(0)" + ".to(tl.int64)" * (not kernel.narrow))
-    if (attention := StridedAttention.of(kernel.nests[0])) is not None:
-        AttentionWriter(attention, tilings[0], scope, joins, threads).write(program)
-        return tilings[0].grid(kernel.nests[0])
+def _writer(
+    nest: Loop, tiling: Tiling, scope: Scope, joins: Joins, settings: Mapping[str, Any]
+) -> NestWriter:
+    # Bundles store the settings' keys: "products" marks a matmul, "stages" is pipeline depth.
+    if settings.get("products"):
+        return MatmulWriter(nest, tiling, scope, joins, settings)
+    if (attention := StridedAttention.of(nest)) is not None:
+        return AttentionWriter(attention, tiling, scope, joins, settings["warps"] * WARP)
+    return NestWriter(nest, tiling, scope, joins, settings["warps"] * WARP)
+
+
+def _each_nest(
+    kernel: Kernel, tilings: list[Tiling], scope: Scope, program: Tile
+) -> Iterator[tuple[Loop, Tiling, Tile]]:
+    """Open each nest's branch in turn, and give the program's number among that nest's."""
     if len(tilings) == 1:
-        writer(kernel.nests[0], tilings[0], scope, joins, threads).write(program)
-        return tilings[0].grid(kernel.nests[0])
+        yield kernel.nests[0], tilings[0], program
+        return
     first = as_index(0)
     for nest, tiling in zip(kernel.nests, tilings, strict=True):
         end = first + tiling.grid(nest)
@@ -110,10 +119,8 @@ def _write_nests(
         number = Axis("program", end)
         with scope.block(f"if {mine}:"):
             scope.known[number] = program
-            own = scope.assign("own", scope.index(number.index - first))
-            writer(nest, tiling, scope, joins, threads).write(own)
+            yield nest, tiling, scope.assign("own", scope.index(number.index - first))
         first = end
-    return first
 
 
 def _signature(kernel: Kernel, grid: Index, lanes: int) -> dict[str, Any]:

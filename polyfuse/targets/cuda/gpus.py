@@ -26,3 +26,13 @@ class Gpu:
     def multiplies_in_shared_memory(self) -> bool:
         """Whether `tl.dot` reads its operands there, rather than from registers."""
         return 90 <= self.capability < 120
+
+    @property
+    def has_descriptors(self) -> bool:
+        """Whether to use the TMA. Later GPUs have one too, but the tiles suit only this one."""
+        return self.capability == 90
+
+    @property
+    def overlaps(self) -> bool:
+        """Whether a launch can start while the one before it ends."""
+        return self.capability >= 90

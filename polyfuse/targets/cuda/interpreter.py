@@ -166,6 +166,8 @@ class _Intrinsics:
     @staticmethod
     def dot(a: Any, b: Any, total: Any) -> Any:
         left, right = a.handle.data, b.handle.data
+        if b.dtype == tl.int8:
+            return _tile(total.handle.data + left.astype(np.int32) @ right, tl.int32)
         if b.dtype == tl.bfloat16:
             left, right = (
                 _from_bf16(left if a.dtype == b.dtype else _to_bf16(left)),
@@ -174,6 +176,36 @@ class _Intrinsics:
         else:
             left, right = (x.astype(right.dtype).astype(np.float32) for x in (left, right))
         return _tile(total.handle.data + left @ right, tl.float32)
+
+    @staticmethod
+    def fma_halves(*operands: Any) -> Any:
+        dtype, is_bf16 = operands[0].dtype, operands[0].dtype == tl.bfloat16
+        data = (_from_bf16(x.handle.data) if is_bf16 else x.handle.data for x in operands)
+        a, b, c = (x.astype(np.float64) for x in data)
+        result = a * b + c
+        return _tile(_to_bf16(result) if is_bf16 else result.astype(np.float16), dtype)
+
+    @staticmethod
+    def field(packed: Any, low: int, mask: int, flip: int, dtype: Any) -> Any:
+        bits = ((packed.handle.data.astype(np.int64) >> low) & mask ^ flip).astype(np.uint16)
+        return _tile(bits if dtype == tl.bfloat16 else bits.view(np.float16), dtype)
+
+    @staticmethod
+    def field_pair(packed: Any, first: int, second: int, *others: Any) -> Any:
+        return tuple(_Intrinsics.field(packed, low, *others) for low in (first, second))
+
+    @staticmethod
+    def as_loaded(x: Any) -> Any:
+        return x
+
+    @staticmethod
+    def look_up(table: Any, offset: Any, dtype: Any) -> Any:
+        addresses = table.handle.data + offset.handle.data * (dtype.primitive_bitwidth // 8)
+        return tl.load(_tile(addresses.astype(np.uint64), tl.pointer_type(dtype)))
+
+    @staticmethod
+    def prefetch(pointer: Any) -> None:
+        """The host's cache needs no such hint."""
 
     @staticmethod
     def reduce(state: Any, axis: int, join: Callable[..., Any], keep_dims: bool) -> Any:

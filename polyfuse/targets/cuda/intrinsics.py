@@ -77,8 +77,105 @@ def rough_exp2(x):
 
 @triton.jit
 def dot(a, b, total):
-    """`total + a b` in f32, with `a` first rounded to the type of `b`."""
-    return tl.dot(a.to(b.dtype), b, total)
+    """`total + a b`, with `a` first rounded to the type of `b`."""
+    return tl.dot(a.to(b.dtype), b, total, out_dtype=total.dtype)
+
+
+@triton.jit
+def fma_halves(a, b, c):
+    """`a * b + c` in f16 or bf16, rounded once."""
+    kind: tl.constexpr = "bf16" if a.dtype == tl.bfloat16 else "f16"
+    return tl.inline_asm_elementwise(_fma_of(kind), "=r,r,r,r", [a, b, c], a.dtype, True, 2)
+
+
+@triton.constexpr_function
+def _fma_of(kind):
+    return f"fma.rn.{kind}x2 $0, $1, $2, $3;"
+
+
+@triton.constexpr_function
+def _picking(shifts, selectors, mask, flip):
+    """PTX in which each result picks two bytes of the shifted word, and masks and flips both."""
+    word, both = f"${len(selectors)}", 0x10001
+    text = f"{{ .reg .b32 a, b; shr.u32 a, {word}, {shifts[0]}; shr.u32 b, {word}, {shifts[1]};"
+    for at, selector in enumerate(selectors):
+        text += f" prmt.b32 ${at}, a, b, {selector:#x};"
+        text += f" lop3.b32 ${at}, ${at}, {mask * both:#x}, {flip * both:#x}, 0x6a;"
+    return text + " }"
+
+
+@triton.constexpr_function
+def _pairs_of_bytes(first, second, mask, flip):
+    return _picking((first, second), (0x400, 0x501, 0x602, 0x703), mask, flip)
+
+
+@triton.constexpr_function
+def _pair_of_a_word(first, second, mask, flip):
+    return _picking((first % 8, second % 8), ((4 + second // 8) << 8 | first // 8,), mask, flip)
+
+
+@triton.constexpr_function
+def _fields_of_bytes(low, mask, flip):
+    return _picking((low, low), (0x100, 0x302), mask, flip)
+
+
+@triton.jit
+def field(packed, low: tl.constexpr, mask: tl.constexpr, flip: tl.constexpr, dtype: tl.constexpr):
+    """The halves whose bits are `(packed >> low) & mask ^ flip`, for bytes."""
+    text: tl.constexpr = _fields_of_bytes(low, mask, flip)
+    bits = tl.inline_asm_elementwise(text, "=r,=r,r", [packed], tl.int16, True, 4)
+    return bits.to(dtype, bitcast=True)
+
+
+@triton.jit
+def field_pair(
+    packed,
+    first: tl.constexpr,
+    second: tl.constexpr,
+    mask: tl.constexpr,
+    flip: tl.constexpr,
+    dtype: tl.constexpr,
+):
+    """`field` for two fields, which come to share a register. Neither may cross a byte's edge."""
+    if packed.dtype.primitive_bitwidth == 8:
+        four: tl.constexpr = _pairs_of_bytes(first, second, mask, flip)
+        pair = tl.inline_asm_elementwise(four, "=r,=r,=r,=r,r", [packed], tl.uint32, True, 4)
+    else:
+        one: tl.constexpr = _pair_of_a_word(first, second, mask, flip)
+        pair = tl.inline_asm_elementwise(one, "=r,r", [packed.to(tl.uint32)], tl.uint32, True, 1)
+    halves: tl.constexpr = "mov.b32 {$0, $1}, $2;"
+    low, high = tl.inline_asm_elementwise(halves, "=h,=h,r", [pair], (tl.int16, tl.int16), True, 1)
+    return low.to(dtype, bitcast=True), high.to(dtype, bitcast=True)
+
+
+@triton.jit
+def as_loaded(x):
+    """`x`, from a load that is masked off. `program_id(1)` is 0, but Triton cannot know."""
+    nowhere = tl.zeros(x.shape, tl.int64).to(tl.pointer_type(x.dtype))
+    return tl.load(nowhere, tl.program_id(1) > 0, x)
+
+
+@triton.jit
+def look_up(table, offset, dtype: tl.constexpr):
+    """A load of 16 or 32 bits that the kernel never writes, which Triton takes for arithmetic.
+
+    It would otherwise copy each entry ahead, through shared memory.
+    """
+    address = table + offset.to(tl.int64) * (dtype.primitive_bitwidth // 8)
+    if dtype.primitive_bitwidth == 16:
+        short: tl.constexpr = "ld.global.ca.b16 $0, [$1];"
+        bits = tl.inline_asm_elementwise(short, "=h,l", [address], tl.int16, True, 1)
+    else:
+        word: tl.constexpr = "ld.global.ca.b32 $0, [$1];"
+        bits = tl.inline_asm_elementwise(word, "=r,l", [address], tl.int32, True, 1)
+    return bits.to(dtype, bitcast=True)
+
+
+@triton.jit
+def prefetch(pointer):
+    """Start to bring these cache lines into L2."""
+    text: tl.constexpr = "prefetch.global.L2 [$1]; mov.b32 $0, 0;"
+    tl.inline_asm_elementwise(text, "=r,l", [pointer.to(tl.int64)], tl.int32, False, 1)
 
 
 @triton.jit

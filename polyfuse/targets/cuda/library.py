@@ -109,6 +109,28 @@ def highest(column):
 
 
 @triton.jit
+def tiles_of_groups(spans, count: tl.constexpr, lanes: tl.constexpr, rows: tl.constexpr, across):
+    """The number of tiles; and each group's first row, rows of tiles, and range of tiles."""
+    group = tl.arange(0, lanes)
+    first = tl.load(spans + 2 * group, group < count, 0).to(across.dtype)
+    limit = tl.load(spans + 2 * group + 1, group < count, 0).to(across.dtype)
+    down = (tl.maximum(limit - first, 0) + (rows - 1)) // rows
+    end = gpu.scan(down * across, 0, add)
+    return gpu.reduce(down * across, 0, add, keep_dims=False), first, down, end - down * across, end
+
+
+@triton.jit
+def place_of_tile(groups, tile, rows: tl.constexpr):
+    """A tile's group, its first row and its column of tiles. A group's tiles go down first."""
+    _, first, down, start, end = groups
+    mine = (start <= tile) & (tile < end)
+    rest, down = tile - start, tl.maximum(down, 1)
+    group = tl.arange(0, mine.shape[0])
+    row, column = first + rest % down * rows, rest // down
+    return pick(group, mine, 0, False), pick(row, mine, 0, False), pick(column, mine, 0, False)
+
+
+@triton.jit
 def attend(top, total, mixed, scores, values, halvings):
     """An online softmax's state after one more block. Weights are rounded to the values' type."""
     higher = tl.maximum(top, gpu.reduce(scores, 1, larger, keep_dims=True))

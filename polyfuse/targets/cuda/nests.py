@@ -66,13 +66,19 @@ class NestWriter:
                 if store.buffer.name in self._tiling.sums and store.buffer not in self._sums:
                     zero = scalars.constant(Const(0, store.buffer.dtype), shape)
                     self._sums[store.buffer] = scope.assign("sum", zero, shape), stage
-        tile_id, tiles = scope.names.fresh("tile_id"), scope.typed(self._tiling.tiles(self._nest))
-        with self._accesses.block(
-            f"for {tile_id} in range({program}, {tiles}, {self._tiling.programs}):"
-        ):
+        tile_id, steps = scope.names.fresh("tile_id"), self._own_tiles(program)
+        with self._accesses.block(f"for {tile_id} in {steps}:"):
             self._write_tile(Tile(tile_id))
         for buffer, (total, stage) in self._sums.items():
             self._write_sum(buffer, total, stage, program)
+
+    def _own_tiles(self, program: Tile) -> str:
+        """The range of tiles that a program takes, where a fixed number of programs share them."""
+        tiles = self._scope.typed(self._tiling.tiles(self._nest))
+        return f"range({program}, {tiles}, {self._tiling.programs})"
+
+    def _is_ragged(self, axis: Axis, block: int) -> bool:
+        return access.divisor(axis.extent) % block != 0
 
     def _write_sum(self, buffer: Buffer, total: Tile, stage: Loop, program: Tile) -> None:
         text, length = total.text, stage.extent.static
@@ -82,15 +88,21 @@ class NestWriter:
         pointer = f"{self._scope.known[buffer]} + ({program} * {length} + {column})"
         self._scope.out.line(f"tl.store({pointer}, {text}, {column} < {length})")
 
-    def _write_tile(self, tile: Tile) -> None:
-        scope, axes, blocks = self._scope, self._nest.axes, self._tiling.rows
+    def _starts(self, tile: Tile) -> list[Index]:
+        """Where along each axis the tile with this number starts."""
+        axes, blocks = self._nest.axes, self._tiling.rows
         counts = [ceil_divide(axis.extent, block) for axis, block in zip(axes, blocks, strict=True)]
         number = Axis("tile", product(counts))
-        scope.known[number] = tile
+        self._scope.known[number] = tile
         starts = []
         for at, (count, block) in enumerate(zip(counts, blocks, strict=True)):
             position = number.index // product(counts[at + 1 :]) % count
             starts.append(position * block if count != 1 else as_index(0))
+        return starts
+
+    def _write_tile(self, tile: Tile) -> None:
+        scope, axes, blocks = self._scope, self._nest.axes, self._tiling.rows
+        starts = self._starts(tile)
         lanes = self._enter(
             axes, blocks, [scope.typed(x) if x != 0 else None for x in starts], Lanes()
         )
@@ -147,7 +159,7 @@ class NestWriter:
             shape = self._shape([block], dimension)
             tiles.append(scope.share(axis.name, f"{start} + {text}" if start else text, shape))
             scope.known[axis], dimension = tiles[-1], dimension + 1
-            if access.divisor(axis.extent) % block:
+            if self._is_ragged(axis, block):
                 inside = f"{tiles[-1]} < {scope.index(axis.extent)}"
                 masks.append(scope.share(f"{axis.name}_inside", inside, shape))
         return Lanes(common_shape(tiles), tuple(masks))

@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
-from polyfuse.sdk import DType, Kernel, Load, Matmul, Route, StridedAttention
-from polyfuse.targets.cuda.matmuls import tiled_matmul
+from polyfuse.sdk import DType, Indirect, Kernel, Load, Matmul, Route, Store, StridedAttention
+from polyfuse.targets.cuda.gpus import Gpu
+from polyfuse.targets.cuda.matmuls import tiles
+from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
+from polyfuse.targets.cuda.matmuls.form import TiledMatmul
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
 _SHORTEST_SIDE = 8
@@ -11,6 +14,12 @@ _WIDEST_HEAD = 256  # A row of results, and one of `q`, must fit in registers.
 # A library multiplies perhaps a fifth faster. Past this many multiplications that decides, unless
 # the sums are so short that a pass over the result costs more.
 _MOST_MULTIPLICATIONS, _LONGEST_SUM = 1 << 32, 2304
+# The least depth and number of weights that fill a tile for few rows: computed ones, and plain.
+_SMALLEST_COMPUTED, _SMALLEST_PLAIN = (64, 1 << 14), (256, 1 << 18)
+# With more rows, computed weights are better written out once, and plain ones left to cuBLAS.
+_MOST_ROWS_ON_COMPUTED, _MOST_ROWS_ON_PLAIN = 128, 16
+# A persistent kernel loses to cuBLAS, over this many terms, the time that a byte takes to move.
+_TERMS_FOR_A_BYTE = 1600
 
 
 def flash_attention(kernel: Kernel) -> StridedAttention | None:
@@ -22,29 +31,75 @@ def flash_attention(kernel: Kernel) -> StridedAttention | None:
 
 
 def generates(kernel: Kernel) -> bool:
-    return flash_attention(kernel) is not None or all(map(tiled_matmul, kernel.nests))
+    return flash_attention(kernel) is not None or bool(_tiled(kernel))
 
 
-def route(kernel: Kernel) -> Route:
+def _tiled(kernel: Kernel) -> list[TiledMatmul]:
+    """Each nest's form, if one launch on `tl.dot` suits them all."""
+    forms = [form for form in map(TiledMatmul.of, kernel.nests) if form is not None]
+    if len(forms) < len(kernel.nests):
+        return []
+    if all(form.left.axes for form in forms):
+        return forms
+    return forms if tiles.have_few_rows(forms) and all(map(_streams_weights, forms)) else []
+
+
+def route(kernel: Kernel, gpu: Gpu) -> Route:
     if (attention := flash_attention(kernel)) is not None:
         axes = attention.query, attention.key, attention.depth, attention.column
         is_wide = all(axis is not None and axis.extent.hint >= _SHORTEST_SIDE for axis in axes)
         return Route.GENERATE if is_wide else Route.LIBRARY
+    forms = _tiled(kernel)
+    if tiles.have_few_rows(forms) and all(map(_streams_weights, forms)):
+        return Route.GENERATE
     matmul = Matmul.of(kernel.nests[0])
-    if matmul is not None and matmul.has_vector and isinstance(left := matmul.left, Load):
+    if matmul is not None and matmul.has_vector and not forms:
         # Memory is the limit, so a plain reduction is as fast, and it fuses.
-        is_plain = left.mask is None and left.dtype.arithmetic is DType.F32
-        return Route.GENERATE if is_plain else Route.LIBRARY
-    if matmul is None or not generates(kernel) or not _may_win(kernel, matmul):
+        left = matmul.left
+        is_plain = isinstance(left, Load) and left.mask is None and isinstance(matmul.right, Load)
+        return Route.GENERATE if is_plain and left.dtype.arithmetic is DType.F32 else Route.LIBRARY
+    if len(forms) != 1 or not forms[0].is_plain:
         return Route.LIBRARY
-    return Route.RACE
+    form = forms[0].as_matrices()
+    if form.group is not None or form.dtype is DType.I8 or _saves_more_than_it_loses(form, gpu):
+        return Route.GENERATE
+    return (
+        Route.RACE
+        if _may_win(kernel, forms[0]) or tiles.is_persistent(form, gpu)
+        else Route.LIBRARY
+    )
 
 
-def _may_win(kernel: Kernel, matmul: Matmul) -> bool:
-    nest, stage = matmul.nest, matmul.stage
+def _streams_weights(form: TiledMatmul) -> bool:
+    """Whether it is best to read the weights once, as they are stored, for all of a few rows."""
+    narrow, wide = form.narrow_and_wide
+    rows, depth = form.few, form.stage.extent.hint
+    is_gathered = any(isinstance(s, Indirect) for x in wide.loads for s in x.address.symbols)
+    if is_gathered or not wide.is_plain:
+        (least_depth, fewest), pays = _SMALLEST_COMPUTED, rows <= _MOST_ROWS_ON_COMPUTED
+    else:
+        # A symbolic number of rows may grow to where cuBLAS is several times faster.
+        is_few = narrow.lines.interval[1] <= _MOST_ROWS_ON_PLAIN
+        is_linear = wide.along_depth and narrow.along_depth and not form.batches
+        (least_depth, fewest), pays = _SMALLEST_PLAIN, is_few and is_linear
+    return pays and depth >= least_depth and wide.lines.hint * depth >= fewest
+
+
+def _saves_more_than_it_loses(form: TiledMatmul, gpu: Gpu) -> bool:
+    """For matmuls with one epilogue, whose results the library would write and then read."""
+    dots, stores = len(form.matmuls), sum(isinstance(x, Store) for x in form.nest.accesses)
+    if dots < 2 or not tiles.is_persistent(form, gpu) or len({*form.left.values}) > 1:
+        return False
+    saved = form.dtype.itemsize * (2 * dots - (stores - 1))
+    is_copied = Descriptor.of(form, form.left, form.left.values[0], 128) is not None
+    return is_copied and dots * form.stage.extent.hint <= saved * _TERMS_FOR_A_BYTE
+
+
+def _may_win(kernel: Kernel, form: TiledMatmul) -> bool:
+    nest, stage = form.nest, form.stage
     if nest.accesses[-1].address.stride(nest.axes[-1]) != 1:  # The result is not channels-last.
         return False
     is_small = nest.extent.hint * stage.extent.hint <= _MOST_MULTIPLICATIONS
-    is_misaligned = stage.axes[-1].extent.hint * matmul.left.dtype.itemsize < VECTOR_BYTES
+    is_misaligned = stage.axes[-1].extent.hint * form.dtype.itemsize < VECTOR_BYTES
     saves_a_pass = len(kernel.origins) > 1 and stage.extent.hint <= _LONGEST_SUM
     return is_small or is_misaligned or saves_a_pass

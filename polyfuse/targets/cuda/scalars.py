@@ -72,7 +72,7 @@ def expression(op: Op, names: Sequence[str | None], wide: bool = False) -> str:
     if op.op == "select":
         return f"tl.where({', '.join(args)})"
     if op.op == "cast":
-        return _cast(args[0], source, op.dtype)
+        return cast(args[0], source, op.dtype)
     if op.op == "bitcast":
         return bitcast(args[0], op.dtype)
     if source.is_float:
@@ -85,7 +85,7 @@ def _spelt(value: Value, bare: bool) -> str:
     return literal(value) if bare else constant(value)
 
 
-def _cast(text: str, source: DType, dtype: DType) -> str:
+def cast(text: str, source: DType, dtype: DType) -> str:
     if dtype.is_bool:
         return f"{text} != 0"
     if DType.BF16 in (source, dtype):

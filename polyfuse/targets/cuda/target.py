@@ -31,17 +31,17 @@ from polyfuse.sdk import (
     Workshop,
     pip_command,
 )
-from polyfuse.targets.cuda import attention, emitter, internals, libraries, matmuls, routing
+from polyfuse.targets.cuda import attention, emitter, internals, libraries, routing
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
 from polyfuse.targets.cuda.graphs import Replayer
+from polyfuse.targets.cuda.matmuls import schedules as matmuls
 from polyfuse.targets.cuda.recorder import Recorder
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 from polyfuse.targets.cuda.schedules import Schedules
 
 _OLDEST_CAPABILITY = 80
 _FLOAT8_FROM = 89
-_OVERLAPS_FROM = 90
 _EMULATED_CAPABILITIES = (80, 90)
 _EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
 _MOST_READS = 128  # of the filler before a measurement: about 10 ms
@@ -133,12 +133,16 @@ class CudaTarget(Target):
         save_channels_last(forward, backward, visible)
 
     def lowerings(self) -> Mapping[Any, Callable[..., Any]]:
-        from polyfuse.targets.cuda.lowerings import LOWERINGS
+        from polyfuse.targets.cuda.lowerings import lowerings
 
-        return LOWERINGS
+        return lowerings(self._gpu)
+
+    @property
+    def _gpu(self) -> Gpu:
+        return Gpu(min(self._capabilities, key=shared_bytes), self._processors)
 
     def route(self, kernel: Kernel) -> Route:
-        return routing.route(kernel)
+        return routing.route(kernel, self._gpu)
 
     def generates(self, kernel: Kernel) -> bool:
         return routing.generates(kernel)
@@ -160,13 +164,13 @@ class CudaTarget(Target):
         return f"triton {_triton_version()}, {machines}, {self._processors} SMs, {digest[:16]}"
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
-        gpu = Gpu(min(self._capabilities, key=shared_bytes), self._processors)
+        gpu = self._gpu
         if (found := routing.flash_attention(kernel)) is not None:
             return attention.schedules(kernel, found, gpu)
-        return matmuls.schedules(kernel, gpu) if kernel.nodes else Schedules(kernel, gpu)
+        return matmuls.Schedules(kernel, gpu) if kernel.nodes else Schedules(kernel, gpu)
 
     def emit(self, launch: Launch) -> Source:
-        return emitter.emit(launch, overlaps=min(self._capabilities) >= _OVERLAPS_FROM)
+        return emitter.emit(launch, self._gpu.overlaps)
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         function = "polyfuse.targets.cuda.builder:build"
