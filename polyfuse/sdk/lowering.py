@@ -14,6 +14,7 @@ from polyfuse.core.lowering.grouped_matmuls import depth_in_groups, integer_matm
 from polyfuse.core.lowering.matmuls import matmul, multiply_into
 from polyfuse.core.lowering.reduction_loops import Reduction, short_window
 from polyfuse.core.lowering.registry import Unsupported, lowering_of
+from polyfuse.core.lowering.sorts import is_permutation, sort_permutation
 from polyfuse.core.lowering.tensor import Point as Coordinates
 from polyfuse.core.lowering.tensor import Tensor
 from polyfuse.core.lowering.windows import Sliding, reading, sliding, tapped
@@ -38,6 +39,7 @@ __all__ = [
     "depth_in_groups",
     "in_range",
     "integer_matmul",
+    "is_permutation",
     "lowering_of",
     "map_elements",
     "matmul",
@@ -47,6 +49,7 @@ __all__ = [
     "rows_in_groups",
     "short_window",
     "sliding",
+    "sort_permutation",
     "tapped",
     "widened",
 ]

@@ -25,6 +25,7 @@ from polyfuse.core.lowering import (  # noqa: F401
     scatters,
     searches,
     softmax,
+    sorts,
     special,
     views,
 )

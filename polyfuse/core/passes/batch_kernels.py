@@ -14,33 +14,42 @@ _SMALL_RESULT_BYTES = 1 << 16
 
 
 def batch_kernels(program: Program, context: Context) -> Program:
-    graph, target = StepGraph(), context.target
+    graph = StepGraph()
     batches: dict[tuple[bool, bool], Node] = {}
     for step in program.steps:
         node = graph.add(step)
-        if not isinstance(step, Kernel) or not _can_be_batched(step):
+        if not isinstance(step, Kernel) or not _can_be_batched(step, context):
             continue
-        small = _result_bytes(step) <= _SMALL_RESULT_BYTES
+        small, has_nodes = _result_bytes(step) <= _SMALL_RESULT_BYTES, bool(step.nodes)
         # Minor kernels have their own batches, and so do matmuls.
-        kind = small and not writes_input(step) and not step.nodes, bool(step.nodes)
-        batch, batches[kind] = batches.get(kind), node
-        if batch is None or not 0 < node.position - batch.position <= (REACH if small else 1):
-            continue
-        assert isinstance(batch.step, Kernel)
-        both = Kernel(batch.step.name, batch.step.nests + step.nests)
-        fits = len(both.nests) <= context.capabilities.max_nests
-        if not fits or len({b.root for b in both.buffers}) > context.capabilities.max_buffers:
-            continue
-        between = graph.between(batch, node)
-        if between is None or between or batch in node.needs:
-            continue
-        if not both.nodes or (target.generates(both) and target.route(both) is Route.GENERATE):
-            batches[kind] = graph.merge(batch, node, both, between)
+        is_minor = small and not writes_input(step) and not has_nodes
+        tried = [(batches.get((is_minor, has_nodes)), REACH if small else 1)]
+        tried += [(batches.get((True, False)), 1)] * (writes_input(step) and not has_nodes)
+        merged = (_merged(graph, batch.current, node, n, context) for batch, n in tried if batch)
+        batches[is_minor, has_nodes] = next(filter(None, merged), node)
     return graph.program(program)
 
 
-def _can_be_batched(kernel: Kernel) -> bool:
-    plain = all(a.mode == "set" for a in kernel.accesses if isinstance(a, Store))
+def _merged(graph: StepGraph, batch: Node, node: Node, reach: int, context: Context) -> Node | None:
+    assert isinstance(batch.step, Kernel) and isinstance(node.step, Kernel)
+    if not 0 < node.position - batch.position <= reach:
+        return None
+    both, target = Kernel(batch.step.name, batch.step.nests + node.step.nests), context.target
+    fits = len(both.nests) <= context.capabilities.max_nests
+    if not fits or len({b.root for b in both.buffers}) > context.capabilities.max_buffers:
+        return None
+    between = graph.between(batch, node)
+    if between is None or between or batch in node.needs or (both.checks and writes_input(both)):
+        return None
+    if both.nodes and not (target.generates(both) and target.route(both) is Route.GENERATE):
+        return None
+    return graph.merge(batch, node, both, between)
+
+
+def _can_be_batched(kernel: Kernel, context: Context) -> bool:
+    """A scatter that only overwrites is like any store, unless its target keeps it in order."""
+    modes = ("set",) if context.capabilities.ordered_scatter else ("set", "last")
+    plain = all(a.mode in modes for a in kernel.accesses if isinstance(a, Store))
     return plain and all(not nest.stages or Matmul.all_of(nest) for nest in kernel.nests)
 
 

@@ -49,6 +49,7 @@ _FEW_PROGRAMS = 2048  # Admitting the next kernel early halves the rate at which
 def emit(launch: Launch, overlaps: bool) -> Source:
     """`overlaps` lets the kernel start while the one before it ends, which needs sm_90."""
     kernel, warps = launch.kernel, launch.settings["warps"]
+    settings = {**launch.settings, "overlaps": overlaps}
     tilings = [Tiling(**tiling) for tiling in launch.settings["nests"]]
     grid = sum((t.grid(n) for t, n in zip(tilings, kernel.nests, strict=True)), as_index(0))
     names = Names(_RESERVED)
@@ -69,14 +70,14 @@ def emit(launch: Launch, overlaps: bool) -> Source:
                 MatmulWriter(nest, tiling, scope, joins, launch.settings).prefetch(own)
         if overlaps:
             out.line("gpu.wait_for_predecessor()")
-            if grid.hint <= _FEW_PROGRAMS:
+            if grid.hint <= _FEW_PROGRAMS and not launch.settings.get("warps_along"):
                 out.line("gpu.admit_successor()")
         for number in kernel.arguments:
             if number.dtype is DType.F32:
                 key = number.name, number.dtype
                 scope.known[key] = scope.assign(number.name, f"{known[key]}.to(tl.float32)")
         for nest, tiling, own in _each_nest(kernel, tilings, scope, program):
-            _writer(nest, tiling, scope, joins, launch.settings).write(own)
+            _writer(nest, tiling, scope, joins, settings).write(own)
     facts = _signature(kernel, grid, launch.settings["vector"]) | {
         "warps": warps,
         "stages": launch.settings.get("stages", 1),

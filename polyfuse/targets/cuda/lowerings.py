@@ -21,6 +21,7 @@ from polyfuse.sdk.lowering import (
 )
 from polyfuse.targets.cuda.aligned_rows import aligned_matmul
 from polyfuse.targets.cuda.gpus import Gpu
+from polyfuse.targets.cuda.short_sorts import sort
 
 aten = torch.ops.aten
 
@@ -40,6 +41,8 @@ def lowerings(gpu: Gpu) -> dict[Any, Callable[..., Any]]:
         **_Convolutions().lowerings(),
         aten.mm.default: aligned_matmul,
         aten.addmm.default: aligned_matmul,
+        aten.sort.default: sort,
+        aten.sort.stable: sort,
         aten._int_mm.default: _integer_matmul,
         aten._grouped_mm.default: partial(_grouped_matmul, gpu),
     }

@@ -18,8 +18,7 @@ _MOST_MULTIPLICATIONS, _LONGEST_SUM = 1 << 32, 2304
 _SMALLEST_COMPUTED, _SMALLEST_PLAIN = (64, 1 << 14), (256, 1 << 18)
 # With more rows, computed weights are better written out once, and plain ones left to cuBLAS.
 _MOST_ROWS_ON_COMPUTED, _MOST_ROWS_ON_PLAIN = 128, 16
-# A persistent kernel loses to cuBLAS, over this many terms, the time that a byte takes to move.
-_TERMS_FOR_A_BYTE = 1600
+_LONGEST_GATE = 4096
 
 
 def flash_attention(kernel: Kernel) -> StridedAttention | None:
@@ -86,13 +85,15 @@ def _streams_weights(form: TiledMatmul) -> bool:
 
 
 def _saves_more_than_it_loses(form: TiledMatmul, gpu: Gpu) -> bool:
-    """For matmuls with one epilogue, whose results the library would write and then read."""
-    dots, stores = len(form.matmuls), sum(isinstance(x, Store) for x in form.nest.accesses)
-    if dots < 2 or not tiles.is_persistent(form, gpu) or len({*form.left.values}) > 1:
+    """For two matmuls with one result, where the library would write two and read them again.
+
+    Nothing hides the epilogue, so with a longer sum or more results the library is faster.
+    """
+    stores = sum(isinstance(x, Store) for x in form.nest.accesses)
+    if len(form.matmuls) < 2 or stores > 1 or len({*form.left.values}) > 1:
         return False
-    saved = form.dtype.itemsize * (2 * dots - (stores - 1))
     is_copied = Descriptor.of(form, form.left, form.left.values[0], 128) is not None
-    return is_copied and dots * form.stage.extent.hint <= saved * _TERMS_FOR_A_BYTE
+    return is_copied and tiles.is_persistent(form, gpu) and form.stage.extent.hint <= _LONGEST_GATE
 
 
 def _may_win(kernel: Kernel, form: TiledMatmul) -> bool:

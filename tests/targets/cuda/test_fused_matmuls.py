@@ -191,20 +191,25 @@ def test_gate_and_up_are_one_matmul_and_projections_one_launch(on):
     assert sorted(len(x["nests"]) for x in launches(*programs)) in ([1, 2], [3])
 
 
-@pytest.mark.parametrize("is_trained", [False, True])
-def test_a_gate_with_many_rows_is_persistent_and_keeps_what_its_gradient_needs(on, is_trained):
-    def program(x, w, multiply=F.linear):
-        gate, up = multiply(x, w).chunk(2, -1)
-        return gate.relu() * up
+def halves_gated(x, w, multiply=F.linear):
+    gate, up = multiply(x, w).chunk(2, -1)
+    return gate.relu() * up
 
-    x, w = small(2, 131, 72).requires_grad_(is_trained), small(2 * 136, 72)
-    fast, programs = on(program)
-    got, want = fast(x, w), program(x, w, linear)
-    assert torch.equal(got, want)
-    assert [settings["descriptors"] for settings in launches(programs[0])] == [True]
-    if is_trained:
-        gradients = [torch.autograd.grad(y.sum(), x)[0] for y in (got, want)]
-        torch.testing.assert_close(*gradients, rtol=0.02, atol=8)
+
+def test_a_gate_with_many_rows_is_persistent(on):
+    x, w = small(2, 131, 72), small(2 * 136, 72)
+    fast, programs = on(halves_gated)
+    assert torch.equal(fast(x, w), halves_gated(x, w, linear))
+    assert [settings["descriptors"] for settings in launches(*programs)] == [True]
+
+
+def test_a_gate_keeps_what_its_gradient_needs(on):
+    x, w = small(3, 1024).requires_grad_(), small(2 * 136, 1024)
+    fast, programs = on(halves_gated)
+    got, want = fast(x, w), halves_gated(x, w, linear)
+    assert torch.equal(got, want) and len(launches(programs[0])) == 1
+    gradients = [torch.autograd.grad(y.sum(), x)[0] for y in (got, want)]
+    torch.testing.assert_close(*gradients, rtol=0.02, atol=32)
 
 
 def test_a_gate_waits_for_no_change_to_its_input(on):

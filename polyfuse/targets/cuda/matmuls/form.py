@@ -31,7 +31,7 @@ from polyfuse.sdk import (
 )
 
 _TOTALS = {DType.F16: DType.F32, DType.BF16: DType.F32, DType.I8: DType.I32}
-_SHORT_SUM = 256
+_SHORT_SUM, _SMALL_TILE = 256, 16
 _TYPICAL_STEP = 256
 # With fewer rows for each group, every row may as well read its own weights.
 _FEWEST_ROWS_IN_A_GROUP = 2
@@ -190,8 +190,8 @@ class TiledMatmul:
         for group, position in zip(groups, builder.at, strict=True):
             places = unravel(position, [axis.extent for axis in group])
             copier.symbols.update(zip(group, places, strict=True))
-        if self.stage.extent.hint <= _SHORT_SUM:
-            # A short sum is bound by memory, so the epilogue's loads are issued before the matmul.
+        if self.stage.extent.hint <= _SHORT_SUM or self.few <= _SMALL_TILE:
+            # Such a matmul is bound by memory, so the epilogue's loads are issued before it.
             ahead = itertools.takewhile(lambda s: not isinstance(s, Store), self.nest.body)
             copier.copy(x for x in ahead if isinstance(x, Load) and not dependencies(x))
         copier.copy(self.nest.body)

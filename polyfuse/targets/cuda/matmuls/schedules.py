@@ -16,6 +16,7 @@ from polyfuse.targets.cuda.matmuls.form import TiledMatmul
 from polyfuse.targets.cuda.matmuls.groups import by_group
 from polyfuse.targets.cuda.matmuls.packings import packing_of
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
+from polyfuse.targets.cuda.tilings import Style
 
 _RESIDENT_WARPS = 16  # on each processor, where only the data tells how many tiles there are
 
@@ -61,8 +62,10 @@ class Schedules(Sequence[Schedule]):
             programs = resident * self._gpu.processors or None
             settings["nests"].append(asdict(Tiling(blocks, [[shape.depth]], programs=programs)))
         matmuls = Launch(replace(kernel, nests=tuple(nests)), settings)
-        return [*self._plain("spans", before), matmuls, *self._plain("final", after)]
+        # There are few groups, so each program that finds a span takes many rows at once.
+        finders = self._plain("spans", before, Style(warps=4, depth=2))
+        return [*finders, matmuls, *self._plain("final", after, Style())]
 
-    def _plain(self, suffix: str, nests: Sequence[Loop]) -> Schedule:
+    def _plain(self, suffix: str, nests: Sequence[Loop], style: Style) -> Schedule:
         kernel = replace(self._kernel, name=f"{self._kernel.name}_{suffix}", nests=tuple(nests))
-        return plain.schedule(kernel, self._gpu, plain.STYLES[0])
+        return plain.schedule(kernel, self._gpu, style)

@@ -13,6 +13,7 @@ from polyfuse.sdk import (
     IndexValue,
     Indirect,
     Loop,
+    Store,
     Value,
     access,
     as_index,
@@ -160,6 +161,11 @@ class MatmulWriter(NestWriter):
             at[-1] = self._scalar("column_tile", f"{rest} // {height}", columns)
         return [n * block for n, block in zip(at, self._tiling.rows, strict=True)]
 
+    def _store(self, store: Store, lanes: Lanes) -> None:
+        """At once, since registers are too few to keep several results of a large tile."""
+        super()._store(store, lanes)
+        self._accesses.flush()
+
     def _ends(self) -> tuple[Index, Index]:
         """The run of the depth that this tile sums."""
         scope, bounds, length = self._scope, self._form.bounds, self._form.stage.extent
@@ -202,6 +208,9 @@ class MatmulWriter(NestWriter):
                 max(min(step // 4, access.divisor(limit) & -access.divisor(limit)), shallowest),
             )
         self._write_loop(totals, packing, first, limit, step)
+        if self._along and self._settings["overlaps"] and self._tiling.programs is None:
+            # Any earlier, and the next kernel's programs would crowd on the few processors with room.
+            scope.out.line("gpu.admit_successor()")
         for result, total in zip(results, totals, strict=True):
             scope.known[result] = self._gathered(total)
 
