@@ -28,6 +28,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         from polyfuse_conformance.programs import (
             float8,
             guarantees,
+            matmuls,
             models,
             random_graphs,
             regressions,
@@ -36,6 +37,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield from guarantees.cases()
         yield from regressions.cases()
         yield from float8.cases()
+        yield from matmuls.cases()
         yield from models.cases()
         yield from random_graphs.cases(settings)
     if settings.wants_level("operators"):

@@ -41,4 +41,4 @@ def is_permutation(graph: Graph, x: Tensor, dim: int) -> bool:
         if isinstance(step, Call) and step.op in map(str, _SORTS) and step.results[1] is x.buffer:
             along: int = step.args[1] if step.args[1:] else dict(step.kwargs).get("dim", -1)
             return (along - dim) % x.rank == 0
-    return graph.shared.get("permutations", {}).get(x.buffer) == dim % x.rank
+    return bool(graph.shared.get("permutations", {}).get(x.buffer) == dim % x.rank)

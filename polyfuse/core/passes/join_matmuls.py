@@ -22,7 +22,9 @@ from polyfuse.core.target.matmul import Matmul
 
 
 def join_matmuls(program: Program, context: Context) -> Program:
-    usage, joined, gone = Usage(program), {}, set()
+    usage = Usage(program)
+    joined: dict[Step, Step] = {}
+    gone: set[Step] = set()
     for position, step in enumerate(program.steps):
         if isinstance(step, Kernel) and (offer := _offer(program, usage, position, step)):
             if _is_better(offer, context):

@@ -43,10 +43,10 @@ def sort(
         (own,) = builder.at
         key = Tensor.of(keys).load([own])
         with builder.stage([(size + _CHUNK - 1) // _CHUNK]) as (chunk,):
-            start, count = index_value(chunk * _CHUNK, I32), const(0, I32)
+            count: Value = const(0, I32)
             for bit in reversed(range(_CHUNK.bit_length())):
                 further = count + (1 << bit)
-                last = start + further - 1
+                last = index_value(chunk * _CHUNK - 1, I32) + further
                 other = Tensor.of(keys).load([as_position(last, size)])
                 inside = (further <= _CHUNK) & (last < index_value(size, I32))
                 ahead = goes_first(other, key, last < index_value(own, I32))

@@ -38,3 +38,14 @@ def test_the_targets_limits_are_kept(limits):
 def test_a_kernel_that_needs_the_other_runs_after_it():
     before = UPDATES.replace("+ 1", "+ a[0]")
     assert after(batch_kernels, before, max_nests=2) == ir(before)
+
+
+SCATTER = UPDATES.replace(
+    "b[i0] = b[i0] + 1", "k0 = position(i32(b[i0]), 40)\n          c[k0] last= b[i0]"
+).replace("b: f32[40]", "b: f32[40], c: f32[40]")
+
+
+@pytest.mark.parametrize(("ordered", "kernels"), [(False, 1), (True, 2)])
+def test_a_scatter_joins_a_batch_unless_its_target_keeps_it_in_order(ordered, kernels):
+    result = after(batch_kernels, SCATTER, max_nests=2, ordered_scatter=ordered)
+    assert result.count("kernel ") == kernels

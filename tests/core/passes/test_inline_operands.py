@@ -56,3 +56,32 @@ def test_the_target_may_decline(answers):
 @pytest.mark.parametrize("change", [{"between": OVERWRITE}, {"results": "y, w"}])
 def test_weights_stay_if_their_sources_change_or_they_are_stored_anyway(change):
     assert inlined(program(**change)) == ir(program(**change))
+
+
+EXPERTS = """
+    program main(x: f32[5, 16], order: i64[6], group: i64[6], w: f32[2, 8, 16]):
+      temporary rows: f32[6, 16]
+      temporary y: f32[6, 8]
+      kernel gather:
+        parallel i0 < 6, i1 < 16:
+          k0 = position(order[i0], 5)
+          rows[i0, i1] = select(order[i0] < 1000, x[k0, i1], nan)
+      kernel matmul:
+        parallel i0 < 6, i1 < 8:
+          k0 = position(group[i0], 2)
+          contract j0 < 16:
+            total = dot(rows[i0, j0], w[k0, i1, j0])
+          y[i0, i1] = total
+      return y
+"""
+
+
+def test_gathered_rows_are_read_in_place_and_their_nan_moves_to_the_sum():
+    context = Context(Described(Capabilities(), Route.GENERATE))
+    *_, matmul = after(inline_operands, EXPERTS, context=context).split("kernel")
+    assert "rows[" not in matmul and matmul.index("dot(x[") < matmul.index("nan")
+
+
+def test_rows_that_take_arithmetic_are_computed_once():
+    text = EXPERTS.replace("x[k0, i1]", "exp(x[k0, i1])")
+    assert inlined(text) == ir(text)

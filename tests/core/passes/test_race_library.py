@@ -46,5 +46,5 @@ def test_the_library_stays_where_it_wins_or_is_not_to_be_raced():
     assert raced(Route.LIBRARY, lambda offer: True) == ir(WITH_THE_LIBRARY)
 
 
-def test_without_tuning_nothing_changes():
-    assert raced(Route.RACE, None) == ir(BEFORE)
+def test_without_tuning_only_the_definition_goes():
+    assert raced(Route.RACE, None) == ir(WITH_THE_LIBRARY)

@@ -32,11 +32,12 @@ def test_a_node_that_is_generated_takes_the_place_of_its_call():
 
 
 def test_a_call_that_stays_loses_its_definition():
-    assert routed(BOTH, Route.LIBRARY) == routed(BOTH, Route.RACE) == ir(program(CALL))
+    assert routed(BOTH, Route.LIBRARY) == ir(program(CALL))
 
 
 def test_a_call_that_may_yet_be_raced_is_left_alone():
-    assert routed(BOTH, Route.RACE, is_faster=lambda offer: True) == ir(program(BOTH))
+    assert routed(BOTH, Route.RACE) == ir(program(BOTH))
+    assert routed(BOTH, Route.LIBRARY, is_faster=lambda offer: True) == ir(program(BOTH))
 
 
 def test_a_target_with_no_code_for_a_node_gets_plain_loops():

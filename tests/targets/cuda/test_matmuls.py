@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from polyfuse.core.autotune import tuner
 from polyfuse.core.ir.program import Call
 from polyfuse.sdk import NestBuilder, PolyfuseWarning
-from polyfuse.targets.cuda import builder, matmuls
+from polyfuse.targets.cuda import builder
+from polyfuse.targets.cuda.matmuls import tiles
 
 pytestmark = pytest.mark.filterwarnings("error:tuning")
 
@@ -18,7 +19,7 @@ def check(device, monkeypatch, tmp_path):
     """Compare with eager, and give the programs. The last candidate wins every race."""
     monkeypatch.setattr(tuner, "fastest", lambda target, runs: len(runs) - 1)
     if device.type == "cpu":
-        monkeypatch.setattr(matmuls, "_SHAPES", [(32, 32, 32, 4, 2)])
+        monkeypatch.setattr(tiles, "shapes", lambda *_: [tiles.Shape(32, 32, 32, 4, 2)])
 
     def run(function, *shapes, dtype=torch.bfloat16, **options):
         inputs = [torch.randint(-4, 5, shape, device=device).to(dtype) / 8 for shape in shapes]
@@ -148,7 +149,9 @@ def test_a_race_is_run_once(check, monkeypatch):
 
 @pytest.mark.slow
 def test_tiles_of_any_depth_agree_on_integer_results(check, monkeypatch):
-    monkeypatch.setattr(matmuls, "_SHAPES", [(64, 64, depth, 4, 2) for depth in (16, 64, 256)])
+    monkeypatch.setattr(
+        tiles, "shapes", lambda *_: [tiles.Shape(64, 64, depth, 4, 2) for depth in (16, 64, 256)]
+    )
     programs = check(lambda x, w: (x @ w * 8).int(), (192, 256), (256, 192), dtype=torch.float16)
     assert dots(programs) == [1]
 
@@ -162,7 +165,7 @@ def test_the_library_stays_where_it_wins(check, monkeypatch):
 def test_aligned_operands_are_copied_ahead_and_multiplied_by_warp_groups(
     check, monkeypatch, tmp_path
 ):
-    monkeypatch.setattr(matmuls, "_SHAPES", [(64, 64, 64, 4, 3)])
+    monkeypatch.setattr(tiles, "shapes", lambda *_: [tiles.Shape(64, 64, 64, 4, 3)])
     (program,) = check(lambda x, w: F.linear(x, w).relu(), (70, 256), (64, 256))
     source = program.kernels[0].sources[0]
     monkeypatch.chdir(tmp_path)

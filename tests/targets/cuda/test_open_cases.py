@@ -57,6 +57,8 @@ def test_misaligned(gpu, name):
         ("memcheck", "test_open_cases.py::test_case"),
         ("racecheck", "test_open_cases.py::test_case"),
         ("memcheck", "test_matmuls.py"),
+        ("memcheck", "test_fused_matmuls.py"),
+        ("memcheck", "test_short_sorts.py"),
     ],
 )
 def test_compute_sanitizer_finds_nothing(gpu, tool, tests):

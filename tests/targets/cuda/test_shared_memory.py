@@ -12,8 +12,9 @@ from polyfuse.core.autotune import tuner
 from polyfuse.core.driver import compiler
 from polyfuse.core.passes.context import Context
 from polyfuse.core.plugins import registry
-from polyfuse.targets.cuda import builder, matmuls
+from polyfuse.targets.cuda import builder
 from polyfuse.targets.cuda.gpus import shared_bytes
+from polyfuse.targets.cuda.matmuls import tiles
 from polyfuse.targets.cuda.target import CudaTarget
 
 BF16, F16, F32, F64 = torch.bfloat16, torch.float16, torch.float32, torch.float64
@@ -234,10 +235,12 @@ def test_a_kernel_that_was_underestimated_is_built_with_a_shallower_pipeline(ker
 @pytest.mark.filterwarnings("error::polyfuse.PolyfuseWarning", "ignore:.*emulated")
 def test_the_tuner_passes_over_what_does_not_fit(device, monkeypatch, tmp_path):
     # Its operands need 256 KiB, more than any GPU has.
-    monkeypatch.setattr(matmuls, "_SHAPES", [(16, 16, 64, 4, 2), (16, 16, 4096, 4, 1)])
+    monkeypatch.setattr(
+        tiles, "shapes", lambda *_: [tiles.Shape(16, 16, 64, 4, 2), tiles.Shape(16, 16, 8192, 4, 1)]
+    )
     monkeypatch.setattr(compiler, "LibraryChoice", lambda *_: lambda offer: True)
     monkeypatch.setattr(tuner, "fastest", lambda target, runs: len(runs) - 1)
-    x, w = (torch.randint(-1, 2, (16, 4096), device=device).half() for _ in range(2))
+    x, w = (torch.randint(-1, 2, (16, 8192), device=device).half() for _ in range(2))
     options = {"mode": "max-autotune-no-cudagraphs", "cache_dir": str(tmp_path)}
     (program,) = support.check(F.linear, x, w, target="cuda", **options)
     (launch,) = program.kernels[0].built.schedule

@@ -51,7 +51,8 @@ def packing_of(side: Side) -> Packing:
 def _shares_a_load(side: Side, packing: Packing) -> bool:
     (depth,), stored = side.depth, side.loads[0].buffer
     element = Axis("element", depth.extent // packing.count)
-    builder, found = NestBuilder([]), set()
+    builder = NestBuilder([])
+    found: set[Load] = set()
     for field in range(packing.count):
         copier = Copier(builder, {depth: packing.position(element.index, field)})
         copier.copy(side.body)

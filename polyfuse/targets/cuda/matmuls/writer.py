@@ -209,7 +209,7 @@ class MatmulWriter(NestWriter):
             )
         self._write_loop(totals, packing, first, limit, step)
         if self._along and self._settings["overlaps"] and self._tiling.programs is None:
-            # Any earlier, and the next kernel's programs would crowd on the few processors with room.
+            # Any earlier, and the next kernel's programs would crowd onto a few processors.
             scope.out.line("gpu.admit_successor()")
         for result, total in zip(results, totals, strict=True):
             scope.known[result] = self._gathered(total)
