@@ -1,6 +1,7 @@
 """Race Polyfuse against Inductor on a GPU, as `yardstick/race.py` does, but compile in parallel.
 
     python benchmarks/gpu.py kernels models models:reduce-overhead
+    python benchmarks/gpu.py kernels --workloads benchmarks/yardstick/heavy.py
 
 Each workload has a process, and several compile at once. When one is ready, the others are
 suspended while it is checked and timed. A suite may be followed by `:MODE`.
@@ -62,15 +63,25 @@ def median_seconds(runners: list[race.Runner]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
-def serve(suite: str, name: str, parent: Connection) -> None:
+def use(file: Path | None) -> None:
+    """Put a file's workloads in the place of the yardstick's."""
+    if file is not None:
+        workloads.KERNELS.clear()
+        workloads.MODELS.clear()
+        race.register(file)
+
+
+def serve(suite: str, name: str, file: Path | None, parent: Connection) -> None:
     """Say when the workload is ready, wait for its turn, and send its times; NaN means wrong."""
     kind, _, mode = suite.partition(":")
     builders = "1" if kind == "kernels" else "4"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", builders)
     os.environ.setdefault("POLYFUSE_BUILD_JOBS", builders)
     try:
+        use(file)
         runners = compiled(getattr(workloads, kind.upper())[name], mode)
-        size, flops = floors.work_of(name, runners[0])
+        # Other workloads skip masked blocks and parts of caches, which no floor here counts.
+        size, flops = (0, 0) if file else floors.work_of(name, runners[0])
         work = floors.memory_seconds(size, "cuda"), flops
         torch.cuda.empty_cache()
         parent.send("ready")
@@ -109,14 +120,14 @@ def alone(pid: int) -> Iterator[None]:
         signal_all(others, signal.SIGCONT)
 
 
-def run(jobs: list[Job], at_once: int) -> Iterator[tuple[Job, list[float]]]:
+def run(jobs: list[Job], file: Path | None, at_once: int) -> Iterator[tuple[Job, list[float]]]:
     """Each job's times, as they come. One that fails, perhaps for want of memory, is run again."""
     context, waiting, failed = multiprocessing.get_context("spawn"), list(jobs), set()
     running: dict[Any, tuple[Job, Any]] = {}
     while waiting or running:
         while waiting and len(running) < at_once:
             job, (ours, theirs) = waiting.pop(0), context.Pipe()
-            running[ours] = job, context.Process(target=serve, args=(*job, theirs))
+            running[ours] = job, context.Process(target=serve, args=(*job, file, theirs))
             running[ours][1].start()
             theirs.close()
         child = wait(list(running))[0]
@@ -143,12 +154,14 @@ def main() -> int:
     parser.add_argument(
         "--jobs", type=int, help="workloads on the GPU at once (default: by memory)"
     )
+    parser.add_argument("--workloads", type=Path, help="a file of workloads to run instead")
     parser.add_argument("--save", type=Path, help="write JSON here, and not docs/performance.md")
     args = parser.parse_args()
     if not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
     if any(suite.partition(":")[0] not in ("kernels", "models") for suite in args.suites):
         parser.error("a suite is `kernels` or `models`")
+    use(args.workloads)
     jobs = [
         (suite, name)
         for suite in args.suites
@@ -159,7 +172,9 @@ def main() -> int:
         parser.error(f"no workload is called {args.only}")
     gpu = torch.cuda.get_device_properties(0)
     at_once = max(args.jobs or gpu.total_memory // (7 << 30), 1)
-    times = dict(run(jobs[::-1], at_once))  # The slowest to compile are listed last.
+    times = dict(
+        run(jobs[::-1], args.workloads, at_once)
+    )  # The slowest to compile are listed last.
     suites = {s: {name: times[s, name] for suite, name in jobs if suite == s} for s in args.suites}
     results = {"device": "cuda", "hardware": f"{gpu.name}, torch {torch.__version__}"}
     results |= {"flop_rate": floors.flop_rate("cuda"), "suites": suites}
@@ -167,7 +182,7 @@ def main() -> int:
         args.save.write_text(json.dumps(results, indent=1))
     for suite in suites:
         print(f"{suite}: {tables.table(results, suite)}")
-    if not (args.save or args.only):
+    if not (args.save or args.only or args.workloads):
         tables.publish(results)
     return 0 if all(row[2] > 0 for row in times.values()) else 1
 
