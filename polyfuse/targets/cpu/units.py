@@ -37,6 +37,7 @@ class Unit:
 
 FMA = Unit("fma", DType.F32)
 DOT_BF16 = Unit("dot_bf16", DType.BF16, frozenset({"avx512_bf16"}))
+DOT_INT8 = Unit("dot_int8", DType.I8, frozenset({"avx512_vnni"}))
 AMX_BF16 = Unit("amx_bf16", DType.BF16, frozenset({"amx_tile", "amx_bf16", "avx512_bf16"}))
 AMX_INT8 = Unit("amx_int8", DType.I8, frozenset({"amx_tile", "amx_int8"}))
 
@@ -46,7 +47,7 @@ def native_units() -> tuple[Unit, ...]:
     present = {name for name, value in torch.cpu.get_capabilities().items() if value is True}
     if "amx_tile" in present and not _may_use_tiles():
         present.remove("amx_tile")
-    return tuple(unit for unit in (AMX_BF16, AMX_INT8, DOT_BF16) if unit.features <= present)
+    return tuple(unit for unit in (AMX_BF16, AMX_INT8, DOT_BF16, DOT_INT8) if unit.features <= present)
 
 
 def _may_use_tiles() -> bool:

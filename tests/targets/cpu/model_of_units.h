@@ -1,5 +1,5 @@
-// AMX's and AVX512-BF16's instructions in plain C++, after Intel's manual, so that the code around
-// them is tested on any processor with AVX2.
+// The instructions of AMX, AVX512-BF16 and VNNI in plain C++, after Intel's manual, so that the code
+// around them is tested on any processor with AVX2.
 #pragma once
 #define PF_MODEL_OF_UNITS
 #include "../routines/tiles.h"
@@ -45,6 +45,13 @@ template <bool INTEGERS, int SUMS, int A, int B> __attribute__((noinline)) void 
 __attribute__((noinline)) inline void accumulate_bf16(V& total, V a, V b) {
   for (int n = 0; n < LANES; ++n)
     total[n] = bit_cast<f32>(plus_bf16_products(bit_cast<u32>(f32(total[n])), bit_cast<u32>(f32(a[n])), bit_cast<u32>(f32(b[n]))));
+}
+
+__attribute__((noinline)) inline void accumulate_bytes(V& total, V a, V b) {
+  auto sums = bits_as<u32>(total);
+  for (int n = 0; n < LANES; ++n)
+    for (int shift = 0; shift < 32; shift += 8) sums[n] += u8(bits_as<u32>(a)[n] >> shift) * i8(bits_as<u32>(b)[n] >> shift);
+  total = bits_as<f32>(sums);
 }
 
 }  // namespace pf

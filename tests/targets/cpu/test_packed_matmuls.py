@@ -30,7 +30,8 @@ def with_units(*wanted, modelled=False):
 ISAS = {
     "amx": with_units(*AMX),
     "avx2": toolchain.AVX2,
-    "dot": with_units(units.DOT_BF16),
+    "dot": with_units(units.DOT_BF16, units.DOT_INT8),
+    "modelled dot": with_units(units.DOT_BF16, units.DOT_INT8, modelled=True),
     "fma": with_units(),
     "modelled amx": with_units(*AMX, modelled=True),
 }
@@ -148,7 +149,7 @@ def test_a_few_transposed_rows_that_are_too_deep_to_keep_whole(target):
     assert routines(*programs) == ["fma"]
 
 
-@each("amx", slow=["modelled amx"])
+@each("amx", "dot", slow=["modelled amx", "modelled dot"])
 def test_bytes_in_every_layout(target):
     def program(x, w, scale):
         sides = x, x.t().contiguous().t()
@@ -157,7 +158,7 @@ def test_bytes_in_every_layout(target):
     inputs = integers(torch.int8, 45, 301), integers(torch.int8, 301, 301), torch.randn(301)
     fast, programs = compiled(program, target)
     assert all(map(torch.equal, fast(*inputs), program(*inputs)))
-    assert set(routines(*programs)) == {"amx_int8"}
+    assert set(routines(*programs)) == {f"{target[-3:]}_int8"}
 
 
 @each("amx", "avx2", slow=["dot", "fma"])

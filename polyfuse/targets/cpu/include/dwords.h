@@ -5,7 +5,7 @@
 
 namespace pf {
 
-enum class Unit { fma, dot_bf16, amx_bf16, amx_int8 };
+enum class Unit { fma, dot_bf16, dot_int8, amx_bf16, amx_int8 };
 
 // Lines are the rows of the left operand, or the columns of the right one.
 struct PackedOperand {

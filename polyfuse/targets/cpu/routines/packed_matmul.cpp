@@ -15,6 +15,7 @@ namespace {
 template <Unit> struct Of;
 template <> struct Of<Unit::fma> { using type = Vectors<accumulate>; };
 template <> struct Of<Unit::dot_bf16> { using type = Vectors<accumulate_bf16>; };
+template <> struct Of<Unit::dot_int8> { using type = Vnni; };
 template <> struct Of<Unit::amx_bf16> { using type = Amx<false>; };
 template <> struct Of<Unit::amx_int8> { using type = Amx<true>; };
 

@@ -6,6 +6,8 @@ namespace pf {
 
 #ifndef PF_MODEL_OF_UNITS
 PF_INLINE void accumulate_bf16(V& total, V a, V b) { asm volatile("vdpbf16ps %1, %2, %0" : "+v"(total) : "v"(a), "v"(b)); }
+// The bytes of `a` are unsigned, and those of `b` signed.
+PF_INLINE void accumulate_bytes(V& total, V a, V b) { asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b)); }
 #endif
 
 template <MultiplyAdd ADD> struct Vectors {
@@ -54,6 +56,42 @@ template <MultiplyAdd ADD> struct Vectors {
         const f32 sum = across(both, [](auto x, auto y) PF_LAMBDA { return x + y; });
         *sums.at(r, c) = adds ? *sums.at(r, c) + sum : sum;
       }
+  }
+};
+
+constexpr u32 SIGN_BITS = 0x80808080;
+PF_INLINE void accumulate_raised(V& total, V a, V b) { accumulate_bytes(total, bits_as<f32>(bits_as<u32>(a) ^ SIGN_BITS), b); }
+
+// VNNI wants one operand unsigned. So the panel is raised by 128, and 128 times each line's sum is taken back.
+struct Vnni : Vectors<accumulate_raised> {
+  static constexpr int MOST_DOT_ROWS = 0;
+  using Vectors::Vectors;
+
+  static void multiply(Matrix sums, bool adds, Matrix a, i64 lines, const f32* panel, i64 lanes, i64 depth, Ahead& ahead) {
+    constexpr int SOME = 2 * TILE_ROWS;
+    alignas(64) f32 raised[SOME * PANEL];
+    for (i64 first = 0; first < lines; first += SOME) {
+      const i64 count = smaller<i64>(lines - first, SOME);
+      Vectors::multiply({raised, PANEL}, false, a.from(first, 0), count, panel, lanes, depth, ahead);
+      for (i64 line = 0; line < count; ++line) {
+        const u32 excess = times_128(a.at(first + line, 0), depth);
+        for (i64 lane = 0; lane < lanes; lane += LANES) {
+          f32* const to = sums.at(first + line, lane);
+          auto total = bits_as<u32>(load<LANES>(raised + line * PANEL + lane, Full{})) - excess;
+          if (adds) total += bits_as<u32>(load<LANES>(to, Full{}));
+          store(to, bits_as<f32>(total), Full{});
+        }
+      }
+    }
+  }
+
+ private:
+  static PF_INLINE u32 times_128(const f32* line, i64 depth) {
+    V total = {};
+    for (i64 k = 0; k < depth; k += LANES) accumulate_bytes(total, bits_as<f32>(splat<LANES>(SIGN_BITS)), load<LANES>(line + k, Full{}));
+    u32 sum = 0;
+    for (int lane = 0; lane < LANES; ++lane) sum += bits_as<u32>(total)[lane];
+    return sum;
   }
 };
 
