@@ -47,7 +47,9 @@ def native_units() -> tuple[Unit, ...]:
     present = {name for name, value in torch.cpu.get_capabilities().items() if value is True}
     if "amx_tile" in present and not _may_use_tiles():
         present.remove("amx_tile")
-    return tuple(unit for unit in (AMX_BF16, AMX_INT8, DOT_BF16, DOT_INT8) if unit.features <= present)
+    return tuple(
+        unit for unit in (AMX_BF16, AMX_INT8, DOT_BF16, DOT_INT8) if unit.features <= present
+    )
 
 
 def _may_use_tiles() -> bool:

@@ -21,6 +21,7 @@ from polyfuse.sdk.lowering import (
 )
 from polyfuse.targets.cuda.aligned_rows import aligned_matmul
 from polyfuse.targets.cuda.gpus import Gpu
+from polyfuse.targets.cuda.matmuls.form import can_be_grouped
 from polyfuse.targets.cuda.short_sorts import sort
 
 aten = torch.ops.aten
@@ -68,6 +69,8 @@ def _grouped_matmul(
 ) -> Tensor:
     if bias is not None or not a.dtype.is_half or not nonnegative(a.shape[-1] - 2):
         raise Unsupported("only the library has this form")
+    if b.rank == 3 and not can_be_grouped(b.shape[0]):
+        raise Unsupported("each row would read its own weights")
     is_one_call = a.dtype is DType.BF16 and gpu.capability in _GROUPED_BY_CUTLASS
     if is_one_call and (b.rank == 2 or not gpu.has_descriptors):
         raise Unsupported("the library is faster")

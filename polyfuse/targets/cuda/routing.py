@@ -2,11 +2,21 @@
 
 from __future__ import annotations
 
-from polyfuse.sdk import DType, Indirect, Kernel, Load, Matmul, Route, Store, StridedAttention
+from polyfuse.sdk import (
+    DType,
+    Indirect,
+    Kernel,
+    Load,
+    Matmul,
+    Route,
+    Store,
+    StridedAttention,
+    indices,
+)
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.matmuls import tiles
 from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
-from polyfuse.targets.cuda.matmuls.form import TiledMatmul
+from polyfuse.targets.cuda.matmuls.form import TiledMatmul, is_table
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
 _SHORTEST_SIDE = 8
@@ -75,13 +85,25 @@ def _streams_weights(form: TiledMatmul) -> bool:
     rows, depth = form.few, form.stage.extent.hint
     is_gathered = any(isinstance(s, Indirect) for x in wide.loads for s in x.address.symbols)
     if is_gathered or not wide.is_plain:
-        (least_depth, fewest), pays = _SMALLEST_COMPUTED, rows <= _MOST_ROWS_ON_COMPUTED
+        # If the rows grow, the weights are read many times, which only narrow ones can afford.
+        is_narrow = tiles.bytes_of_a_term(wide) <= len(form.matmuls)
+        can_grow = is_gathered or is_narrow or narrow.lines.static is not None
+        pays = rows <= _MOST_ROWS_ON_COMPUTED and can_grow and _unpacks_quickly(form)
+        least_depth, fewest = _SMALLEST_COMPUTED
     else:
         # A symbolic number of rows may grow to where cuBLAS is several times faster.
         is_few = narrow.lines.interval[1] <= _MOST_ROWS_ON_PLAIN
         is_linear = wide.along_depth and narrow.along_depth and not form.batches
         (least_depth, fewest), pays = _SMALLEST_PLAIN, is_few and is_linear
     return pays and depth >= least_depth and wide.lines.hint * depth >= fewest
+
+
+def _unpacks_quickly(form: TiledMatmul) -> bool:
+    """Not if each term divides by a symbolic size, or gathers from anything but a table."""
+    _, wide = form.narrow_and_wide
+    parts = (part for s in wide.body for index in indices(s) for part in index.compounds())
+    divides = any(x.varies and x.op in ("//", "%") and x.right.static is None for x in parts)
+    return not divides and all(map(is_table, form.gathers))
 
 
 def _saves_more_than_it_loses(form: TiledMatmul, gpu: Gpu) -> bool:

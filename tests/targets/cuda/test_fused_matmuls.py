@@ -77,10 +77,10 @@ def slow_unless(names, *quick):
     return [x if x in quick else pytest.param(x, marks=pytest.mark.slow) for x in names]
 
 
-QUICK = "nibbles", "halves_of_blocks", "table", "words_down_columns", "float8_in_squares"
+FUSED = [name for name in PACKINGS if name != "words_with_shuffled_groups"]
 
 
-@pytest.mark.parametrize("name", slow_unless(PACKINGS, *QUICK))
+@pytest.mark.parametrize("name", slow_unless(FUSED, "nibbles", "table"))
 def test_weights_are_unpacked_inside_the_matmul(on, name):
     columns, depth = 72, 1152
     stored, weights = PACKINGS[name](columns, depth, HALF)
@@ -90,12 +90,12 @@ def test_weights_are_unpacked_inside_the_matmul(on, name):
     for given in x, small(21, depth):
         assert torch.equal(fast(given, *stored), linear(given, weights(*stored)))
     (program,) = programs
-    assert len(launches(program)) == 1
+    assert [x["nests"][0]["rows"][-2] for x in launches(program)] == [64, 8]
     assert largest_written(program) < columns * depth / 4
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", PACKINGS)
+@pytest.mark.parametrize("name", FUSED)
 @pytest.mark.parametrize(("rows", "dtype"), [(1, HALF), (16, torch.float16), (40, HALF)])
 def test_each_weight_is_rounded_as_in_eager(on, name, rows, dtype):
     """A row of the identity picks one weight, so no sum hides a difference."""
@@ -124,13 +124,31 @@ def has_gaps(w):
     return (w & 0x5A).to(HALF) * (w // 16 % 4).to(HALF) - (w // 3).to(HALF)
 
 
+def rounds_to_float8(w):
+    wide = (w.to(HALF) * 0.37).to(torch.float8_e4m3fn).to(HALF)
+    return wide + (w & 63).to(torch.float8_e5m2).to(HALF)
+
+
+def rounds_to_the_other_half(w):
+    return (w.to(HALF) * 2**-27).half().to(HALF) * 2**27 + (w.to(HALF) / 3).int().to(HALF)
+
+
 def chooses(w):
     return torch.where(w > 100, (w % 8).float().exp2(), -(w & 1).float()).to(HALF)
 
 
-@pytest.mark.parametrize(
-    "body", slow_unless([wraps, rounds_twice, changes_sign, has_gaps, chooses], wraps)
+BODIES = (
+    wraps,
+    rounds_twice,
+    changes_sign,
+    has_gaps,
+    rounds_to_float8,
+    rounds_to_the_other_half,
+    chooses,
 )
+
+
+@pytest.mark.parametrize("body", slow_unless(BODIES, wraps, rounds_to_float8))
 def test_every_byte_gives_eagers_weight(on, body):
     w = torch.arange(256 * 64).view(256, 64).t().contiguous().view(256, 64).to(torch.uint8)
     w[:, 0] = torch.arange(256)
@@ -273,6 +291,22 @@ def test_the_gradients_of_experts(on, monkeypatch):
     assert [len(launches(program)) for program in programs] in ([1, 1], [1, 2])
 
 
+def test_experts_are_trained_under_cuda_graphs(gpu, replays):
+    def layer(x, w, ends):
+        return torch._grouped_mm(x, w.mT, ends).relu()
+
+    def step(function, ends):
+        y = function(x, w, torch.tensor(ends, dtype=torch.int32, device=gpu))
+        return [t.clone() for t in (y, *torch.autograd.grad(y, (x, w), torch.ones_like(y)))]
+
+    x, w = (small(*shape).to(gpu).requires_grad_() for shape in [(4096, 64), (4, 1024, 64)])
+    fast = polyfuse.compile(layer, mode="reduce-overhead", strict=True)
+    for first in range(0, 4000, 777):
+        ends = first, first + 16, 4090, 4096
+        torch.testing.assert_close(step(fast, ends), step(layer, ends))
+    assert len(replays) >= 4
+
+
 @pytest.mark.parametrize("rows", [3, 50])
 def test_chosen_experts_are_read_in_place_in_any_order(on, rows):
     def program(x, w, scale, chosen):
@@ -287,6 +321,28 @@ def test_chosen_experts_are_read_in_place_in_any_order(on, rows):
     with pytest.raises(IndexError, match="index 6"):
         fast(x, w, scale, chosen.fill_(6))
         polyfuse.synchronize()
+
+
+def test_experts_keep_their_groups_if_the_rows_may_grow(on):
+    fast, programs = on(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends))
+    w, x = small(4, 64, 64), small(4, 64)
+    torch._dynamo.mark_dynamic(x, 0)
+    for given in x, small(150, 64):
+        ends = torch.tensor([1, 1, 3, len(given)], dtype=torch.int32)
+        assert torch.equal(fast(given, w, ends), by_rows(given, w, ends))
+    (settings,) = launches(*programs)
+    assert settings["spans"] and settings["nests"][0]["rows"][1] == 64
+
+
+@pytest.mark.parametrize(
+    ("name", "dynamic"), [("nibbles", True), ("words_with_shuffled_groups", False)]
+)
+def test_weights_that_are_slow_to_unpack_are_written_out(on, name, dynamic):
+    stored, weights = PACKINGS[name](136, 256, HALF)
+    fast, programs = on(lambda x, *s: F.linear(x, weights(*s)), dynamic=dynamic)
+    x = small(3, 256)
+    assert torch.equal(fast(x, *stored), linear(x, weights(*stored)))
+    assert largest_written(*programs) == 136 * 256
 
 
 def test_checked_mode_keeps_the_matmul(on):

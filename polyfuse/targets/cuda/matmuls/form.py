@@ -35,6 +35,7 @@ _SHORT_SUM, _SMALL_TILE = 256, 16
 _TYPICAL_STEP = 256
 # With fewer rows for each group, every row may as well read its own weights.
 _FEWEST_ROWS_IN_A_GROUP = 2
+GROWN_ROWS = 64  # to plan for, if there are few at first but there may be any number
 _MOST_GROUPS = 4096  # Each program keeps their spans in registers.
 
 
@@ -71,6 +72,17 @@ class Side:
         return across == 0 or down <= across
 
 
+def can_be_grouped(groups: Index) -> bool:
+    return 1 < (groups.static or 0) <= _MOST_GROUPS
+
+
+def is_table(load: Load) -> bool:
+    """Whether it reads floats at a place that only data decides."""
+    is_picked = all(isinstance(symbol, Indirect) for symbol in load.address.symbols)
+    is_float = load.dtype.is_float and load.dtype.bits in (16, 32)
+    return is_float and is_picked and load.address.varies and load.mask is None
+
+
 def distance(load: Load, axis: Axis) -> float:
     """The bytes that a load moves by for a step of an axis, on average."""
     at = {s.name: s.hint if isinstance(s, Size) else 0 for s in load.address.symbols}
@@ -105,9 +117,11 @@ class TiledMatmul:
         if group is None or others:
             return None if others else form
         if grouped is None:
-            is_many = first.batches[-1].extent.hint > _FEWEST_ROWS_IN_A_GROUP * group.extent.hint
+            is_many = (
+                first.batches[-1].extent.interval[1] > _FEWEST_ROWS_IN_A_GROUP * group.extent.hint
+            )
             is_plain = len(first.batches) == 1 and len(first.stage.axes) == 1 and not form.bounds
-            grouped = is_many and is_plain and 1 < (group.extent.static or 0) <= _MOST_GROUPS
+            grouped = is_many and is_plain and can_be_grouped(group.extent)
         return replace(form, group=group) if grouped else form
 
     def _has_plain_bounds(self) -> bool:
@@ -168,8 +182,10 @@ class TiledMatmul:
     @property
     def rows(self) -> int:
         """How many usually share their right operand."""
-        groups = 1 if self.group is None else max(self.group.extent.hint, 1)
-        return -(-self.left.lines.hint // groups)
+        lines = self.left.lines
+        if self.group is None:
+            return lines.hint
+        return max(-(-lines.hint // self.group.extent.hint), 0 if lines.static else GROWN_ROWS)
 
     @property
     def narrow_and_wide(self) -> tuple[Side, Side]:
@@ -181,6 +197,13 @@ class TiledMatmul:
     def few(self) -> int:
         """How many lines of the narrow side usually share the weights."""
         return self.rows if self.narrow_and_wide[0] is self.left else self.right.lines.hint
+
+    @cached_property
+    def gathers(self) -> list[Load]:
+        """The loads of the weights that data sends somewhere else for each term."""
+        varying, (_, wide) = access.dependence(self.nest), self.narrow_and_wide
+        moving = {s for s in wide.body if isinstance(s, Indirect) and varying[s] & {*wide.depth}}
+        return [s for s in wide.body if isinstance(s, Load) and s.address.symbols & moving]
 
     def as_matrices(self) -> TiledMatmul:
         """With one axis for each of the batches, the rows and the columns, where there are any."""

@@ -57,12 +57,13 @@ class Halves:
         if (unpacked := self._fields(terms)) is not None:
             return unpacked
         op = _common_op(terms)
-        if op is not None and not any(map(_may_wrap, terms)):
+        if op is not None and op.op == "cast" and op.dtype is self._dtype:
+            (wide,) = _arguments(terms)
+            return self._with_excess(wide) if self._are_exact(wide) else (self._rounded(wide), 0)
+        if op is not None and all(map(_loses_nothing, terms)):
             args = _arguments(terms)
             if op.op == "cast" and self._are_exact(*args):
                 return self._with_excess(args[0])
-            if op.op == "cast" and op.dtype is self._dtype:
-                return self._rounded(args[0]), 0
             if op.op in ("add", "sub") and self._are_exact(*args):
                 if (number := _common_constant(args[1])) is not None:
                     tile, excess = self._with_excess(args[0])
@@ -178,9 +179,13 @@ def _arguments(terms: Terms) -> list[Terms]:
     return list(zip(*(term.args for term in terms if isinstance(term, Op)), strict=True))
 
 
-def _may_wrap(value: Value) -> bool:
-    dtype = value.dtype
-    return not dtype.is_float and value_range(value) == (dtype.lowest, dtype.highest)
+def _loses_nothing(value: Value) -> bool:
+    """Whether an operation on halves is sure to neither wrap nor round to give this value."""
+    dtype, known = value.dtype, value_range(value)
+    if not dtype.is_float:
+        return known != (dtype.lowest, dtype.highest)
+    is_cast = isinstance(value, Op) and value.op == "cast"
+    return known is not None or (is_cast and dtype is DType.F32)
 
 
 def _is_exact(value: Value, dtype: DType) -> bool:

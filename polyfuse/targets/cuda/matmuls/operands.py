@@ -27,7 +27,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.geometry import Tiling
-from polyfuse.targets.cuda.matmuls.form import Side
+from polyfuse.targets.cuda.matmuls.form import Side, is_table
 from polyfuse.targets.cuda.matmuls.halves import Halves, joined
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.reductions import Joins
@@ -228,8 +228,5 @@ def _run(load: Load, lane: Axis) -> int:
 
 
 def _is_lookup(load: Load, nest: Loop) -> bool:
-    """Whether it reads a table of floats, at a place that only loaded data decides."""
-    is_picked = all(isinstance(symbol, Indirect) for symbol in load.address.symbols)
-    follows_a_load = sum(isinstance(s, Load) for s in needed_for([load], nest.body)) > 1
-    is_float = load.dtype.is_float and load.dtype.bits in (16, 32)
-    return is_float and load.mask is None and is_picked and follows_a_load
+    """Only a load that follows another is sure to stay behind the wait for the kernel before."""
+    return is_table(load) and sum(isinstance(s, Load) for s in needed_for([load], nest.body)) > 1

@@ -7,12 +7,25 @@ from collections.abc import Sequence
 from dataclasses import asdict, replace
 from typing import Any
 
-from polyfuse.sdk import Kernel, Launch, Loop, Schedule, split_contraction, unused_names
+from polyfuse.sdk import (
+    Copier,
+    Index,
+    Kernel,
+    Launch,
+    Loop,
+    Names,
+    NestBuilder,
+    Schedule,
+    maximum,
+    minimum,
+    split_contraction,
+    unused_names,
+)
 from polyfuse.targets.cuda import schedules as plain
 from polyfuse.targets.cuda.geometry import Tiling
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.matmuls import tiles
-from polyfuse.targets.cuda.matmuls.form import TiledMatmul
+from polyfuse.targets.cuda.matmuls.form import GROWN_ROWS, TiledMatmul
 from polyfuse.targets.cuda.matmuls.groups import by_group
 from polyfuse.targets.cuda.matmuls.packings import packing_of
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
@@ -38,14 +51,32 @@ class Schedules(Sequence[Schedule]):
         return list(map(self._schedule, found)) if isinstance(at, slice) else self._schedule(found)
 
     def _schedule(self, shape: tiles.Shape) -> Schedule:
-        kernel, names = self._kernel, unused_names(self._kernel)
-        has_bytes = shape.warps_along or any(form.dtype.itemsize == 1 for form in self._forms)
+        names, forms = unused_names(self._kernel), self._forms
+        lines, few = forms[0].narrow_and_wide[0].lines, min(shape.rows, shape.columns)
+        if not shape.warps_along or lines.static is not None or forms[0].group is not None:
+            return self._launches(self._kernel.name, forms, shape, names)
+        # A small tile would be slow if the rows grew, so each call launches the one that suits it.
+        large = replace(tiles.for_few_rows(forms, self._gpu, GROWN_ROWS)[0], parts=1)
+        if few >= GROWN_ROWS:
+            return self._launches(self._kernel.name, forms, large, names)
+        is_few = minimum(maximum(2 * few + 1 - lines, 0), 1)
+        return [
+            *self._launches(
+                f"{self._kernel.name}_many", _repeated(forms, 1 - is_few), large, names
+            ),
+            *self._launches(self._kernel.name, _repeated(forms, is_few), shape, names),
+        ]
+
+    def _launches(
+        self, name: str, forms: Sequence[TiledMatmul], shape: tiles.Shape, names: Names
+    ) -> Schedule:
+        has_bytes = shape.warps_along or any(form.dtype.itemsize == 1 for form in forms)
         settings: dict[str, Any] = {"warps": shape.warps, "vector": 16 if has_bytes else 8}
         settings |= {"stages": shape.stages, "products": True, "nests": []}
-        for name in ("warps_along", "descriptors", "flatten", "prefetch"):
-            settings |= {name: getattr(shape, name)} if getattr(shape, name) else {}
+        for key in ("warps_along", "descriptors", "flatten", "prefetch"):
+            settings |= {key: getattr(shape, key)} if getattr(shape, key) else {}
         before, nests, after = [], [], []
-        for form in self._forms:
+        for form in forms:
             nest, resident = form.nest, shape.resident
             granule = math.lcm(shape.depth, packing_of(form.narrow_and_wide[1]).period)
             if form.group is not None:
@@ -61,11 +92,21 @@ class Schedules(Sequence[Schedule]):
             blocks = [1] * (len(nest.axes) - len(blocks)) + blocks
             programs = resident * self._gpu.processors or None
             settings["nests"].append(asdict(Tiling(blocks, [[shape.depth]], programs=programs)))
-        matmuls = Launch(replace(kernel, nests=tuple(nests)), settings)
+        matmuls = Launch(replace(self._kernel, name=name, nests=tuple(nests)), settings)
         # There are few groups, so each program that finds a span takes many rows at once.
-        finders = self._plain("spans", before, Style(warps=4, depth=2))
-        return [*finders, matmuls, *self._plain("final", after, Style())]
+        finders = self._plain(f"{name}_spans", before, Style(warps=4, depth=2))
+        return [*finders, matmuls, *self._plain(f"{name}_final", after, Style())]
 
-    def _plain(self, suffix: str, nests: Sequence[Loop], style: Style) -> Schedule:
-        kernel = replace(self._kernel, name=f"{self._kernel.name}_{suffix}", nests=tuple(nests))
+    def _plain(self, name: str, nests: Sequence[Loop], style: Style) -> Schedule:
+        kernel = replace(self._kernel, name=name, nests=tuple(nests))
         return plain.schedule(kernel, self._gpu, style)
+
+
+def _repeated(forms: Sequence[TiledMatmul], times: Index) -> list[TiledMatmul]:
+    """The matmuls, with a new first axis that runs them once or never."""
+    found = []
+    for nest in (form.nest for form in forms):
+        builder = NestBuilder([times, *(axis.extent for axis in nest.axes)])
+        Copier(builder, dict(zip(nest.axes, builder.at[1:], strict=True))).copy(nest.body)
+        found.append(TiledMatmul.of(builder.finish(), grouped=False))
+    return [form for form in found if form is not None]

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
-from polyfuse.sdk import Indirect, Load, access, product
+from polyfuse.sdk import Load, access, product
 from polyfuse.targets.cuda.geometry import OPERAND_BYTES, SMALLEST_DOT, WARP
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
@@ -61,8 +61,9 @@ _PERSISTENT_SHAPES = (
 _MOST_TRIED = 7
 _MOST_SUMS = 128  # that a thread keeps in registers
 FEW_ROWS = 32
-# What a warp takes of each line in a step. A term that is gathered takes many instructions.
+# What a warp takes of each line in a step. Each term is written out, so less of a long body.
 _RUN_BYTES, _SHORTEST_RUN, _LONGEST_RUN = 256, 32, {True: 512, False: 128}
+_SHORT_BODY = 40
 _SMALL_WEIGHTS, _PREFETCHED = 12 << 20, 32 << 10
 _WORTH_SPLITTING = 96 << 10
 
@@ -70,7 +71,7 @@ _WORTH_SPLITTING = 96 << 10
 def shapes(forms: Sequence[TiledMatmul], gpu: Gpu, takes_descriptors: bool) -> list[Shape]:
     """The first is sure to fit the GPU's shared memory."""
     if have_few_rows(forms):
-        return _for_few_rows(forms, gpu)
+        return for_few_rows(forms, gpu, forms[0].few)
     found = _for_many_rows(forms, gpu)
     if takes_descriptors and all(is_persistent(form, gpu) for form in forms):
         usable = [
@@ -147,7 +148,7 @@ def _tiles(form: TiledMatmul, shape: Shape) -> int:
     return batches * math.ceil(rows / shape.rows) * math.ceil(columns / shape.columns)
 
 
-def _bytes_of_a_term(side: Side) -> float:
+def bytes_of_a_term(side: Side) -> float:
     """For each line, over all of the dots."""
     if not side.loads:
         return 1
@@ -158,24 +159,20 @@ def _bytes_of_a_term(side: Side) -> float:
     return max(size, 1 / 8) * len({*side.values})
 
 
-def _is_regular(form: TiledMatmul, side: Side) -> bool:
-    (depth,), varying = side.depth, access.dependence(form.nest)
-    return not any(isinstance(s, Indirect) and depth in varying[s] for s in side.body)
-
-
-def _for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu) -> list[Shape]:
+def for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu, few: int) -> list[Shape]:
     """Every warp takes long runs of 16 lines. With few rows indeed, the warps share those lines.
 
     That makes enough programs with no split of the depth, but each reads all of the other operand.
     """
     form = forms[0]
     narrow, wide = form.narrow_and_wide
-    few = form.few if narrow.lines.static and form.group is None else max(form.few, 8)
+    few = few if narrow.lines.static and form.group is None else max(few, 8)
     few = min(power_above(few), 2 * FEW_ROWS)
-    weight, other = _bytes_of_a_term(wide), few * _bytes_of_a_term(narrow)
+    weight, other = bytes_of_a_term(wide), few * bytes_of_a_term(narrow)
     length = max(each.stage.extent.hint for each in forms)
     total = sum(x.nest.extent.hint / max(x.few, 1) * x.stage.extent.hint for x in forms) * weight
-    run = min(_RUN_BYTES * len({*wide.values}) / weight, _LONGEST_RUN[_is_regular(form, wide)])
+    is_light = not form.gathers and len(wide.body) <= _SHORT_BODY * len(form.matmuls)
+    run = min(_RUN_BYTES * len({*wide.values}) / weight, _LONGEST_RUN[is_light])
     can_split = all(x.stage.extent.static and not (x.bounds or x.group) for x in forms)
 
     def shaped(along: str, warps: int, lines: int) -> Shape:
@@ -205,7 +202,8 @@ def _for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu) -> list[Shape]:
     own = [shaped("lines", 4, 16), shaped("lines", 4, 32)][:: 1 if few <= FEW_ROWS else -1]
     is_needed = few <= 8 or programs(own[0]) < 0.9 * gpu.processors
     if not wide.along_depth:
-        found = [*own, shaped("depth", 4, 64), shaped("lines", 8, 32)]
+        found = [*own, shaped("depth", 4, 64)]
+        found = found[::-1] if weight < 1 and packing_of(wide).count == 1 and few <= 8 else found
     else:
         found = [*shared, *own] if is_needed and other <= 16 * weight else [*own, *shared]
     others = replace(found[0], stages=7 - found[0].stages), replace(found[0], parts=1)
