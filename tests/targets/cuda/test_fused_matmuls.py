@@ -291,22 +291,6 @@ def test_the_gradients_of_experts(on, monkeypatch):
     assert [len(launches(program)) for program in programs] in ([1, 1], [1, 2])
 
 
-def test_experts_are_trained_under_cuda_graphs(gpu, replays):
-    def layer(x, w, ends):
-        return torch._grouped_mm(x, w.mT, ends).relu()
-
-    def step(function, ends):
-        y = function(x, w, torch.tensor(ends, dtype=torch.int32, device=gpu))
-        return [t.clone() for t in (y, *torch.autograd.grad(y, (x, w), torch.ones_like(y)))]
-
-    x, w = (small(*shape).to(gpu).requires_grad_() for shape in [(4096, 64), (4, 1024, 64)])
-    fast = polyfuse.compile(layer, mode="reduce-overhead", strict=True)
-    for first in range(0, 4000, 777):
-        ends = first, first + 16, 4090, 4096
-        torch.testing.assert_close(step(fast, ends), step(layer, ends))
-    assert len(replays) >= 4
-
-
 @pytest.mark.parametrize("rows", [3, 50])
 def test_chosen_experts_are_read_in_place_in_any_order(on, rows):
     def program(x, w, scale, chosen):

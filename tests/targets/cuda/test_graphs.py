@@ -123,3 +123,20 @@ def test_explain_says_why_a_program_is_not_replayed(gpu):
     x = torch.randn(9, device=gpu)
     report = polyfuse.explain(lambda x: waits(x + 1), x, mode="reduce-overhead")
     assert "not replayed" in str(report)
+
+
+def test_experts_are_trained_under_cuda_graphs(gpu, replays):
+    def layer(x, w, ends):
+        return torch._grouped_mm(x, w.mT, ends).relu()
+
+    def step(function, ends):
+        y = function(x, w, torch.tensor(ends, dtype=torch.int32, device=gpu))
+        return [t.clone() for t in (y, *torch.autograd.grad(y, (x, w), torch.ones_like(y)))]
+
+    shapes = (4096, 64), (4, 1024, 64)
+    x, w = (torch.randint(-2, 3, s, device=gpu).bfloat16().requires_grad_() for s in shapes)
+    fast = polyfuse.compile(layer, mode="reduce-overhead", strict=True)
+    for first in range(0, 4000, 777):
+        ends = first, first + 16, 4090, 4096
+        torch.testing.assert_close(step(fast, ends), step(layer, ends))
+    assert len(replays) >= 4
