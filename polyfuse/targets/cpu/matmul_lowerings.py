@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,21 +12,25 @@ from polyfuse.sdk import DType, as_index
 from polyfuse.sdk.lowering import Graph, Tensor, Unsupported, integer_matmul, rows_in_groups
 from polyfuse.targets.cpu.routing import is_large, multiplied_types
 from polyfuse.targets.cpu.toolchain import Isa
-from polyfuse.targets.cpu.units import unit_for
+from polyfuse.targets.cpu.units import Unit, unit_for
 
 aten = torch.ops.aten
+
+_MOST_ROWS_ON_VECTORS = 64
 
 
 def matmul_lowerings(isa: Isa) -> Mapping[Any, Callable[..., Any]]:
     found: dict[Any, Callable[..., Any]] = {}
-    if unit_for(DType.I8, isa.units) is not None:
-        found[aten._int_mm.default] = _integer_matmul
+    if (unit := unit_for(DType.I8, isa.units)) is not None:
+        found[aten._int_mm.default] = partial(_integer_matmul, unit)
     if multiplied_types(isa):
         found[aten._grouped_mm.default] = _grouped_matmul
     return found
 
 
-def _integer_matmul(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+def _integer_matmul(unit: Unit, graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    if not unit.has_tiles and a.shape[0].hint > _MOST_ROWS_ON_VECTORS:
+        raise Unsupported("oneDNN is faster")
     _require_large(graph, a)
     return integer_matmul(graph, a, b)
 

@@ -7,12 +7,13 @@ import torch.nn.functional as F
 
 from polyfuse.core.ir.program import Call
 from polyfuse.core.reference.target import ReferenceTarget
-from polyfuse.targets.cuda.lowerings import LOWERINGS
+from polyfuse.targets.cuda.gpus import Gpu
+from polyfuse.targets.cuda.lowerings import lowerings
 
 
 @pytest.fixture(autouse=True)
 def lowers_as_cuda_does(monkeypatch):
-    monkeypatch.setattr(ReferenceTarget, "lowerings", lambda target: LOWERINGS)
+    monkeypatch.setattr(ReferenceTarget, "lowerings", lambda target: lowerings(Gpu(90, 132)))
 
 
 def matrices(compiled):

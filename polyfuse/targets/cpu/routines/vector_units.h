@@ -89,9 +89,12 @@ struct Vnni : Vectors<accumulate_raised> {
   static PF_INLINE u32 times_128(const f32* line, i64 depth) {
     V total = {};
     for (i64 k = 0; k < depth; k += LANES) accumulate_bytes(total, bits_as<f32>(splat<LANES>(SIGN_BITS)), load<LANES>(line + k, Full{}));
-    u32 sum = 0;
-    for (int lane = 0; lane < LANES; ++lane) sum += bits_as<u32>(total)[lane];
-    return sum;
+    return sum_of(bits_as<u32>(total));
+  }
+  template <class W> static PF_INLINE u32 sum_of(W v) {
+    constexpr int HALF = lanes_of<W> / 2;
+    if constexpr (HALF == 1) return v[0] + v[1];
+    else return sum_of(slice<0, HALF>(v) + slice<HALF, HALF>(v));
   }
 };
 
