@@ -76,12 +76,12 @@ def gate_and_up(bench: Bench) -> None:
 
 def integers(bench: Bench) -> None:
     x, weights = (torch.randint(-128, 128, (n, 136), device=bench.device).char() for n in (45, 72))
-    Trial(bench, lambda x, w: torch._int_mm(x, w.t()) + 1, exact=True).check(x, weights)
+    Trial(bench, lambda x, w: torch.ops.aten._int_mm(x, w.t()) + 1, exact=True).check(x, weights)
 
 
 def experts(bench: Bench) -> None:
     def layer(x: Tensor, order: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
-        gate, up = torch._grouped_mm(x[order], weights.mT, ends).chunk(2, -1)
+        gate, up = torch.ops.aten._grouped_mm(x[order], weights.mT, ends).chunk(2, -1)
         return gate.relu() * up
 
     trial, order = Trial(bench, layer), torch.randint(30, (150,), device=bench.device)

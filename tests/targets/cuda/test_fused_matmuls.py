@@ -80,7 +80,7 @@ def slow_unless(names, *quick):
 FUSED = [name for name in PACKINGS if name != "words_with_shuffled_groups"]
 
 
-@pytest.mark.parametrize("name", slow_unless(FUSED, "nibbles", "table"))
+@pytest.mark.parametrize("name", slow_unless(FUSED, "nibbles"))
 def test_weights_are_unpacked_inside_the_matmul(on, name):
     columns, depth = 72, 1152
     stored, weights = PACKINGS[name](columns, depth, HALF)
@@ -158,7 +158,7 @@ def test_every_byte_gives_eagers_weight(on, body):
     assert launches(*programs)
 
 
-@pytest.mark.parametrize("along", ["depth", "lines"])
+@pytest.mark.parametrize("along", slow_unless(["depth", "lines"], "lines"))
 def test_a_split_depth_with_ragged_parts_takes_its_epilogue(on, along, monkeypatch):
     only_shape(monkeypatch, 4, 64, 256, 4, 3, parts=3, warps_along=along, prefetch=1 << 12)
     stored, weights = PACKINGS["nibbles"](70, 1408, HALF)
@@ -221,6 +221,7 @@ def test_a_gate_with_many_rows_is_persistent(on):
     assert [settings["descriptors"] for settings in launches(*programs)] == [True]
 
 
+@pytest.mark.slow
 def test_a_gate_keeps_what_its_gradient_needs(on):
     x, w = small(3, 1024).requires_grad_(), small(2 * 136, 1024)
     fast, programs = on(halves_gated)
@@ -278,6 +279,7 @@ def test_experts_with_ragged_and_empty_groups_take_their_gather_and_activation(o
         polyfuse.synchronize()
 
 
+@pytest.mark.slow
 def test_the_gradients_of_experts(on, monkeypatch):
     def gradients(function):
         return torch.autograd.grad(function(x, w, ends), (x, w), upstream)
@@ -291,7 +293,15 @@ def test_the_gradients_of_experts(on, monkeypatch):
     assert [len(launches(program)) for program in programs] in ([1, 1], [1, 2])
 
 
-@pytest.mark.parametrize("rows", [3, 50])
+def test_groups_of_the_depth_with_few_rows(on, monkeypatch):
+    monkeypatch.setattr(lowerings, "_GROUPED_BY_CUTLASS", ())
+    a, b, ends = small(8, 96), small(40, 96), torch.tensor([16, 16, 96], dtype=torch.int32)
+    fast, programs = on(lambda a, b, ends: torch._grouped_mm(a, b.t(), ends))
+    want = [linear(a[:, part], b[:, part]) for part in (slice(16), slice(0), slice(16, 96))]
+    assert torch.equal(fast(a, b, ends), torch.stack(want)) and launches(*programs)
+
+
+@pytest.mark.parametrize("rows", slow_unless([3, 50], 3))
 def test_chosen_experts_are_read_in_place_in_any_order(on, rows):
     def program(x, w, scale, chosen):
         return ((w[chosen].to(HALF) * scale[chosen]) @ x[..., None]).squeeze(-1)
@@ -307,6 +317,7 @@ def test_chosen_experts_are_read_in_place_in_any_order(on, rows):
         polyfuse.synchronize()
 
 
+@pytest.mark.slow
 def test_experts_keep_their_groups_if_the_rows_may_grow(on):
     fast, programs = on(lambda x, w, ends: torch._grouped_mm(x, w.mT, ends))
     w, x = small(4, 64, 64), small(4, 64)
@@ -318,6 +329,7 @@ def test_experts_keep_their_groups_if_the_rows_may_grow(on):
     assert settings["spans"] and settings["nests"][0]["rows"][1] == 64
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "dynamic"), [("nibbles", True), ("words_with_shuffled_groups", False)]
 )
@@ -337,7 +349,7 @@ def test_checked_mode_keeps_the_matmul(on):
     assert launches(*programs)
 
 
-@pytest.mark.parametrize("depth", [4096, 896])
+@pytest.mark.parametrize("depth", slow_unless([4096, 896], 4096))
 @pytest.mark.parametrize("name", slow_unless(["nibbles", "words", "words_down_columns"], "nibbles"))
 def test_unpacked_weights_stay_in_registers(on, name, depth, monkeypatch, tmp_path):
     stored, weights = PACKINGS[name](64, depth, HALF)

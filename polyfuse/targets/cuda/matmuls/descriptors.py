@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TypeVar
 
 from polyfuse.sdk import Buffer, Index, Indirect, Load, Value, access
 from polyfuse.targets.cuda.matmuls.form import Side, TiledMatmul
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
+
+_Number = TypeVar("_Number", int, Index)
 
 
 @dataclass(frozen=True)
@@ -22,6 +25,10 @@ class Descriptor:
     stride: int
     first: Index
     along_depth: bool
+
+    def in_order(self, line: _Number, depth: _Number) -> tuple[_Number, _Number]:
+        """A place or a size in the operand, as a row and a column of the matrix."""
+        return (line, depth) if self.along_depth else (depth, line)
 
     @staticmethod
     def of(form: TiledMatmul, side: Side, load: Value, step: int) -> Descriptor | None:

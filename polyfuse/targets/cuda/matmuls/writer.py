@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -11,7 +12,6 @@ from polyfuse.sdk import (
     Const,
     Index,
     IndexValue,
-    Indirect,
     Loop,
     Store,
     Value,
@@ -20,24 +20,23 @@ from polyfuse.sdk import (
     ceil_divide,
     maximum,
     minimum,
-    needed_for,
     product,
     unravel,
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
-from polyfuse.targets.cuda.matmuls.form import Side, TiledMatmul, distance
-from polyfuse.targets.cuda.matmuls.operands import Block, OperandWriter, define_lane, lane_index
+from polyfuse.targets.cuda.matmuls.form import Side, TiledMatmul
+from polyfuse.targets.cuda.matmuls.operands import Block, OperandWriter, lane_index
 from polyfuse.targets.cuda.matmuls.packings import Packing, packing_of
+from polyfuse.targets.cuda.matmuls.prefetches import write_prefetches
 from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
 from polyfuse.targets.cuda.tile_accesses import Lanes
-from polyfuse.targets.cuda.tilings import power_above, power_below
+from polyfuse.targets.cuda.tilings import power_above
 
 _BAND = 8  # rows of tiles that are taken together, so that their operands stay in the cache
-_CACHE_LINE = 128
 _SHALLOWEST_DOT = 32
 
 
@@ -71,29 +70,16 @@ class MatmulWriter(NestWriter):
             self._sides = form.right, form.left
 
     def prefetch(self, program: Tile) -> None:
-        """Have the first weights brought into L2. That is safe even if they are being written."""
-        scope, side = self._scope, self._sides[0]
-        if len(side.depth) > 1 or not side.along_depth or self._spans is not None:
-            return
-        self._starts(program)
-        line = Axis("line", self._lines(side))
-        places = self._first | {axis: self._first[axis] + line.index for axis in side.axes}
-        first = self._ends()[0]
-        for value in dict.fromkeys(side.values):
-            own = needed_for([value], side.body)
-            for load in {x.buffer: x for x in side.loads if x in own}.values():
-                if any(isinstance(symbol, Indirect) for symbol in load.address.symbols):
-                    continue
-                per_term = distance(load, side.depth[0]) or 1 / self._step
-                terms = power_below(_CACHE_LINE / per_term)
-                most = self._settings["prefetch"] / len(side.values) / line.extent.hint
-                most *= per_term / (distance(side.loads[0], side.depth[0]) or 1) / _CACHE_LINE
-                piece = Axis("piece", power_above(min(most, side.depth[0].extent.hint / terms)))
-                define_lane(scope, line, 0, 2)
-                define_lane(scope, piece, 1, 2)
-                at = places | {side.depth[0]: first + lane_index(piece) * terms}
-                address = maximum(minimum(load.address.substitute(at), load.buffer.span - 1), 0)
-                scope.out.line(f"gpu.prefetch({scope.known[load.buffer]} + {scope.typed(address)})")
+        """What may run before the wait for the last kernel, and so must read no data."""
+        side, ends = self._sides[0], (self._form.bounds or ())[1:]
+        is_known = self._spans is None and all(isinstance(x, (Const, IndexValue)) for x in ends)
+        if is_known and side.along_depth:
+            self._starts(program)
+            starts, size = (
+                {**self._first, side.depth[0]: self._ends()[0]},
+                self._settings["prefetch"],
+            )
+            write_prefetches(self._scope, side, starts, self._lines(side), size)
 
     def write(self, program: Tile) -> None:
         for side in self._sides if self._settings.get("descriptors") else ():
@@ -103,10 +89,10 @@ class MatmulWriter(NestWriter):
         super().write(program)
 
     def _make(self, descriptor: Descriptor, side: Side) -> Tile:
-        scope, block = self._scope, [self._lines(side), self._step]
+        scope, block = self._scope, descriptor.in_order(self._lines(side), self._step)
         base = f"{scope.known[descriptor.buffer]} + {descriptor.offset}"
         shape = ", ".join(scope.index(extent).text for extent in descriptor.shape)
-        layout = f"[{shape}], [{descriptor.stride}, 1], {block[:: 2 * descriptor.along_depth - 1]}"
+        layout = f"[{shape}], [{descriptor.stride}, 1], {list(block)}"
         return scope.assign("descriptor", f"tl.make_tensor_descriptor({base}, {layout})")
 
     def _own_tiles(self, program: Tile) -> str:
@@ -177,9 +163,8 @@ class MatmulWriter(NestWriter):
                 index = end.index if isinstance(end, IndexValue) else as_index(int(end.value))
                 return maximum(minimum(index.substitute(self._first), length), 0)
             text = f"tl.maximum(tl.minimum({scope.value(end)}, {scope.typed(length)}), 0)"
-            return self._scalar(
-                "end", f"{text}.to({scalars.type_name(scope.index_type)})", length + 1
-            )
+            text += f".to({scalars.type_name(scope.index_type)})"
+            return self._scalar("end", text, length + 1)
 
         return clamped(bounds.first), clamped(bounds.limit)
 
@@ -203,10 +188,7 @@ class MatmulWriter(NestWriter):
             # A body is slow under masks, so those are kept to short steps at the end.
             middle = limit // step * step
             self._write_loop(totals, packing, first, middle, step)
-            first, step = (
-                middle,
-                max(min(step // 4, access.divisor(limit) & -access.divisor(limit)), shallowest),
-            )
+            first, step = middle, max(math.gcd(step // 4, access.divisor(limit)), shallowest)
         self._write_loop(totals, packing, first, limit, step)
         if self._along and self._settings["overlaps"] and self._tiling.programs is None:
             # Any earlier, and the next kernel's programs would crowd onto a few processors.
@@ -297,7 +279,7 @@ class MatmulWriter(NestWriter):
 
     def _copied(self, side: Side, value: Value, position: Index) -> Tile:
         scope, (descriptor, name) = self._scope, self._descriptors[value]
-        at = [self._first[side.axes[0]], position][:: 2 * descriptor.along_depth - 1]
-        row, column = at[0] + descriptor.first.substitute(self._first), at[1]
+        row, column = descriptor.in_order(self._first[side.axes[0]], position)
+        row += descriptor.first.substitute(self._first)
         text = f"{name}.load([{scope.typed(row)}, {scope.typed(column)}])"
         return scope.share("block", text if descriptor.along_depth else f"tl.trans({text})")
