@@ -82,7 +82,7 @@ def integers(bench: Bench) -> None:
 def experts(bench: Bench) -> None:
     def layer(x: Tensor, order: Tensor, weights: Tensor, ends: Tensor) -> Tensor:
         gate, up = torch.ops.aten._grouped_mm(x[order], weights.mT, ends).chunk(2, -1)
-        return gate.relu() * up
+        return F.relu(gate).mul(up)
 
     trial, order = Trial(bench, layer), torch.randint(30, (150,), device=bench.device)
     x, weights = _small(bench, 30, 136), _small(bench, 5, 144, 136)
