@@ -199,7 +199,11 @@ def for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu, few: int) -> list[Shape
         return max(sum(_tiles(each, shape) for each in forms), 1)
 
     shared = [shaped("depth", 4 // min(len(form.matmuls), 2), 16), shaped("depth", 4, 32)]
-    own = [shaped("lines", 4, 16), shaped("lines", 4, 32)][:: 1 if few <= FEW_ROWS else -1]
+    own = [shaped("lines", 4, 16), shaped("lines", 4, 32)]
+    # With a line for each thread, a load that gives each line one element is not copied ahead.
+    all_move = sum(isinstance(s, Load) for s in wide.body) == len(wide.loads)
+    if few > FEW_ROWS and all_move and packing_of(wide).count > 1:
+        own.reverse()
     is_needed = few <= 8 or programs(own[0]) < 0.9 * gpu.processors
     if not wide.along_depth:
         found = [*own, shaped("depth", 4, 64)]
