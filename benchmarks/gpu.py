@@ -172,9 +172,8 @@ def main() -> int:
         parser.error(f"no workload is called {args.only}")
     gpu = torch.cuda.get_device_properties(0)
     at_once = max(args.jobs or gpu.total_memory // (7 << 30), 1)
-    times = dict(
-        run(jobs[::-1], args.workloads, at_once)
-    )  # The slowest to compile are listed last.
+    # The slowest to compile are listed last.
+    times = dict(run(jobs[::-1], args.workloads, at_once))
     suites = {s: {name: times[s, name] for suite, name in jobs if suite == s} for s in args.suites}
     results = {"device": "cuda", "hardware": f"{gpu.name}, torch {torch.__version__}"}
     results |= {"flop_rate": floors.flop_rate("cuda"), "suites": suites}

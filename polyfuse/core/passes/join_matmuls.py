@@ -5,7 +5,6 @@ They may also be two halves of one result. The dots then share a stage, and so t
 
 from __future__ import annotations
 
-import bisect
 from collections.abc import Mapping
 
 from polyfuse.core.ir.buffer import Buffer, Role
@@ -72,9 +71,8 @@ def _matmul_of(program: Program, usage: Usage, result: Buffer, read_at: int) -> 
     kernel = step.definition if isinstance(step, Call) else step
     if kernel is None or not kernel.nodes or usage.touches[result][:2] != [writes[0], read_at]:
         return None
-    for changes in (usage.writes[root] for root in kernel.reads):
-        if bisect.bisect_left(changes, writes[0]) < bisect.bisect_right(changes, read_at):
-            return None
+    if usage.is_clobbered(kernel, writes[0] - 1, read_at + 1):
+        return None
     return Matmul.of(kernel.nests[0]) if defining_store(kernel) is not None else None
 
 

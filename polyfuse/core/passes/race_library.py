@@ -82,7 +82,7 @@ class _Survey:
         after = steps[later]
         if not isinstance(after, Kernel) or len(after.nests) != 1 or after.checks:
             return None
-        if self._is_clobbered(kernel, at, later):
+        if usage.is_clobbered(kernel, at, later):
             return None
         if isinstance(both := fused(kernel, after, self._context), str) or not self._is_raced(both):
             return None
@@ -95,7 +95,8 @@ class _Survey:
         """Matmuls soon after this one, of the same operand, that can as well start with it."""
         lead, found = alone[first], []
         for at in range(first + 1, first + 1 + _SIBLINGS_REACH):
-            if (kernel := alone.get(at)) is None or self._is_clobbered(kernel, first - 1, at):
+            kernel = alone.get(at)
+            if kernel is None or self._usage.is_clobbered(kernel, first - 1, at):
                 continue
             left, own = (direct_loads(k.nests[0])[0] for k in (lead, kernel))
             shares = left.buffer.root is own.buffer.root and left.address == own.address
@@ -104,11 +105,6 @@ class _Survey:
             if shares and is_new and is_own and numbers_used(kernel) <= numbers_used(lead):
                 found.append(at)
         return found[: min(_MOST_SIBLINGS, self._context.capabilities.max_nests) - 1]
-
-    def _is_clobbered(self, kernel: Kernel, start: int, end: int) -> bool:
-        """Whether a step between these two writes something that the kernel reads."""
-        writes = (self._usage.writes[root] for root in kernel.reads)
-        return any(bisect.bisect_right(at, start) < bisect.bisect_left(at, end) for at in writes)
 
 
 def _can_stand_alone(kernel: Kernel) -> bool:

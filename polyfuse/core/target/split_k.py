@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder
-from polyfuse.core.ir.index import Index, ceil_divide, dot, minimum, row_major
+from polyfuse.core.ir.index import Index, as_index, ceil_divide, dot, minimum, row_major
 from polyfuse.core.ir.kernel import Bounds, Contraction, Loop, needed_for
 from polyfuse.core.ir.scalar import index_value, load
 from polyfuse.core.target.loops import extents
@@ -20,7 +20,7 @@ def split_contraction(nest: Loop, parts: int, granule: int, names: Names) -> tup
     """
     (stage,) = nest.stages
     assert isinstance(stage, Contraction) and not any(x.bounds for x in stage.dots)
-    (depth,), shape = stage.axes, [Index((), parts), *extents(nest)]
+    (depth,), shape = stage.axes, [as_index(parts), *extents(nest)]
     scratch = {
         x: Buffer.dense(names.fresh("partial"), x.results[0].dtype, [nest.extent * parts])
         for x in stage.dots

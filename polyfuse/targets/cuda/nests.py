@@ -151,11 +151,7 @@ class NestWriter:
                     axis.name, start if start and self._stage is None else text
                 )
                 continue
-            text = f"tl.arange(0, {block})" + ".to(tl.int64)" * (scope.index_type is DType.I64)
-            if self._rank > 1:
-                text += (
-                    f"[{', '.join(':' if d == dimension else 'None' for d in range(self._rank))}]"
-                )
+            text = scope.steps(block, dimension, self._rank)
             shape = self._shape([block], dimension)
             tiles.append(scope.share(axis.name, f"{start} + {text}" if start else text, shape))
             scope.known[axis], dimension = tiles[-1], dimension + 1

@@ -50,7 +50,7 @@ def _tiled(kernel: Kernel) -> list[TiledMatmul]:
         return []
     if all(form.left.axes for form in forms):
         return forms
-    return forms if tiles.have_few_rows(forms) and all(map(_streams_weights, forms)) else []
+    return forms if _all_stream_weights(forms) else []
 
 
 def route(kernel: Kernel, gpu: Gpu) -> Route:
@@ -59,7 +59,7 @@ def route(kernel: Kernel, gpu: Gpu) -> Route:
         is_wide = all(axis is not None and axis.extent.hint >= _SHORTEST_SIDE for axis in axes)
         return Route.GENERATE if is_wide else Route.LIBRARY
     forms = _tiled(kernel)
-    if tiles.have_few_rows(forms) and all(map(_streams_weights, forms)):
+    if _all_stream_weights(forms):
         return Route.GENERATE
     matmul = Matmul.of(kernel.nests[0])
     if matmul is not None and matmul.has_vector and not forms:
@@ -77,6 +77,10 @@ def route(kernel: Kernel, gpu: Gpu) -> Route:
         if _may_win(kernel, forms[0]) or tiles.is_persistent(form, gpu)
         else Route.LIBRARY
     )
+
+
+def _all_stream_weights(forms: list[TiledMatmul]) -> bool:
+    return tiles.have_few_rows(forms) and all(map(_streams_weights, forms))
 
 
 def _streams_weights(form: TiledMatmul) -> bool:

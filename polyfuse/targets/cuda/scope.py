@@ -91,6 +91,13 @@ class Scope:
             arguments += f", {conjunction(Tile(f'({m})', m.shape) for m in masks)}, 0.0"
         return self.assign(f"{pointer}_at", f"tl.load({arguments})", shape)
 
+    def steps(self, length: int, dimension: int, rank: int) -> str:
+        """The numbers below `length` along one dimension of a tile, in the index type."""
+        text = f"tl.arange(0, {length})" + ".to(tl.int64)" * (self.index_type is DType.I64)
+        if rank > 1:
+            text += f"[{', '.join(':' if d == dimension else 'None' for d in range(rank))}]"
+        return text
+
     def typed(self, index: Index) -> Tile:
         """An index as a Triton value even if it is a constant."""
         if index.static is None:

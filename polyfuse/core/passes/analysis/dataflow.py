@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import bisect
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import replace
@@ -76,6 +77,11 @@ class Usage:
         for root in self.held:
             if root.role is Role.RESULT:  # It may be a view of an input, and change with it.
                 self.writes[root] += [p for p in changes if p > self.writes[root][0]]
+
+    def is_clobbered(self, kernel: Kernel, start: int, end: int) -> bool:
+        """Whether a step between these two writes something that the kernel reads."""
+        writes = (self.writes[root] for root in kernel.reads)
+        return any(bisect.bisect_right(at, start) < bisect.bisect_left(at, end) for at in writes)
 
 
 class BufferSwap(Copier):

@@ -28,7 +28,8 @@ def with_nans_last(nest: Loop) -> Loop:
         if op.op in _KEEP_NAN:
             reached.update(op.args)
         elif op.op == "select" and op.args[0] not in matmul.stage.body and _is_nan(op.args[2]):
-            choices += [op] * (op in matmul.stage.body)
+            if op in matmul.stage.body:
+                choices.append(op)
     return rewrite(nest, _NansLast, choices) if choices else nest
 
 

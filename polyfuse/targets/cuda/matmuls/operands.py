@@ -10,7 +10,6 @@ from polyfuse.sdk import (
     Axis,
     Buffer,
     Copier,
-    DType,
     Index,
     IndexValue,
     Indirect,
@@ -59,10 +58,8 @@ class Block:
 
 def define_lane(scope: Scope, lane: Axis, dimension: int, rank: int) -> None:
     length = lane.extent.constant
-    text = f"tl.arange(0, {length})" + ".to(tl.int64)" * (scope.index_type is DType.I64)
-    text += f"[{', '.join(':' if d == dimension else 'None' for d in range(rank))}]"
     shape = tuple(length if d == dimension else 1 for d in range(rank))
-    scope.known[lane] = scope.share(lane.name, text, shape)
+    scope.known[lane] = scope.share(lane.name, scope.steps(length, dimension, rank), shape)
 
 
 def lane_index(lane: Axis) -> Index:

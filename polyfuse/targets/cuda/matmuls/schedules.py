@@ -78,15 +78,16 @@ class Schedules(Sequence[Schedule]):
         before, nests, after = [], [], []
         for form in forms:
             nest, resident = form.nest, shape.resident
-            granule = math.lcm(shape.depth, packing_of(form.narrow_and_wide[1]).period)
             if form.group is not None:
                 finder, nest, spans = by_group(form, names)
                 before.append(finder)
                 settings.setdefault("spans", []).append(spans.name)
                 resident = resident or _RESIDENT_WARPS // shape.warps
-            elif shape.parts > 1 and granule * shape.parts <= form.stage.extent.hint:
-                nest, final = split_contraction(nest, shape.parts, granule, names)
-                after.append(final)
+            elif shape.parts > 1:
+                granule = math.lcm(shape.depth, packing_of(form.narrow_and_wide[1]).period)
+                if granule * shape.parts <= form.stage.extent.hint:
+                    nest, final = split_contraction(nest, shape.parts, granule, names)
+                    after.append(final)
             nests.append(nest)
             blocks = [shape.rows] * len(form.left.axes) + [shape.columns]
             blocks = [1] * (len(nest.axes) - len(blocks)) + blocks
