@@ -63,6 +63,14 @@ def median_seconds(runners: list[race.Runner]) -> list[float]:
     return [statistics.median(times) for times in zip(*rounds, strict=True)]
 
 
+def peak_mebibytes(runner: race.Runner) -> float:
+    """The most that one step allocates. A recording's own pool is not counted."""
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    runner.step()
+    return (torch.cuda.max_memory_allocated() - before) / 2**20
+
+
 def use(file: Path | None) -> None:
     """Put a file's workloads in the place of the yardstick's."""
     if file is not None:
@@ -72,7 +80,10 @@ def use(file: Path | None) -> None:
 
 
 def serve(suite: str, name: str, file: Path | None, parent: Connection) -> None:
-    """Say when the workload is ready, wait for its turn, and send its times; NaN means wrong."""
+    """Say when the workload is ready, wait for its turn, and send its times, work and peaks.
+
+    A time is NaN if the results are wrong.
+    """
     kind, _, mode = suite.partition(":")
     builders = "1" if kind == "kernels" else "4"
     os.environ.setdefault("TORCHINDUCTOR_COMPILE_THREADS", builders)
@@ -86,9 +97,9 @@ def serve(suite: str, name: str, file: Path | None, parent: Connection) -> None:
         torch.cuda.empty_cache()
         parent.send("ready")
         parent.recv()
-        seconds = median_seconds(runners)
+        seconds, peaks = median_seconds(runners), [*map(peak_mebibytes, runners)]
         pairs = zip(seconds, checked(runners), strict=True)
-        parent.send([*(taken if right else math.nan for taken, right in pairs), *work])
+        parent.send([*(taken if right else math.nan for taken, right in pairs), *work, *peaks])
     except Exception:
         print(f"{suite} {name} failed:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
 
@@ -144,7 +155,7 @@ def run(jobs: list[Job], file: Path | None, at_once: int) -> Iterator[tuple[Job,
             waiting.append(job)
         else:
             print(*job, times, file=sys.stderr, flush=True)  # A long run may be cut short.
-            yield job, times or [math.nan, math.nan, math.nan, 0, 0]
+            yield job, times or [math.nan] * 3 + [0] * 5
 
 
 def main() -> int:
@@ -174,13 +185,18 @@ def main() -> int:
     at_once = max(args.jobs or gpu.total_memory // (7 << 30), 1)
     # The slowest to compile are listed last.
     times = dict(run(jobs[::-1], args.workloads, at_once))
-    suites = {s: {name: times[s, name] for suite, name in jobs if suite == s} for s in args.suites}
+    suites = {
+        s: {name: times[s, name][:5] for suite, name in jobs if suite == s} for s in args.suites
+    }
     results = {"device": "cuda", "hardware": f"{gpu.name}, torch {torch.__version__}"}
     results |= {"flop_rate": floors.flop_rate("cuda"), "suites": suites}
     if args.save:
         args.save.write_text(json.dumps(results, indent=1))
     for suite in suites:
         print(f"{suite}: {tables.table(results, suite)}")
+    print("| MiB at the peak | Eager | Inductor | Polyfuse |\n|---|---:|---:|---:|")
+    for suite, name in (job for job in jobs if ":" not in job[0]):
+        print(f"| {name} |", *(f"{peak:,.0f} |" for peak in times[suite, name][5:]))
     if not (args.save or args.only or args.workloads):
         tables.publish(results)
     return 0 if all(row[2] > 0 for row in times.values()) else 1

@@ -37,10 +37,12 @@ def one_process_cases() -> dict[str, Case]:
     import encoders
     import extensions
     import generation
+    import packed_documents
     import stable_diffusion
     import training
 
-    modules = generation, encoders, stable_diffusion, changing_shapes, training, extensions
+    modules = [generation, encoders, stable_diffusion, changing_shapes]
+    modules += [training, packed_documents, extensions]
     return {name: case for module in modules for name, case in module.CASES.items()}
 
 

@@ -1,15 +1,18 @@
 """The peak of the tensor memory that one forward and backward pass allocates, in MiB."""
 
 import argparse
-import itertools
+import sys
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "examples"))
 
 import torch
 import transformers
+from peak_memory import leave_allocation_to_torch, peak_bytes
 
 import polyfuse
-from polyfuse.targets.cpu import tuning
 
 Example = tuple[torch.nn.Module, dict[str, Any]]
 COMPILERS = {"eager": lambda model: model, "inductor": torch.compile, "polyfuse": polyfuse.compile}
@@ -39,18 +42,6 @@ def resnet() -> Example:
 MODELS = {make.__name__: make for make in (distilbert, gpt2, resnet)}
 
 
-def peak_bytes(work: Callable[[], None], device: torch.device) -> int:
-    if device.type != "cpu":
-        torch.accelerator.reset_peak_memory_stats()
-        before = torch.accelerator.memory_allocated()
-        work()
-        return torch.accelerator.max_memory_allocated() - before
-    with torch.profiler.profile(profile_memory=True) as profile:
-        work()
-    events = sorted(profile.profiler.kineto_results.events(), key=lambda event: event.start_ns())
-    return max(itertools.accumulate(e.nbytes() for e in events if e.name() == "[memory]"))
-
-
 def training_peak(
     make: Callable[[], Example], compile: Callable[..., Any], device: torch.device
 ) -> int:
@@ -73,8 +64,7 @@ def main() -> None:
     parser.add_argument("--device", type=torch.device, default="cpu")
     parser.add_argument("--compilers", nargs="+", choices=COMPILERS, default=list(COMPILERS))
     given = parser.parse_args()
-    # The profiler does not see the CPU target's pool, so let torch make every allocation.
-    tuning.SMALLEST_POOLED_BYTES = 1 << 62
+    leave_allocation_to_torch()
     print(f"{'':<12}", *(f"{name:>9}" for name in given.compilers))
     for name, make in MODELS.items():
         peaks = [training_peak(make, COMPILERS[c], given.device) for c in given.compilers]

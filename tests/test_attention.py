@@ -1,28 +1,26 @@
 """Attention, however it is written, on each target that makes one kernel of it."""
 
-import importlib.util
-
 import pytest
 import torch
 import torch.nn.functional as F
-from support import check, compiled, kernels_of
+from attention_support import (
+    INF,
+    OWN_CPU,
+    PLACES,
+    WARNINGS,
+    attentions,
+    capped_causal,
+    later,
+    operands,
+)
+from support import assert_same, check, compiled, kernels_of
 
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
-from polyfuse.core.target.attention import StridedAttention
-from polyfuse.targets.cpu.toolchain import PORTABLE, native_isa
 
-INF = float("inf")
-OWN_CPU = pytest.mark.skipif(native_isa() is PORTABLE, reason="the library multiplies here")
-TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
-GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
-PLACES = [
-    pytest.param(("cpu", "cpu", torch.float32), id="cpu", marks=OWN_CPU),
-    pytest.param(("reference", "cpu", torch.float32), id="reference"),
-    pytest.param(("cuda", "cpu", torch.bfloat16), id="triton", marks=[TRITON, pytest.mark.slow]),
-    pytest.param(("cuda", "cuda", torch.bfloat16), id="gpu-bf16", marks=GPU),
-    pytest.param(("cuda", "cuda", torch.float16), id="gpu-f16", marks=GPU),
-]
+REFERENCE = "reference", "cpu", torch.float32
+
+pytestmark = WARNINGS
 
 
 @pytest.fixture(params=PLACES)
@@ -30,30 +28,10 @@ def place(request):
     return request.param
 
 
-def operands(place, queries, keys, depth, width=None, heads=2):
-    shapes = (queries, depth), (keys, depth), (keys, width or depth)
-    return [(torch.randn(1, heads, *shape) / 2).to(*place[1:]) for shape in shapes]
-
-
-def attentions(program):
-    found = (StridedAttention.of(kernel.nests[0]) for kernel in kernels_of(program))
-    return [attention for attention in found if attention is not None]
-
-
-def later(q, k):
-    rows, keys = (torch.arange(x.shape[-2], device=x.device) for x in (q, k))
-    return rows[:, None] < keys
-
-
-def capped_causal(q, k, v):
-    scores = 3 * torch.tanh(q @ k.mT / 5)
-    return scores.masked_fill(later(q, k), -INF).softmax(-1) @ v
-
-
 def test_any_score_with_a_mask_is_one_kernel_that_skips_keys(place):
     (program,) = check(capped_causal, *operands(place, 211, 301, 24, 40), target=place[0])
     (attention,) = attentions(program)
-    assert attention.window is not None
+    assert attention.needed is not None
     assert max(b.numel.hint for k in kernels_of(program) for b in k.buffers) < 2 * 211 * 301
     text = to_text(program.program)
     assert to_text(parse(text)) == text
@@ -79,8 +57,11 @@ def test_rows_that_see_nothing_and_nans_behind_the_mask_give_what_eager_gives(pl
     mask = torch.zeros_like(q[0, 0] @ k[0, 0].T).masked_fill(later(q, k), -INF)
     mask[5] = mask[120:] = mask[100:, :70] = -INF
     v[0, 1, -1, 3] = k[0, 2, -1, 0] = torch.nan
-    (program,) = check(masked, q, k, v, mask, target=place[0])
-    assert len(attentions(program)) == 1
+    fast, programs = compiled(masked, place[0])
+    # In f32, since oneDNN's bf16 matmuls spread a NaN to the next row.
+    want = masked(q.float(), k.float(), v.float(), mask.float())
+    assert_same(fast(q, k, v, mask), want.to(q.dtype))
+    assert len(attentions(*programs)) == 1
 
 
 def test_lengths_may_change(place):
@@ -100,7 +81,7 @@ def test_what_is_not_attention_is_left_alone():
         other_total = (scores - scores.amax(-1, True)).exp() / scores.exp().sum(-1, True) @ v
         return kept, kept @ v, down_columns, other_total
 
-    (program,) = check(programs, *operands(PLACES[1].values[0], 20, 20, 8))
+    (program,) = check(programs, *operands(REFERENCE, 20, 20, 8))
     assert not attentions(program)
 
 
@@ -110,7 +91,7 @@ def test_a_softmax_that_is_written_out():
         powers = (scores - scores.amax(-1, keepdim=True)).exp()
         return powers / powers.sum(-1, keepdim=True) @ v
 
-    (program,) = check(by_hand, *operands(PLACES[1].values[0], 20, 30, 8))
+    (program,) = check(by_hand, *operands(REFERENCE, 20, 30, 8))
     assert len(attentions(program)) == 1
 
 
@@ -151,7 +132,7 @@ def test_flex_attention_takes_the_same_route(place):
 
     (program,) = check(sloped, q, k[:, :2], v[:, :2], target=place[0])
     (attention,) = attentions(program)
-    assert attention.window is not None
+    assert attention.needed is not None
 
 
 @OWN_CPU
@@ -176,7 +157,7 @@ def test_decoding_on_caches_that_are_filled_to_different_lengths(dtype, group):
     )
     (program,) = check(step, q, k, v, torch.tensor([601, 1, 259]), target="cpu")
     (attention,) = attentions(program)
-    assert attention.window is not None
+    assert attention.needed is not None
 
 
 @OWN_CPU

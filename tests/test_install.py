@@ -88,6 +88,7 @@ def test_from_wheels(repository, tmp_path):
     assert "cpu (default)" in run(tmp_path / "venv/bin/polyfuse", "targets", cwd=tmp_path).stdout
 
 
+@pytest.mark.slow
 def test_from_a_git_url_by_the_command_that_the_core_suggests(repository, tmp_path):
     environment = Environment(tmp_path)
     environment.install(f"git+{repository.as_uri()}")

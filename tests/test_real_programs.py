@@ -19,8 +19,9 @@ import zoo  # noqa: E402
 from common import Setup  # noqa: E402
 
 CASES = real_programs.one_process_cases()
-QUICK = "smollm2-static resnet fifty-shapes data-dependent-sizes control-flow extensions".split()
+QUICK = "smollm2-static resnet data-dependent-sizes control-flow extensions".split()
 SLOW = "t5-growing stable-diffusion train-distilbert-checkpointed train-resnet-fp32".split()
+SLOW += ["packed-documents", "fifty-shapes"]
 
 
 def slow(*values):

@@ -26,6 +26,7 @@ def cases(settings: Settings) -> Iterator[Case]:
     # These levels are imported only when wanted, because Dynamo takes seconds to import.
     if settings.wants_level("programs"):
         from polyfuse_conformance.programs import (
+            attention,
             float8,
             guarantees,
             matmuls,
@@ -38,6 +39,7 @@ def cases(settings: Settings) -> Iterator[Case]:
         yield from regressions.cases()
         yield from float8.cases()
         yield from matmuls.cases()
+        yield from attention.cases()
         yield from models.cases()
         yield from random_graphs.cases(settings)
     if settings.wants_level("operators"):

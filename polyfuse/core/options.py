@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import difflib
 import os
+import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, fields
 from typing import Any
@@ -23,6 +25,7 @@ class Options:
     checked: bool = False
     freezing: bool = False
     eager_random: bool = False
+    memory_budget: int | float | None = None
     cache_dir: str | None = None
     build_jobs: int | None = None
     build_timeout: float = 300.0
@@ -67,6 +70,8 @@ def _converted(name: str, value: Any, kind: str) -> Any:
         if (truth := _TRUTH.get(str(value).lower())) is None:
             raise ValueError(f"{name} must be true or false (1 or 0), not {value!r}")
         return truth
+    if kind == "int | float":
+        return _budget(name, value)
     if kind == "str":
         if not isinstance(value, (str, os.PathLike)):
             raise TypeError(f"{name} must be a string, not {value!r}")
@@ -79,3 +84,19 @@ def _converted(name: str, value: Any, kind: str) -> Any:
         whole = "whole " if kind == "int" else ""
         raise ValueError(f"{name} must be a positive {whole}number, not {value!r}")
     return number
+
+
+def _budget(name: str, value: Any) -> int | float:
+    """A share as a float, or a number of bytes as an int."""
+    found = re.fullmatch(
+        r"\s*([\d.]+(?:e[+-]?\d+)?)\s*(?:([KMGT]?)(i?)B)?\s*", str(value), re.IGNORECASE
+    )
+    with contextlib.suppress(ValueError, OverflowError):
+        if found is not None:
+            number, prefix, binary = float(found[1]), found[2], found[3]
+            if prefix is not None:
+                power = " KMGT".index(prefix.upper() or " ")
+                return int(number * (1024 if binary else 1000) ** power)
+            if number <= 1 or number.is_integer():
+                return number if number <= 1 else int(number)
+    raise ValueError(f"{name} must be a share from 0 to 1, or bytes such as '2 GiB', not {value!r}")

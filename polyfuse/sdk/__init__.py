@@ -62,7 +62,7 @@ from polyfuse.core.ir.scalar import (
 )
 from polyfuse.core.plugins.discovery import pip_command
 from polyfuse.core.target import access, idioms
-from polyfuse.core.target.attention import StridedAttention
+from polyfuse.core.target.attention import BlockAttention, Product, WeightedSum
 from polyfuse.core.target.expansions import bf16_bits_to_f32, expand, f32_to_bf16_bits
 from polyfuse.core.target.interface import (
     SDK_VERSION,
@@ -80,6 +80,7 @@ from polyfuse.core.target.interface import (
     Target,
     Workshop,
 )
+from polyfuse.core.target.key_blocks import BlockStates, split_keys, unmasked
 from polyfuse.core.target.loops import collapse_rows, collapse_stages, copy_masked
 from polyfuse.core.target.matmul import Matmul
 from polyfuse.core.target.reductions import split_reduction
@@ -96,6 +97,8 @@ __all__ = [
     "Attention",
     "Availability",
     "Axis",
+    "BlockAttention",
+    "BlockStates",
     "Bounds",
     "Buffer",
     "BuildError",
@@ -123,6 +126,7 @@ __all__ = [
     "Origin",
     "Point",
     "PolyfuseWarning",
+    "Product",
     "Reduce",
     "ReplayFacts",
     "Role",
@@ -137,10 +141,10 @@ __all__ = [
     "Statement",
     "Status",
     "Store",
-    "StridedAttention",
     "Target",
     "TargetError",
     "Value",
+    "WeightedSum",
     "Workshop",
     "access",
     "apply",
@@ -176,10 +180,12 @@ __all__ = [
     "row_major",
     "select",
     "split_contraction",
+    "split_keys",
     "split_reduction",
     "split_scan",
     "split_sums",
     "sums_across_rows",
+    "unmasked",
     "unravel",
     "unused_names",
     "value_range",
@@ -188,5 +194,5 @@ __all__ = [
 
 def __getattr__(name: str) -> None:
     if name == "as_attention":
-        raise TargetError("a plugin uses as_attention, which SDK 2 replaces by StridedAttention.of")
+        raise TargetError("a plugin uses as_attention, which SDK 2 replaces by BlockAttention.of")
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -16,9 +16,12 @@ from torch.fx import GraphModule
 from polyfuse.core.build import builds, progress
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot import entry
+from polyfuse.core.capture.aot.activations import marked_activations
+from polyfuse.core.capture.aot.attention_regions import fix_head_sizes
 from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
 from polyfuse.core.capture.aot.partition import partition
+from polyfuse.core.capture.aot.saved_outputs import watch_saved_results
 from polyfuse.core.capture.dynamo.guards import guard_assumptions, guard_offsets
 from polyfuse.core.capture.dynamo.overlap import guard_overlap
 from polyfuse.core.capture.eager import refusals
@@ -182,7 +185,7 @@ class Backend:
             )(module, example_inputs)
         if (facts := aot_autograd.graph_facts()) is None:
             return wrapped, ()
-        facts.donate_nothing()  # No program overwrites a saved tensor.
+        facts.donate_nothing()  # A program copies what it is to overwrite, if that is kept.
         mutated = _mutated(facts, example_inputs)
         shortcut = entry.direct(*inference[0], facts, example_inputs) if inference else None
         if slot is not None:
@@ -194,7 +197,12 @@ class Backend:
     ) -> tuple[CompiledProgram, bool]:
         """The program, and whether the user was warned about it."""
         device = main_device(module, self.device)
-        translator = Translator(module, device, _target(self.options, device), self.options)
+        target = _target(self.options, device)
+        if kind == "inference":
+            fix_head_sizes(module.graph, target)
+        elif kind == "forward":
+            watch_saved_results(module)
+        translator = Translator(module, device, target, self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.state.constants)), eager=module)
         use = replace(use, values=translator.state.values, cached=cached) if self.observer else use
@@ -245,7 +253,9 @@ def _use(module: GraphModule, kind: str, constants: tuple[Any, ...]) -> Use:
     inputs = module.graph.find_nodes(op="placeholder")
     if kind == "backward":
         kept = [i for i, node in enumerate(inputs) if not node.name.startswith("tangents")]
-        return Use(constants, stable=frozenset(kept), is_backward=True)
+        return Use(
+            constants, frozenset(kept), is_backward=True, activations=marked_activations(module)
+        )
     if (facts := aot_autograd.graph_facts()) is None:
         return Use(constants)
     outputs = len(nodes.returned(module))

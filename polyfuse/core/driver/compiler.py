@@ -59,7 +59,8 @@ def pass_context(selected: Selected, options: Options, use: Use) -> Context:
         return CompiledProgram(program, program, selected, given, Use()).run
 
     is_faster = LibraryChoice(selected, options, link) if options.tunes else None
-    return Context(selected.target, options, use.frozen(options, selected.target), is_faster)
+    frozen = use.frozen(options, selected.target)
+    return Context(selected.target, options, frozen, is_faster, use.activations)
 
 
 class CompiledProgram:

@@ -11,7 +11,16 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.combiners import Combiner
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ZERO, Axis, Index, as_index, as_indices, nonnegative, recombine
+from polyfuse.core.ir.index import (
+    ZERO,
+    Axis,
+    Index,
+    as_index,
+    as_indices,
+    nonnegative,
+    recombine,
+    within,
+)
 from polyfuse.core.ir.kernel import (
     Attend,
     Bounds,
@@ -38,6 +47,7 @@ from polyfuse.core.ir.scalar import (
     Origin,
     Slot,
     Value,
+    as_exact_index,
     at_least,
     both,
     index_value,
@@ -131,7 +141,8 @@ class NestBuilder:
         value, mask = self.place(value), None if mask is None else self.place(mask)
         if isinstance(mask, Const) and not mask.value:
             return
-        known = value_range(value)
+        # An index is checked only where its proof is not to be trusted.
+        known = None if isinstance(value, IndexValue) else value_range(value)
         if known and nonnegative(known[0] - as_index(low)):
             if nonnegative(as_index(limit) - 1 - known[1]):
                 return
@@ -150,18 +161,30 @@ class NestBuilder:
         return self._join(Scan(combiner, tuple(values), _slots(combiner), self.origin))
 
     def dot(
-        self, left: Value, right: Value, total: DType | None = None, bounds: Bounds | None = None
+        self,
+        left: Value,
+        right: Value,
+        total: DType | None = None,
+        bounds: Bounds | None = None,
+        needed: Value | None = None,
     ) -> Value:
         """The sum of `left * right` over the open stage, which becomes a node."""
         left, right, bounds = self.place(left), self.place(right), self._placed_bounds(bounds)
-        return self._join(make_dot(left, right, total, bounds, self.origin))[0]
+        needed = None if needed is None else self.place(needed)
+        return self._join(make_dot(left, right, total, bounds, self.origin, needed))[0]
 
     def attend(
-        self, score: Value, value: Value, bounds: Bounds | None = None, skips_hidden: bool = False
+        self,
+        score: Value,
+        value: Value,
+        bounds: Bounds | None = None,
+        skips_hidden: bool = False,
+        needed: Value | None = None,
     ) -> tuple[Value, ...]:
         """The results of `Attend` over the open stage, which becomes a node."""
         score, value, bounds = self.place(score), self.place(value), self._placed_bounds(bounds)
-        return self._join(make_attend(score, value, bounds, skips_hidden, self.origin))
+        needed = None if needed is None else self.place(needed)
+        return self._join(make_attend(score, value, bounds, skips_hidden, self.origin, needed))
 
     def _placed_bounds(self, bounds: Bounds | None) -> Bounds | None:
         return bounds and Bounds(*map(self.place, bounds))
@@ -349,8 +372,11 @@ class Copier:
             if isinstance(statement, Loop):
                 self.stage(statement)
             elif isinstance(statement, Indirect):
-                moved = Indirect("k", self.index(statement.extent), self.value(statement.value))
-                self.symbols[statement] = self.builder.place_index(moved.index)
+                extent, value = self.index(statement.extent), self.value(statement.value)
+                # A gather at an `arange` is a plain load.
+                if (place := as_exact_index(value)) is None or not within(place, extent):
+                    place = self.builder.place_index(Indirect("k", extent, value).index)
+                self.symbols[statement] = place
             else:
                 self.builder.origin = statement.origin or self.builder.origin
                 self._copy(statement)
@@ -382,11 +408,17 @@ class Copier:
         return join(self.combiner(old.combiner), values)
 
     def node_sum(self, old: Dot | Attend) -> Sequence[Value]:
-        first, second, *ends = map(self.value, old.parts)
-        bounds = Bounds(*ends) if ends else None
+        bounds = old.bounds and Bounds(*map(self.value, old.bounds))
+        return self.sum_with(old, bounds, None if old.needed is None else self.value(old.needed))
+
+    def sum_with(
+        self, old: Dot | Attend, bounds: Bounds | None, needed: Value | None
+    ) -> Sequence[Value]:
+        """A copy of the sum, with these conditions in place of its own."""
+        first, second = map(self.value, old.parts[:2])
         if isinstance(old, Attend):
-            return self.builder.attend(first, second, bounds, old.skips_hidden)
-        return [self.builder.dot(first, second, old.results[0].dtype, bounds)]
+            return self.builder.attend(first, second, bounds, old.skips_hidden, needed)
+        return [self.builder.dot(first, second, old.results[0].dtype, bounds, needed)]
 
     def _mask(self, old: Value | None) -> Value | None:
         return both(self.guard, None if old is None else self.value(old))

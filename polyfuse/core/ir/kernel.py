@@ -88,22 +88,33 @@ class Bounds(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Dot(Reduce):
+class NodeSum(Reduce):
+    """A sum in a node. Where `needed` is false a term adds nothing, so a target may skip it."""
+
+    bounds: Bounds | None
+    needed: Value | None
+
+    @property
+    def conditions(self) -> tuple[Value, ...]:
+        return *(self.bounds or ()), *(() if self.needed is None else (self.needed,))
+
+
+@dataclass(frozen=True, eq=False, slots=True, kw_only=True)
+class Dot(NodeSum):
     """The sum of `left * right`. They have the type that is multiplied in, and the result that of
     the accumulator. A target may fuse each multiplication with its addition.
     """
 
     left: Value
     right: Value
-    bounds: Bounds | None
 
     @property
     def parts(self) -> tuple[Value, ...]:
-        return self.left, self.right, *(self.bounds or ())
+        return self.left, self.right, *self.conditions
 
 
 @dataclass(frozen=True, eq=False, slots=True, kw_only=True)
-class Attend(Reduce):
+class Attend(NodeSum):
     """The mean of `value` weighted by `softmax(score)`, the scores' log-sum-exp, and their maximum.
 
     A target may round the weights to the type of `value`, and may read keys outside the bounds.
@@ -112,12 +123,11 @@ class Attend(Reduce):
 
     score: Value
     value: Value
-    bounds: Bounds | None
     skips_hidden: bool
 
     @property
     def parts(self) -> tuple[Value, ...]:
-        return self.score, self.value, *(self.bounds or ())
+        return self.score, self.value, *self.conditions
 
 
 @dataclass(frozen=True, eq=False, slots=True)

@@ -165,11 +165,14 @@ def _node_sum(reader: Expressions) -> tuple[Slot, ...]:
     first, second = _values(reader, 2)
     total = reader.dtype() if is_dot and line.accept("in") else None
     bounds = Bounds(*_values(reader, 3)) if line.accept("within") else None
+    needed = _values(reader, 1)[0] if line.accept("needs") else None
     try:
         if is_dot:
-            made: Dot | Attend = make_dot(first, second, total, bounds, reader.origin)
+            made: Dot | Attend = make_dot(first, second, total, bounds, reader.origin, needed)
         else:
-            made = make_attend(first, second, bounds, line.accept("skipping"), reader.origin)
+            made = make_attend(
+                first, second, bounds, line.accept("skipping"), reader.origin, needed
+            )
     except InvalidIR as error:
         line.fail(str(error), at)
     known: set[Value] = set(made.parts)

@@ -229,6 +229,8 @@ class NestWriter:
             text += f" in {total}"
         if statement.bounds is not None:
             text += f" within({self._operands(statement.bounds)})"
+        if statement.needed is not None:
+            text += f" needs({self._operands([statement.needed])})"
         if isinstance(statement, Attend) and statement.skips_hidden:
             text += " skipping"
         names = ", ".join(map(self._define, statement.results))

@@ -6,7 +6,7 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.kernel import Attend, Bounds, Dot, Loop, loaded
-from polyfuse.core.ir.scalar import Load, Origin, Slot, Value, const, select
+from polyfuse.core.ir.scalar import Const, Load, Op, Origin, Slot, Value, const, select
 
 
 def accumulator(dtype: DType) -> DType:
@@ -22,6 +22,7 @@ def make_dot(
     total: DType | None = None,
     bounds: Bounds | None = None,
     origin: Origin | None = None,
+    needed: Value | None = None,
 ) -> Dot:
     """`total` is the accumulator's type."""
     total = total or accumulator(left.dtype)
@@ -31,7 +32,16 @@ def make_dot(
         raise InvalidIR(f"products of {left.dtype} cannot be summed in {total}")
     term = _or_else(bounds, left.to(total) * right.to(total), 0)
     combiner = combiners.simple("add", total)
-    return Dot(combiner, (term,), (Slot(total),), origin, left=left, right=right, bounds=bounds)
+    return Dot(
+        combiner,
+        (term,),
+        (Slot(total),),
+        origin,
+        left=left,
+        right=right,
+        bounds=bounds,
+        needed=_as_test(needed),
+    )
 
 
 def make_attend(
@@ -40,6 +50,7 @@ def make_attend(
     bounds: Bounds | None = None,
     skips_hidden: bool = False,
     origin: Origin | None = None,
+    needed: Value | None = None,
 ) -> Attend:
     dtype = score.dtype
     if not value.dtype.is_float or dtype is not value.dtype.arithmetic:
@@ -55,8 +66,15 @@ def make_attend(
         score=score,
         value=value,
         bounds=bounds,
+        needed=_as_test(needed),
         skips_hidden=skips_hidden,
     )
+
+
+def _as_test(needed: Value | None) -> Value | None:
+    if needed is not None and not needed.dtype.is_bool:
+        raise InvalidIR(f"needs takes a bool, not {needed.dtype}")
+    return None if isinstance(needed, Const) else needed
 
 
 def _or_else(bounds: Bounds | None, value: Value, outside: float) -> Value:
@@ -68,8 +86,28 @@ def _or_else(bounds: Bounds | None, value: Value, outside: float) -> Value:
     return select((first <= position) & (position < limit), value, outside)
 
 
+def with_dropout(value: Value, kept: Value, scale: Value) -> Value:
+    """The value for an `attend` whose weights are dropped unless `kept`, and else scaled."""
+    return select(kept, scale, 0) * value.to(scale.dtype)
+
+
+def without_factor(value: Value) -> tuple[Value, Value | None]:
+    """What `with_dropout` was given: the value, and the factor of its weight if it has one."""
+    match value:
+        case Op("mul", (Op("select", (_, _, Const(0))) as factor, values)):
+            match values:
+                case Op("cast", (half,)) if half.dtype.is_half:
+                    return half, factor
+            return values, factor
+    return value, None
+
+
 def direct_loads(loop: Loop) -> list[Load]:
     """The operands of the loop's sums that are plain loads. Targets need these in memory."""
     sums = [s for s in loop.statements() if isinstance(s, (Dot, Attend))]
-    operands = (x for s in sums for x in (s.parts[:2] if isinstance(s, Dot) else [s.value]))
+    operands = (
+        x
+        for s in sums
+        for x in (s.parts[:2] if isinstance(s, Dot) else without_factor(s.value)[:1])
+    )
     return [load for load in map(loaded, operands) if load is not None]

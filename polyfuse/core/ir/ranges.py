@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import math
 import operator
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.scalar import Const, Op, Value
+from polyfuse.core.ir.scalar import Const, IndexValue, Op, Value
 
 Range = tuple[int, int]
 
@@ -19,6 +20,8 @@ def value_range(value: Value, depth: int = _DEPTH) -> Range | None:
     found = None
     if isinstance(value, Const) and float(value.value).is_integer():
         found = int(value.value), int(value.value)
+    elif isinstance(value, IndexValue) and all(map(math.isfinite, value.index.interval)):
+        found = int(value.index.interval[0]), int(value.index.interval[1])
     elif isinstance(value, Op) and depth:
         args = value.args[value.op == "select" :]
         known = [r for r in (value_range(arg, depth - 1) for arg in args) if r is not None]

@@ -252,6 +252,16 @@ def index_value(index: Index | int, dtype: DType = DType.I64) -> Value:
     return IndexValue(index, DType.I32 if small else DType.I64).to(dtype)
 
 
+def as_exact_index(value: Value) -> Index | None:
+    """The index that an integer is sure to equal."""
+    if isinstance(value, Const):
+        return as_index(int(value.value)) if value.dtype.is_integer else None
+    is_exact = isinstance(value, IndexValue) and (
+        value.dtype is DType.I64 or max(map(abs, value.index.interval)) < 2**31
+    )
+    return value.index if isinstance(value, IndexValue) and is_exact else None
+
+
 def at_least(index: Index | int, low: Index | int) -> Value:
     """The bool `index >= low`."""
     excess = as_index(index) - low
@@ -375,6 +385,10 @@ def _fold(op: str, args: tuple[Value, ...], dtype: DType) -> Value | None:
         return const(not first.value, dtype) if isinstance(first, Const) else None
     if op in ("and", "or") and first is last:
         return first
+    if op in ("lt", "le") and (a := as_exact_index(first)) is not None:
+        if (b := as_exact_index(last)) is not None:
+            if isinstance(decided := at_least(b, a + (op == "lt")), Const):
+                return decided
     constants = [arg.value for arg in args if isinstance(arg, Const)]
     if not constants:
         return None

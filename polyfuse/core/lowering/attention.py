@@ -1,19 +1,35 @@
-"""The CPU's fused attention operator: a library call, together with the node that defines it."""
+"""Attention's operators: each is a library call, together with the node that defines it."""
 
 from __future__ import annotations
 
 import math
 
+import torch
+
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
-from polyfuse.core.ir.index import exact_quotient
+from polyfuse.core.ir.index import exact_quotient, row_major
 from polyfuse.core.ir.scalar import apply, at_least, index_value, select
 from polyfuse.core.lowering.common import aten, is_wanted
 from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.matmuls import multiply_into
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
 _OPERATOR = aten._scaled_dot_product_flash_attention_for_cpu.default
+
+# A `bmm` of weights and values, in which a value whose weight is 0 need not be read.
+_OPERATORS = torch.library.Library("polyfuse", "FRAGMENT")
+_OPERATORS.define("weigh(Tensor weights, Tensor values) -> Tensor")
+_OPERATORS.impl("weigh", torch.bmm, "CompositeExplicitAutograd")
+WEIGH = torch.ops.polyfuse.weigh.default
+
+
+@lowers(WEIGH)
+def weigh(graph: Graph, weights: Tensor, values: Tensor) -> Tensor:
+    out = graph.empty(graph.result.shape, values.dtype, row_major(graph.result.shape))
+    multiply_into(graph, out, weights, values, skips_zeros=True)
+    return Tensor.of(out)
 
 
 @lowers(_OPERATOR)

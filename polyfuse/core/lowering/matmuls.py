@@ -29,8 +29,13 @@ def _matrix(graph: Graph, x: Tensor) -> Tensor:
     return graph.laid_out(x, row_major(x.shape))
 
 
-def multiply_into(graph: Graph, out: Buffer, *operands: Tensor, **scales: Scalar) -> None:
-    """`out = beta * bias + alpha * a @ b`, where `operands` are an optional bias, `a` and `b`."""
+def multiply_into(
+    graph: Graph, out: Buffer, *operands: Tensor, skips_zeros: bool = False, **scales: Scalar
+) -> None:
+    """`out = beta * bias + alpha * a @ b`, where `operands` are an optional bias, `a` and `b`.
+
+    With `skips_zeros`, a term in which `a` is 0 is not needed.
+    """
     *bias, a, b = operands
     bias, a, b = [graph.laid_out(x) for x in bias], _matrix(graph, a), _matrix(graph, b)
     builder = None
@@ -38,7 +43,9 @@ def multiply_into(graph: Graph, out: Buffer, *operands: Tensor, **scales: Scalar
         builder = NestBuilder(out.shape, graph.operator.origin)
         *batch, row, column = builder.at
         with builder.stage([a.shape[-1]]) as (k,):
-            total = builder.dot(a.load([*batch, row, k]), b.load([*batch, k, column]))
+            left = a.load([*batch, row, k])
+            needed = widened(left).ne(0) if skips_zeros else None
+            total = builder.dot(left, b.load([*batch, k, column]), needed=needed)
         total = _scaled(graph, bias, **scales)(builder.at, total.to(out.dtype.arithmetic))
         builder.store(out, builder.at, total.to(out.dtype))
     name, args = _NAMES[a.rank, bool(bias)], [graph.as_buffer(x) for x in (*bias, a, b)]
@@ -56,7 +63,7 @@ def matmul(graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
         right = b.reindex(whole, lambda at: (*at[:-3], at[-1], at[-2]))
         return _in_loops(graph, left, right, *bias, **scales)
     out = graph.empty(shape, graph.result.dtype, row_major(shape))
-    multiply_into(graph, out, *operands, **scales)
+    multiply_into(graph, out, *operands, skips_zeros=False, **scales)
     return Tensor.of(out)
 
 

@@ -31,6 +31,7 @@ class Offer:
 class Context:
     """`frozen` are the positions of the inputs that `freezing` takes for constants.
 
+    `activations` are those of a backward program that nothing else holds, so that it frees them.
     `is_faster` times an offer against the steps that it would replace, under `max-autotune`.
     """
 
@@ -38,6 +39,11 @@ class Context:
     options: Options = field(default_factory=Options)
     frozen: frozenset[int] = frozenset()
     is_faster: Callable[[Offer], bool] | None = None
+    activations: frozenset[int] = frozenset()
+
+    def activations_of(self, program: Program) -> set[Buffer]:
+        inputs = (program.inputs[position] for position in self.activations)
+        return {item for item in inputs if isinstance(item, Buffer)}
 
     @cached_property
     def capabilities(self) -> Capabilities:

@@ -173,13 +173,16 @@ def _with_epilogue(first: Kernel, second: Kernel, target: Target) -> Kernel | st
         return reason
     for ours, theirs in links(first, second):
         alignment = align(node, after, (ours.address, theirs.address))
-        if not isinstance(ours, Store) or alignment is None or any(alignment.staged):
+        is_result = isinstance(ours, Store) and ours.mode == "set"
+        if not is_result or alignment is None or any(alignment.staged):
             continue
         nest = join(node, after, alignment)
         if not target.generates(Kernel(first.name, (nest,))):
             continue
         along = nest.axes[-1]
-        stores = [access for access in nest.accesses if isinstance(access, Store)]
+        stores = [
+            x for x in nest.accesses if isinstance(x, Store) and x.buffer.root in second.writes
+        ]
         if (
             along.extent.hint >= min(_SHORTEST_EPILOGUE_RUN, node.axes[-1].extent.hint)
             and all(store.address.stride(along) == 1 for store in stores)

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import rewrite
-from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.kernel import Attention, Kernel
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.ir.scalar import Load
 from polyfuse.core.passes.analysis.dataflow import Usage
@@ -20,11 +20,15 @@ _ONCE = 1.25
 _CHEAP, _CHEAP_SCALAR = 6, 80
 # Recomputing may read this much more than reading the stored result would.
 _EXTRA_READS = 1.5
+# Attention computes a bias for each score if that costs up to this much, or if it is so large.
+_CHEAP_BIAS, _LARGE_BIAS_BYTES = 16, 32 << 20
+_PASSES_OF_A_GRADIENT = 4
 
 
 def inline_producers(program: Program, context: Context) -> Program:
     usage = Usage(program)
     evaluations = _evaluations(program)
+    biases = _of_each_score(program)
     pinned = usage.viewed | usage.called | program.returned
     inlined: dict[Buffer, Producer] = {}
     steps: list[Step] = []
@@ -35,7 +39,9 @@ def inline_producers(program: Program, context: Context) -> Program:
                 producer = measure(step.nests[0], position, inlined, usage)
                 needed = buffer in pinned
                 in_time = usage.touches[buffer][-1] < producer.valid_until
-                if in_time and _pays(producer, buffer, evaluations[buffer], needed):
+                is_bias = buffer in biases and not needed
+                is_bias = is_bias and _saves_a_square(producer, buffer, evaluations[buffer])
+                if in_time and (is_bias or _pays(producer, buffer, evaluations[buffer], needed)):
                     inlined[buffer] = producer
                     if not needed:
                         continue
@@ -61,6 +67,21 @@ def _evaluations(program: Program) -> dict[Buffer, int]:
                     piece = load.mask is not None and trips <= 8 * size
                     counts[load.buffer] += min(trips, size) if piece else trips
     return counts
+
+
+def _of_each_score(program: Program) -> set[Buffer]:
+    """The masks and biases that attention loads."""
+    nodes = (node for step in program.steps if isinstance(step, Kernel) for node in step.nodes)
+    stages = (node for node in nodes if isinstance(node, Attention))
+    return {x.buffer for stage in stages for x in stage.body if isinstance(x, Load)}
+
+
+def _saves_a_square(producer: Producer, bias: Buffer, evaluations: int) -> bool:
+    """Whether attention should compute a mask or a bias that is made from much less."""
+    size = bias.numel.hint * bias.dtype.itemsize
+    is_cheap = bias.dtype.is_bool or producer.cost <= _CHEAP_BIAS or size >= _LARGE_BIAS_BYTES
+    is_cheap = is_cheap or evaluations <= _PASSES_OF_A_GRADIENT * bias.numel.hint
+    return is_cheap and 4 * sum(producer.reads.values()) <= size and not producer.is_too_large
 
 
 def _pays(producer: Producer, buffer: Buffer, evaluations: int, stored_anyway: bool) -> bool:

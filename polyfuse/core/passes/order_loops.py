@@ -28,6 +28,7 @@ from polyfuse.core.passes.analysis.loops import (
 )
 from polyfuse.core.passes.context import Context
 from polyfuse.core.target.access import dependence
+from polyfuse.core.target.attention import BlockAttention
 
 # A contiguous loop shorter than this wastes more of a vector than a division costs.
 _SHORTEST_INNER_LOOP = 8
@@ -61,7 +62,7 @@ def _ordered(
     if any(isinstance(access, Store) and access.mode == "last" for access in nest.accesses):
         return nest  # Which store is the last depends on the order.
     if nest.nodes:
-        return nest
+        return _with_heads_apart(nest)
     for _ in range(_MOST_CUTS):
         if not (cuts := _cuts(nest, free)):
             break
@@ -78,6 +79,22 @@ def _ordered(
                 relaid[store.buffer], changed = buffer, True
             free.discard(store.buffer)
     return _relooped(nest, {k: whole(v) for k, v in orders.items()}, swap) if changed else nest
+
+
+def _batches_cut(attention: BlockAttention) -> list[Piece]:
+    return _cut(attention.nest, lambda axis, _: axis in attention.batches)
+
+
+def _with_heads_apart(nest: Loop) -> Loop:
+    """Cut attention's batches, so that heads share the loads of their keys, and one mask."""
+    for _ in range(_MOST_CUTS):
+        if (attention := BlockAttention.of(nest)) is None:
+            break
+        pieces = _batches_cut(attention)
+        if len(pieces) == len(nest.axes):
+            break
+        nest = _relooped(nest, {nest: pieces}, lambda buffer: buffer)
+    return nest
 
 
 def _walks(nest: Loop) -> dict[Access, Index]:
@@ -129,31 +146,37 @@ def _sorted_axes(loop: Loop, free: set[Buffer], walks: Mapping[Access, Index]) -
 
 
 def _cuts(nest: Loop, free: set[Buffer]) -> dict[Loop, list[Piece]]:
-    """One cut for each axis that is divided by a factor of its extent."""
     cuts = {}
-    for loop in (nest, *nest.stages):
-        parts = [index for s in loop.statements() for index in indices(s)]
-        divisions = [c for part in parts for c in part.compounds() if c.op in ("//", "%")]
-        if not divisions or not loop.axes or loop.kind == "scan":
-            continue
-        fastest = fastest_axis(loop.axes, _weighted(loop, free, _walks(nest)))
-        pieces: list[Piece] = []
-        for piece in whole(loop.axes):
-            for division in divisions:
-                stride = division.left.stride(piece.axis)
-                inner = stride is not None and exact_quotient(division.right, stride)
-                if not isinstance(inner, Index) or not nonnegative(inner) or inner == 1:
-                    continue
-                outer = exact_quotient(piece.extent, inner)
-                short = piece.axis is fastest and inner.hint < _SHORTEST_INNER_LOOP
-                if outer is not None and outer != 1 and not short:
-                    pieces += piece.cut(inner, outer)
-                    break
-            else:
-                pieces.append(piece)
-        if len(pieces) > len(loop.axes):
+    for loop in (x for x in (nest, *nest.stages) if x.kind != "scan"):
+
+        def is_worth_it(axis: Axis, inner: Index, loop: Loop = loop) -> bool:
+            return inner.hint >= _SHORTEST_INNER_LOOP or axis is not fastest_axis(
+                loop.axes, _weighted(loop, free, _walks(nest))
+            )
+
+        if len(pieces := _cut(loop, is_worth_it)) > len(loop.axes):
             cuts[loop] = pieces
     return cuts
+
+
+def _cut(loop: Loop, is_wanted: Callable[[Axis, Index], bool]) -> list[Piece]:
+    """The axes, with one cut in each that is divided by a factor of its extent, if it is wanted."""
+    parts = [index for s in loop.statements() for index in indices(s)]
+    divisions = [c for part in parts for c in part.compounds() if c.op in ("//", "%")]
+    pieces: list[Piece] = []
+    for piece in whole(loop.axes):
+        for division in divisions:
+            stride = division.left.stride(piece.axis)
+            inner = stride is not None and exact_quotient(division.right, stride)
+            if not isinstance(inner, Index) or not nonnegative(inner) or inner == 1:
+                continue
+            outer = exact_quotient(piece.extent, inner)
+            if outer is not None and outer != 1 and is_wanted(piece.axis, inner):
+                pieces += piece.cut(inner, outer)
+                break
+        else:
+            pieces.append(piece)
+    return pieces
 
 
 def _laid_out(store: Store, order: Sequence[Axis]) -> Buffer:

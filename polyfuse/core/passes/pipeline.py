@@ -9,14 +9,17 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.program import Program
 from polyfuse.core.ir.verifier import verify
 from polyfuse.core.passes.batch_kernels import batch_kernels
+from polyfuse.core.passes.chunk_rows import chunk_rows
 from polyfuse.core.passes.context import Context, Pass
 from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.fuse import fuse
 from polyfuse.core.passes.inline_operands import inline_operands
 from polyfuse.core.passes.inline_producers import inline_producers
+from polyfuse.core.passes.join_attention import join_attention
 from polyfuse.core.passes.join_matmuls import join_matmuls
 from polyfuse.core.passes.keep_rows import keep_rows
 from polyfuse.core.passes.order_loops import order_loops
+from polyfuse.core.passes.order_steps import order_steps
 from polyfuse.core.passes.overlap_collectives import overlap_collectives
 from polyfuse.core.passes.prove_bounds import prove_bounds
 from polyfuse.core.passes.race_library import race_library
@@ -35,12 +38,14 @@ from polyfuse.core.target.interface import Point
 PIPELINE: tuple[Pass | Point, ...] = (
     remove_dead,
     raise_attention,
+    join_attention,
     inline_operands,
     route_nodes,
     Point.ROUTED,
     remove_dead,
     inline_producers,
     freeze,
+    chunk_rows,
     skip_masked_keys,
     order_loops,
     join_matmuls,
@@ -54,6 +59,7 @@ PIPELINE: tuple[Pass | Point, ...] = (
     unroll_pieces,
     race_library,
     Point.FUSED,
+    order_steps,
     overlap_collectives,
     batch_kernels,
     reuse_in_place,

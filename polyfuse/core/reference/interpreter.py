@@ -229,7 +229,7 @@ class _Frame:
         sums = [statement for statement in node.body if isinstance(statement, (Dot, Attend))]
         effects = [s for s in node.statements() if isinstance(s, (Store, Check, Loop))]
         inner = [part for stage in node.stages for part in stage.body]
-        needs = [x for s in sums for x in (s.parts if isinstance(s, Dot) else s.values)]
+        needs = [x for s in sums for x in (s.parts[:2] if isinstance(s, Dot) else s.values)]
         needed = set(needed_for([*needs, *effects, *inner], node.statements()))
         for statement in node.body:
             if statement in needed:
@@ -238,7 +238,7 @@ class _Frame:
         for total in sums:
             if isinstance(total, Dot):
                 dtype = carrier(total.results[0].dtype, wide)
-                state = [self._contracted(*(self._value(x).to(dtype) for x in total.parts))]
+                state = [self._contracted(*(self._value(x).to(dtype) for x in total.parts[:2]))]
             else:
                 state = self._attended(*map(self._value, total.values[:2]))
             totals[total] = reductions.join(total.combiner, totals[total], state, wide)

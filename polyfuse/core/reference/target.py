@@ -11,7 +11,7 @@ from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import FORMAT_VERSION, to_text
 from polyfuse.core.reference.interpreter import run_kernel
-from polyfuse.core.target.attention import StridedAttention
+from polyfuse.core.target.attention import BlockAttention
 from polyfuse.core.target.interface import (
     SDK_VERSION,
     Availability,
@@ -49,7 +49,7 @@ class ReferenceTarget(Target):
 
     def route(self, kernel: Kernel) -> Route:
         """Generate attention, since no library takes every score. Leave matmuls to the library."""
-        return Route.GENERATE if StridedAttention.of(kernel.nests[0]) else Route.LIBRARY
+        return Route.GENERATE if BlockAttention.of(kernel.nests[0]) else Route.LIBRARY
 
     def generates(self, kernel: Kernel) -> bool:
         return True

@@ -7,13 +7,14 @@ from dataclasses import dataclass, field
 
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.index import ZERO, Index, Size, ceil_divide, nonnegative
+from polyfuse.core.ir.lifetimes import bytes_of, peak_of
 from polyfuse.core.ir.program import Call
 from polyfuse.core.runtime.executable import Arena, KernelCall
 
 # The alignment that GPU libraries want of their operands, and a multiple of every cache line.
 _ALIGNMENT = 256
 _SLOTS_TRIED = 64
-_LARGE_BYTES = 1 << 17
+_LARGE_BYTES, _SLACK_BYTES = 1 << 17, 1 << 20
 
 
 @dataclass
@@ -36,10 +37,27 @@ def plan_arena(
     """Give each temporary a slot that no other needs while it lives.
 
     Left out, to be allocated alone: what is returned, what a call might keep hold of, and what has
-    a size that is not `known` when the program starts. So is all that is large if the program
-    `trains`: there the saved activations come or go step by step, and an arena would add its whole
-    size to their peak.
+    a size that is not `known` when the program starts. An arena adds its whole size to the peak of
+    those. So the largest temporaries are left out too, until it adds little; and if the program
+    `trains`, all that is large, since saved activations come or go step by step.
     """
+    least = peak_of(steps, returned).bytes
+    limit = _LARGE_BYTES if trains else max(least + 1, _LARGE_BYTES)
+    while True:
+        arena = _planned(steps, returned, known, limit)
+        peak = arena.size.hint + peak_of(steps, returned, left_out=arena.offsets).bytes
+        if peak <= least + _SLACK_BYTES or limit <= _LARGE_BYTES:
+            return arena
+        limit = max(max(map(bytes_of, arena.offsets)) * 2 // 3, _LARGE_BYTES)
+
+
+def _planned(
+    steps: Sequence[KernelCall | Call],
+    returned: Collection[Buffer],
+    known: Collection[Size],
+    limit: int,
+) -> Arena:
+    """An arena for the temporaries of less than `limit` bytes."""
     held = {b.root for s in steps if isinstance(s, Call) and s.may_keep_operands for b in s.buffers}
     ends = last_uses(steps)
     slots: list[_Slot] = []
@@ -53,7 +71,7 @@ def plan_arena(
             if root in returned or not root.span.symbols <= set(known):
                 continue
             need = root.span * root.dtype.itemsize
-            if trains and need.hint >= _LARGE_BYTES:
+            if need.hint >= limit:
                 continue
             slot = _take(free, need)
             if slot is None:

@@ -22,6 +22,7 @@ class Use:
     stable: frozenset[int] = frozenset()
     saved_outputs: frozenset[int] = frozenset()
     is_backward: bool = False
+    activations: frozenset[int] = frozenset()  # inputs that were made only to be saved
     eager: Callable[..., Sequence[Any]] | None = None  # the graph that was lowered, to compare with
     values: Mapping[Any, Any] | None = None  # what each of that graph's nodes was lowered to
     cached: Callable[..., Sequence[Any]] | None = None  # what a warm start would run in its place

@@ -16,6 +16,7 @@ from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
 from polyfuse.core.target.interface import Launcher, Runner, Target
+from polyfuse.core.torch_internals.tensors import has_sole_use
 
 
 def refuse_fallbacks(program: Program, options: Options) -> None:
@@ -35,6 +36,18 @@ def replacements(steps: Sequence[object], target: Target) -> dict[Call, Launcher
     return {call: offer for call, offer in offers.items() if offer is not None}
 
 
+def _owning(run: Runner, positions: Sequence[int]) -> Runner:
+    """First copy those of these inputs that are held elsewhere, as by `retain_graph` or a hook."""
+
+    def owning(inputs: list[Any]) -> Sequence[Any]:
+        for at in positions:
+            if not has_sole_use(inputs, at):
+                inputs[at] = inputs[at].clone()
+        return run(inputs)
+
+    return owning
+
+
 class Linker:
     """What all the functions that are made of one program share, its fault record above all."""
 
@@ -43,6 +56,7 @@ class Linker:
     ) -> None:
         self.sites = sites
         self._target, self._checked, self._use = target, options.checked, use
+        self._overwritten: list[int] = []
         self._asynchronous = target.capabilities().asynchronous
         self._fault_record: Callable[[], FaultRecord] | None = None
         if sites and self._asynchronous:
@@ -61,6 +75,8 @@ class Linker:
         fault_record: Buffer | None,
     ) -> Executable:
         """`steps` in the place of the program's own, with their memory planned."""
+        written = {root for step in program.steps for root in step.writes}
+        self._overwritten = [at for at in self._use.activations if program.inputs[at] in written]
         known = input_sizes(program.inputs).keys()
         arena = plan_arena(steps, program.returned, known, self._use.trains)
         facts = alignment, assumptions, fault_record, self._use.is_backward
@@ -84,7 +100,8 @@ class Linker:
             self._fault_record,
             polls_faults=not self._asynchronous,
         )
-        return host_function(executable, bindings)
+        run = host_function(executable, bindings)
+        return _owning(run, self._overwritten) if self._overwritten else run
 
     def reporting_faults(self, run: Runner) -> Runner:
         """On an asynchronous device, raise what is known by the end of a call."""

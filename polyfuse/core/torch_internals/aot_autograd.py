@@ -77,6 +77,11 @@ class GraphFacts:
             or metadata.grad_enabled_mutation is not None
         )
 
+    def count_writes_to_views(self) -> None:
+        """A result that is a view would get its own version counter, apart from a saved base's."""
+        self._metadata.unsafe_view_out_indices.clear()
+        self._metadata.num_unsafe_view_outputs = 0
+
     def donate_nothing(self) -> None:
         """Donate no saved tensor to the backward graph, or `retain_graph` would be refused."""
         if self._metadata.bw_donated_idxs:

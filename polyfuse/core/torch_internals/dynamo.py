@@ -11,7 +11,6 @@ from typing import Any
 import torch
 from torch._C._dynamo import eval_frame as native
 from torch._dynamo import (
-    _trace_wrapped_higher_order_op,
     config,
     convert_frame,
     eval_frame,
@@ -20,7 +19,6 @@ from torch._dynamo import (
     utils,
 )
 from torch._dynamo.types import ConvertFrameReturn, FrameAction, FrameExecStrategy
-from torch._higher_order_ops.flex_attention import _permute_strides
 from torch.fx._symbolic_trace import is_fx_symbolic_tracing
 
 Function = Callable[..., Any]
@@ -38,10 +36,6 @@ Converted = ConvertFrameReturn
 OperatorRefused = exc.TorchRuntimeError
 # Raised by a converter around a backend's error, which is its `inner_exception`.
 BackendFailed = exc.BackendCompilerFailed
-
-# How `flex_attention` lets a score function index by tensors under `vmap`, and lays its result out.
-IndexingByTensors = _trace_wrapped_higher_order_op.TransformGetItemToIndex
-in_order_of_strides = _permute_strides
 
 
 def compiler(backend: Function, fullgraph: bool, dynamic: bool | None, isolated: bool) -> Any:

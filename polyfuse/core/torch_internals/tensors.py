@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import functools
 import operator
+import sys
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor, _prims_common
@@ -35,3 +38,19 @@ def is_lazy_zero(tensor: Tensor) -> bool:
 def is_under_transform(tensor: Tensor) -> bool:
     """Whether `vmap` or `grad` has wrapped it, so that its strides are not its memory's."""
     return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
+def has_sole_use(tensors: list[Tensor], at: int) -> bool:
+    """Whether nothing but this entry of the list holds the tensor, or any of its memory."""
+    return _holders(tensors, at) == _holders_of_a_new_tensor()
+
+
+@functools.cache
+def _holders_of_a_new_tensor() -> tuple[int, int, int]:
+    return _holders([torch.empty(1, device="cpu")], 0)
+
+
+def _holders(tensors: list[Tensor], at: int) -> tuple[int, int, int]:
+    tensor: Any = tensors[at]
+    storages = torch._C._storage_Use_Count(tensor.untyped_storage()._cdata)
+    return sys.getrefcount(tensor), tensor._use_count(), storages

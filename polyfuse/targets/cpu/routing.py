@@ -6,7 +6,8 @@ import math
 
 import torch
 
-from polyfuse.sdk import DType, Index, Kernel, Matmul, StridedAttention, loaded, maximum, product
+from polyfuse.sdk import BlockAttention, DType, Index, Kernel, Matmul, loaded, maximum, product
+from polyfuse.targets.cpu.attention import FEW_QUERIES, steps_of
 from polyfuse.targets.cpu.matmuls import MULTIPLIED, RoutineMatmul
 from polyfuse.targets.cpu.packed_matmuls import PackedMatmul
 from polyfuse.targets.cpu.source import RoutineForm, routine_form
@@ -81,15 +82,19 @@ def _packing_pays(form: PackedMatmul, isa: Isa) -> bool:
     return form.left.along_depth and form.right.along_depth and rows.hint <= _FEW_ROWS
 
 
-def _attention_pays(form: StridedAttention, isa: Isa) -> bool:
-    if any(axis.extent.hint < _SHORTEST_SIDE for axis in (form.key, form.depth, form.column)):
+def _attention_pays(form: BlockAttention, isa: Isa) -> bool:
+    axes = form.key, form.column, *(x.depth for x in form.products)
+    if any(axis is not None and axis.extent.hint < _SHORTEST_SIDE for axis in axes):
         return False
-    if form.query is not None and form.query.extent.hint >= _SHORTEST_SIDE:
-        return form.q.dtype in generated_types(isa)
+    if not {operand.dtype for operand in form.operands} <= multiplied_types(isa):
+        return False
+    if form.queries.hint >= FEW_QUERIES or form.attend is None or form.column is None:
+        return form.queries.hint >= FEW_QUERIES
     # Fewer queries do not repay packing the keys and values, so those must be read in place.
-    is_dense = form.k.address.stride(form.depth) == 1 == form.v.address.stride(form.column)
+    sides = (form.products[0].keys, form.products[0].depth), (form.operands[-1], form.column)
+    steps = (steps_of(operand, form.key, along) for operand, along in sides)
     fills_vectors = form.column.extent.hint % (isa.register_bytes // 4) == 0
-    return is_dense and fills_vectors and form.q.dtype in multiplied_types(isa)
+    return fills_vectors and all(x is None or x[1] == 1 for x in steps)
 
 
 def is_generated(kernel: Kernel, isa: Isa) -> bool:
@@ -100,7 +105,7 @@ def is_generated(kernel: Kernel, isa: Isa) -> bool:
         # Memory is the limit, so plain loops are as fast, and they fuse.
         left = loaded(matmul.left)
         return left is not None and left.mask is None and matmul.left.dtype in multiplied_types(isa)
-    if isinstance(form, StridedAttention):
+    if isinstance(form, BlockAttention):
         return _attention_pays(form, isa)
     if (
         not isinstance(form, RoutineMatmul)

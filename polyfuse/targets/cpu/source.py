@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import hashlib
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from polyfuse.sdk import (
     Argument,
+    BlockAttention,
     Buffer,
     Kernel,
+    Load,
     Loop,
     Size,
     Source,
     SourceWriter,
-    StridedAttention,
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.arrays import ScratchArray
-from polyfuse.targets.cpu.attention import AttentionWriter
+from polyfuse.targets.cpu.attention import AttentionWriter, fits_routine, unit_of
 from polyfuse.targets.cpu.context import NestContext
 from polyfuse.targets.cpu.expressions import memory_type, parameter_name, scalar_index
 from polyfuse.targets.cpu.matmuls import MatmulWriter, RoutineMatmul, as_routine_matmul
@@ -33,10 +35,10 @@ from polyfuse.targets.cpu.rewrites import (
     with_phases_unrolled,
     with_short_axis_merged,
 )
-from polyfuse.targets.cpu.toolchain import F32_ROUTINES, Isa
+from polyfuse.targets.cpu.toolchain import ATTENTION_ON, F32_ROUTINES, Isa
 from polyfuse.targets.cpu.units import FMA
 
-RoutineForm = StridedAttention | RoutineMatmul | PackedMatmul
+RoutineForm = BlockAttention | RoutineMatmul | PackedMatmul
 Parameter = Buffer | Size | Argument
 _INDENT = "  "
 
@@ -62,13 +64,15 @@ def routine_form(kernel: Kernel, isa: Isa) -> RoutineForm | None:
     packed = as_packed_matmul(nest, isa.units)
     if packed is not None and packed.unit is not FMA:
         return packed
-    return StridedAttention.of(nest) or as_routine_matmul(nest, isa.register_bytes) or packed
+    if (attention := BlockAttention.of(nest)) is not None:
+        return attention if fits_routine(attention) else None
+    return as_routine_matmul(nest, isa.register_bytes) or packed
 
 
-def kernel_source(kernel: Kernel, isa: Isa) -> Source:
+def kernel_source(kernel: Kernel, isa: Isa, settings: Mapping[str, Any]) -> Source:
     register_bytes = isa.register_bytes
     if (form := routine_form(kernel, isa)) is not None:
-        return _routine_source(kernel, form, register_bytes)
+        return _routine_source(kernel, form, isa, settings)
     state_types = StateTypes()
     functions = SourceWriter(indent=_INDENT)
     plans = [_best_plan(nest, register_bytes, kernel.narrow) for nest in kernel.nests]
@@ -94,20 +98,28 @@ def kernel_source(kernel: Kernel, isa: Isa) -> Source:
     return _as_source(kernel, out.text())
 
 
-def _routine_source(kernel: Kernel, form: RoutineForm, register_bytes: int) -> Source:
+def _routine_source(
+    kernel: Kernel, form: RoutineForm, isa: Isa, settings: Mapping[str, Any]
+) -> Source:
     out, unpacking = SourceWriter(indent=_INDENT), SourceWriter()
+    register_bytes, routine = isa.register_bytes, F32_ROUTINES
     _unpack(unpacking, kernel, _parameters(kernel))
     if isinstance(form, PackedMatmul):
         write_packed_matmul(out, form, unpacking.text().rstrip(), register_bytes, kernel.narrow)
+        routine = form.unit.name
     elif isinstance(form, RoutineMatmul):
         MatmulWriter(out, form, unpacking.text().rstrip()).write(register_bytes, kernel.narrow)
     else:
-        machine = register_bytes, kernel.narrow
-        AttentionWriter(out, form, unpacking.text().rstrip(), machine).write()
+        machine, unit = (register_bytes, kernel.narrow), unit_of(form, isa.units)
+        loads = (x for x in kernel.accesses if isinstance(x, Load))
+        states = next(
+            ((x, settings["rows"]) for x in loads if x.buffer.name == settings.get("states")), None
+        )
+        AttentionWriter(out, form, unpacking.text().rstrip(), machine, states).write(unit)
+        routine = routine if unit is FMA else ATTENTION_ON + unit.name
     out.line("static i64 scratch(const Word*) { return 0; }  // The routine asks for its own.\n")
     work = f"f64({scalar_index(form.nest.extent * form.stage.extent)})"
     _write_threads(out, kernel, [f"{work} / {tuning.MULTIPLICATIONS_PER_CYCLE}"])
-    routine = form.unit.name if isinstance(form, PackedMatmul) else F32_ROUTINES
     return _as_source(kernel, out.text(), routine)
 
 

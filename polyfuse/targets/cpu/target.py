@@ -19,6 +19,7 @@ from polyfuse.sdk import (
     Launcher,
     Point,
     Route,
+    Schedule,
     Source,
     Status,
     Target,
@@ -27,6 +28,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cpu import routing, tuning
 from polyfuse.targets.cpu.native import RUNTIME, Allocator
+from polyfuse.targets.cpu.schedules import schedule
 from polyfuse.targets.cpu.source import kernel_source
 from polyfuse.targets.cpu.toolchain import (
     F32_ROUTINES,
@@ -34,6 +36,7 @@ from polyfuse.targets.cpu.toolchain import (
     Toolchain,
     find_compiler,
     native_isa,
+    unit_name,
 )
 from polyfuse.targets.cpu.units import FMA
 
@@ -105,8 +108,11 @@ class CpuTarget(Target):
     def hardware(self) -> str:
         return f"{sys.platform} {platform.machine()} {self.isa.name}"
 
+    def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
+        return [schedule(kernel)]
+
     def emit(self, launch: Launch) -> Source:
-        return kernel_source(launch.kernel, self.isa)
+        return kernel_source(launch.kernel, self.isa, launch.settings)
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
         texts = {source.facts["symbol"]: source.text for source in sources}
@@ -119,9 +125,9 @@ class CpuTarget(Target):
         self._toolchain.support([F32_ROUTINES] * bool(routing.generated_types(self.isa)), workshop)
 
     def load(self, source: Source, artifact: Path) -> Launcher:
-        routine = source.facts.get("routine")
-        if routine not in (None, F32_ROUTINES, FMA.name, *(unit.name for unit in self.isa.units)):
-            raise TargetError(f"{source.name} was built for {routine}, which this processor lacks")
+        needed = unit_name(source.facts.get("routine") or F32_ROUTINES)
+        if needed not in (unit.name for unit in (FMA, *self.isa.units)):
+            raise TargetError(f"{source.name} was built for {needed}, which this processor lacks")
         return RUNTIME.load(artifact, source.facts["symbol"], source.facts["kinds"])
 
     def allocator(self) -> Allocator:

@@ -18,12 +18,14 @@ from pathlib import Path
 import torch
 
 from polyfuse.sdk import TargetError, Workshop
-from polyfuse.targets.cpu.units import Unit, native_units
+from polyfuse.targets.cpu.units import FMA, Unit, native_units
 
 INCLUDE = Path(__file__).parent / "include"
 ROUTINES = Path(__file__).parent / "routines" / "routines.cpp"
 _PACKED_MATMUL = ROUTINES.with_name("packed_matmul.cpp")
-F32_ROUTINES = "routines"  # Each of the other routines has the name of its unit.
+_ATTENTION = ROUTINES.with_name("attention.cpp")
+# The names of routines. A unit's packed matmul has the unit's name, and its attention that prefix.
+F32_ROUTINES, ATTENTION_ON = "routines", "attention_on_"
 _RUNTIME = Path(__file__).parent / "runtime" / "runtime.cpp"
 _COMPILERS = ("g++", "clang++", "c++")
 _ADVICE = (
@@ -75,6 +77,11 @@ def native_isa() -> Isa:
     if capability == "AVX512":
         return replace(AVX512, units=native_units())
     return AVX2 if capability == "AVX2" else PORTABLE
+
+
+def unit_name(routine: str) -> str:
+    """That of the unit which a routine runs on."""
+    return FMA.name if routine == F32_ROUTINES else routine.removeprefix(ATTENTION_ON)
 
 
 def find_compiler() -> list[str]:
@@ -141,8 +148,10 @@ class Toolchain:
         """The object files that kernels are linked with."""
         objects = [self._object("runtime", _RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
         for name in sorted(routines):
-            source = ROUTINES if name == F32_ROUTINES else _PACKED_MATMUL
-            flags = [*KERNEL_FLAGS, *self.isa.flags, f"-DPF_UNIT={name}"]
+            unit = unit_name(name)
+            source = _PACKED_MATMUL if name == unit else _ATTENTION
+            source = ROUTINES if name == F32_ROUTINES else source
+            flags = [*KERNEL_FLAGS, *self.isa.flags, f"-DPF_UNIT={unit}"]
             objects.append(self._object(name, source, flags, workshop))
         return objects
 

@@ -29,7 +29,7 @@ def aligned_matmul(graph: Graph, *operands: Tensor, **scales: Scalar) -> Tensor:
     bias = [_padded(graph, x, (n,)) for x in bias]
     a, b = _padded(graph, a, (m, k)), _padded(graph, b, (k, n))
     out = graph.empty((a.shape[0], b.shape[1]), a.dtype, (b.shape[1], 1))
-    multiply_into(graph, out, *bias, a, b, **scales)
+    multiply_into(graph, out, *bias, a, b, skips_zeros=False, **scales)
     return Tensor.of(out).reindex(graph.result.shape, lambda at: at)
 
 

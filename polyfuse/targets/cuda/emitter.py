@@ -10,6 +10,7 @@ from typing import Any
 
 from polyfuse.sdk import (
     Axis,
+    BlockAttention,
     DType,
     Index,
     Kernel,
@@ -21,12 +22,11 @@ from polyfuse.sdk import (
     Size,
     Source,
     SourceWriter,
-    StridedAttention,
     as_index,
     operands,
 )
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.attention import AttentionWriter
+from polyfuse.targets.cuda.attention.writer import AttentionWriter
 from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.matmuls.writer import MatmulWriter
 from polyfuse.targets.cuda.nests import NestWriter
@@ -101,8 +101,8 @@ def _writer(
     # Bundles store the settings' keys: "products" marks a matmul, "stages" is pipeline depth.
     if settings.get("products"):
         return MatmulWriter(nest, tiling, scope, joins, settings)
-    if (attention := StridedAttention.of(nest)) is not None:
-        return AttentionWriter(attention, tiling, scope, joins, settings["warps"] * WARP)
+    if (attention := BlockAttention.of(nest)) is not None:
+        return AttentionWriter(attention, tiling, scope, joins, settings)
     return NestWriter(nest, tiling, scope, joins, settings["warps"] * WARP)
 
 

@@ -48,8 +48,13 @@ def _stand_in(tensor: Tensor, keeps_offset: bool) -> Tensor:
     return memory.as_strided(tensor.shape, tensor.stride(), offset)
 
 
-def _like(model: Tensor, storage: torch.UntypedStorage) -> Tensor:
-    return model.new_empty(0).set_(storage, model.storage_offset(), model.shape, model.stride())
+def _view(base: Tensor, dtype: torch.dtype, shape: Any, strides: Any, offset: int) -> Tensor:
+    """It shares the base's version counter, by which autograd sees a write to what it has saved."""
+    if dtype is base.dtype:
+        return base.detach().as_strided(shape, strides, offset).detach()
+    view = base.detach()
+    view.data = base.new_empty(0, dtype=dtype).set_(base.untyped_storage(), offset, shape, strides)
+    return view
 
 
 def _bytes_before(tensor: Tensor) -> int:
@@ -130,17 +135,16 @@ class _Recording:
         for at in self._lent:
             outputs[at] = outputs[at].detach()
         for group in self._cloned:
-            storage = outputs[group[0]].untyped_storage().clone()
-            for at in group:
-                outputs[at] = _like(outputs[at], storage)
+            first = outputs[group[0]]
+            base = first.new_empty(0).set_(first.untyped_storage().clone())
+            for at, x in ((at, outputs[at]) for at in group):
+                outputs[at] = _view(base, x.dtype, x.shape, x.stride(), x.storage_offset())
         for at, source in self._passed.items():
             outputs[at] = inputs[source]
         for at, (source, (dtype, shape, strides), distance) in self._views.items():
             base = inputs[source]
             offset = (_bytes_before(base) + distance) // dtype.itemsize
-            outputs[at] = base.new_empty(0, dtype=dtype).set_(
-                base.untyped_storage(), offset, shape, strides
-            )
+            outputs[at] = _view(base, dtype, shape, strides, offset)
         return outputs
 
 

@@ -71,14 +71,27 @@ def rough_reciprocal(x):
 
 @triton.jit
 def rough_exp2(x):
-    """2^x for an f32 of at most 0, to about 1 ulp of 1."""
+    """2^x for an f32, to 2 ulps, or 0 if that is subnormal."""
     return tl.inline_asm_elementwise("ex2.approx.ftz.f32 $0, $1;", "=r,r", [x], tl.float32, True, 1)
 
 
 @triton.jit
 def dot(a, b, total):
-    """`total + a b`, with `a` first rounded to the type of `b`."""
-    return tl.dot(a.to(b.dtype), b, total, out_dtype=total.dtype)
+    """`total + a b`, with `a` first rounded to the type of `b`.
+
+    An f32 is multiplied as the sum of three bf16, which hold all of its bits.
+    """
+    precision: tl.constexpr = "bf16x6" if b.dtype == tl.float32 else None
+    if a.dtype == tl.float32 and b.dtype != tl.float32:
+        # After a selection, LLVM would convert one at a time, which is eight times slower.
+        text: tl.constexpr = _rounding_pairs("bf16" if b.dtype == tl.bfloat16 else "f16")
+        a = tl.inline_asm_elementwise(text, "=r,r,r", [a], b.dtype, True, 2)
+    return tl.dot(a, b, total, precision, out_dtype=total.dtype)
+
+
+@triton.constexpr_function
+def _rounding_pairs(kind):
+    return f"cvt.rn.{kind}x2.f32 $0, $2, $1;"
 
 
 @triton.jit
@@ -150,8 +163,12 @@ def field_pair(
 
 @triton.jit
 def as_loaded(x):
-    """`x`, from a load that is masked off. `program_id(1)` is 0, but Triton cannot know."""
-    nowhere = tl.zeros(x.shape, tl.int64).to(tl.pointer_type(x.dtype))
+    """Integers `x`, from a load that is masked off. `program_id(1)` is 0, but Triton cannot know.
+
+    Triton takes loads from one address to be equal, whatever they give when masked off. So the
+    addresses differ wherever `x` does.
+    """
+    nowhere = x.to(tl.int64).to(tl.pointer_type(x.dtype))
     return tl.load(nowhere, tl.program_id(1) > 0, x)
 
 

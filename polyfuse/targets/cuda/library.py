@@ -131,14 +131,23 @@ def place_of_tile(groups, tile, rows: tl.constexpr):
 
 
 @triton.jit
-def attend(top, total, mixed, scores, values, halvings):
-    """An online softmax's state after one more block. Weights are rounded to the values' type."""
+def attend(top, total, scores, halvings):
+    """An online softmax's state after one more block, its weights, and the earlier ones' scale."""
     higher = tl.maximum(top, gpu.reduce(scores, 1, larger, keep_dims=True))
     shift = tl.where(higher == float("-inf"), 0.0, higher)
     weights = gpu.rough_exp2(tl.fma(scores - shift, 1.4426950408889634, -halvings))
-    scale = gpu.rough_exp2((top - shift) * 1.4426950408889634)
-    total = total * scale + gpu.reduce(weights, 1, add, keep_dims=True)
-    return higher, total, gpu.dot(weights, values, mixed * scale)
+    scale = rough_exp(top - shift)
+    return higher, total * scale + gpu.reduce(weights, 1, add, keep_dims=True), weights, scale
+
+
+@triton.jit
+def rough_exp(x):
+    return gpu.rough_exp2(x * 1.4426950408889634)
+
+
+@triton.jit
+def rough_tanh(x):
+    return tl.fma(gpu.rough_reciprocal(gpu.rough_exp2(x * 2.8853900817779268) + 1.0), -2.0, 1.0)
 
 
 @triton.jit

@@ -58,6 +58,13 @@ class Operations:
             self._scope.known[value] = self._call("bf16", "gpu.to_bf16", self._unrounded(value))
         return self._scope.value(value)
 
+    def wide(self, value: Value) -> Tile:
+        """An f32 that rounds to this float."""
+        if value.dtype is DType.BF16:
+            return self._unrounded(value)
+        tile = self.tile(value)
+        return tile if value.dtype is DType.F32 else Tile(f"{tile}.to(tl.float32)", tile.shape)
+
     def _resolved(self, value: Value) -> Value:
         return self._aliases.get(value, value)
 

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 from polyfuse.sdk import (
+    BlockAttention,
     DType,
+    Index,
     Indirect,
     Kernel,
     Load,
     Matmul,
     Route,
     Store,
-    StridedAttention,
     indices,
 )
 from polyfuse.targets.cuda.gpus import Gpu
@@ -19,8 +20,9 @@ from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
 from polyfuse.targets.cuda.matmuls.form import TiledMatmul, is_table
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
-_SHORTEST_SIDE = 8
-_WIDEST_HEAD = 256  # A row of results, and one of `q`, must fit in registers.
+SHORTEST_SIDE = 8
+FEW_QUERIES = 64
+WIDEST_HEAD = 256  # A row of results, and one of `q`, must fit in registers.
 # A library multiplies perhaps a fifth faster. Past this many multiplications that decides, unless
 # the sums are so short that a pass over the result costs more.
 _MOST_MULTIPLICATIONS, _LONGEST_SUM = 1 << 32, 2304
@@ -29,14 +31,19 @@ _SMALLEST_COMPUTED, _SMALLEST_PLAIN = (64, 1 << 14), (256, 1 << 18)
 # With more rows, computed weights are better written out once, and plain ones left to cuBLAS.
 _MOST_ROWS_ON_COMPUTED, _MOST_ROWS_ON_PLAIN = 128, 16
 _LONGEST_GATE = 4096
+_ATTENDED = DType.F16, DType.BF16, DType.F32
 
 
-def flash_attention(kernel: Kernel) -> StridedAttention | None:
-    found = StridedAttention.of(kernel.nests[0]) if len(kernel.nests) == 1 else None
-    if found is None or not found.q.dtype.is_half:
+def flash_attention(kernel: Kernel) -> BlockAttention | None:
+    found = BlockAttention.of(kernel.nests[0]) if len(kernel.nests) == 1 else None
+    if found is None or any(x.dtype not in _ATTENDED for x in found.operands):
         return None
-    is_narrow = all(axis.extent.interval[1] <= _WIDEST_HEAD for axis in (found.depth, found.column))
-    return found if is_narrow else None
+    return found if all(x.interval[1] <= WIDEST_HEAD for x in _heads(found)) else None
+
+
+def _heads(attention: BlockAttention) -> list[Index]:
+    axes = attention.column, *(product.depth for product in attention.products)
+    return [axis.extent for axis in axes if axis is not None]
 
 
 def generates(kernel: Kernel) -> bool:
@@ -55,8 +62,7 @@ def _tiled(kernel: Kernel) -> list[TiledMatmul]:
 
 def route(kernel: Kernel, gpu: Gpu) -> Route:
     if (attention := flash_attention(kernel)) is not None:
-        axes = attention.query, attention.key, attention.depth, attention.column
-        is_wide = all(axis is not None and axis.extent.hint >= _SHORTEST_SIDE for axis in axes)
+        is_wide = all(x.hint >= SHORTEST_SIDE for x in (attention.key.extent, *_heads(attention)))
         return Route.GENERATE if is_wide else Route.LIBRARY
     forms = _tiled(kernel)
     if _all_stream_weights(forms):

@@ -14,7 +14,6 @@ from polyfuse.sdk import (
     Const,
     DType,
     Index,
-    Load,
     Names,
     SourceWriter,
     Value,
@@ -81,15 +80,6 @@ class Scope:
         if isinstance(value, Const):
             return Tile(scalars.constant(value))
         return self.known[(value.name, value.dtype) if isinstance(value, Argument) else value]
-
-    def matrix(self, load: Load, shape: tuple[int, int], masks: Sequence[Tile]) -> Tile:
-        """An operand of `tl.dot`, with zeros where a mask is false."""
-        offset, pointer = self.typed(load.address), self.known[load.buffer]
-        arguments = Tile(f"({pointer} + {offset})", offset.shape).spread(shape).text
-        if masks:
-            # With its zero spelt in any other way, the operand makes a detour through registers.
-            arguments += f", {conjunction(Tile(f'({m})', m.shape) for m in masks)}, 0.0"
-        return self.assign(f"{pointer}_at", f"tl.load({arguments})", shape)
 
     def steps(self, length: int, dimension: int, rank: int) -> str:
         """The numbers below `length` along one dimension of a tile, in the index type."""

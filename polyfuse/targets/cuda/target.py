@@ -31,7 +31,8 @@ from polyfuse.sdk import (
     Workshop,
     pip_command,
 )
-from polyfuse.targets.cuda import attention, emitter, internals, libraries, routing
+from polyfuse.targets.cuda import emitter, internals, libraries, routing
+from polyfuse.targets.cuda.attention import schedules as attention
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
 from polyfuse.targets.cuda.graphs import Replayer
@@ -123,8 +124,10 @@ class CudaTarget(Target):
         )
 
     def rewrite_traced(self, module: GraphModule) -> None:
-        from polyfuse.targets.cuda.attention_masks import simplify_masks
+        from polyfuse.targets.cuda.attention.masks import simplify_masks
+        from polyfuse.targets.cuda.attention.takeover import take_over_attention
 
+        take_over_attention(module, self.device)
         simplify_masks(module, self.device)
 
     def rewrite_split(self, forward: GraphModule, backward: GraphModule, visible: int) -> None:
@@ -166,7 +169,7 @@ class CudaTarget(Target):
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
         gpu = self._gpu
         if (found := routing.flash_attention(kernel)) is not None:
-            return attention.schedules(kernel, found, gpu)
+            return attention.Schedules(kernel, found, gpu)
         return matmuls.Schedules(kernel, gpu) if kernel.nodes else Schedules(kernel, gpu)
 
     def emit(self, launch: Launch) -> Source:

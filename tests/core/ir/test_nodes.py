@@ -132,7 +132,7 @@ def test_a_plugin_that_routes_by_a_capability_is_told_which(field):
 
 
 def test_a_plugin_that_imports_the_old_matcher_is_told_of_the_new_one():
-    with pytest.raises(TargetError, match="StridedAttention"):
+    with pytest.raises(TargetError, match="BlockAttention"):
         from polyfuse.sdk import as_attention  # noqa: F401
 
 

@@ -4,58 +4,60 @@ from support import after, ir
 from polyfuse.core.passes.skip_masked_keys import skip_masked_keys
 
 CAUSAL = """
-    program main(q: f32[4, 8], k: f32[200, 8], v: f32[200, 3]):
-      temporary y: f32[4, 3]
+    program main(q: f32[40, 8], k: f32[200, 8], v: f32[200, 3]):
+      temporary y: f32[40, 3]
       kernel mix:
-        parallel i0 < 4, i1 < 3:
+        parallel i0 < 40, i1 < 3:
+          attention j0 < 200:
+            seen = j0 <= i0
+            contract l0 < 8:
+              score = dot(q[i0, l0], k[j0, l0])
+            mean, lse = attend(select(seen, score, -inf), v[j0, i1]) skipping
+          y[i0, i1] = mean
+      return y
+"""
+GRADIENT = """
+    program main(q: f32[40, 8], k: f32[200, 8], top: f32[40]):
+      temporary y: f32[40, 8]
+      kernel mix:
+        parallel i0 < 40, i1 < 8:
           attention j0 < 200:
             contract l0 < 8:
               score = dot(q[i0, l0], k[j0, l0])
-            mean, lse = attend(select(j0 <= i0, score, -inf), v[j0, i1]) skipping
-          y[i0, i1] = mean
+            weight = exp(select(j0 <= i0, score, -inf) - top[i0])
+            total = dot(weight * (1 - tanh(score)), k[j0, i1])
+          y[i0, i1] = total
       return y
 """
 
 
-def test_each_query_gets_the_bounds_of_its_mask():
-    expected = """
-        program main(q: f32[4, 8], k: f32[200, 8], v: f32[200, 3]):
-          temporary mix__window_0: i32[4]
-          temporary mix__window_1: i32[4]
-          kernel mix__window:
-            parallel i0 < 4:
-              for j0 < 200:
-                hidden = j0 > i0
-                key = index(j0, i32)
-                first = reduce min(select(hidden, 2147483647, key))
-                last = reduce max(select(hidden, -1, key))
-              mix__window_0[i0] = first
-              mix__window_1[i0] = last
-          temporary y: f32[4, 3]
-          kernel mix:
-            parallel i0 < 4, i1 < 3:
-              first = mix__window_0[i0]
-              limit = mix__window_1[i0] + 1
-              attention j0 < 200:
-                contract l0 < 8:
-                  score = dot(q[i0, l0], k[j0, l0])
-                seen = select(j0 <= i0, score, -inf)
-                mean, lse = attend(seen, v[j0, i1]) within(index(j0, i32), first, limit) skipping
-              y[i0, i1] = mean
-          return y
-    """
+def test_the_mask_says_which_terms_are_needed():
+    expected = CAUSAL.replace(" skipping", " needs(seen) skipping")
     assert after(skip_masked_keys, CAUSAL) == ir(expected)
 
 
-def test_attention_that_is_written_out_skips_only_ordinary_values():
-    assert "abs(v[j1, j0]) < " in after(skip_masked_keys, CAUSAL.replace(" skipping", ""))
+def test_attention_that_is_written_out_needs_every_term_if_a_value_is_not_ordinary():
+    text = after(skip_masked_keys, CAUSAL.replace(" skipping", ""))
+    assert "~(abs(v[i0, i1]) < 100000000.0)] any= 1" in text and "mix__odd[0] != 0" in text
+
+
+def test_a_gradient_tests_each_factor_of_its_weights_once():
+    text = after(skip_masked_keys, GRADIENT)
+    assert " needs(" in text
+    assert [text.count(f"abs({name}[") for name in ("q", "k", "top")] == [1, 1, 1]
 
 
 @pytest.mark.parametrize(
-    ("old", "new"),
-    [("200", "20"), ("-inf", "-1e9"), ("j0 <= i0", "score > 0")],
-    ids=["few keys", "a finite mask", "a mask that needs the score"],
+    ("text", "old", "new"),
+    [
+        (CAUSAL, "200", "20"),
+        (CAUSAL, "-inf", "-1e9"),
+        (CAUSAL, "select(seen", "select(seen & (score > 0)"),
+        (GRADIENT, "tanh(score)", "log(score)"),
+        (GRADIENT, "40", "4"),
+    ],
+    ids=["few keys", "a finite mask", "it needs the score", "a factor may be NaN", "few queries"],
 )
-def test_anything_else_is_left_alone(old, new):
-    other = CAUSAL.replace(old, new)
+def test_anything_else_is_left_alone(text, old, new):
+    other = text.replace(old, new).replace("log(score)", "log(abs(score))")
     assert after(skip_masked_keys, other) == ir(other)

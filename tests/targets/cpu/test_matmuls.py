@@ -348,7 +348,8 @@ def test_frozen_filters_are_kept_only_as_panels(threads, channels):
     x = whole_numbers(2, channels, 19, 18)
     fast, programs = compiled(model, "cpu", freezing=True)
     assert all(map(torch.equal, fast(x), model(x)))
-    assert packed_matmuls(programs[0]) == len(programs[0].program.steps[0].results) == 2
+    (once,) = (step for step in programs[0].program.steps if getattr(step, "op", "") == "once")
+    assert packed_matmuls(programs[0]) == len(once.results) == 2
 
 
 @own

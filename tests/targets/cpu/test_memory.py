@@ -130,6 +130,7 @@ def test_idle_blocks_and_scratch_are_given_back_by_a_thread_that_then_ends(run):
 
 
 @pytest.mark.skipif(native_isa() is PORTABLE, reason="the library multiplies here")
+@pytest.mark.slow
 def test_every_kind_of_kernel_succeeds_or_raises_at_any_shortage(run):
     text = """
         torch.set_num_threads(2)

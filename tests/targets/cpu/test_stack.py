@@ -40,7 +40,7 @@ def test_every_frame_is_small(bench, large, tmp_path, level):
     texts = [source.text for source in bench.emit(LOOPS)[1]]
     (tmp_path / "kernels.cpp").write_text("\n".join([*texts, *large[1]]))
     flags = [*toolchain.KERNEL_FLAGS, *bench.target.isa.flags, level, f"-I{toolchain.INCLUDE}"]
-    files = "kernels.cpp", toolchain.ROUTINES
+    files = "-DPF_UNIT=fma", "kernels.cpp", toolchain.ROUTINES
     command = [*toolchain.find_compiler(), *flags, "-fstack-usage", "-c", *files]
     subprocess.run(command, cwd=tmp_path, check=True)
     lines = [line for file in tmp_path.glob("*.su") for line in file.read_text().splitlines()]

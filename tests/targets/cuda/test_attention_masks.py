@@ -13,7 +13,7 @@ from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.sdk import Route
 from polyfuse.targets.cpu.target import CpuTarget
-from polyfuse.targets.cuda.attention_masks import simplify_masks
+from polyfuse.targets.cuda.attention.masks import simplify_masks
 
 
 class Choosy(ReferenceTarget):
@@ -21,11 +21,11 @@ class Choosy(ReferenceTarget):
         simplify_masks(module, self.device)
 
 
-def masks(device, dtype):
-    rows = torch.arange(16, device=device) % 5 != 0  # Every fifth row sees nothing.
-    bias = torch.randn(16, 16, 4, device=device, dtype=dtype)
+def masks(device, dtype, length=16):
+    rows = torch.arange(length, device=device) % 5 != 0  # Every fifth row sees nothing.
+    bias = torch.randn(length, length, 4, device=device, dtype=dtype)
     bias[3] = -torch.inf
-    return [rows[None, None, :, None].expand(2, 1, 16, 16), bias.permute(2, 0, 1)[None]]
+    return [rows[None, None, :, None].expand(2, 1, length, length), bias.permute(2, 0, 1)[None]]
 
 
 def attention_calls(program):
@@ -51,8 +51,8 @@ def test_the_library_gets_a_dense_mask(which):
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
 @pytest.mark.parametrize("which", [0, 1])
 def test_a_gpu_keeps_its_fused_attention(which):
-    q, k, v = (torch.randn(2, 4, 16, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3))
-    (program,) = check(attend, q, k, v, masks("cuda", torch.bfloat16)[which], target="cuda")
+    q, k, v = (torch.randn(2, 4, 80, 64, device="cuda", dtype=torch.bfloat16) for _ in range(3))
+    (program,) = check(attend, q, k, v, masks("cuda", torch.bfloat16, 80)[which], target="cuda")
     assert len(attention_calls(program.program)) == 1
 
 

@@ -1,5 +1,8 @@
 """Matmuls that the default mode generates: few rows, operands with a body, gates and experts."""
 
+import dataclasses
+import re
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -9,7 +12,8 @@ from support import compiled
 import polyfuse
 from polyfuse.core.ir.program import Call
 from polyfuse.core.plugins import registry
-from polyfuse.targets.cuda import builder, lowerings
+from polyfuse.sdk import Route
+from polyfuse.targets.cuda import builder, lowerings, routing
 from polyfuse.targets.cuda.matmuls import tiles
 from polyfuse.targets.cuda.target import CudaTarget
 
@@ -106,6 +110,28 @@ def test_each_weight_is_rounded_as_in_eager(on, name, rows, dtype):
     x = torch.eye(2048, dtype=dtype)[picked]
     assert torch.equal(fast(x, *stored), weights(*stored).t()[picked])
     assert launches(*programs)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", FUSED)
+@pytest.mark.parametrize(("rows", "columns"), [(200, 24), (9, 40)])
+def test_every_tile_of_weights_with_few_columns(on, name, rows, columns, monkeypatch):
+    """With more rows than columns, the weights are a dot's right operand, in another layout."""
+    stored, weights = PACKINGS[name](columns, 256, HALF)
+    x, offered, shapes = small(rows, 256), [], tiles.shapes
+
+    def check():
+        torch.compiler.reset()
+        fast, programs = on(lambda x, *stored: F.linear(x, weights(*stored)) + 1)
+        assert torch.equal(fast(x, *stored), linear(x, weights(*stored)) + 1)
+        assert launches(*programs)
+
+    monkeypatch.setattr(routing, "route", lambda *_: Route.GENERATE)
+    monkeypatch.setattr(tiles, "shapes", lambda *given: offered.extend(shapes(*given)) or offered)
+    check()
+    for shape in list(dict.fromkeys(offered))[1:]:
+        only_shape(monkeypatch, *dataclasses.astuple(shape))
+        check()
 
 
 def wraps(w):
@@ -360,3 +386,23 @@ def test_unpacked_weights_stay_in_registers(on, name, depth, monkeypatch, tmp_pa
     ptx = builder.compile_kernel(source.name, source.text, source.facts, 90)[0].asm["ptx"]
     assert "cp.async" in ptx and "fma.rn.bf16x2" in ptx and "cvt.rn.f32.u" not in ptx
     assert ptx.count("st.shared") + ptx.count("stmatrix") < 16
+
+
+SHIFTED_BY_PLACE = """
+kernel tested(x: bf16[200, 128], packed: u8[24, 64]) -> (y: f32[200, 24]):
+  parallel i < 200, j < 24:
+    contract k < 128:
+      nibble = (i32(packed[j, k // 2]) >> index(4 * (k % 2), i32)) & 15
+      total = dot(x[i, k], bf16(f32(nibble)))
+    y[i, j] = total
+"""
+
+
+def test_each_term_keeps_its_own_shift(agrees, device, monkeypatch, tmp_path):
+    """Triton took all the shifts for the first, which only its machine code shows."""
+    only_shape(monkeypatch, 16, 32, 128, 4, 4, warps_along="depth")
+    inputs = small(200, 128), integers(torch.uint8, 24, 64)
+    source = agrees(SHIFTED_BY_PLACE, device, inputs).kernels[0].sources[0]
+    monkeypatch.chdir(tmp_path)
+    ptx = builder.compile_kernel(source.name, source.text, source.facts, 90)[0].asm["ptx"]
+    assert len(set(re.findall(r"shr\.[su]32\s+%r\d+, %r\d+, (%r\d+);", ptx))) > 1

@@ -135,7 +135,7 @@ def test_symbolic_sizes_and_gradients(check):
 
 def test_a_kernel_that_disagrees_with_the_library_is_rejected(check, monkeypatch):
     dot = NestBuilder.dot
-    monkeypatch.setattr(NestBuilder, "dot", lambda *given: dot(*given) + 1.0)
+    monkeypatch.setattr(NestBuilder, "dot", lambda *given, **named: dot(*given, **named) + 1.0)
     with pytest.warns(PolyfuseWarning, match="disagree with the library's"):
         programs = check(lambda x, w: x @ w, (32, 32), (32, 32))
     assert calls(programs) == ["aten.mm.out"]

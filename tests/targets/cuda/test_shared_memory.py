@@ -170,9 +170,7 @@ def target_for(capability, processors=68):
 @pytest.fixture
 def kernels_of(monkeypatch):
     """The kernels that a case hands to the target. None is built, and no launch does anything."""
-    monkeypatch.setattr(
-        compiler, "Context", lambda *given: Context(*given[:-1], lambda offer: True)
-    )
+    monkeypatch.setattr(compiler, "Context", lambda *given: Context(*given[:3], lambda offer: True))
     kernels = []
 
     class Collector(CudaTarget):
@@ -219,17 +217,20 @@ def test_the_default_schedule_fits(name, kernels_of, built):
     assert texts and any("gpu.dot(" in text for text in texts) == multiplies
 
 
-@pytest.mark.parametrize(("capability", "queries"), [(86, 64), (80, 128), (90, 128)])
-def test_only_a_small_gpu_takes_smaller_blocks_for_a_bias(kernels_of, capability, queries):
-    kernel = kernels_of(*attention(64, F32))[-1]
-    (launch,) = target_for(capability).schedules(kernel)[0]
-    assert launch.settings["nests"][0]["stages"] == [[64, queries]]
+def test_a_small_gpu_loads_less_ahead_for_many_biases(kernels_of):
+    def scores_in_flight(capability):
+        settings = target_for(capability).schedules(kernel)[0][-1].settings
+        ((keys, queries),) = settings["nests"][0]["stages"]
+        return keys * queries * settings["stages"]
+
+    kernel = kernels_of(*attention(64, F32, F32, F32))[-1]
+    assert scores_in_flight(86) < scores_in_flight(90)
 
 
 def test_a_kernel_that_was_underestimated_is_built_with_a_shallower_pipeline(kernels_of, built):
-    kernel, target = kernels_of(*attention(64, F32))[-1], target_for(86)
-    (variant,) = built(target.emit(target.schedules(kernel)[0][0]), 86, stages=4)
-    assert variant.shared <= LIMIT and variant.num_stages == 3
+    kernel, target = kernels_of(*attention(128, F32, F32))[-1], target_for(86)
+    (variant,) = built(target.emit(target.schedules(kernel)[0][-1]), 86, stages=5)
+    assert variant.shared <= LIMIT and variant.num_stages < 5
 
 
 @pytest.mark.filterwarnings("error::polyfuse.PolyfuseWarning", "ignore:.*emulated")

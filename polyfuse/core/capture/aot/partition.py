@@ -3,17 +3,27 @@
 from __future__ import annotations
 
 import operator
+import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.fx import Graph, GraphModule, Node
+from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
-from torch.utils.checkpoint import CheckpointPolicy
 
 from polyfuse.core.capture import nodes
-from polyfuse.core.capture.nodes import aten, example
+from polyfuse.core.capture.aot.activations import mark_activations, saved_bytes
+from polyfuse.core.capture.aot.graph_edits import give_seed
+from polyfuse.core.capture.aot.losses import rearrange_losses
+from polyfuse.core.capture.aot.recompute_attention import recompute_attention
+from polyfuse.core.capture.aot.saved_outputs import (
+    copy_saved_results,
+    copy_written_inputs,
+    saved_by_autograd,
+)
+from polyfuse.core.capture.nodes import example
+from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.lowering.library import LIBRARY_OPERATORS
-from polyfuse.core.lowering.random import SEED_RANGE, with_seed
 from polyfuse.core.lowering.registry import lowering_of
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Target
@@ -22,6 +32,8 @@ from polyfuse.core.torch_internals.dispatcher import python_kernels_enabled
 
 # With a memory budget of 0, the partitioner would recompute even the seeds.
 _LEAST_BUDGET = 1e-9
+# The partitioner's shares leave out some of what is saved, so smaller ones are tried in turn.
+_TIGHTENINGS = 1, 0.9, 0.7, 0.4, 0
 _DISTINCT = "polyfuse_draw"
 
 
@@ -32,22 +44,46 @@ def partition(
     *args: Any,
     **kwargs: Any,
 ) -> Any:
-    budget = aot_autograd.take_memory_budget(joint)
+    share, visible = aot_autograd.take_memory_budget(joint), kwargs["num_fwd_outputs"]
+    budget = share if options.memory_budget is None else options.memory_budget
+    is_limited = isinstance(budget, int) or budget < 1
     _merge_equal_nodes(joint)
-    if not options.eager_random:
-        for node in list(joint.graph.nodes):
-            if (aot_autograd.must_recompute(node) or budget < 1) and _draws_in_a_kernel(
-                node.target
-            ):
-                _give_seed(joint.graph, node)
-    halves = aot_autograd.min_cut(joint, max(budget, _LEAST_BUDGET), *args, **kwargs)
-    if budget < 1 and _draws(halves[0]) & _draws(halves[1]):  # It would draw other numbers.
-        halves = aot_autograd.min_cut(joint, 1, *args, **kwargs)
+    by_autograd = saved_by_autograd(joint, visible)
+    recompute_attention(joint, target, options)
+    rearrange_losses(joint)
+    for node in () if options.eager_random else list(joint.graph.nodes):
+        if (aot_autograd.must_recompute(node) or is_limited) and _draws_in_a_kernel(node.target):
+            give_seed(node)
+
+    def cut(share: float) -> Any:
+        halves = aot_autograd.min_cut(joint, max(share, _LEAST_BUDGET), *args, **kwargs)
+        draws_again = share < 1 and _draws(halves[0]) & _draws(halves[1])
+        return cut(1) if draws_again else halves  # It would draw other numbers.
+
+    halves = _within(budget, cut, visible) if isinstance(budget, int) else cut(budget)
     for half in halves:
         for node in half.graph.nodes:
             if nodes.wrapped_operator(node) is not None and "val" not in node.meta:
                 node.meta["val"] = _value_with_generator_state(node)
-    target.rewrite_split(halves[0], halves[1], kwargs["num_fwd_outputs"])
+    copy_written_inputs(halves[0], visible)
+    copy_saved_results(halves[0], visible, by_autograd)
+    target.rewrite_split(halves[0], halves[1], visible)
+    mark_activations(halves[0], halves[1], visible)
+    return halves
+
+
+def _within(budget: int, cut: Callable[[float], Any], visible: int) -> Any:
+    """The halves that save at most this many bytes, and else the fewest that can be."""
+    usual = saved = saved_bytes((halves := cut(1))[0], visible)
+    for tightening in _TIGHTENINGS:
+        if saved <= budget:
+            return halves
+        saved = saved_bytes((halves := cut(tightening * budget / usual))[0], visible)
+    if saved > budget:
+        message = f"memory_budget is {budget:,} bytes, but a graph must save {saved:,}"
+        warnings.warn(
+            f"{message}, such as random numbers' seeds or masks", PolyfuseWarning, stacklevel=1
+        )
     return halves
 
 
@@ -70,17 +106,6 @@ def _draws_in_a_kernel(target: Any) -> bool:
     if not nodes.is_random(target) or target.overloadpacket in LIBRARY_OPERATORS:
         return False
     return lowering_of(target) is not None
-
-
-def _give_seed(graph: Graph, node: Node) -> None:
-    """Make the node a pure function of a seed, which is saved in place of the generator's state."""
-    like = nodes.example_leaves(node)[0]
-    with graph.inserting_before(node):
-        seed = graph.call_function(aten.randint.low, (*SEED_RANGE, [1]), {"device": like.device})
-    value = like.new_empty([1], dtype=torch.int64)
-    seed.meta = node.meta | {"val": value, "recompute": CheckpointPolicy.MUST_SAVE}
-    drawn: Any = node.target
-    node.target, node.args = with_seed, (seed, drawn, *node.args)
 
 
 def _value_with_generator_state(node: Node) -> Any:

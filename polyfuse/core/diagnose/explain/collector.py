@@ -11,9 +11,11 @@ from typing import Any
 from polyfuse.core.bundles.cases import Case
 from polyfuse.core.diagnose.explain import timing
 from polyfuse.core.diagnose.explain.report import (
+    Allocation,
     CallReport,
     Graph,
     KernelReport,
+    Memory,
     Remark,
     Report,
     Step,
@@ -21,9 +23,11 @@ from polyfuse.core.diagnose.explain.report import (
 from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.driver.kernels import KernelStep
 from polyfuse.core.ir.buffer import Buffer
-from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.lifetimes import bytes_of, peak_of
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Program, Refusal
+from polyfuse.core.ir.scalar import Origin
 from polyfuse.core.target.interface import Availability, Launcher
 
 
@@ -61,8 +65,8 @@ class Collector:
     def report(self) -> Report:
         programs = [compiled for compiled, _ in self._programs]
         graphs = [
-            Graph(kind, compiled.selected.name, self._steps(compiled, n), to_text(compiled.program))
-            for n, (compiled, kind) in enumerate(self._programs)
+            Graph(kind, x.selected.name, self._steps(x, n), to_text(x.program), _memory(x))
+            for n, (x, kind) in enumerate(self._programs)
         ]
         refusals = [_remark(r) for compiled in programs for r in compiled.program.refusals]
         notes = [note for compiled in programs for note in compiled.notes]
@@ -124,6 +128,28 @@ class Collector:
 def _with_subprograms(compiled: CompiledProgram) -> list[tuple[CompiledProgram, str]]:
     inner = [pair for part in compiled.subprograms.values() for pair in _with_subprograms(part)]
     return [(compiled, "subprogram"), *inner]
+
+
+def _memory(compiled: CompiledProgram) -> Memory:
+    program = compiled.program
+    makers: dict[Buffer, Origin | None] = {}
+    for step in reversed(program.steps):
+        if isinstance(step, Kernel):
+            makers |= {x.buffer.root: x.origin for x in step.accesses if isinstance(x, Store)}
+        else:
+            makers |= dict.fromkeys(step.writes, step.origin)
+    saved = {x for at in compiled.use.activations if isinstance(x := program.inputs[at], Buffer)}
+    peak = peak_of(program.steps, program.returned, saved)
+    alive = [
+        Allocation(
+            x.name,
+            f"{x.dtype}{[n.hint for n in x.shape]}",
+            bytes_of(x),
+            None if x in saved else makers.get(x),
+        )
+        for x in sorted(peak.alive, key=bytes_of, reverse=True)
+    ]
+    return Memory(peak.bytes, peak.position, alive)
 
 
 def _call(call: Call, place: dict[str, Any]) -> CallReport:

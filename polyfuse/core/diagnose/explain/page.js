@@ -184,6 +184,7 @@ addTab("Steps", null).click();
 addTab("Fallbacks", everyStep.filter((step) => step.kind === "fallback").map(fallbackRemark));
 addTab("Graph breaks", report.graph_breaks);
 addTab("Recompiles", report.recompiles);
+addTab("Memory", report.peaks);
 addTab("Not fused", report.refusals);
 addTab("Notes", report.notes.map((note) => ({ place: "", reason: note })));
 showList();

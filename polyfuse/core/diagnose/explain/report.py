@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 from collections import Counter
-from collections.abc import Iterable, Sized
+from collections.abc import Iterable, Iterator, Sized
 from dataclasses import asdict, dataclass, field, replace
 from pathlib import Path
 
 from polyfuse.core.diagnose.explain import page
 from polyfuse.core.ir.scalar import Origin
+
+_LISTED_TENSORS = 8
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +59,28 @@ class Remark:
 
 
 @dataclass(frozen=True)
+class Allocation:
+    """A tensor in memory. `origin` made it, and is None for one that the forward graph saved."""
+
+    name: str
+    layout: str
+    bytes: int
+    origin: Origin | None
+
+    def __str__(self) -> str:
+        return f"{_mebibytes(self.bytes):>12}  {self.name}: {self.layout}  {self.origin or 'saved'}"
+
+
+@dataclass(frozen=True)
+class Memory:
+    """A graph's peak, during the step at position `step`. `alive` has the largest tensors first."""
+
+    peak: int
+    step: int
+    alive: list[Allocation] = field(repr=False)
+
+
+@dataclass(frozen=True)
 class Graph:
     """`kind` is "inference", "forward", "backward", or "subprogram" for a branch or a loop."""
 
@@ -64,6 +88,7 @@ class Graph:
     target: str
     steps: list[Step] = field(repr=False)
     ir: str = field(repr=False)
+    memory: Memory
 
 
 @dataclass(frozen=True, repr=False)
@@ -111,13 +136,16 @@ class Report:
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs no other file and no network."""
         shown = replace(self, graphs=[replace(graph, ir="") for graph in self.graphs])
-        data = {**asdict(shown), "summary": self.summary()}
+        peaks = [{"place": title, "reason": "\n".join(lines)} for title, lines in self._peaks()]
+        data = {**asdict(shown), "summary": self.summary(), "peaks": peaks}
         Path(path).write_text(page.render(data), encoding="utf-8")
 
     def __str__(self) -> str:
         lines = [self.summary()]
         for number, graph in enumerate(self.graphs):
             lines += _section(f"Graph {number} ({graph.kind})", map(_line, graph.steps))
+        for title, alive in self._peaks():
+            lines += ["", f"{title}:", *alive]
         fallbacks = (f"{call.name}: {call.reason}\nin {_first(call)}" for call in self.fallbacks)
         lines += _section("Fallbacks", _counted(fallbacks))
         lines += _section("Graph breaks", _counted(self.graph_breaks))
@@ -129,9 +157,22 @@ class Report:
     def __repr__(self) -> str:
         return f"<Report: {self.summary()}>"
 
+    def _peaks(self) -> Iterator[tuple[str, list[str]]]:
+        for number, graph in enumerate(self.graphs):
+            memory, rest = graph.memory, graph.memory.alive[_LISTED_TENSORS:]
+            if memory.alive:
+                where = f"during {graph.steps[memory.step].name}"
+                others = f"{_mebibytes(sum(x.bytes for x in rest)):>12}  {len(rest)} more"
+                lines = [*map(str, memory.alive[:_LISTED_TENSORS]), *[others] * bool(rest)]
+                yield f"Memory of graph {number} peaks at {_mebibytes(memory.peak)}, {where}", lines
+
     def _calls(self, kind: str) -> list[CallReport]:
         steps = (step for graph in self.graphs for step in graph.steps)
         return [step for step in steps if isinstance(step, CallReport) and step.kind == kind]
+
+
+def _mebibytes(count: int) -> str:
+    return f"{count / 2**20:,.2f} MiB"
 
 
 def _section(title: str, items: Iterable[str]) -> list[str]:

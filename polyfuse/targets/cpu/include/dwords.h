@@ -41,12 +41,21 @@ template <class V> PF_INLINE auto dword_of(V a, V b, V c, V d) {
 
 struct PairsOfHalves { static constexpr int from(int i) { return i / 2 + i % 2 * 16; } };
 
-// Two f32, each rounded to a bf16. The instruction makes subnormals 0, as every unit for bf16 does.
+// All of `a` and then all of `b`, rounded to bf16. The instruction makes subnormals 0, as every unit for bf16 does.
+template <class V> PF_INLINE V halves_of(V a, V b) {
+#if PF_AVX512 && !defined(PF_MODEL_OF_UNITS)
+  asm("vcvtne2ps2bf16 %0, %1, %0" : "+v"(a) : "v"(b));
+  return a;
+#else
+  return bit_cast<V>(concatenate(to_bf16(a), to_bf16(b)));
+#endif
+}
+
+// Two f32, each rounded to a bf16.
 template <class V> PF_INLINE V dword_of_rounded(V a, V b) {
 #if PF_AVX512 && !defined(PF_MODEL_OF_UNITS)
   if constexpr (sizeof(V) == 64) {
-    Vec<u16, 32> halves;
-    asm("vcvtne2ps2bf16 %1, %2, %0" : "=v"(halves) : "v"(a), "v"(b));
+    const auto halves = bit_cast<Vec<u16, 32>>(halves_of(a, b));
     return bit_cast<V>(shuffle<PairsOfHalves>(halves, halves));
   }
 #endif
@@ -79,14 +88,7 @@ template <class T> PF_INLINE Vec<i32, 16> two_bytes(const T* p) {
 }
 
 // The entries as bf16, twice over, since a lookup of halves reads five bits.
-PF_INLINE Vec<f32, 16> as_bf16_table(Vec<f32, 16> entries) {
-#ifdef PF_MODEL_OF_UNITS
-  return bit_cast<Vec<f32, 16>>(concatenate(to_bf16(entries), to_bf16(entries)));
-#else
-  asm("vcvtne2ps2bf16 %0, %0, %0" : "+v"(entries));
-  return entries;
-#endif
-}
+PF_INLINE Vec<f32, 16> as_bf16_table(Vec<f32, 16> entries) { return halves_of(entries, entries); }
 
 PF_INLINE Vec<f32, 16> look_up_two(Vec<i32, 16> keys, Vec<f32, 16> table) {
   Vec<f32, 16> found;

@@ -1,4 +1,4 @@
-// The interface between generated matmul and attention kernels and the routines that multiply.
+// The interface between generated matmul kernels and the routine that multiplies.
 #pragma once
 #include "team.h"
 
@@ -30,26 +30,8 @@ struct Matmul {
   void (*finish)(const Word*, i64 batch, Range rows, Range columns, const f32* sums, i64 stride);
 };
 
-// What is known of a row's scores: `total` is the sum of exp(score - top).
-struct Softmax {
-  f32 log_sum_exp, top, total;
-};
-
-// For each batch, softmax(score(q k^T)) v. Each operand has a step between rows, and along them.
-struct Attention {
-  const Word* arguments;
-  i64 batches, rows, keys, depth, width;
-  i64 q_row_step, q_step, k_row_step, k_step, v_row_step, v_step;
-  Format q_format, k_format, v_format;
-  void (*operands)(const Word*, i64 batch, const void** starts);
-  Range (*window)(const Word*, i64 batch, Range rows);  // the keys that matter; null for all
-  void (*score)(const Word*, i64 batch, Range rows, Range keys, f32* products, i64 stride);
-  void (*finish)(const Word*, i64 batch, Range rows, const Softmax* found, const f32* means, i64 stride);
-};
-
-// Every thread of the team calls these. The order of each sum does not depend on their number.
+// Every thread of the team calls it. The order of each sum does not depend on their number.
 // Their scratch is bounded, whatever the sizes; a thread that cannot get it gives up.
 void multiply(const Matmul&, Team);
-void attend(const Attention&, Team);
 
 }  // namespace pf

@@ -1,200 +1,246 @@
-// Attention a few queries at a time, with an online softmax, so that scores stay in the cache.
+// Attention and its gradients on one matrix unit, `PF_UNIT`, a block of queries at a time, so that
+// scores stay in the cache.
 #include "few_queries.h"
-#include "functions.h"
+#include "softmax.h"
+#include "units.h"
 
 namespace pf {
 namespace {
 
-constexpr i64 KEYS = 256;               // scored at once
+constexpr i64 KEYS = 256;                      // scored at once
 constexpr i64 SCORE_STRIDE = KEYS + 3 * LINE;  // with room to pad a row to two whole vectors
-constexpr i64 FEW_ROWS = 4 * TILE_ROWS;
-constexpr i64 MANY_ROWS = 16 * TILE_ROWS;  // for keys and values that a core's cache cannot hold
-constexpr i64 MOST_ROWS = 32 * TILE_ROWS;  // for keys and values that are repacked for each block of rows
-constexpr i64 CACHED_FLOATS = 1 << 17;
-constexpr i64 KEPT_FLOATS_OF_KEYS = 1 << 21;  // Up to this size, a batch's keys and values are packed once.
-constexpr f32 NOTHING = -__builtin_inff();
-constexpr f32 VANISHES = -87;  // exp of less is subnormal, which is slow, and adds nothing to 1
-constexpr f32 HUGE_VALUE = 1e12;
+constexpr i64 STRIP = 48;                      // rows that fill the tiles of every unit
+constexpr i64 MANY_ROWS = 2 * STRIP;           // for keys and values that a core's cache cannot hold
+constexpr i64 MOST_ROWS = 4 * STRIP;           // for keys and values that are repacked for each block of rows
+constexpr i64 CACHED_DWORDS = 1 << 17;
+constexpr i64 KEPT_DWORDS = 1 << 21;  // Up to this size, a batch's keys and values are packed once.
+constexpr i64 COMPUTED_KEYS = 32;     // that L1 holds as f32
 
 bool reads_in_place(const Attention& a) {
-  return a.rows <= 2 * QUERIES_AT_ONCE && a.k_step == 1 && a.v_step == 1 && a.width % LANES == 0;
+  const Lines &k = a.key_lines[0], &v = a.values[0];
+  return a.is_softmax && a.products == 1 && a.rows <= 2 * QUERIES_AT_ONCE && k.step == 1 && v.step == 1 && v.length % LANES == 0;
 }
 
-class Attender {
+// A unit takes `TERMS` elements in a dword, and whole lines of dwords.
+template <class U, int TERMS> class Attender {
  public:
-  explicit Attender(const Attention& attention)
-      : a(attention), wide(rounded_up(a.width, PANEL)), deep(rounded_up(a.depth, LANES)) {}
+  explicit Attender(const Attention& attention) : a(attention), unit(PANEL), softmax(a.keys), in_place(reads_in_place(a)) {}
+
+  // The dwords that a key and its values take when packed.
+  static i64 dwords_of_a_key(const Attention& a) {
+    i64 count = a.sums * rounded_up(a.values[0].length, PANEL) / TERMS;
+    for (int n = 0; n < a.products; ++n) count += dwords(a.key_lines[n].length);
+    return count;
+  }
 
   // Makes room for `height` rows and `count` keys. False if there is no scratch.
   bool reserve(i64 height, i64 count, Team team) {
-    const i64 key_floats = rounded_up(count, PANEL) * a.depth, value_floats = count * wide;
-    const i64 floats = STRIP_FLOATS + key_floats + value_floats + height * (SCORE_STRIDE + wide + deep + sizeof(Softmax) / sizeof(f32));
-    if (!(strip = static_cast<f32*>(team.scratch(floats * sizeof(f32))))) return false;
-    room = count;
-    keys = strip + STRIP_FLOATS, values = keys + key_floats;
-    scores = {values + value_floats, SCORE_STRIDE};
-    sums = {scores.at(height, 0), wide};
-    queries = {sums.at(height, 0), deep};
-    found = reinterpret_cast<Softmax*>(queries.at(height, 0));
+    room = rounded_up(count, KEY_BLOCK), holds_all = count >= a.keys && count, height = rounded_up(height, LINE);
+    i64 longest = wide;
+    for (int n = 0; n < a.products; ++n) longest = larger(longest, rounded_up(a.queries[n].length, 2 * LINE));
+    const int planes = larger(larger(a.products, a.sums), 1 + a.has_factor);
+    computed.stride = longest;
+    const i64 of_a_row = planes * SCORE_STRIDE + a.sums * wide + a.products * longest + sizeof(Softmax) / sizeof(f32);
+    const i64 floats = STRIP_FLOATS + 2 * KEY_BLOCK * larger(longest, KEY_BLOCK) + room * dwords_of_a_key(a) + height * of_a_row;
+    f32* next = static_cast<f32*>(team.scratch(floats * sizeof(f32)));
+    if (!next) return false;
+    const auto take = [&](i64 size) { return (next += size) - size; };
+    strip = take(STRIP_FLOATS), computed.data = take(KEY_BLOCK * larger(longest, KEY_BLOCK)), staged = take(KEY_BLOCK * larger(longest, KEY_BLOCK));
+    for (int n = 0; n < a.products; ++n) keys[n] = take(room * dwords(a.key_lines[n].length));
+    for (int n = 0; n < a.sums; ++n) values[n] = take(a.values[n].length ? room / TERMS * wide : 0);
+    scores = {take(planes * height * SCORE_STRIDE), SCORE_STRIDE, height * SCORE_STRIDE};
+    sums = {take(a.sums * height * wide), wide, height * wide};
+    queries = {take(a.products * height * longest), longest, height * longest};
+    found = reinterpret_cast<Softmax*>(next);
     // Rows that only fill up a few queries are multiplied too, and subnormals in them would be slow.
-    if (reads_in_place(a)) __builtin_memset(scores.data, 0, (queries.at(height, 0) - scores.data) * sizeof(f32));
+    if (in_place) __builtin_memset(scores.data, 0, (next - scores.data) * sizeof(f32));
     return true;
   }
 
   void run(i64 batch, Range rows) {
     if (batch != current) start_batch(batch);
-    has_huge_values = reads_in_place(a) || (has_huge_values && holds_all());  // Unseen values may be.
-    pack(queries, Operand{operands[0], a.q_format} + rows.first * a.q_row_step, a.q_row_step, a.q_step, rows.count, a.depth, strip);
-    for (i64 row = 0; row < rows.count; ++row) found[row] = {NOTHING, NOTHING, 0};
-    __builtin_memset(sums.data, 0, rows.count * wide * sizeof(f32));
-    const Range seen = a.window ? a.window(a.arguments, batch, rows) : Range{0, a.keys};
-    const i64 end = seen.count > 0 ? smaller(seen.last(), a.keys) : 0;
-    for (i64 key = larger(seen.first, i64(0)) / PANEL * PANEL; key < end; key += KEYS)
-      add(batch, rows, {key, smaller(KEYS, end - key)});
-    for (i64 row = 0; row < rows.count; ++row) normalise(row);
-    a.finish(a.arguments, batch, rows, found, sums.data, wide);
+    softmax.has_huge_values = in_place || (softmax.has_huge_values && holds_all);  // Unseen values may be.
+    for (int n = 0; n < a.products; ++n) pack_queries(n, rows);
+    for (i64 row = 0; row < rows.count; ++row) found[row] = {softmax.NOTHING, softmax.NOTHING, 0};
+    for (int n = 0; n < a.sums; ++n) __builtin_memset(plane(sums, n).data, 0, rows.count * wide * sizeof(f32));
+    const u8* const states = a.states ? a.states(a.arguments, batch, rows.first) : nullptr;
+    const auto state = [&](i64 key) { return states ? states[key / KEY_BLOCK] : PARTLY_SEEN; };
+    for (i64 first = 0, last; first < a.keys; first = last) {
+      for (last = first + KEY_BLOCK; last < smaller(first + KEYS, a.keys) && state(last) == state(first);) last += KEY_BLOCK;
+      if (state(first) != HIDDEN) add(rows, {first, smaller(last, a.keys) - first}, state(first) == WHOLLY_SEEN);
+    }
+    for (i64 row = 0; row < rows.count && a.is_softmax; ++row) softmax.normalise(found[row], sums.data + row * wide, width);
+    a.finish(a.arguments, batch, rows, found, sums);
   }
 
  private:
-  bool holds_all() const { return room == a.keys && room; }
+  // Some lines of an operand, where they lie or have been computed.
+  struct Block { Operand first; i64 line_step, step; };
+
+  static i64 dwords(i64 terms) { return TERMS == 1 ? terms : rounded_up(terms, 2 * LINE) / 2; }
+  static Matrix plane(Planes all, int n) { return {all.data + n * all.gap, all.stride}; }
+
+  Block block_of(const Lines& lines, const void* start, Range some) const {
+    if (!lines.compute) return {Operand{start, lines.format} + some.first * lines.line_step, lines.line_step, lines.step};
+    lines.compute(a.arguments, current, some, computed.data, computed.stride);
+    return {{computed.data, Format::f32}, computed.stride, 1};
+  }
+
+  template <class Use> static PF_INLINE void in_steps(Range whole, i64 step, Use use) {
+    for (i64 first = whole.first; first < whole.last(); first += step) use(Range{first, smaller(step, whole.last() - first)}, first - whole.first);
+  }
 
   void start_batch(i64 batch) {
-    const void *k = operands[1], *v = operands[2];
-    a.operands(a.arguments, current = batch, operands);
-    if (holds_all() && k != operands[1]) pack_keys({0, a.keys});
-    if (holds_all() && v != operands[2]) has_huge_values = false, pack_values({0, a.keys});
+    const Starts earlier = starts;
+    a.operands(a.arguments, current = batch, starts.queries, starts.keys, starts.values);
+    for (int n = 0; n < a.products && holds_all; ++n)
+      if (!starts.keys[n] || starts.keys[n] != earlier.keys[n]) pack_keys(n, {0, a.keys});
+    for (int n = 0; n < a.sums && holds_all; ++n)
+      if (!starts.values[n] || starts.values[n] != earlier.values[n]) softmax.has_huge_values = false, pack_values(n, {0, a.keys});
   }
 
-  void pack_keys(Range some) {
-    const Operand k = Operand{operands[1], a.k_format} + some.first * a.k_row_step;
-    for (i64 key = 0; key < some.count; key += PANEL)
-      pack({keys + key * a.depth, PANEL}, k + key * a.k_row_step, a.k_step, a.k_row_step, a.depth,
-           smaller(some.count - key, i64(PANEL)), strip);
+  // Makes a line of f32 into one of dwords, in place.
+  static PF_INLINE void as_dwords(f32* line, i64 count) {
+    if constexpr (TERMS == 2) {
+      store(line + count, V{}, Part{int(smaller<i64>(2 * dwords(count) - count, LANES))});
+      if (2 * dwords(count) - count > LANES) store(line + 2 * dwords(count) - LANES, V{}, Full{});
+      for (i64 at = 0; at < count; at += 2 * LANES)
+        store(line + at / 2, halves_of(load<LANES>(line + at, Full{}), load<LANES>(line + at + LANES, Full{})), Full{});
+    }
   }
 
-  void pack_values(Range some) {
-    const Operand v = Operand{operands[2], a.v_format} + some.first * a.v_row_step;
-    for (i64 column = 0; column < a.width; column += PANEL)
-      pack({values + column * room, PANEL}, v + column * a.v_step, a.v_row_step, a.v_step, some.count,
-           smaller(a.width - column, i64(PANEL)), strip);
+  // Packs `depth` lines of `lanes` elements, which are `from[line * down + lane * across]`, as a panel.
+  void pack_panel(f32* to, Operand from, i64 down, i64 across, i64 depth, i64 lanes) const {
+    pack({TERMS == 1 ? to : staged, PANEL}, from, down, across, depth, lanes, strip);
+    for (i64 k = 0; TERMS == 2 && k < dwords(depth); ++k)
+      for (i64 lane = 0; lane < lanes; lane += LANES) {
+        const auto term = [&](i64 line) PF_LAMBDA { return line < depth ? load<LANES>(staged + line * PANEL + lane, Full{}) : V{}; };
+        store(to + k * PANEL + lane, dword_of(term(2 * k), term(2 * k + 1)), Full{});
+      }
+  }
+
+  void pack_queries(int n, Range rows) const {
+    const i64 depth = a.queries[n].length;
+    in_steps(rows, KEY_BLOCK, [&](Range some, i64 done) {
+      const Block q = block_of(a.queries[n], starts.queries[n], some);
+      pack(plane(queries, n).from(done, 0), q.first, q.line_step, q.step, some.count, depth, strip);
+    });
+    for (i64 row = 0; row < rows.count && !in_place; ++row) as_dwords(plane(queries, n).at(row, 0), depth);
+  }
+
+  void pack_keys(int n, Range all) const {
+    const i64 depth = a.key_lines[n].length;
+    in_steps(all, PANEL, [&](Range some, i64 done) {
+      const Block k = block_of(a.key_lines[n], starts.keys[n], some);
+      pack_panel(keys[n] + done * dwords(depth), k.first, k.step, k.line_step, depth, some.count);
+    });
+  }
+
+  void pack_values(int n, Range all) {
     V most{};
-    for (i64 column = 0; column < a.width; column += PANEL)
-      for (i64 key = 0; key < some.count; ++key)
-        for (i64 lane = 0; lane < smaller(a.width - column, i64(PANEL)); lane += LANES)
-          most = larger(abs(load<LANES>(values + column * room + key * PANEL + lane, Full{})), most);
-    has_huge_values |= across(most, [](auto x, auto y) PF_LAMBDA { return x > y ? x : y; }) > HUGE_VALUE;
+    in_steps({all.first, width ? all.count : 0}, KEY_BLOCK, [&](Range some, i64 done) {
+      const Block v = block_of(a.values[n], starts.values[n], some);
+      in_steps({0, width}, PANEL, [&](Range columns, i64) {
+        f32* const panel = values[n] + (columns.first * room + done * PANEL) / TERMS;
+        pack_panel(panel, v.first + columns.first * v.step, v.line_step, v.step, some.count, columns.count);
+        for (i64 key = 0; key < some.count && TERMS == 1 && a.is_softmax; ++key)
+          for (i64 lane = 0; lane < columns.count; lane += LANES) most = larger(abs(load<LANES>(panel + key * PANEL + lane, Full{})), most);
+      });
+    });
+    softmax.has_huge_values |= across(most, [](auto x, auto y) PF_LAMBDA { return x > y ? x : y; }) > softmax.HUGE_VALUE;
   }
 
-  void add_in_place(i64 batch, Range rows, Range some) {
-    const Operand k = Operand{operands[1], a.k_format} + some.first * a.k_row_step;
-    const Operand v = Operand{operands[2], a.v_format} + some.first * a.v_row_step;
-    for (i64 row = 0; row < rows.count; row += QUERIES_AT_ONCE)
-      (rows.count - row == 1 ? score_keys<1> : score_keys<QUERIES_AT_ONCE>)(
-          scores.from(row, 0), queries.from(row, 0), k, a.k_row_step, some.count, a.depth);
-    a.score(a.arguments, batch, rows, some, scores.data, scores.stride);
-    for (i64 row = 0; row < rows.count; ++row) weigh(row, some.count);
-    for (i64 row = 0; row < rows.count; row += QUERIES_AT_ONCE)
-      (rows.count - row == 1 ? weigh_values<1> : weigh_values<QUERIES_AT_ONCE>)(
-          sums.from(row, 0), scores.from(row, 0), v, a.v_row_step, some.count, a.width);
-  }
-
-  void add(i64 batch, Range rows, Range some) {
-    if (reads_in_place(a)) return add_in_place(batch, rows, some);
-    if (!holds_all()) pack_keys(some), pack_values(some);
-    const i64 first = holds_all() ? some.first : 0;
+  // `lines` of `left` times panels that lie `step` apart.
+  void multiply(Matrix out, bool adds, Matrix left, i64 lines, const f32* panels, i64 step, i64 lanes, i64 depth) const {
     Ahead none;
-    for (i64 row = 0; row < rows.count; row += TILE_ROWS)
-      tiles_across(scores.from(row, 0), false, {queries.from(row, 0), a.depth}, smaller(rows.count - row, i64(TILE_ROWS)),
-                   keys + first * a.depth, PANEL * a.depth, some.count, none);
-    a.score(a.arguments, batch, rows, some, scores.data, scores.stride);
-    for (i64 row = 0; row < rows.count; ++row) weigh(row, some.count);
-    for (i64 column = 0; column < a.width; column += PANEL)
-      tiles_down(sums.from(0, column), true, {scores, some.count}, rows.count, values + column * room + first * PANEL,
-                 smaller(a.width - column, i64(PANEL)), none);
+    for (i64 lane = 0; lane < lanes; lane += U::PANEL)
+      unit.multiply(out.from(0, lane), adds, left, lines, panels + lane / PANEL * step + lane % PANEL, smaller<i64>(lanes - lane, U::PANEL), depth, none);
   }
 
-  // Turns a row's scores into weights, and brings its sums to the same scale.
-  void weigh(i64 row, i64 count) {
-    f32* const line = scores.at(row, 0);
-    store(line + count, splat<LANES>(NOTHING), Full{});
-    store(line + count + LANES, splat<LANES>(NOTHING), Full{});
-    V even = splat<LANES>(found[row].top), odd = even;
-    for (i64 key = 0; key < count; key += 2 * LANES) {
-      even = larger(load<LANES>(line + key, Full{}), even);
-      odd = larger(load<LANES>(line + key + LANES, Full{}), odd);
+  void add(Range rows, Range some, bool is_wholly_seen) {
+    if (in_place) return add_in_place(rows, some, is_wholly_seen);
+    const i64 first = holds_all ? some.first : 0;
+    for (int n = 0; n < a.products; ++n) {
+      const i64 depth = dwords(a.key_lines[n].length);
+      if (!holds_all) pack_keys(n, some);
+      multiply(plane(scores, n), false, plane(queries, n), rows.count, keys[n] + first * depth, PANEL * depth, some.count, depth);
     }
-    const f32 top = across(larger(even, odd), [](auto x, auto y) PF_LAMBDA { return x > y ? x : y; });
-    const f32 shift = top == NOTHING ? 0 : top;
+    for (int n = 0; n < a.sums && !holds_all; ++n) pack_values(n, some);
+    weigh(rows, some, is_wholly_seen);
+    for (int n = 0; n < a.sums; ++n) {
+      const Matrix weights = plane(scores, n), out = plane(sums, n);
+      for (i64 row = 0; row < rows.count; ++row)
+        width ? as_dwords(weights.at(row, 0), some.count) : void(*out.at(row, 0) += total_of(weights.at(row, 0), some.count));
+      multiply(out, true, weights, rows.count, values[n] + first / TERMS * PANEL, room / TERMS * PANEL, width, dwords(some.count));
+    }
+  }
+
+  void add_in_place(Range rows, Range all, bool is_wholly_seen) {
+    const auto each = [&](const Lines& lines, const void* start, auto one, auto several) PF_LAMBDA {
+      in_steps(all, lines.compute ? COMPUTED_KEYS : KEYS, [&](Range some, i64 done) PF_LAMBDA {
+        const Block block = block_of(lines, start, some);
+        for (i64 row = 0; row < rows.count; row += QUERIES_AT_ONCE)
+          (rows.count - row == 1 ? one : several)(plane(scores, 0).from(row, done), plane(&lines == a.values ? sums : queries, 0).from(row, 0),
+                                                  block.first, block.line_step, some.count, lines.length);
+      });
+    };
+    each(a.key_lines[0], starts.keys[0], score_keys<1>, score_keys<QUERIES_AT_ONCE>);
+    weigh(rows, all, is_wholly_seen);
+    each(a.values[0], starts.values[0], weigh_values<1>, weigh_values<QUERIES_AT_ONCE>);
+  }
+
+  void weigh(Range rows, Range some, bool is_wholly_seen) const {
+    a.score[is_wholly_seen](a.arguments, current, rows, some, scores);
+    for (i64 row = 0; row < rows.count && a.is_softmax; ++row) {
+      f32* const line = plane(scores, 0).at(row, 0);
+      softmax.weigh(found[row], line, some.count, sums.data + row * wide, width);
+      for (i64 key = 0; key < some.count && a.has_factor; key += LANES) store<Mul>(line + key, load<LANES>(line + scores.gap + key, Full{}), Full{});
+    }
+  }
+
+  static f32 total_of(const f32* line, i64 count) {
     V total{};
-    for (i64 key = 0; key < count; key += LANES) {
-      const V weight = scaled_exp(load<LANES>(line + key, Full{}) - shift, unit);
-      store(line + key, weight, Full{});
-      total += weight;
-    }
-    if (found[row].top != top && found[row].top != NOTHING) {
-      const V scale = scaled_exp(splat<LANES>(found[row].top - top), 1);
-      found[row].total *= scale[0];
-      for (i64 column = 0; column < a.width; column += LANES) store<Mul>(sums.at(row, column), scale, Full{});
-    }
-    found[row].top = top;
-    found[row].total += across(total, [](auto x, auto y) PF_LAMBDA { return x + y; });
+    sweep<LANES, true>(0, count, [&](i64 key, auto where) PF_LAMBDA { total += load<LANES>(line + key, where); });
+    return across(total, [](auto x, auto y) PF_LAMBDA { return x + y; });
   }
 
-  void normalise(i64 row) {
-    auto& [log_sum_exp, top, total] = found[row];
-    const V scale = splat<LANES>(total == 0 ? 1 : 1 / total);
-    for (i64 column = 0; column < a.width; column += LANES) store<Mul>(sums.at(row, column), scale, Full{});
-    total /= unit;
-    // The running maximum ignores a NaN, but the total propagates it.
-    if (total != total && top != -NOTHING) top = total;
-    log_sum_exp = __builtin_isinf(top) ? top : top + __builtin_logf(total);
-  }
-
-  // Subnormal weights are slow, so they are kept only where a huge value could make them count.
-  PF_INLINE V scaled_exp(V x, f32 scale) const {
-    if (__builtin_expect(!has_huge_values, 1)) return decay(x) * scale;
-    const V root = decay(x * 0.5f);
-    return root * scale * root;
-  }
-
-  // exp(x) for x <= 0, or 0 where a weight would be subnormal.
-  PF_INLINE V decay(V x) const {
-    const Exponential<V> e(larger(splat<LANES>(VANISHES), x));
-    const V one = filled<V>(1);
-    return x < vanishes ? V{} : fma(fma(e.curve, e.r, one), e.r, one) * e.power();
-  }
+  struct Starts { const void *queries[MOST_PRODUCTS], *keys[MOST_PRODUCTS], *values[MOST_SUMS]; };
 
   const Attention& a;
-  // Weights are scaled to sum to at most 1, so that no sum overflows where the mean does not.
-  const int halvings = 64 - __builtin_clzll(a.keys | 1);
-  const f32 unit = 1 / f32(u64(1) << halvings), vanishes = VANISHES + 0.7f * halvings;
-  const i64 wide, deep;
+  const U unit;
+  OnlineSoftmax softmax;
+  const bool in_place;
+  const i64 width = a.values[0].length, wide = larger<i64>(rounded_up(width, PANEL), LINE);
   i64 room, current = -1;
-  bool has_huge_values = false;
-  const void* operands[3] = {};
-  f32 *strip, *keys, *values;
+  bool holds_all;
+  Starts starts{};
+  f32 *strip, *staged, *keys[MOST_PRODUCTS], *values[MOST_SUMS];
+  Matrix computed;
+  Planes scores, sums, queries;
   Softmax* found;
-  Matrix scores, sums, queries;
 };
 
 }  // namespace
 
-void attend(const Attention& a, Team team) {
-  if (!a.batches || !a.rows || !a.width) return;
-  const i64 floats = a.keys * (a.depth + a.width);
-  const bool keeps = !reads_in_place(a) && a.keys * (a.depth + rounded_up(a.width, PANEL)) <= KEPT_FLOATS_OF_KEYS;
-  const i64 most = floats <= CACHED_FLOATS ? FEW_ROWS : keeps ? MANY_ROWS : MOST_ROWS;
-  const i64 height = reads_in_place(a) ? 2 * QUERIES_AT_ONCE : even_block(a.rows, most, TILE_ROWS), count = blocks(a.rows, height);
+template <Unit UNIT> void attend(const Attention& a, Team team) {
+  using Own = Attender<typename Of<UNIT>::type, UNIT == Unit::fma ? 1 : 2>;
+  if (!a.batches || !a.rows) return;
+  const bool in_place = reads_in_place(a);
+  const i64 dwords = a.keys * Own::dwords_of_a_key(a);
+  const i64 most = dwords <= CACHED_DWORDS ? STRIP : dwords <= KEPT_DWORDS ? MANY_ROWS : MOST_ROWS;
+  const i64 height = a.states ? a.height : even_block(a.rows, most, UNIT == Unit::amx_bf16 ? LINE : TILE_ROWS), count = blocks(a.rows, height);
   Walk<2> walk(team, a.batches, count);
   if (!walk.more()) return;
-  Attender attender(a);
-  const bool holds_all = keeps && attender.reserve(height, a.keys, team);
-  if (!holds_all && !attender.reserve(height, reads_in_place(a) ? 0 : smaller(a.keys, KEYS), team)) return team.give_up();
+  Own attender(a);
+  const bool holds_all = !in_place && dwords <= KEPT_DWORDS && attender.reserve(height, a.keys, team);
+  if (!holds_all && !attender.reserve(height, in_place ? 0 : smaller(a.keys, KEYS), team)) return team.give_up();
   for (; walk.more(); walk.next()) {
     // Early and late blocks alternate, so that a causal mask leaves threads with even shares.
     const i64 turn = walk.at[1], first = (turn % 2 ? count - 1 - turn / 2 : turn / 2) * height;
     attender.run(walk.at[0], {first, smaller(height, a.rows - first)});
   }
 }
+
+template void attend<Unit::PF_UNIT>(const Attention&, Team);
 
 }  // namespace pf

@@ -41,7 +41,7 @@ template <int ROWS> PF_OUTLINED void score_keys(Matrix scores, Matrix queries, c
 }
 
 // Adds to ROWS rows of `sums`, each of whole panels. `width` is a multiple of LANES.
-template <int ROWS> PF_OUTLINED void weigh_values(Matrix sums, Matrix weights, const Operand v, i64 step, i64 count, i64 width) {
+template <int ROWS> PF_OUTLINED void weigh_values(Matrix weights, Matrix sums, const Operand v, i64 step, i64 count, i64 width) {
   v.with_loads([&](auto vector_at) PF_LAMBDA {
     for (i64 first = 0; first < width; first += PANEL) {
       V total[ROWS][TILE_VECTORS] = {};

@@ -3,21 +3,12 @@
 // A unit multiplies *lines*, each a run of dwords, by a *panel*, in which each lane is one. A block of
 // the left operand is kept in L2. The right one streams past it through L1, in whichever of the two
 // forms its memory suits, so it is never transposed; if it makes the lines, the sums are.
-#include "amx.h"
-#include "dwords.h"
 #include "shares.h"
 #include "transpose.h"
-#include "vector_units.h"
+#include "units.h"
 
 namespace pf {
 namespace {
-
-template <Unit> struct Of;
-template <> struct Of<Unit::fma> { using type = Vectors<accumulate>; };
-template <> struct Of<Unit::dot_bf16> { using type = Vectors<accumulate_bf16>; };
-template <> struct Of<Unit::dot_int8> { using type = Vnni; };
-template <> struct Of<Unit::amx_bf16> { using type = Amx<false>; };
-template <> struct Of<Unit::amx_int8> { using type = Amx<true>; };
 
 constexpr i64 STREAMED_DWORDS = 8 << 10;  // of the right operand, in L1 at once
 constexpr i64 OVERLAPPED_DWORDS = 2 << 10;  // so few that the next are packed while they are multiplied

@@ -4,7 +4,15 @@ import subprocess
 
 import pytest
 
-from polyfuse.core.diagnose.explain.report import CallReport, Graph, KernelReport, Remark, Report
+from polyfuse.core.diagnose.explain.report import (
+    Allocation,
+    CallReport,
+    Graph,
+    KernelReport,
+    Memory,
+    Remark,
+    Report,
+)
 from polyfuse.core.ir.scalar import Origin
 
 HOSTILE = "</script><img src=x><!-- /*SCRIPT*/"
@@ -25,7 +33,9 @@ def page(tmp_path):
         for n in range(1000)
     ]
     steps.append(CallReport(name="aten.histc", inputs=(0,), kind="fallback", **common))
-    graphs, breaks = [Graph("inference", "cpu", steps, "")], [Remark(HOSTILE, "model.py:9")]
+    memory = Memory(8, 0, [Allocation(HOSTILE, "f32[2]", 8, None)])
+    graphs = [Graph("inference", "cpu", steps, "", memory)]
+    breaks = [Remark(HOSTILE, "model.py:9")]
     Report(graphs, breaks, [], [], [], {"model.py:3": "x = x + 1"}, 2e10).save(tmp_path / "x.html")
     return tmp_path / "x.html"
 

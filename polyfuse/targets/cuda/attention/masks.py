@@ -17,14 +17,14 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from polyfuse.sdk.rewrites import example, known_values, version_of
 
-_ATTENTION = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default
+ATTENTION = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default
 # A mask value at or below this gives a key a weight of zero.
 _HIDING = -3e38
 
 
 def simplify_masks(module: GraphModule, device: torch.device) -> None:
     """Rewrite the calls in Dynamo's graph or an exported one, before AOTAutograd expands them."""
-    calls = [n for op in _ATTENTION for n in module.graph.find_nodes(op="call_function", target=op)]
+    calls = [n for op in ATTENTION for n in module.graph.find_nodes(op="call_function", target=op)]
     fixed = known_values.without_inputs(module.graph) if calls else set()
     for node in calls:
         given = node.args[3] if len(node.args) > 3 else node.kwargs.get("attn_mask")
@@ -41,7 +41,7 @@ def simplify_masks(module: GraphModule, device: torch.device) -> None:
             node.target, node.args = _with_fixed_mask, (layout, *node.args)
         elif mask.stride(-1) != 1 and result.is_contiguous():
             node.target = _with_dense_mask
-    if any(node.target not in _ATTENTION for node in calls):
+    if any(node.target not in ATTENTION for node in calls):
         module.recompile()
 
 
