@@ -14,3 +14,9 @@ def private_cache(tmp_path_factory):
 def fresh_state():
     torch.manual_seed(0)
     torch.compiler.reset()
+
+
+@pytest.fixture
+def never_realigned(monkeypatch):
+    """Have small misaligned inputs run the general variant, as large ones do."""
+    monkeypatch.setattr("polyfuse.core.runtime.realign.MOST_COPIES", 0)

@@ -292,7 +292,7 @@ def test_ignores_autocast_and_keeps_channels_last_and_freezing(tmp_path):
     torch.testing.assert_close(got, model(x), check_stride=True)
 
 
-def test_misaligned_inputs_run_on_a_target_that_assumes_alignment(tmp_path):
+def test_misaligned_inputs_run_on_a_target_that_assumes_alignment(tmp_path, never_realigned):
     loaded = round_trip(lambda x: x * 2 + 1, torch.randn(16), tmp_path, target="cuda")
     x = torch.randn(17)
     assert not loaded.rebuilt

@@ -82,7 +82,7 @@ def test_a_faulty_kernel_is_named_with_its_module_and_line(fault, message):
     assert "test_verify.py:" in str(result)
 
 
-def test_a_fault_that_needs_a_misaligned_input_is_found_and_replays(tmp_path):
+def test_a_fault_that_needs_a_misaligned_input_is_found_and_replays(tmp_path, never_realigned):
     x = torch.randn(9)
     assert verify(faulty_targets.AssumingAlignment, torch.tanh, x).ok
     result = verify(faulty_targets.AssumingAlignment, torch.tanh, x[1:])

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
@@ -139,6 +139,10 @@ class Program:
             return kernel if nests == kernel.nests else replace(kernel, nests=nests)
 
         return self.with_steps([changed(s) if isinstance(s, Kernel) else s for s in self.steps])
+
+    def buffers_at(self, positions: Iterable[int]) -> set[Buffer]:
+        """Those of these inputs that are buffers."""
+        return {x for at in positions if isinstance(x := self.inputs[at], Buffer)}
 
     @cached_property
     def returned(self) -> frozenset[Buffer]:

@@ -41,10 +41,6 @@ class Context:
     is_faster: Callable[[Offer], bool] | None = None
     activations: frozenset[int] = frozenset()
 
-    def activations_of(self, program: Program) -> set[Buffer]:
-        inputs = (program.inputs[position] for position in self.activations)
-        return {item for item in inputs if isinstance(item, Buffer)}
-
     @cached_property
     def capabilities(self) -> Capabilities:
         return self.target.capabilities()

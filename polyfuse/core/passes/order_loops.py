@@ -7,6 +7,7 @@ input through all that follows.
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -146,12 +147,12 @@ def _sorted_axes(loop: Loop, free: set[Buffer], walks: Mapping[Access, Index]) -
 
 
 def _cuts(nest: Loop, free: set[Buffer]) -> dict[Loop, list[Piece]]:
-    cuts = {}
+    cuts, walks = {}, functools.cache(lambda: _walks(nest))
     for loop in (x for x in (nest, *nest.stages) if x.kind != "scan"):
 
         def is_worth_it(axis: Axis, inner: Index, loop: Loop = loop) -> bool:
             return inner.hint >= _SHORTEST_INNER_LOOP or axis is not fastest_axis(
-                loop.axes, _weighted(loop, free, _walks(nest))
+                loop.axes, _weighted(loop, free, walks())
             )
 
         if len(pieces := _cut(loop, is_worth_it)) > len(loop.axes):

@@ -20,7 +20,7 @@ _FEWEST_BYTES, _LEAST_GAIN = 1 << 16, 0.01
 
 
 def order_steps(program: Program, context: Context) -> Program:
-    released = context.activations_of(program)
+    released = program.buffers_at(context.activations)
     peak = peak_of(program.steps, program.returned, released).bytes
     if peak < _FEWEST_BYTES:
         return program

@@ -44,7 +44,8 @@ def reuse_in_place(program: Program, context: Context) -> Program:
 
 def _overwritable(program: Program, usage: Usage, context: Context) -> set[Buffer]:
     """The saved activations that a gradient may be written over."""
-    large = (x for x in context.activations_of(program) if bytes_of(x) >= _SMALLEST_ACTIVATION)
+    saved = program.buffers_at(context.activations)
+    large = (x for x in saved if bytes_of(x) >= _SMALLEST_ACTIVATION)
     calls = [step for step in program.steps if isinstance(step, Call) and step.may_keep_operands]
     kept = {buffer.root for call in calls for buffer in call.buffers}
     is_allowed = not (context.options.replays or context.options.checked)

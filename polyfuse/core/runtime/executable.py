@@ -72,3 +72,5 @@ class Executable:
     assumptions: tuple[Index, ...]
     fault_record: Buffer | None
     inputs_were_saved: bool = False  # by autograd, whose hooks may give back other strides
+    overwritten: tuple[int, ...] = ()  # the saved activations that it writes over, by position
+    copyable: tuple[int, ...] = ()  # the inputs that it only reads, and gives to nobody else

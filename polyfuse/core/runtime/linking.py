@@ -15,6 +15,7 @@ from polyfuse.core.runtime.arena import plan_arena
 from polyfuse.core.runtime.executable import Executable, KernelCall, Use
 from polyfuse.core.runtime.faults import FaultRecord, RecordForEachThread
 from polyfuse.core.runtime.host_code import Bindings, host_function, input_sizes
+from polyfuse.core.runtime.realign import copyable_inputs, realigning
 from polyfuse.core.target.interface import Launcher, Runner, Target
 from polyfuse.core.torch_internals.tensors import has_sole_use
 
@@ -56,7 +57,6 @@ class Linker:
     ) -> None:
         self.sites = sites
         self._target, self._checked, self._use = target, options.checked, use
-        self._overwritten: list[int] = []
         self._asynchronous = target.capabilities().asynchronous
         self._fault_record: Callable[[], FaultRecord] | None = None
         if sites and self._asynchronous:
@@ -76,10 +76,11 @@ class Linker:
     ) -> Executable:
         """`steps` in the place of the program's own, with their memory planned."""
         written = {root for step in program.steps for root in step.writes}
-        self._overwritten = [at for at in self._use.activations if program.inputs[at] in written]
+        overwritten = tuple(at for at in self._use.activations if program.inputs[at] in written)
+        copyable = copyable_inputs(program, steps, self._use.stable) if alignment > 1 else ()
         known = input_sizes(program.inputs).keys()
         arena = plan_arena(steps, program.returned, known, self._use.trains)
-        facts = alignment, assumptions, fault_record, self._use.is_backward
+        facts = alignment, assumptions, fault_record, self._use.is_backward, overwritten, copyable
         return Executable(program.inputs, tuple(steps), program.outputs, arena, *facts)
 
     def function(
@@ -90,6 +91,8 @@ class Linker:
         subprogram: Callable[[Program], Runner],
         general: Runner,
     ) -> Runner:
+        if executable.copyable:
+            general = realigning(lambda: run, general, executable.copyable, executable.alignment)
         bindings = Bindings(
             self._target,
             launchers,
@@ -101,7 +104,7 @@ class Linker:
             polls_faults=not self._asynchronous,
         )
         run = host_function(executable, bindings)
-        return _owning(run, self._overwritten) if self._overwritten else run
+        return _owning(run, executable.overwritten) if executable.overwritten else run
 
     def reporting_faults(self, run: Runner) -> Runner:
         """On an asynchronous device, raise what is known by the end of a call."""

@@ -44,7 +44,9 @@ def test_temporaries_share_one_arena_and_outputs_live_outside_it(dynamic):
     assert arena.nbytes == 2 * x.nbytes and output.data_ptr() == result.data_ptr()
 
 
-def test_a_misaligned_input_gets_kernels_that_assume_nothing():
+@pytest.fixture
+def alignments():
+    """What each kernel that the target "aligned" has emitted assumes."""
     alignments = []
 
     class Aligned(ReferenceTarget):
@@ -55,11 +57,46 @@ def test_a_misaligned_input_gets_kernels_that_assume_nothing():
             alignments.append(launch.kernel.alignment)
             return super().emit(launch)
 
-    line = torch.zeros(20)
     with registry.supplied("aligned", Aligned):
-        fast, _ = compiled(lambda x: x.add_(1), "aligned")
-        for start in (0, 4, 1, 3):
-            fast(line[start : start + 8])
+        yield alignments
+
+
+def test_a_small_misaligned_input_is_copied_for_the_same_kernels(alignments):
+    def step(x, time, ids):
+        return x * time + ids
+
+    fast, _ = compiled(step, "aligned")
+    x, times, ids = torch.randn(4, 8), torch.arange(5), torch.randint(9, (4, 5), dtype=torch.int32)
+    for at in range(5):
+        inputs = x, times[at], ids[:, at : at + 1]
+        assert torch.equal(fast(*inputs), step(*inputs))
+    assert alignments == [16]
+
+
+@pytest.mark.parametrize(
+    ("function", "length"),
+    [
+        (lambda x: x + 1, 300_000),
+        (lambda x: (x + 1, x[2:]), 8),
+        (lambda x: x.as_strided((9,), (1,)) + 1, 8),
+    ],
+    ids=["large", "returned", "read past its end"],
+)
+def test_a_misaligned_input_that_a_copy_cannot_replace_is_read_in_place(
+    alignments, function, length
+):
+    fast, _ = compiled(function, "aligned")
+    line = torch.randn(length + 2)
+    for x in line[:length], line[1 : length + 1]:
+        torch.testing.assert_close(fast(x), function(x), rtol=0, atol=0)
+    assert alignments[-1] == 1
+
+
+def test_a_misaligned_input_that_is_written_gets_kernels_that_assume_nothing(alignments):
+    line = torch.zeros(20)
+    fast, _ = compiled(lambda x: x.add_(1), "aligned")
+    for start in (0, 4, 1, 3):
+        fast(line[start : start + 8])
     assert alignments == [16, 1]
     assert line.tolist() == [1, 2, 2, 3, 4, 4, 4, 4, 3, 2, 2, 1] + [0] * 8
 

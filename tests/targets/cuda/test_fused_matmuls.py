@@ -207,7 +207,7 @@ def test_nothing_past_the_depth_reaches_a_sum(on):
 
 
 @pytest.mark.slow
-def test_symbolic_sizes_misaligned_operands_and_weights_on_the_left(on):
+def test_symbolic_sizes_misaligned_operands_and_weights_on_the_left(on, never_realigned):
     def program(w, scale, x):
         return (w.to(HALF) * scale) @ x
 

@@ -46,7 +46,7 @@ def test_case(gpu, name):
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_misaligned(gpu, name):
+def test_misaligned(gpu, name, never_realigned):
     build, options = CASES[name]
     check(misaligned(build), options, "polyfuse", "cuda")
 

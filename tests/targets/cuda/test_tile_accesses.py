@@ -98,7 +98,7 @@ kernel k(table: f32[12, 96], ids: i64[50]) -> (y: f32[50, 96]):
     polyfuse.synchronize()
 
 
-def test_misaligned_inputs_get_kernels_that_assume_nothing(agrees, device):
+def test_misaligned_inputs_get_kernels_that_assume_nothing(agrees, device, never_realigned):
     text = """
 kernel k(x: f16[4096]) -> (y: f16[4096]):
   parallel i < 4096:

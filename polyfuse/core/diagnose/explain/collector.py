@@ -138,7 +138,7 @@ def _memory(compiled: CompiledProgram) -> Memory:
             makers |= {x.buffer.root: x.origin for x in step.accesses if isinstance(x, Store)}
         else:
             makers |= dict.fromkeys(step.writes, step.origin)
-    saved = {x for at in compiled.use.activations if isinstance(x := program.inputs[at], Buffer)}
+    saved = program.buffers_at(compiled.use.activations)
     peak = peak_of(program.steps, program.returned, saved)
     alive = [
         Allocation(
