@@ -55,4 +55,4 @@ def largest(*programs):
     made = [root for p in programs for step in p.program.steps for root in step.writes]
     launches = [x for p in programs for step in p.kernels for x in step.built.schedule]
     made += [root for launch in launches for root in launch.kernel.writes]
-    return max(root.numel.hint for root in made if root.role is not Role.INPUT)
+    return max((root.numel.hint for root in made if root.role is not Role.INPUT), default=0)

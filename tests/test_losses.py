@@ -47,6 +47,45 @@ def distilled(x, w, b, labels):
     )
 
 
+def shifted(x, w, b, labels):
+    logits = F.linear(x, w, b).float()[..., :-1, :].contiguous()
+    return F.cross_entropy(logits.view(-1, WORDS), labels[:, 1:].reshape(-1))
+
+
+def by_hand(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    return (logits.logsumexp(-1) - logits.gather(-1, labels[..., None] % WORDS)[..., 0]).mean()
+
+
+def indexed(x, w, b, labels):
+    logits = F.linear(x, w, b).flatten(0, 1).log_softmax(-1)
+    return -logits[torch.arange(len(logits)), labels.flatten()].mean()
+
+
+def with_temperature(x, w, b, labels):
+    return F.cross_entropy(F.linear(x, w).flatten(0, 1) * b[0].exp(), labels.flatten())
+
+
+def weighted(x, w, b, labels):
+    return plain(x, w, b, labels, weight=b.detach().abs(), label_smoothing=0.1)
+
+
+def with_accuracy(x, w, b, labels):
+    logits = F.linear(x, w, b)
+    is_right = logits.max(-1).indices == labels
+    return F.cross_entropy(logits.transpose(1, 2), labels), is_right.float().mean()
+
+
+def many_labels(x, w, b, labels):
+    wanted = labels[..., None] == torch.arange(WORDS)
+    return F.binary_cross_entropy_with_logits(F.linear(x, w, b), wanted.float())
+
+
+def both_trained(x, w, b, labels):
+    other = F.linear(x.flip(-1), w).softmax(-1)
+    return F.kl_div(F.linear(x, w, b).log_softmax(-1), other, reduction="sum") / ROWS
+
+
 def for_each_row(x, w, b, labels):
     return plain(x, w, b, labels, reduction="none")
 
@@ -72,6 +111,14 @@ def multiplications(program):
         (smoothed, [3, 0]),
         (capped, [3, 0]),
         (distilled, [4, 0]),
+        (shifted, [4, 1]),
+        (by_hand, [3, 0]),
+        (indexed, [3, 0]),
+        (with_temperature, [3, 0]),
+        (weighted, [3, 0]),
+        (with_accuracy, [3, 0]),
+        (many_labels, [3, 0]),
+        (both_trained, [2, 6]),
         (for_each_row, [1, 3]),
         (clipped, [1, 3]),
     ],
@@ -83,11 +130,11 @@ def test_the_logits_never_exist_whole(loss, counts):
 
 
 def test_a_gradient_that_another_comes_from_is_scaled_once():
-    def shifted(x, w, b, labels):
+    def biased(x, w, b, labels):
         logits = F.linear(x, w).flatten(0, 1)
         return F.cross_entropy(logits + (b + w.sum(1)), labels.flatten())
 
-    check(shifted, *inputs(), grad=True)
+    check(biased, *inputs(), grad=True)
 
 
 @pytest.mark.parametrize(
@@ -111,11 +158,12 @@ def test_without_gradients():
     assert largest(*check(capped, *(x.detach() for x in inputs()))) <= ROWS * WORDS / 2
 
 
-def test_the_number_of_rows_may_change_and_the_graph_may_be_kept():
-    fast, programs = compiled(plain, dynamic=True)
-    for rows in (4, 24), (2, 2), (3, 71):
+@pytest.mark.parametrize("loss", [plain, by_hand, shifted])
+def test_the_number_of_rows_may_change_and_the_graph_may_be_kept(loss):
+    fast, programs = compiled(loss, dynamic=True)
+    for rows in (4, 24), (2, 3), (3, 71):
         given = inputs(rows=rows)
-        got, want = (f(*given) * 3 for f in (fast, plain))
+        got, want = (f(*given) * 3 for f in (fast, loss))
         for _ in range(2):
             pair = [torch.autograd.grad(y, given[:3], retain_graph=True) for y in (got, want)]
             torch.testing.assert_close((got, pair[0]), (want, pair[1]))

@@ -27,7 +27,7 @@ from polyfuse.core.ir.index import (
 )
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Store
 from polyfuse.core.ir.program import Call, Program, Step
-from polyfuse.core.ir.scalar import Load, Op, Value, load
+from polyfuse.core.ir.scalar import Load, Value, load
 from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
 from polyfuse.core.passes.analysis.step_graph import Node, StepGraph
 from polyfuse.core.passes.context import Context
@@ -95,6 +95,7 @@ def _chunked(program: Program, usage: Usage, logits: Buffer, rows: Index, depth:
     # With one buffer for the logits of every chunk, no later pass can make the chunks overlap.
     room = ceil_divide(rows, len(edges) - 1) if rows.static is None else edges[1]
     scratch = Buffer.dense(logits.name, logits.dtype, [room, pitches[logits]])
+    running: dict[Buffer, Buffer] = {}
     for number, (first, limit) in enumerate(pairwise(edges)):
         parts = {
             x: Buffer.dense(f"{x.name}__{number}", x.dtype, [limit - first, pitches[x]])
@@ -106,7 +107,8 @@ def _chunked(program: Program, usage: Usage, logits: Buffer, rows: Index, depth:
             if part.shape == scratch.shape
             else scratch.view(part.name, part.shape, part.strides)
         )
-        chunk = _Chunk(number, rows, first, limit - first, pitches, parts)
+        is_last = number == len(edges) - 2
+        chunk = _Chunk(number, rows, first, limit - first, pitches, parts, running, is_last)
         before += [chunk.of(step) for step in region]
     return program.with_steps(before + after)
 
@@ -146,7 +148,10 @@ def _edges(rows: Index, count: int) -> list[Index]:
 
 @dataclass(frozen=True)
 class _Chunk:
-    """`count` of the `rows`, from the `first`. Each large buffer has its own among the `parts`."""
+    """`count` of the `rows`, from the `first`. Each large buffer has its own among the `parts`.
+
+    All chunks share `running`, which has a partial sum for each result that sums over the rows.
+    """
 
     number: int
     rows: Index
@@ -154,6 +159,8 @@ class _Chunk:
     count: Index
     pitches: Mapping[Buffer, Index]
     parts: Mapping[Buffer, Buffer]
+    running: dict[Buffer, Buffer]
+    is_last: bool
 
     def of(self, step: Step) -> Step:
         if isinstance(step, Call):
@@ -214,9 +221,14 @@ class _Chunk:
             is_retyped = x.buffer.dtype is not x.buffer.root.dtype
             if is_retyped or not within(recombine(x.address - row * pitch), pitch):
                 raise _NotByRows
-        total = None if {*axes} <= {*nest.axes} else _total(kernel, axes)
+        running = None
+        if not {*axes} <= {*nest.axes}:
+            total = _total(kernel, axes)
+            shape, result = [axis.extent for axis in nest.axes], kernel.writes[0]
+            fresh = Buffer.dense(f"{result.name}__running", total.dtype, shape)
+            running = total, self.running.setdefault(result, fresh)
         builder = NestBuilder(self.extents(nest, axes))
-        copier = _Chunker(builder, self, axes, total)
+        copier = _Chunker(builder, self, axes, running)
         copier.enter(nest, builder.at)
         copier.copy(nest.body)
         return builder.finish()
@@ -239,29 +251,28 @@ class _Chunk:
 
 
 def _total(kernel: Kernel, axes: Sequence[Axis]) -> Value:
-    """The sum over the rows, if the kernel does nothing but store that."""
-    nest, store = kernel.nests[0], defining_store(kernel)
+    """The sum over the rows, if the kernel does nothing but store a function of that."""
+    nest = kernel.nests[0]
     sums = [s for s in nest.statements() if isinstance(s, Reduce)]
-    if store is None or len(sums) != 1 or sums[0].combiner.op != "add":
+    if defining_store(kernel) is None or len(sums) != 1 or sums[0].combiner.op != "add":
         raise _NotByRows
-    value = (
-        store.value.args[0]
-        if isinstance(store.value, Op) and store.value.op == "cast"
-        else store.value
-    )
-    if value is not sums[0].results[0] or not {*axes} <= {*nest.stages[0].axes}:
+    if nest.stages[0].kind != "reduce" or not {*axes} <= {*nest.stages[0].axes}:
         raise _NotByRows
-    return value
+    return sums[0].results[0]
 
 
 class _Chunker(Copier):
-    """With a `total`, the rows are in a stage, and that is their sum."""
+    """If the rows are in a stage, `running` is their sum, and where it waits for the next chunk."""
 
     def __init__(
-        self, builder: NestBuilder, chunk: _Chunk, axes: Sequence[Axis], total: Value | None
+        self,
+        builder: NestBuilder,
+        chunk: _Chunk,
+        axes: Sequence[Axis],
+        running: tuple[Value, Buffer] | None,
     ) -> None:
         super().__init__(builder, {})
-        self._chunk, self._axes, self._total = chunk, axes, total
+        self._chunk, self._axes, self._running = chunk, axes, running
         self._row = chunk.first
 
     def enter(self, loop: Loop, at: Sequence[Index]) -> None:
@@ -275,6 +286,14 @@ class _Chunker(Copier):
         with self.builder.stage(self._chunk.extents(old, self._axes)) as at:
             self.enter(old, at)
             self.copy(old.body)
+        if self._running is not None:
+            total, running = self._running
+            value = self.value(total)
+            if self._chunk.number:
+                value = self.builder.place(value + load(running, self.builder.at))
+            if not self._chunk.is_last:
+                self.builder.store(running, self.builder.at, value)
+            self.values[total] = value
 
     def _in_part(
         self, old: Load | Store, index: tuple[Index, ...]
@@ -287,7 +306,5 @@ class _Chunker(Copier):
         return load(*self._in_part(old, index), mask)
 
     def store(self, old: Store, index: tuple[Index, ...], value: Value, mask: Value | None) -> None:
-        if self._total is not None and self._chunk.number:
-            total = self.value(self._total)
-            value = (total + load(old.buffer, index).to(total.dtype)).to(value.dtype)
-        self.builder.store(*self._in_part(old, index), value, mask, old.mode)
+        if self._running is None or self._chunk.is_last:
+            self.builder.store(*self._in_part(old, index), value, mask, old.mode)

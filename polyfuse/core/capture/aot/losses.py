@@ -7,16 +7,19 @@ other backward pass multiplies for the logits again. `chunk_rows` then does the 
 
 from __future__ import annotations
 
+import operator
+
 import torch
 from torch.fx import GraphModule, Node
 from torch.fx.node import map_arg
 
 from polyfuse.core.capture.aot import graph_edits as edits
 from polyfuse.core.capture.aot.graph_edits import call, shape_of, size_of
-from polyfuse.core.capture.nodes import aten, example
+from polyfuse.core.capture.nodes import aten, example, example_leaves
 from polyfuse.core.lowering.assertions import KEEP
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
 from polyfuse.core.passes.chunk_rows import are_logits
+from polyfuse.core.torch_internals.fakes import hint
 
 _MATMULS = aten.mm.default, aten.addmm.default
 _ALONG_COLUMNS = (
@@ -26,6 +29,9 @@ _ALONG_COLUMNS = (
 _BY_ROWS = (
     *(aten.gather.default, aten.scatter_add.default, aten.new_zeros.default, aten.argmax.default),
     *(aten.nll_loss_forward.default, aten.nll_loss_backward.default, aten.sym_size.int, KEEP),
+    *(aten.index.Tensor, aten.index_put.default, aten.max.dim, aten.min.dim, operator.getitem),
+    *(aten.log_sigmoid_forward.default, aten.log_sigmoid_backward.default),
+    *(aten.empty_like.default, aten.copy.default),
     *(aten._softmax_backward_data.default, *_ALONG_COLUMNS, *_MATMULS),
 )
 _ZEROS = aten.new_zeros, aten.zeros, aten.zeros_like
@@ -64,15 +70,26 @@ def _region(logits: Node, backward: set[Node]) -> tuple[set[Node], list[Node]] |
         for user in waiting.pop().users:
             if user.target not in _BY_ROWS and not edits.is_elementwise(user):
                 return None
-            if size_of(user) < size_of(logits) or user.target in _MATMULS:
+            if user.target in _MATMULS or _largest_of(user) < size_of(logits):
                 exits.add(user)
             elif user not in wide:
                 wide.add(user)
                 waiting.append(user)
-    gradients = sorted(x for x in exits & backward if x.target in _MATMULS or _sums_rows(x, logits))
+    gradients = sorted(x for x in exits & backward if _is_gradient(x, logits))
     is_reduced = any(x.target in _ALONG_COLUMNS for x in (wide | exits) - backward)
     is_last = not any(x.target in _MATMULS or _sums_rows(x, logits) for x in exits - backward)
     return (wide, gradients) if is_reduced and is_last and gradients else None
+
+
+def _largest_of(node: Node) -> int:
+    tensors = (x for x in example_leaves(node) if isinstance(x, torch.Tensor))
+    return max((hint(x.numel()) or 0 for x in tensors), default=0)
+
+
+def _is_gradient(node: Node, logits: Node) -> bool:
+    """That of an operand, a bias or a temperature."""
+    is_total = node.target in (aten.sum.default, aten.sum.dim_IntList) and size_of(node) == 1
+    return is_total or node.target in _MATMULS or _sums_rows(node, logits)
 
 
 def _sums_rows(node: Node, logits: Node) -> bool:
@@ -117,7 +134,9 @@ def _is_linear(node: Node, linear: set[Node]) -> bool:
     if packet in (aten.mul, aten.mm):
         return len(places) == 1
     terms = {aten.add: (0, 1), aten.sub: (0, 1), aten.where: (1, 2), aten.masked_fill: (0, 2)}
-    if (added := (terms | {aten.scatter_add: (0, 3)}).get(packet)) is not None:
+    if (
+        added := (terms | {aten.scatter_add: (0, 3), aten.index_put: (0, 2)}).get(packet)
+    ) is not None:
         return {*places} <= {*added} and all(
             at in places or _is_zero(node.args[at]) for at in added
         )
