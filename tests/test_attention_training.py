@@ -119,6 +119,38 @@ def test_a_learned_bias_for_each_head_or_key_needs_nothing_quadratic(place):
     assert largest(*programs) < 70 * 90
 
 
+def with_sinks(q, k, v, sinks):
+    hidden = later(q, k).roll(3, 0) | (torch.arange(len(q[0, 0]), device=q.device)[:, None] == 5)
+    scores = q @ k.mT / 4 + torch.where(hidden, -INF, 0.0).to(q.dtype)
+    joined = torch.cat([scores, sinks.view(1, -1, 1, 1).expand(*q.shape[:3], 1)], -1)
+    weights = F.softmax(joined - joined.max(-1, keepdim=True).values, dim=-1, dtype=q.dtype)
+    return F.dropout(weights[..., :-1], 0.0).to(v.dtype) @ v
+
+
+def shifted(q, k, v, scale):
+    scores = q @ k.mT * scale[0].exp() / 4
+    return (scores - scores.amax(-1, keepdim=True).detach()).softmax(-1) @ v
+
+
+def spelt(q, k, v, scale):
+    scores = q @ k.mT * scale.view(-1, 1, 1) / 4
+    powers = torch.exp(scores - scores.max(-1, keepdim=True)[0])
+    return powers / powers.sum(-1, keepdim=True) @ v
+
+
+@pytest.mark.parametrize(
+    ("function", "nodes"),
+    [(with_sinks, 2), pytest.param(shifted, 3, marks=slow), pytest.param(spelt, 3, marks=slow)],
+)
+def test_other_forms_of_softmax_and_learned_scales(place, function, nodes):
+    inputs = *operands(place, 150, 170, 16), torch.randn(2).to(*place[1:])
+    assert largest(*trained(place, function, *inputs, nodes=(1, nodes))) < 150 * 170
+    fast, programs = compiled(function, place[0])
+    exact = function(*(x.double() for x in inputs))
+    assert_as_close([fast(*inputs)], [function(*inputs)], [exact])
+    assert largest(*programs) < 150 * 170
+
+
 @slow
 def test_a_learned_bias_for_each_score(place):
     def biased(q, k, v, bias):

@@ -30,6 +30,7 @@ from polyfuse.core.capture.rewrites import writes
 from polyfuse.core.capture.rewrites.flex import write_out_flex_attention
 from polyfuse.core.capture.rewrites.returned_views import return_views_apart
 from polyfuse.core.capture.rewrites.sliced_rows import slice_before_matmuls
+from polyfuse.core.capture.rewrites.softmax_forms import simplify_softmaxes
 from polyfuse.core.capture.rewrites.unused import keep_unused
 from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.capture.warm.attempts import attempt
@@ -107,6 +108,7 @@ class Backend:
         keep_unused(module, run, self.options.eager_random)
         with_views = return_views_apart(module, run)
         if found is None:
+            simplify_softmaxes(module, run)
             slice_before_matmuls(module, run)
             with progress.doing("decomposing operators"), self._preparing(module, slot):
                 found = self._split_and_compile(module, example_inputs, slot, cached)

@@ -40,6 +40,7 @@ from polyfuse.core.target.interface import Target
 
 _STATISTICS = aten.amax.default, aten.logsumexp.default
 _LINEAR = aten.mul.Tensor, aten.div.Tensor, aten.neg.default, aten._to_copy.default
+_SUM = aten.sum.dim_IntList
 _WIDE = torch.float32
 
 
@@ -145,7 +146,7 @@ class _Copy:
     def _softmax(self, like: Node, scores: Node) -> Node:
         self.top = call(like, aten.amax.default, scores, [-1], True)
         powers = call(like, aten.exp.default, call(like, aten.sub.Tensor, scores, self.top))
-        self.total = call(like, aten.sum.dim_IntList, powers, [-1], True)
+        self.total = call(like, _SUM, powers, [-1], True)
         weights = call(like, aten.div.Tensor, powers, self.total)
         is_safe = like.target is aten._safe_softmax.default
         return _unless_empty(self.top, 0, weights) if is_safe else weights
@@ -172,8 +173,8 @@ class _BackwardCopy(_Copy):
         """Replace a user of `source`, which is the sum of `new` over some dimensions."""
         summed = _summed(node)
         if side := [dimension for dimension in (-1, -2) if dimension in summed][:1]:
-            total = call(node, node.target, new, side, True)
-            total = call(node, node.target, total, [*{*summed, *put_off}], True)
+            total = call(node, _SUM, new, side, True)
+            total = call(node, _SUM, total, [*{*summed, *put_off}], True)
             extra = range(len(shape_of(new)) - len(shape_of(source)))
             gone = [*extra, *([] if node.args[2:] == (True,) else summed)]
             total = call(node, aten.squeeze.dims, total, gone)
@@ -198,7 +199,7 @@ class _BackwardCopy(_Copy):
         gradient, weights = self._of(node.all_input_nodes[0]), self._of(self._region.softmax)
         if (mean := self._mean_from_result(node)) is None:
             products = call(node, aten.mul.Tensor, gradient, weights)
-            mean = call(node, aten.sum.dim_IntList, products, [-1], True)
+            mean = call(node, _SUM, products, [-1], True)
         return call(node, aten.mul.Tensor, weights, call(node, aten.sub.Tensor, gradient, mean))
 
     def _mean_from_result(self, node: Node) -> Node | None:
@@ -223,7 +224,7 @@ class _BackwardCopy(_Copy):
         if not _is_same(example(mixing.args[1]), example(product.args[1]).mT):
             return None
         products = call(node, aten.mul.Tensor, _widened(product.all_input_nodes[0]), mixing)
-        mean = call(node, aten.sum.dim_IntList, products, [-1], True)
+        mean = call(node, _SUM, products, [-1], True)
         zeros = call(node, aten.zeros_like.default, self._of(product))
         mean = call(node, aten.add.Tensor, zeros, mean)
         for view in (
@@ -265,10 +266,10 @@ class _BackwardCopy(_Copy):
 
 def _summed(node: Node) -> list[int]:
     """The dimensions that it sums, counted from the end."""
-    if node.target is not aten.sum.dim_IntList or node.kwargs:
+    if node.target not in (_SUM, aten.sum.default) or node.kwargs:
         return []
-    dimensions: Any = node.args[1] or ()
     rank = len(shape_of(node.args[0]))
+    dimensions: Any = (node.args[1] or ()) if node.target is _SUM else range(rank)
     return [d % rank - rank for d in dimensions]
 
 
@@ -276,7 +277,7 @@ def _ends_in_side_sums(node: Node) -> bool:
     """Whether it is linear in its first argument, and leads only to sums over queries or keys."""
     if not {-1, -2}.isdisjoint(summed := _summed(node)):
         return True
-    if not size_of(node) or node.target not in (*_LINEAR, *edits.RESHAPES, aten.sum.dim_IntList):
+    if not size_of(node) or node.target not in (*_LINEAR, *edits.RESHAPES, _SUM):
         return False
     shape, given = shape_of(node), shape_of(node.args[0])
     is_kept = node.args[2:] == (True,) if summed else shape == given[len(given) - len(shape) :]

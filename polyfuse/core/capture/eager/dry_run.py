@@ -93,6 +93,23 @@ class DryRun:
     text: list[str] = field(default_factory=list)
     uncacheable: list[str] = field(default_factory=list)
 
+    def calls_of(self, node: Node) -> list[AtenCall]:
+        """Those of a finished run, without the detaching of what autograd saves."""
+        return self._calls_by_node.get(node, [])
+
+    def tensor(self, node: Any) -> Any:
+        """The node's value if that is a plain tensor, and else None."""
+        value = self.values.get(node) if isinstance(node, Node) else None
+        return value if nodes.is_plain_tensor(value) and _can_stand_in(value) else None
+
+    @cached_property
+    def _calls_by_node(self) -> dict[Node, list[AtenCall]]:
+        found: dict[Node, list[AtenCall]] = {}
+        for call in self.calls:
+            if call.operator is not nodes.aten.detach.default:
+                found.setdefault(call.node, []).append(call)
+        return found
+
 
 def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompositions) -> DryRun:
     examples = [nodes.example(node) for node in module.graph.find_nodes(op="placeholder")]

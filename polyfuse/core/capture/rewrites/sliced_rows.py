@@ -16,21 +16,17 @@ from torch.fx import GraphModule, Node
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.eager.dry_run import AtenCall, DryRun, layouts_in
 from polyfuse.core.capture.nodes import aten, storage_of
+from polyfuse.core.capture.rewrites.calls import MATMULS, is_cast
 from polyfuse.core.passes.chunk_rows import are_logits
-from polyfuse.core.torch_internals.fakes import FakeTensor, hint
-from polyfuse.core.torch_internals.tensors import is_under_transform
+from polyfuse.core.torch_internals.fakes import hint
 
-_MATMULS = torch.nn.functional.linear, torch.matmul, operator.matmul, "matmul"
-_UNTAGGED = aten._to_copy.default, aten.detach.default  # Autograd detaches what it saves.
+_MATMULS = torch.nn.functional.linear, *MATMULS
 _WHOLE = slice(None)
 
 
 def slice_before_matmuls(module: GraphModule, run: DryRun) -> None:
-    calls: dict[Node, list[AtenCall]] = {}
-    for call in run.calls:
-        calls.setdefault(call.node, []).append(call)
     for cut in module.graph.find_nodes(op="call_function", target=operator.getitem):
-        if (place := _place(cut, run)) is None or (chain := _chain(cut, run, calls)) is None:
+        if (place := _place(cut, run)) is None or (chain := _chain(cut, run)) is None:
             continue
         trains = run.values[cut].requires_grad
         if (not trains or _makes_logits(chain[0], run)) and not _layout_shows(module, cut, run):
@@ -38,20 +34,14 @@ def slice_before_matmuls(module: GraphModule, run: DryRun) -> None:
             module.recompile()
 
 
-def _is_plain(value: Any) -> bool:
-    is_fake = type(value) is FakeTensor and not is_under_transform(value)
-    return is_fake and nodes.is_plain_tensor(value)
-
-
 def _place(cut: Node, run: DryRun) -> tuple[int, slice | int] | None:
     """The dimension and its index, if the call takes one run of rows and every column."""
     source, index = cut.args
-    if not (isinstance(source, Node) and _is_plain(whole := run.values.get(source))):
+    if (whole := run.tensor(source)) is None:
         return None
     parts: list[Any] = [*index] if isinstance(index, tuple) else [index]
     if any(x is not ... and type(x) not in (int, slice) for x in parts) or parts.count(...) > 1:
         return None
-    assert whole is not None
     if ... in parts:
         at = parts.index(...)
         parts[at : at + 1] = [_WHOLE] * (whole.dim() - len(parts) + 1)
@@ -61,29 +51,31 @@ def _place(cut: Node, run: DryRun) -> tuple[int, slice | int] | None:
     return None
 
 
-def _chain(cut: Node, run: DryRun, calls: dict[Node, list[AtenCall]]) -> list[Node] | None:
+def _chain(cut: Node, run: DryRun) -> list[Node] | None:
     """A matmul by one matrix, and the pointwise calls that lead from it to `cut` alone."""
     chain = [cut.all_input_nodes[0]]
-    while len((node := chain[0]).users) == 1 and _is_plain(run.values.get(node)):
+    while len((node := chain[0]).users) == 1 and run.tensor(node) is not None:
         tensors = [x for x in node.all_input_nodes if isinstance(run.values.get(x), Tensor)]
-        if not all(_is_plain(run.values[x]) for x in tensors):
+        if any(run.tensor(x) is None for x in tensors):
             return None
         tall = [x for x in tensors if run.values[x].dim() > 1]
         if node.target in _MATMULS:
             is_linear = tall == [*node.args[:2]] and run.values[tall[1]].dim() == 2
             return chain if is_linear and "out" not in node.kwargs else None
-        if len(tall) != 1 or not _is_pointwise(node, tall[0], run, calls.get(node, [])):
+        if len(tall) != 1 or not _is_pointwise(node, tall[0], run):
             return None
         chain.insert(0, tall[0])
     return None
 
 
-def _is_pointwise(node: Node, source: Node, run: DryRun, calls: list[AtenCall]) -> bool:
-    if not calls:  # Such as `.float()` of an f32.
-        return node.target in ("float", "to", "contiguous")
+def _is_pointwise(node: Node, source: Node, run: DryRun) -> bool:
+    if is_cast(node, run):
+        return True
+    if not (calls := run.calls_of(node)):
+        return False
     is_alike = str(run.values[node].shape) == str(run.values[source].shape)
     return is_alike and all(
-        (torch.Tag.pointwise in call.operator.tags or call.operator in _UNTAGGED)
+        torch.Tag.pointwise in call.operator.tags
         and not (call.written or nodes.is_random(call.operator))
         for call in calls
     )
@@ -105,8 +97,8 @@ def _layout_shows(module: GraphModule, cut: Node, run: DryRun) -> bool:
         if call.operator is aten.as_strided.default:
             if any(x.storage == memory for x in layouts_in(call.arguments)):
                 return True
-    values = (x for node, x in run.values.items() if _is_plain(x) and hint(x.numel()) == size)
-    alike = set(map(storage_of, values))
+    values = map(run.tensor, run.values)
+    alike = {storage_of(x) for x in values if x is not None and hint(x.numel()) == size}
     return any(x.storage in alike for call in later for x in _inputs_written(call, run))
 
 

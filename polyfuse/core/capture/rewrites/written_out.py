@@ -54,13 +54,17 @@ def written_out(
             mixed, log_sum_exp = torch.bmm(weights, value), scores.logsumexp(-1)
             top = scores.detach().amax(-1)
         else:
-            top = scores.amax(-1, keepdim=True)
-            total = (powers := (scores - top).exp()).sum(-1, keepdim=True)
-            weights = (powers / total).masked_fill(top == -math.inf, 0).to(query.dtype)
-            mixed = WEIGH(weights.reshape(*rows, keys), value)
-            log_sum_exp = torch.where(top.isinf(), top, top + total.log()).squeeze(-1)
-            top = top.squeeze(-1)
+            weights, log_sum_exp, top = softmax_and_statistics(scores)
+            mixed = WEIGH(weights.to(query.dtype).reshape(*rows, keys), value)
     return mixed.view(batches, heads, queries, value.size(-1)), log_sum_exp, top
+
+
+def softmax_and_statistics(scores: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """For inference: a safe softmax, and each row's log-sum-exp and maximum from the same sums."""
+    top = scores.amax(-1, keepdim=True)
+    total = (powers := (scores - top).exp()).sum(-1, keepdim=True)
+    weights = (powers / total).masked_fill(top == -math.inf, 0)
+    return weights, torch.where(top.isinf(), top, top + total.log()).squeeze(-1), top.squeeze(-1)
 
 
 def in_order_of_strides(x: Tensor, strides: Sequence[int | torch.SymInt]) -> Tensor:
