@@ -2,13 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 
 from polyfuse.sdk import (
+    Index,
     Indirect,
     Load,
     Op,
     SourceWriter,
+    Statement,
     Store,
     access,
     as_index,
@@ -28,7 +31,7 @@ from polyfuse.targets.cpu.matmuls import (
     write_finish,
     write_run,
 )
-from polyfuse.targets.cpu.packed_matmuls import Operand, PackedMatmul
+from polyfuse.targets.cpu.packed_matmuls import Operand, PackedMatmul, TermOrder
 from polyfuse.targets.cpu.packing_steps import DWORDS, PackingStep
 from polyfuse.targets.cpu.statements import Place, StatementWriter
 
@@ -59,7 +62,9 @@ def write_packed_matmul(
         "finish",
         "nullptr" if p.group is None else "group",
     ]
-    fields.append("locate" if _write_locate(out, p.right, order.block, unpacking) else "nullptr")
+    stored = _stored_as_dwords(p, p.right, order)
+    is_located = _write_locate(out, p.right, stored, order.block, unpacking, register_bytes)
+    fields += ["locate" if is_located else "nullptr", scalar_index(_line_dwords(p, stored, order))]
     write_run(out, unpacking, f"multiply_packed<Unit::{p.unit.name}>", fields)
 
 
@@ -69,14 +74,45 @@ def _write_group(
     with out.block("static i64 group(const Word* arguments, i64 row) {", "}\n"):
         out.line(unpacking)
         define_axes(out, p.left.axes, "row")
-        statements, scalars = plain_statements(out), Lanes((), None, register_bytes, False)
-        for statement in needed_for([group], p.right.body):
-            statements.write(statement, scalars)
+        _write_scalars(out, needed_for([group], p.right.body), register_bytes)
         out.line(f"return {group};")
 
 
-def _write_locate(out: SourceWriter, x: Operand, block: int, unpacking: str) -> bool:
-    if (load := x.main_load) is None or any(isinstance(s, Indirect) for s in load.address.symbols):
+def _stored_as_dwords(p: PackedMatmul, x: Operand, order: TermOrder) -> Load | None:
+    """The operand's load, if its lines can be copied as they are."""
+    load = x.value
+    if not isinstance(load, Load) or load.mask is not None or not order.is_natural:
+        return None
+    is_fixed = all(x.depth not in index.symbols for s in x.body[:-1] for index in indices(s))
+    is_dense = x.along_depth and load.address.stride(x.depth) == 1
+    return load if is_fixed and is_dense and load.dtype is p.unit.term else None
+
+
+def _line_dwords(p: PackedMatmul, stored: Load | None, order: TermOrder) -> Index:
+    """How far apart the right operand's lines are, if they can be read in place; else 0."""
+    x = p.right
+    if stored is None or access.divisor(x.depth.extent) % order.block:
+        return as_index(0)
+    is_picked = any(
+        not index.symbols.isdisjoint(x.axes) for s in x.body[:-1] for index in indices(s)
+    )
+    step = None if is_picked else stored.address.stride_over(x.axes)
+    return (
+        as_index(0) if step is None or access.divisor(step) % order.terms else step // order.terms
+    )
+
+
+def _write_locate(
+    out: SourceWriter,
+    x: Operand,
+    stored: Load | None,
+    block: int,
+    unpacking: str,
+    register_bytes: int,
+) -> bool:
+    if (load := x.main_load if stored is None else stored) is None:
+        return False
+    if stored is None and any(isinstance(s, Indirect) for s in load.address.symbols):
         return False
     parameters = "const Word* arguments, i64 batch, i64 line, i64 block"
     with out.block(f"static const void* locate({parameters}) {{", "}\n"):
@@ -84,8 +120,15 @@ def _write_locate(out: SourceWriter, x: Operand, block: int, unpacking: str) -> 
         define_axes(out, x.batches, "batch")
         define_axes(out, x.axes, "line")
         out.line(f"const i64 {x.depth} = block * {block};")
+        _write_scalars(out, () if stored is None else x.body[:-1], register_bytes)
         out.line(f"return {start_of(load, [])};")
     return True
+
+
+def _write_scalars(out: SourceWriter, body: Sequence[Statement], register_bytes: int) -> None:
+    statements, scalars = plain_statements(out), Lanes((), None, register_bytes, False)
+    for statement in body:
+        statements.write(statement, scalars)
 
 
 class _Packer:
@@ -104,7 +147,7 @@ class _Packer:
         self.order = p.order(register_bytes // 4)
 
     def write(self) -> None:
-        if (load := self._stored_as_dwords()) is not None:
+        if (load := _stored_as_dwords(self.p, self.operand, self.order)) is not None:
             return self._write_copy(load)
         whole = self.operand.depth.extent // self.order.block
         self.out.line(f"const i64 whole = smaller<i64>(blocks.last(), {scalar_index(whole)});")
@@ -112,15 +155,6 @@ class _Packer:
             self._write_blocks("blocks.first", "whole", is_last=False)
         if access.divisor(self.operand.depth.extent) % self.order.block:
             self._write_blocks("larger(blocks.first, whole)", "blocks.last()", is_last=True)
-
-    def _stored_as_dwords(self) -> Load | None:
-        """The operand's load, if its lines can be copied as they are."""
-        x, load = self.operand, self.operand.value
-        if not isinstance(load, Load) or load.mask is not None or not self.order.is_natural:
-            return None
-        is_fixed = all(x.depth not in index.symbols for s in x.body[:-1] for index in indices(s))
-        is_dense = x.along_depth and load.address.stride(x.depth) == 1
-        return load if is_fixed and is_dense and load.dtype is self.p.unit.term else None
 
     def _write_copy(self, load: Load) -> None:
         x, out = self.operand, self.out
@@ -130,9 +164,7 @@ class _Packer:
         terms = f"{{blocks.first * {self.order.block}, blocks.count * {self.order.block}}}"
         with out.block("for (i64 line = lines.first; line < lines.last(); ++line) {", "}"):
             define_axes(out, x.axes, "line")
-            statements, scalars = plain_statements(out), Lanes((), None, self.register_bytes, False)
-            for statement in x.body[:-1]:
-                statements.write(statement, scalars)
+            _write_scalars(out, x.body[:-1], self.register_bytes)
             row = f"{start_of(load, [x.depth])}, {scalar_index(x.depth.extent)}"
             out.line(f"copy_terms(to + (line - lines.first) * stride, {row}, {terms}, {ahead});")
 

@@ -19,7 +19,7 @@ _SHORTEST_SIDE = 8
 _FEWEST_MULTIPLICATIONS = 1 << 18
 # With more rows, writing the weights out costs little beside multiplying them on vectors.
 _MOST_ROWS_ON_VECTORS = 128
-_FEW_ROWS = 32
+_FEW_ROWS_ON_TILES = 32
 
 
 def multiplied_types(isa: Isa) -> frozenset[DType]:
@@ -79,7 +79,8 @@ def _packing_pays(form: PackedMatmul, isa: Isa) -> bool:
     if form.matmul.left.dtype in generated_types(isa):
         return True
     # Plain operands beat oneDNN only in a linear layer that is bound by reading its weights.
-    return form.left.along_depth and form.right.along_depth and rows.hint <= _FEW_ROWS
+    most = _FEW_ROWS_ON_TILES if form.unit.has_tiles else _MOST_ROWS_ON_VECTORS
+    return form.left.along_depth and form.right.along_depth and rows.hint <= most
 
 
 def _attention_pays(form: BlockAttention, isa: Isa) -> bool:

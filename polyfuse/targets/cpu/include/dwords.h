@@ -26,6 +26,8 @@ struct PackedMatmul {
   i64 (*group)(const Word*, i64 row);
   // If not null, where most of the right operand's bytes are for a line and a block.
   const void* (*locate)(const Word*, i64 batch, i64 line, i64 block);
+  // If not 0, the right operand is stored as whole blocks of dwords, with its lines this far apart.
+  i64 line_dwords;
 };
 
 // Every thread of the team calls it, and one that gets no scratch gives up. Each unit's is in an object file of its own.

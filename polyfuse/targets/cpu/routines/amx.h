@@ -30,7 +30,7 @@ template <bool INTEGERS, int SUMS, int A, int B> PF_INLINE void multiply_tiles()
 // what lies past the last line or lane reaches no sum that counts.
 template <bool INTEGERS> class Amx {
  public:
-  static constexpr int SIDE = 16, PANEL = 2 * SIDE, LINES = 2 * SIDE, MOST_DOT_ROWS = 0;
+  static constexpr int SIDE = 16, PANEL = 2 * SIDE, LINES = 2 * SIDE, MOST_DOT_ROWS = 0, HEIGHT = 256;
   static constexpr bool HOLDS_SUMS = true;
 
   // A panel that is narrow stays in L1.

@@ -14,7 +14,6 @@ constexpr i64 STREAMED_DWORDS = 8 << 10;  // of the right operand, in L1 at once
 constexpr i64 OVERLAPPED_DWORDS = 2 << 10;  // so few that the next are packed while they are multiplied
 constexpr i64 KEPT_DWORDS = 256 << 10;    // of the left operand, in L2
 constexpr i64 WAITING_SUMS = 256 << 10;   // for the next span of the depth
-constexpr i64 HEIGHT = 256;               // the most rows that are kept
 constexpr i64 FEW_ROWS = 32;
 constexpr i64 GROUP = 192;                // columns that are finished together
 
@@ -29,7 +28,7 @@ template <class U> class Share {
         panel(form == Form::lines ? U::panel_for(rows.count) : U::PANEL), unit(panel) {
     const i64 depth = larger(p.blocks, i64(1));
     overlaps = U::HOLDS_SUMS && form == Form::lines && rows.count <= FEW_ROWS;
-    height = even_block(rows.count, HEIGHT, U::PANEL);
+    height = even_block(rows.count, U::HEIGHT, U::PANEL);
     const i64 streamed = form == Form::dots ? 2 * LINE : form == Form::lines ? U::LINES : (rows.count <= FEW_ROWS ? 4 : 1) * panel;
     chunk = even_block(depth, larger((overlaps ? OVERLAPPED_DWORDS : STREAMED_DWORDS) / streamed / p.block_dwords, i64(1)), 1);
     stride = chunk * p.block_dwords + LINE;
@@ -104,10 +103,14 @@ template <class U> class Share {
     for (i64 column = few.first; column < few.last(); column += U::LINES)
       each_chunk(ks, [&](Range part, f32* left) {
         const Range some = within(few, column, U::LINES);
-        p.right.pack(p.arguments, right_batch, some, part, spare, stride);
-        Ahead ahead = ahead_of({some.last() + U::LINES, U::LINES}, part);
+        const bool in_place = !U::HOLDS_SUMS && p.line_dwords && some.count == U::LINES;
+        if (!in_place) p.right.pack(p.arguments, right_batch, some, part, spare, stride);
+        const Matrix lines = in_place ? Matrix{(f32*)p.locate(p.arguments, right_batch, some.first, part.first), p.line_dwords} : Matrix{spare, stride};
+        Ahead ahead = !in_place              ? ahead_of({some.last() + U::LINES, U::LINES}, part)
+                      : part.last() < ks.last() ? ahead_of(some, within(ks, part.last(), chunk))
+                                                : ahead_of({some.last(), U::LINES}, within(ks, ks.first, chunk));
         for (i64 row = 0; row < block.count; row += panel)
-          unit.multiply(out.from(column - few.first, row), part.first > 0, {spare, stride}, some.count, left + row * dwords(part),
+          unit.multiply(out.from(column - few.first, row), part.first > 0, lines, some.count, left + row * dwords(part),
                         smaller(block.count - row, panel), dwords(part), ahead);
       });
   }
@@ -184,7 +187,7 @@ template <class U> bool multiply_groups(const PackedMatmul& p, i64 batch, Range 
 
 template <Unit UNIT> void multiply_packed(const PackedMatmul& p, Team team) {
   using U = typename Of<UNIT>::type;
-  share_out(p.batches, p.left.lines, p.right.lines, {2 * LINE, 2 * LINE, HEIGHT, U::MOST_DOT_ROWS ? 8 : 32}, team,
+  share_out(p.batches, p.left.lines, p.right.lines, {2 * LINE, 2 * LINE, U::HEIGHT, U::MOST_DOT_ROWS ? 8 : 32}, team,
             [&](i64 batch, Range rows, Range columns) { return multiply_groups<U>(p, batch, rows, columns, team); });
 }
 

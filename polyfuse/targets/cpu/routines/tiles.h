@@ -113,6 +113,7 @@ template <MultiplyAdd ADD, int ROWS, int VECTORS> PF_OUTLINED void tiles(const T
 #pragma GCC unroll 1
       for (at = -t.a.run; at <= -4; at += 4, panel += 4 * PANEL) {
         ahead.fetch();
+        if constexpr (2 * VECTORS <= TILE_VECTORS) ahead.fetch();  // A narrow tile uses its operands up sooner.
         step(0), step(1), step(2), step(3);
       }
 #pragma GCC unroll 1
@@ -132,6 +133,40 @@ template <MultiplyAdd ADD, int ROWS, int VECTORS> PF_OUTLINED void tiles(const T
   next = ahead;
 }
 
+constexpr int TALL_ROWS = 12;
+
+// A run of tiles that are one vector wide, and so must be tall to hide the instruction's latency.
+// Their rows are evenly spaced, so one pointer serves three. The panel's are `WIDTH` apart.
+template <MultiplyAdd ADD, int WIDTH> PF_OUTLINED void tall_tiles(const Tiles& t, Ahead& next) {
+  Ahead ahead = next;
+  const i64 apart = t.a.matrix.stride * sizeof(f32);
+  for (i64 first = 0; first < t.count * TALL_ROWS; first += TALL_ROWS) {
+    V total[TALL_ROWS] = {};
+    const char* thirds[TALL_ROWS / 3];
+#pragma GCC unroll 4
+    for (int n = 0; n < TALL_ROWS / 3; ++n) thirds[n] = reinterpret_cast<const char*>(t.a.matrix.at(first + 3 * n, 0));
+    for (const f32 *panel = t.panel, *const end = panel + t.a.run * WIDTH; panel < end; panel += 4 * WIDTH) {
+      ahead.fetch(), ahead.fetch(), ahead.fetch();
+#pragma GCC unroll 4
+      for (int k = 0; k < 4; ++k) {
+        const V b = load<LANES>(panel + k * WIDTH, Full{});
+        i64 step = apart;
+        asm volatile("" : "+r"(step));  // A compiler that saw through this would want a register for each row.
+#pragma GCC unroll 12
+        for (int row = 0; row < TALL_ROWS; ++row)
+          ADD(total[row], b, splat<LANES>(reinterpret_cast<const f32*>(thirds[row / 3] + row % 3 * step)[k]));
+      }
+#pragma GCC unroll 4
+      for (auto& third : thirds) third += 4 * sizeof(f32);
+    }
+#pragma GCC unroll 12
+    for (int row = 0; row < TALL_ROWS; ++row)
+      if (t.adds) store<Add>(t.sums.at(first + row, 0), total[row], Full{});
+      else store(t.sums.at(first + row, 0), total[row], Full{});
+  }
+  next = ahead;
+}
+
 template <MultiplyAdd ADD, int... I> PF_INLINE auto tiles_numbered(i64 number, Lanes<I...>) {
   static constexpr void (*SHAPES[])(const Tiles&, Ahead&) = {tiles<ADD, I / TILE_VECTORS + 1, I % TILE_VECTORS + 1>...};
   return SHAPES[number];
@@ -146,6 +181,10 @@ template <MultiplyAdd ADD = accumulate> PF_INLINE void run_tiles(i64 rows, i64 c
 // All the rows of `a` against one panel.
 template <MultiplyAdd ADD = accumulate>
 PF_INLINE void tiles_down(Matrix sums, bool adds, Rows a, i64 rows, const f32* panel, i64 columns, Ahead& ahead) {
+  if (const i64 tall = rows / TALL_ROWS; tall && columns <= LANES && !a.table && a.run % 4 == 0) {
+    tall_tiles<ADD, PANEL>({sums, a, panel, adds, tall}, ahead);
+    sums = sums.from(tall * TALL_ROWS, 0), a = a.from(tall * TALL_ROWS), rows %= TALL_ROWS;
+  }
   const i64 whole = rows / TILE_ROWS, done = whole * TILE_ROWS;
   run_tiles<ADD>(TILE_ROWS, columns, {sums, a, panel, adds, whole, TILE_ROWS * sums.stride, TILE_ROWS, 0}, ahead);
   run_tiles<ADD>(rows - done, columns, {sums.from(done, 0), a.from(done), panel, adds, 1}, ahead);

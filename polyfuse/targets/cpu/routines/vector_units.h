@@ -1,6 +1,7 @@
 // Vector registers as a matrix unit, for an instruction that adds products of dwords to each lane.
 #pragma once
 #include "tiles.h"
+#include "transpose.h"
 
 namespace pf {
 
@@ -10,15 +11,34 @@ PF_INLINE void accumulate_bf16(V& total, V a, V b) { asm volatile("vdpbf16ps %1,
 PF_INLINE void accumulate_bytes(V& total, V a, V b) { asm volatile("vpdpbusd %2, %1, %0" : "+v"(total) : "v"(a), "v"(b)); }
 #endif
 
+template <int UNIT> PF_INLINE V add_interleaved(V a, V b) {
+  return shuffle<Interleave<LANES, 4, UNIT, 0>>(a, b) + shuffle<Interleave<LANES, 4, UNIT, 1>>(a, b);
+}
+
+template <class W> PF_INLINE Vec<f32, 4> folded_to_four(W v) {
+  constexpr int HALF = lanes_of<W> / 2;
+  if constexpr (HALF == 2) return v;
+  else return folded_to_four(slice<0, HALF>(v) + slice<HALF, HALF>(v));
+}
+
+// The sum of each one's lanes. They share their shuffles.
+PF_INLINE Vec<f32, 4> four_sums(V a, V b, V c, V d) {
+  return folded_to_four(add_interleaved<2>(add_interleaved<1>(a, b), add_interleaved<1>(c, d)));
+}
+
 template <MultiplyAdd ADD> struct Vectors {
   static constexpr int PANEL = pf::PANEL, LINES = 8 * TILE_ROWS, MOST_DOT_ROWS = LANES / 2, DOT_LINES = 4;
+  static constexpr int HEIGHT = 512;  // the most rows that are kept
   static constexpr bool HOLDS_SUMS = false;
 
-  static i64 panel_for(i64) { return PANEL; }
-  explicit Vectors(i64) {}
+  // A panel that is narrow stays in L1.
+  static i64 panel_for(i64 lanes) { return lanes <= LANES ? LANES : PANEL; }
+  explicit Vectors(i64 panel) : is_narrow(panel == LANES) {}
 
-  static void multiply(Matrix sums, bool adds, Matrix a, i64 lines, const f32* panel, i64 lanes, i64 depth, Ahead& ahead) {
-    tiles_down<ADD>(sums, adds, {a, depth}, lines, panel, lanes, ahead);
+  // With a narrow panel whole tiles are read and written: what lies past the last line reaches no sum that counts.
+  void multiply(Matrix sums, bool adds, Matrix a, i64 lines, const f32* panel, i64 lanes, i64 depth, Ahead& ahead) const {
+    if (is_narrow) tall_tiles<ADD, LANES>({sums, {a, depth}, panel, adds, blocks(lines, TALL_ROWS)}, ahead);
+    else tiles_down<ADD>(sums, adds, {a, depth}, lines, panel, lanes, ahead);
   }
 
   // For too few rows to fill a vector: lanes run along the depth of both operands.
@@ -31,6 +51,8 @@ template <MultiplyAdd ADD> struct Vectors {
   }
 
  private:
+  const bool is_narrow;
+
   template <int ROWS> static void dots(Matrix sums, bool adds, Matrix rows, Matrix lines, i64 depth) {
     constexpr int STEPS = ROWS == 1 ? 2 : 1;  // Enough sums to hide the instruction's latency.
     V total[STEPS][ROWS][DOT_LINES] = {};
@@ -49,13 +71,13 @@ template <MultiplyAdd ADD> struct Vectors {
     for (; STEPS == 2 && k + 2 * LANES <= depth; k += 2 * LANES) step(total[0], k), step(total[STEPS - 1], k + LANES);
     for (; k < depth; k += LANES) step(total[0], k);
 #pragma GCC unroll 4
-    for (int r = 0; r < ROWS; ++r)
+    for (int r = 0; r < ROWS; ++r) {
+      V both[DOT_LINES];
 #pragma GCC unroll 4
-      for (int c = 0; c < DOT_LINES; ++c) {
-        const V both = STEPS == 2 ? total[0][r][c] + total[STEPS - 1][r][c] : total[0][r][c];
-        const f32 sum = across(both, [](auto x, auto y) PF_LAMBDA { return x + y; });
-        *sums.at(r, c) = adds ? *sums.at(r, c) + sum : sum;
-      }
+      for (int c = 0; c < DOT_LINES; ++c) both[c] = STEPS == 2 ? total[0][r][c] + total[STEPS - 1][r][c] : total[0][r][c];
+      const auto four = four_sums(both[0], both[1], both[2], both[3]);
+      store(sums.at(r, 0), adds ? four + load<4>(sums.at(r, 0), Full{}) : four, Full{});
+    }
   }
 };
 
@@ -67,8 +89,8 @@ struct Vnni : Vectors<accumulate_raised> {
   static constexpr int MOST_DOT_ROWS = 0;
   using Vectors::Vectors;
 
-  static void multiply(Matrix sums, bool adds, Matrix a, i64 lines, const f32* panel, i64 lanes, i64 depth, Ahead& ahead) {
-    constexpr int SOME = 2 * TILE_ROWS;
+  void multiply(Matrix sums, bool adds, Matrix a, i64 lines, const f32* panel, i64 lanes, i64 depth, Ahead& ahead) const {
+    constexpr int SOME = TALL_ROWS;
     alignas(64) f32 raised[SOME * PANEL];
     for (i64 first = 0; first < lines; first += SOME) {
       const i64 count = smaller<i64>(lines - first, SOME);
