@@ -12,7 +12,7 @@ from polyfuse.core.lowering.elementwise import map_elements
 from polyfuse.core.lowering.graph import Graph, Scalar
 from polyfuse.core.lowering.grouped_matmuls import depth_in_groups, integer_matmul, rows_in_groups
 from polyfuse.core.lowering.matmuls import matmul, multiply_into
-from polyfuse.core.lowering.reduction_loops import Reduction, short_window
+from polyfuse.core.lowering.reduction_loops import Reduction, short_window, simple
 from polyfuse.core.lowering.registry import Unsupported, lowering_of
 from polyfuse.core.lowering.sorts import is_permutation, sort_permutation
 from polyfuse.core.lowering.tensor import Point as Coordinates
@@ -48,6 +48,7 @@ __all__ = [
     "result",
     "rows_in_groups",
     "short_window",
+    "simple",
     "sliding",
     "sort_permutation",
     "tapped",

@@ -18,8 +18,10 @@ from polyfuse.sdk.lowering import (
     channels_last,
     in_range,
 )
+from polyfuse.targets.cpu.convolution_matmuls import ConvolutionMatmuls
 from polyfuse.targets.cpu.depthwise import Depthwise
 from polyfuse.targets.cpu.routing import is_large
+from polyfuse.targets.cpu.wide_depthwise import WideDepthwise
 
 
 class CpuConvolutions(ChannelsLastConvolutions):
@@ -41,6 +43,10 @@ class CpuConvolutions(ChannelsLastConvolutions):
         if x.dtype not in self._generated or x.numel == 0:
             return super().convolve(graph, x, weight, bias, settings)
         images, filters, *places = graph.result.shape
+        if not settings.is_dense:
+            form = ConvolutionMatmuls.of(graph, x.shape, graph.result.shape, weight, settings)
+            if form and (generated := form.applied(x, settings.transposed, bias)):
+                return generated
         sides = as_index(1), product([images, *places]), filters, weight.shape[1] * weight.shape[-1]
         if not (settings.is_dense and is_large(*sides)):
             image, filters_in_f32 = self._widened(graph, x, x, weight)
@@ -63,16 +69,26 @@ class CpuConvolutions(ChannelsLastConvolutions):
         if depthwise := self._depthwise(graph, x, weight, grad.shape, settings):
             of_input = depthwise.input_gradient(grad) if wanted[0] else None
             return of_input, depthwise.weight_gradient(grad) if wanted[1] else None
+        ours: list[Tensor | None] = [None, None]
+        if x.dtype in self._generated:
+            if form := ConvolutionMatmuls.of(graph, x.shape, grad.shape, weight, settings):
+                sides = (grad, x) if settings.transposed else (x, grad)
+                ours[0] = form.applied(grad, not settings.transposed) if wanted[0] else None
+                ours[1] = form.weight_gradient(*sides) if wanted[1] else None
+        if not any(rest := [want and own is None for want, own in zip(wanted, ours, strict=True)]):
+            return ours
         wide_grad, wide_x, wide_weight = self._widened(graph, x, grad, x, weight)
-        found = super().gradients(graph, wide_grad, wide_x, wide_weight, settings, wanted)
-        return [gradient and _rounded(graph, gradient, x.dtype) for gradient in found]
+        found = super().gradients(graph, wide_grad, wide_x, wide_weight, settings, rest)
+        theirs = [gradient and _rounded(graph, gradient, x.dtype) for gradient in found]
+        return [own or other for own, other in zip(ours, theirs, strict=True)]
 
     def _depthwise(
         self, graph: Graph, x: Tensor, weight: Tensor, shape: Coordinates, settings: Settings
-    ) -> Depthwise | None:
-        return (
-            Depthwise.of(graph, x, weight, shape, settings) if x.dtype in self._generated else None
-        )
+    ) -> Depthwise | WideDepthwise | None:
+        if x.dtype not in self._generated:
+            return None
+        given = graph, x, weight, shape, settings
+        return Depthwise.of(*given) or WideDepthwise.of(*given)
 
     def _widened(self, graph: Graph, x: Tensor, *operands: Tensor) -> Sequence[Tensor]:
         if not (x.dtype.is_half and x.dtype in self._generated):

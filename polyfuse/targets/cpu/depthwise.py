@@ -27,7 +27,7 @@ from polyfuse.sdk.lowering import (
     widened,
 )
 
-# With more taps than this the library wins, by keeping operands in registers between pixels.
+# With more taps than this, it pays to keep operands in registers between pixels.
 _MOST_TAPS, _MOST_TAPS_IN_A_LINE = 9, 32
 
 
@@ -44,7 +44,7 @@ class Depthwise:
     def of(
         graph: Graph, x: Tensor, weight: Tensor, shape: Coordinates, settings: Settings
     ) -> Depthwise | None:
-        """The depthwise form; None for any other convolution, or one best left to the library."""
+        """The depthwise form; None for any other convolution, or one with a large window."""
         stride, padding, dilation, transposed, _, groups = settings
         window = weight.shape[2:]
         taps = short_window(window, _MOST_TAPS_IN_A_LINE if len(window) == 1 else _MOST_TAPS)
@@ -55,7 +55,7 @@ class Depthwise:
         return Depthwise(graph, x, weight, shape, windows, taps)
 
     def result(self, bias: Tensor | None) -> Tensor:
-        filters = self._filters()
+        filters = filters_by_tap(self.graph, self.weight)
 
         def element(at: Coordinates) -> Value:
             terms = [self._input(at, k) * widened(load(filters, [*k, at[1]])) for k in self.taps]
@@ -65,7 +65,7 @@ class Depthwise:
         return self.graph.pointwise(self.shape, element, self.x.dtype)
 
     def input_gradient(self, grad: Tensor) -> Tensor:
-        filters = self._filters()
+        filters = filters_by_tap(self.graph, self.weight)
 
         def element(at: Coordinates) -> Value:
             terms = [
@@ -96,10 +96,13 @@ class Depthwise:
     def _input(self, at: Coordinates, tap: Coordinates) -> Value:
         return widened(self.x.load(*tapped(self.windows, at, tap)))
 
-    def _filters(self) -> Buffer:
-        """The weights by tap and then by channel, as a channels-last image needs them."""
-        weight, graph = self.weight, self.graph
-        shape = (*weight.shape[2:], weight.shape[0])
-        rows = graph.pointwise(shape, lambda at: weight[at[-1], as_index(0), *at[:-1]]).buffer
-        # Passes neither inline a buffer that has a view, nor lay it out afresh.
-        return rows.view(graph.name(rows.name), rows.shape, rows.strides)
+
+def filters_by_tap(graph: Graph, weight: Tensor) -> Buffer:
+    """The weights by tap and then by channel, as a channels-last image needs them."""
+    shape = (*weight.shape[2:], weight.shape[0])
+    return pinned(graph, graph.pointwise(shape, lambda at: weight[at[-1], as_index(0), *at[:-1]]))
+
+
+def pinned(graph: Graph, x: Tensor) -> Buffer:
+    """A view of all of it. Passes neither inline a buffer that has one, nor lay it out afresh."""
+    return x.buffer.view(graph.name(x.buffer.name), x.buffer.shape, x.buffer.strides)

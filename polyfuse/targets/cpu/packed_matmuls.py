@@ -56,6 +56,12 @@ class Operand:
         return product(axis.extent for axis in self.axes)
 
     @property
+    def outer_axes(self) -> tuple[Axis, ...]:
+        """Those that stay the same within a vector across the lines, as a convolution's taps do."""
+        has_runs = self.axes and not self.along_depth and self.axes[-1].extent.hint >= TILE_DWORDS
+        return self.axes[:-1] if has_runs else ()
+
+    @property
     def is_plain(self) -> bool:
         return isinstance(self.value, Load) and self.value.mask is None
 

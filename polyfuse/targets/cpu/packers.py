@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from contextlib import ExitStack
 
 from polyfuse.sdk import (
+    Axis,
     Index,
     Indirect,
     Load,
@@ -21,7 +22,7 @@ from polyfuse.sdk import (
     needed_for,
     product,
 )
-from polyfuse.targets.cpu.expressions import parameter_name, scalar_index
+from polyfuse.targets.cpu.expressions import grouped, parameter_name, scalar_index
 from polyfuse.targets.cpu.lanes import CACHE_LINE, Lanes, Pattern
 from polyfuse.targets.cpu.lookups import before_rounding
 from polyfuse.targets.cpu.matmuls import (
@@ -183,10 +184,14 @@ class _Packer:
             lines = f"sweep<{vectors.lanes.count}, true>(lines.first, lines.last(), {body}", "});"
             steps = f"for (i64 {step} = 0; {step} < {dwords // vectors.dwords}; ++{step}) {{", "}"
             loops = {block: blocks, line: lines, step: steps}
+            if not vectors.levels(list(loops))[2]:  # No scale serves many steps, so go by rows.
+                loops = {block: blocks, step: steps, line: lines}
             start = f"({done} + {step} * {vectors.dwords}) * stride - lines.first"
         with ExitStack() as inside:
             inside.enter_context(out.block(f"if ({first} < {limit}) {{", "}"))
-            define_axes(out, vectors.batches, "batch")
+            define_axes(out, vectors.batches[: len(x.batches)], "batch")
+            if x.outer_axes:
+                self._enter_runs(inside, vectors.batches[len(x.batches) :])
             if x.along_depth:
                 out.line(f"constexpr i64 {step} = 0;  // the first lane")
                 out.line("constexpr Full where;")
@@ -200,6 +205,18 @@ class _Packer:
                     self._write_prefetches(vectors)
                 for statement in levels[level]:
                     writer.write(statement, vectors.lanes)
+
+    def _enter_runs(self, inside: ExitStack, outer: Sequence[Axis]) -> None:
+        """Loop over the runs of lines that share these axes. `lines` and `to` become a run's."""
+        out, length = self.out, grouped(self.operand.axes[-1].extent)
+        out.line("const Range all = lines;")
+        out.line("f32* const start = to;")
+        inside.enter_context(out.block("for (i64 done = 0; done < all.count;) {", "}"))
+        define_axes(out, outer, f"u64(all.first + done) / {length}")
+        out.line(f"const i64 first = u64(all.first + done) % {length};")
+        out.line(f"const Range lines{{first, smaller<i64>({length} - first, all.count - done)}};")
+        out.line("f32* const to = start + done;")
+        out.line("done += lines.count;")
 
     def _place(self, touch: Load | Store) -> Place:
         if touch.buffer is not DWORDS:

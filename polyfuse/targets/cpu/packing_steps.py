@@ -19,6 +19,7 @@ from polyfuse.sdk import (
     as_index,
     at_least,
     const,
+    product,
     select,
     unravel,
 )
@@ -34,6 +35,7 @@ class PackingStep:
     """Along the depth, a step is a block of one line, and `inner` is the lane.
 
     Across the lines, `line` is the lane, and `inner` counts steps of `dwords` within a block.
+    The operand's `outer_axes` are the last of the `batches`.
     With `is_last`, the block is the ragged one after the whole ones.
     """
 
@@ -56,11 +58,13 @@ class PackingStep:
         x, order = self._x, self._order
         whole = x.depth.extent // order.block
         steps = as_index(count if x.along_depth else order.dwords // self.dwords)
-        extents = [*(axis.extent for axis in x.batches), x.lines, whole, steps]
+        fixed, along = (*x.batches, *x.outer_axes), x.axes[len(x.outer_axes) :]
+        lines = [axis.extent for axis in along]
+        extents = [*(axis.extent for axis in fixed), product(lines), whole, steps]
         builder = NestBuilder(as_index(2) if n in (0, 1) else n for n in extents)  # All need names.
         *batches, line, block, inner = builder.at
-        places = dict(zip(x.batches, batches, strict=True))
-        places.update(zip(x.axes, unravel(line, [axis.extent for axis in x.axes]), strict=True))
+        places = dict(zip(fixed, batches, strict=True))
+        places.update(zip(along, unravel(line, lines), strict=True))
         start = (whole if self._is_last else block) * order.block
         if x.along_depth:
             dwords = {inner + at: inner + at for at in range(0, order.dwords, count)}

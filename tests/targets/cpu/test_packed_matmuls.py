@@ -209,3 +209,15 @@ def test_an_export_is_rebuilt_only_if_it_needs_a_unit_that_is_missing(dtype, tmp
         loaded = polyfuse.load(tmp_path / "model.pf")
         assert loaded.rebuilt == (dtype is HALF)
         assert torch.equal(loaded(x), linear(x, model.weight))
+
+
+@each("dot", slow=["amx"])
+def test_plain_weights_are_read_in_place_for_any_number_of_rows(target, threads, monkeypatch):
+    monkeypatch.setattr(routing, "_packing_pays", lambda form, isa: True)
+    fast, programs = compiled(lambda x, w: F.linear(x, w[:, 2:]), target)
+    x, w = small(20, 1376), small(229, 1378)
+    torch._dynamo.mark_dynamic(x, 0)
+    for count, given in enumerate([x, *(small(rows, 1376) for rows in (3, 9, 16, 65, 530))]):
+        threads(count % 3 + 1)
+        assert torch.equal(fast(given, w), linear(given, w[:, 2:]))
+    assert all(map(routines, programs))
