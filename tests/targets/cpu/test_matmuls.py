@@ -363,3 +363,27 @@ def test_no_copy_is_kept_of_what_is_written_or_meets_few_rows():
     for _ in range(2):
         assert torch.equal(fast(x)[1], F.linear(x, model.weights[1]))
     assert multiplies_itself(programs[0]) == 2
+
+
+@own
+@pytest.mark.parametrize("freezing", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_work_that_moves_between_threads_changes_no_bit(threads, freezing):
+    """Of six threads, some are always behind."""
+
+    class Layers(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.deep, self.narrow = torch.nn.Linear(1700, 2100), torch.nn.Linear(100, 130)
+            self.codes = torch.nn.Buffer(torch.randint(-99, 99, (3000, 1700), dtype=torch.int8))
+
+        def forward(self, x, tall, batches):
+            few = F.linear(x[:20].bfloat16(), self.codes.bfloat16())
+            return self.deep(x).relu(), self.narrow(tall), batches @ batches.mT, few
+
+    inputs = torch.randn(300, 1700), torch.randn(9000, 100), torch.randn(11, 150, 200)
+    fast, _ = compiled(Layers().requires_grad_(False), "cpu", freezing=freezing)
+    threads(1)
+    alone = fast(*inputs)
+    threads(6)
+    for _ in range(10):
+        assert all(map(torch.equal, fast(*inputs), alone))

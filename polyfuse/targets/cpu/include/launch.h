@@ -15,7 +15,7 @@ union Word {
 // The threads that run one launch together.
 struct TeamServices {
   void (*wait)(TeamServices*, int size);
-  const void** shown;  // a pointer that each thread publishes to the others
+  const void** shown;  // a pointer that each thread publishes to the others; null until it does
   // A thread's scratch, aligned to a cache line and valid until it asks again. Null if memory ran out.
   void* (*scratch)(TeamServices*, int rank, long long bytes);
   bool lacked_memory;  // Some thread left its work undone for that reason.

@@ -1,5 +1,5 @@
 // Sharing loops among threads. The shares depend on the number of threads and nothing else, so
-// every run gives the same bits.
+// every run gives the same bits. Matmuls move work between threads, but not the order of a sum.
 #pragma once
 #include "access.h"
 #include "launch.h"

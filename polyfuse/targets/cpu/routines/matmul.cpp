@@ -56,12 +56,12 @@ class Share {
   }
 
   // False if there is no scratch.
-  bool run() {
+  bool run(Work& work) {
     if (!strip) return false;
-    for (i64 row = rows.first; row < rows.last(); row += height)
+    for (Range block; (block = work.claim_rows(batch, rows, height)).count;)
       for (i64 column = columns.first; column < columns.last(); column += width)
         for (i64 k = 0; k < depth; k += span)
-          run_block(within(rows, row, height), within(columns, column, width), within({0, depth}, k, span));
+          run_block(work, block, within(columns, column, width), within({0, depth}, k, span));
     return true;
   }
 
@@ -75,14 +75,16 @@ class Share {
   i64 taps_in(i64 count) const { return blocks(count, p.run); }
   const f32** table() const { return reinterpret_cast<const f32**>(left); }
 
-  void run_block(Range block, Range wide, Range ks) {
+  void run_block(Work& work, Range block, Range wide, Range ks) {
+    if (!work.claim_columns(within(wide, wide.first, group)).count) return;
     if (listed) list_left(block, ks);
     else if (!direct)
       for (i64 k = ks.first; k < ks.last(); k += chunk)
         pack_left(left + (k - ks.first) * tall, block, within(ks, k, chunk));
     ahead = keeps && block.first > rows.first ? left_after(block) : Ahead{};
     for (i64 column = wide.first; column < wide.last(); column += group) {
-      const Range few = within(wide, column, group);
+      const Range few = work.claim_columns(within(wide, column, group));
+      if (!few.count) break;
       f32* own = sums + (span < depth ? (column - wide.first) * tall : 0);
       for (i64 k = ks.first; k < ks.last(); k += chunk) {
         const Range part = within(ks, k, chunk);
@@ -207,26 +209,22 @@ class Share {
   Ahead ahead;
 };
 
-// One thread's part of one batch. False if there is no scratch.
-bool multiply_part(const Matmul& p, i64 batch, Range rows, Range columns, Team team) {
-  if (suits_dots(p)) return multiply_by_dots(p, batch, columns, team);
-  if (!p.taps || !p.run) {
-    alignas(64) static constexpr f32 ZEROS[GROUP] = {};
-    for (i64 first = columns.first; first < columns.last(); first += GROUP)
-      p.finish(p.arguments, batch, rows, {first, smaller(columns.last() - first, GROUP)}, ZEROS, 0);
-    return true;
-  }
-  // A thread's columns may start inside a panel.
-  const i64 head = p.in_panels ? smaller(rounded_up(columns.first, PANEL) - columns.first, columns.count) : 0;
-  if (head && !Share(p, batch, rows, {columns.first, head}, team).run()) return false;
-  return head == columns.count || Share(p, batch, rows, {columns.first + head, columns.count - head}, team).run();
+// False if there is no scratch.
+bool multiply_part(const Matmul& p, Work& work, Work::Part part, Team team) {
+  if (p.taps && p.run && !suits_dots(p)) return Share(p, part.batch, part.rows, part.columns, team).run(work);
+  const Range rows = work.claim_rows(part.batch, part.rows, part.rows.count), columns = work.claim_columns(part.columns);
+  if (suits_dots(p)) return multiply_by_dots(p, part.batch, columns, team);
+  alignas(64) static constexpr f32 ZEROS[GROUP] = {};
+  for (i64 first = columns.first; first < columns.last(); first += GROUP)
+    p.finish(p.arguments, part.batch, rows, within(columns, first, GROUP), ZEROS, 0);
+  return true;
 }
 
 }  // namespace
 
 void multiply(const Matmul& p, Team team) {
-  share_out(p.batches, p.rows, p.columns, {LANES, LINE, HEIGHT, PACKING_COST}, team,
-            [&](i64 batch, Range rows, Range columns) { return multiply_part(p, batch, rows, columns, team); });
+  const Sharing sharing{LANES, p.in_panels ? PANEL : LINE, HEIGHT, PACKING_COST, suits_dots(p) ? 0 : p.taps * p.run};
+  share_out(p.batches, p.rows, p.columns, sharing, team, [&](Work& work, Work::Part part) { return multiply_part(p, work, part, team); });
 }
 
 }  // namespace pf

@@ -24,12 +24,13 @@ template <class U> class Share {
  public:
   Share(const PackedMatmul& matmul, i64 batch, Range rows, Range columns, Team team)
       : p(matmul), batch(batch), right_batch(p.group ? batch * p.left.lines + rows.first : batch), rows(rows), columns(columns),
-        form(!p.right.along_depth ? Form::panels : rows.count <= U::MOST_DOT_ROWS ? Form::dots : Form::lines),
+        all_rows(p.group ? rows.count : p.left.lines),
+        form(!p.right.along_depth ? Form::panels : all_rows <= U::MOST_DOT_ROWS ? Form::dots : Form::lines),
         panel(form == Form::lines ? U::panel_for(rows.count) : U::PANEL), unit(panel) {
     const i64 depth = larger(p.blocks, i64(1));
     overlaps = U::HOLDS_SUMS && form == Form::lines && rows.count <= FEW_ROWS;
     height = even_block(rows.count, U::HEIGHT, U::PANEL);
-    const i64 streamed = form == Form::dots ? 2 * LINE : form == Form::lines ? U::LINES : (rows.count <= FEW_ROWS ? 4 : 1) * panel;
+    const i64 streamed = form == Form::dots ? 2 * LINE : form == Form::lines ? U::LINES : (all_rows <= FEW_ROWS ? 4 : 1) * panel;
     chunk = even_block(depth, larger((overlaps ? OVERLAPPED_DWORDS : STREAMED_DWORDS) / streamed / p.block_dwords, i64(1)), 1);
     stride = chunk * p.block_dwords + LINE;
     kept_floats = form == Form::lines ? rounded_up(smaller(rows.count, height), panel) * chunk * p.block_dwords
@@ -44,12 +45,12 @@ template <class U> class Share {
   }
 
   // False if there is no scratch.
-  bool run() {
+  bool run(Work& work) {
     if (!kept) return false;
-    for (i64 row = rows.first; row < rows.last(); row += height)
+    for (Range block; (block = work.claim_rows(batch, rows, height)).count;)
       for (i64 column = columns.first; column < columns.last(); column += width)
         for (i64 k = 0; k == 0 || k < p.blocks; k += span)
-          run_block(within(rows, row, height), within(columns, column, width), within({0, p.blocks}, k, span));
+          run_block(work, block, within(columns, column, width), within({0, p.blocks}, k, span));
     return true;
   }
 
@@ -62,10 +63,12 @@ template <class U> class Share {
     for (i64 k = ks.first; k < ks.last(); k += chunk, left += kept_floats) use(within(ks, k, chunk), left);
   }
 
-  void run_block(Range block, Range wide, Range ks) {
+  void run_block(Work& work, Range block, Range wide, Range ks) {
+    if (!work.claim_columns(within(wide, wide.first, GROUP)).count) return;
     each_chunk(ks, [&](Range part, f32* left) { pack_left(left, block, part); });
     for (i64 column = wide.first; column < wide.last(); column += GROUP) {
-      const Range few = within(wide, column, GROUP);
+      const Range few = work.claim_columns(within(wide, column, GROUP));
+      if (!few.count) break;
       f32* const own = sums + (span < p.blocks ? (column - wide.first) * (height + LINE) : 0);
       const Matrix out{own, form == Form::lines ? height + LINE : GROUP};
       if (form == Form::panels) stream_panels(out, block, few, ks);
@@ -165,6 +168,7 @@ template <class U> class Share {
   const PackedMatmul& p;
   const i64 batch, right_batch;
   const Range rows, columns;
+  const i64 all_rows;  // The order of a sum follows this, and not which thread has it.
   const Form form;
   const i64 panel;  // its lanes
   const U unit;
@@ -174,21 +178,20 @@ template <class U> class Share {
 };
 
 // Neighbouring rows of one group share a pass over its right operand.
-template <class U> bool multiply_groups(const PackedMatmul& p, i64 batch, Range rows, Range columns, Team team) {
-  for (i64 first = rows.first, last; first < rows.last(); first = last) {
-    last = p.group ? first + 1 : rows.last();
-    while (last < rows.last() && p.group(p.arguments, last) == p.group(p.arguments, first)) ++last;
-    if (!Share<U>(p, batch, {first, last - first}, columns, team).run()) return false;
-  }
-  return true;
+Range first_group(const PackedMatmul& p, Range rows) {
+  i64 count = p.group ? 1 : rows.count;
+  while (count < rows.count && p.group(p.arguments, rows.first + count) == p.group(p.arguments, rows.first)) ++count;
+  return {rows.first, count};
 }
 
 }  // namespace
 
 template <Unit UNIT> void multiply_packed(const PackedMatmul& p, Team team) {
   using U = typename Of<UNIT>::type;
-  share_out(p.batches, p.left.lines, p.right.lines, {2 * LINE, 2 * LINE, U::HEIGHT, U::MOST_DOT_ROWS ? 8 : 32}, team,
-            [&](i64 batch, Range rows, Range columns) { return multiply_groups<U>(p, batch, rows, columns, team); });
+  // A few rows take as long as reading the weights does.
+  const i64 depth = p.group ? 0 : p.blocks * p.block_dwords * blocks(LINE, larger(p.left.lines, i64(1)));
+  share_out(p.batches, p.left.lines, p.right.lines, {2 * LINE, 2 * LINE, U::HEIGHT, U::MOST_DOT_ROWS ? 8 : 32, depth}, team,
+            [&](Work& work, Work::Part part) { return Share<U>(p, part.batch, first_group(p, part.rows), part.columns, team).run(work); });
 }
 
 template void multiply_packed<Unit::PF_UNIT>(const PackedMatmul&, Team);

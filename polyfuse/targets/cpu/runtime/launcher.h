@@ -70,6 +70,7 @@ static bool reserve(Region& region, long long bytes) {
 static void run_region(Region& region) {
   if (region.most_threads == 1) return region.body(region.arguments, 0, 1, &region);
   const void* shown[region.most_threads];
+  __builtin_memset(shown, 0, sizeof shown);
   region.shown = shown;
   // Always the whole team: OpenMP ends the threads that a smaller region leaves out.
   threads.parallel(take_part, &region, 0, 0);
