@@ -1,7 +1,8 @@
 """For `freezing`: lay weights out once in the order in which the matmul routine reads them.
 
-A matmul's right operand becomes `[panels, depth, width]`, with zeros past its last column. The
-copies are made by the call that `freeze` leaves at the start of the program.
+A matmul's right operand becomes `[panels, depth, width]`, with zeros past its last column. Halves
+that no unit multiplies are widened too. The copies are made by the call that `freeze` leaves at the
+start of the program.
 """
 
 from __future__ import annotations
@@ -11,9 +12,11 @@ from dataclasses import replace
 from typing import Any
 
 from polyfuse.sdk import (
+    Attend,
     Axis,
     Buffer,
     Copier,
+    Dot,
     DType,
     Index,
     Kernel,
@@ -40,7 +43,9 @@ from polyfuse.sdk.passes import (
     rewrite,
     unwritten_weights,
 )
-from polyfuse.targets.cpu.matmuls import panel_width
+from polyfuse.targets.cpu.matmuls import MULTIPLIED, panel_width
+from polyfuse.targets.cpu.toolchain import Isa
+from polyfuse.targets.cpu.units import FMA, unit_for
 
 # With fewer rows, the time goes into reading the weights, so packing them gains nothing.
 _FEWEST_ROWS = 16
@@ -49,7 +54,9 @@ _FEWEST_ROWS = 16
 def pack_weights(program: Program, context: Context) -> Program:
     if not (weights := context.frozen):
         return program
-    width = panel_width(context.target.isa.register_bytes)  # type: ignore[attr-defined]
+    isa: Isa = context.target.isa  # type: ignore[attr-defined]
+    width = panel_width(isa.register_bytes)
+    widened = {dtype for dtype in MULTIPLIED if unit_for(dtype, isa.units) is FMA}
     steps, early = list(program.steps), Program((), (), ())
     kept: dict[Any, Buffer] = {}
     for call in [step for step in steps if isinstance(step, Call) and step.op == ONCE]:
@@ -57,7 +64,7 @@ def pack_weights(program: Program, context: Context) -> Program:
         early = call.args[0]
         kept = dict(zip(call.results, early.outputs, strict=True))
     given = unwritten_weights(program, weights)
-    packer = _Packer({**dict(zip(given, given, strict=True)), **kept}, width)
+    packer = _Packer({**dict(zip(given, given, strict=True)), **kept}, width, widened)
     steps = [packer.repointed(step) for step in steps]
     if not packer.kernels:
         return program
@@ -69,8 +76,8 @@ def pack_weights(program: Program, context: Context) -> Program:
 class _Packer:
     """`fixed` maps each root that never changes to its name inside the call that is made once."""
 
-    def __init__(self, fixed: Mapping[Buffer, Buffer], width: int) -> None:
-        self._fixed, self._width = fixed, width
+    def __init__(self, fixed: Mapping[Buffer, Buffer], width: int, dtypes: set[DType]) -> None:
+        self._fixed, self._width, self._dtypes = fixed, width, dtypes
         self._packed: dict[Hashable, Buffer] = {}
         self.kernels: list[Kernel] = []
         self.kept: dict[Buffer, Buffer] = {}
@@ -80,6 +87,8 @@ class _Packer:
             return step
         (nest,) = step.nests
         if (matmul := Matmul.of(nest)) is None or not isinstance(right := matmul.right, Load):
+            return step
+        if right.dtype.is_half and not isinstance(matmul.left, Load):
             return step
         if not (columns := matmul.columns) or not right.address.symbols.isdisjoint(matmul.batches):
             return step
@@ -91,12 +100,12 @@ class _Packer:
             return step
         column, depth = ravel(columns), ravel(nest.stages[0].axes)
         at = column // self._width, depth, column % self._width
-        return replace(step, nests=(rewrite(nest, _Repointer, right, self._panels(matrix), at),))
+        return replace(step, nests=(rewrite(nest, _Repointer, matmul, self._panels(matrix), at),))
 
     def _as_matrix(self, right: Load, stage: Loop, columns: Sequence[Axis]) -> Buffer | None:
         """What is loaded as `[depth, columns]`, if it is fixed and evenly spaced."""
         source, axes = self._fixed.get(right.buffer.root), [*stage.axes, *columns]
-        if source is None or right.mask is not None or right.dtype is not DType.F32:
+        if source is None or right.mask is not None or right.dtype not in self._dtypes:
             return None
         steps = [right.address.stride_over(some) for some in (stage.axes, columns)]
         strides = [step for step in steps if step is not None]
@@ -112,10 +121,11 @@ class _Packer:
             return self._packed[key]
         (depth, columns), name = matrix.shape, f"{matrix.root.name}__panels{len(self._packed)}"
         shape = ceil_divide(columns, self._width), depth, self._width
-        made, builder = Buffer.dense(name, matrix.dtype, shape), NestBuilder(shape)
+        made, builder = Buffer.dense(name, DType.F32, shape), NestBuilder(shape)
         panel, k, lane = builder.at
         column, matrix = panel * self._width + lane, replace(matrix, name=f"{name}__source")
-        builder.store(made, builder.at, load(matrix, [k, column], at_least(columns - 1, column)))
+        weight = load(matrix, [k, column], at_least(columns - 1, column))
+        builder.store(made, builder.at, weight.to(DType.F32))
         self.kernels.append(Kernel(name, (builder.finish(),)))
         self._packed[key] = result = replace(made, name=f"{name}__kept", role=Role.RESULT)
         self.kept[result] = made
@@ -123,20 +133,21 @@ class _Packer:
 
 
 class _Repointer(Copier):
-    """Copies a nest, with one load taken from another buffer."""
+    """Copies a matmul, with its right operand taken from another buffer."""
 
     def __init__(
         self,
         builder: NestBuilder,
         symbols: Mapping[Any, Index],
-        old: Load,
+        matmul: Matmul,
         buffer: Buffer,
         at: Sequence[Index],
     ) -> None:
         super().__init__(builder, symbols)
-        self._old, self._buffer, self._at = old, buffer, at
+        self._matmul, self._buffer, self._at = matmul, buffer, at
 
-    def load(self, old: Load, index: tuple[Index, ...], mask: Value | None) -> Value:
-        if old is not self._old:
-            return super().load(old, index, mask)
-        return load(self._buffer, [self.index(part) for part in self._at])
+    def node_sum(self, old: Dot | Attend) -> Sequence[Value]:
+        weight = load(self._buffer, [self.index(part) for part in self._at])
+        other = self.value(self._matmul.left).to(DType.F32)
+        left, right = (other, weight) if old.parts[0] is self._matmul.left else (weight, other)
+        return [self.builder.dot(left, right)]

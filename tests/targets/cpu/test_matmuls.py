@@ -366,6 +366,19 @@ def test_no_copy_is_kept_of_what_is_written_or_meets_few_rows():
 
 
 @own
+@pytest.mark.slow
+def test_frozen_halves(half):
+    model = torch.nn.Sequential(torch.nn.Conv2d(21, 70, 3), torch.nn.Flatten(2))
+    model.append(torch.nn.Linear(9 * 12, 130, bias=False)).requires_grad_(False).to(half)
+    for weight in model.parameters():
+        weight.copy_(whole_numbers(*weight.shape) / 8)
+    x = whole_numbers(3, 21, 11, 14).to(half)
+    got = compiled(model, "cpu", freezing=True)[0](x)
+    rounded = model[:2].double()(x.double()).to(half)
+    assert torch.equal(got, model[2].double()(rounded.double()).to(half))
+
+
+@own
 @pytest.mark.parametrize("freezing", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_work_that_moves_between_threads_changes_no_bit(threads, freezing):
     """Of six threads, some are always behind."""

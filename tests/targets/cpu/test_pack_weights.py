@@ -5,6 +5,7 @@ from support import after, ir
 
 from polyfuse.core.passes.context import Context
 from polyfuse.targets.cpu.pack_weights import pack_weights
+from polyfuse.targets.cpu.toolchain import AVX2
 
 LINEAR = """
     program main(x: f32[16, 8], w: f32[20, 8]):
@@ -19,7 +20,7 @@ LINEAR = """
 
 
 def packed(text, weights):
-    avx2 = SimpleNamespace(isa=SimpleNamespace(register_bytes=32))
+    avx2 = SimpleNamespace(isa=AVX2)
     return after(pack_weights, text, context=Context(avx2, frozen=frozenset(weights)))
 
 
@@ -44,6 +45,12 @@ def test_a_frozen_weight_is_copied_into_panels_once():
           return y
     """
     assert packed(LINEAR, [1]) == ir(expected)
+
+
+def test_halves_are_widened_as_they_are_packed():
+    text = packed(LINEAR.replace("x: f32", "x: f16").replace("w: f32", "w: f16"), [1])
+    assert "result w__panels0__kept: f32[2, 8, 16]" in text
+    assert "dot(f32(x[i0, j0]), w__panels0__kept[(i1 // 16), j0, (i1 % 16)])" in text
 
 
 @pytest.mark.parametrize(("rows", "weights"), [("16", []), ("16", [0]), ("4", [1])])
