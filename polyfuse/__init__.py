@@ -3,6 +3,8 @@
 from importlib import import_module as _import_module
 from typing import TYPE_CHECKING, Any
 
+from polyfuse.api.default import make_default
+from polyfuse.core.build import cache as _cache
 from polyfuse.core.build import forks as _forks  # noqa: F401  Its hooks must precede any compile.
 from polyfuse.core.errors import (
     BuildError,
@@ -25,9 +27,12 @@ __all__ = [
     "explain",
     "export",
     "load",
+    "make_default",
     "synchronize",
     "verify",
 ]
+
+_cache.accept_artifacts()
 
 # These need torch, so each is imported when it is first used.
 _HOMES = {
@@ -41,6 +46,8 @@ _HOMES = {
 }
 
 if TYPE_CHECKING:
+    __version__: str
+
     from polyfuse.api.compiling import compile
     from polyfuse.api.devices import device
     from polyfuse.api.diagnosing import explain, verify
@@ -50,6 +57,8 @@ if TYPE_CHECKING:
 else:
 
     def __getattr__(name: str) -> Any:
+        if name == "__version__":
+            return _import_module("importlib.metadata").version(__name__)
         if name not in _HOMES:
             raise AttributeError(f"module 'polyfuse' has no attribute {name!r}")
         value = globals()[name] = getattr(_import_module(_HOMES[name]), name)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Protocol, TypeVar, overload
 
 import torch
@@ -16,6 +16,7 @@ from polyfuse.core.capture.backend import Backend
 from polyfuse.core.capture.dynamo import frames
 from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.export.loading import Exported
+from polyfuse.core.inductor_options import translated
 
 Function = Callable[..., Any]
 Model = TypeVar("Model", bound=Function)
@@ -43,19 +44,35 @@ def compile(
     dynamic: bool | None = None,
     fullgraph: bool = False,
     mode: str | None = None,
-    **options: Any,
+    options: Mapping[str, Any] | None = None,
+    disable: bool = False,
+    **own: Any,
 ) -> Function:
     """A compiled version of a module or a function, or a decorator that makes one.
 
     A module's compiled version shares its parameters, attributes and hooks; the original stays
-    eager. `device` moves the module and picks the target, which `target` picks by name. `dynamic`,
-    `fullgraph` and `mode` are as for `torch.compile`. docs/usage.md lists the other options.
+    eager. `device` moves the module and picks the target, which `target` picks by name. The other
+    named keywords are as for `torch.compile`. docs/usage.md lists the other options.
     """
     named = {"device": device, "target": target, "dynamic": dynamic, "fullgraph": fullgraph}
-    settings = Settings.resolve({**named, "mode": mode, **options})
-    if model is None:
-        return functools.partial(compile_with, settings=settings)
-    return compile_with(model, settings)
+    return watched_compile(None)(model, mode=mode, options=options, disable=disable, **named, **own)
+
+
+def watched_compile(watcher: Watcher | None) -> Callable[..., Function]:
+    """`compile`, which tells this watcher of all that it does."""
+
+    def compile(model: Function | None = None, **keywords: Any) -> Function:
+        is_disabled = keywords.pop("disable", False)
+        options = translated(keywords.pop("mode", None), keywords.pop("options", None))
+        given = {k: v for k, v in keywords.items() if v is not None or k not in options}
+        settings = Settings.resolve(options | given)
+
+        def decorate(model: Function) -> Function:
+            return model if is_disabled else compile_with(model, settings, watcher)
+
+        return decorate if model is None else decorate(model)
+
+    return compile
 
 
 def compile_with(model: Function, settings: Settings, watcher: Watcher | None = None) -> Function:

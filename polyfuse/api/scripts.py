@@ -11,36 +11,39 @@ import threading
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
-from unittest import mock
 
 import torch
 
 import polyfuse
-from polyfuse.api.compiling import Watcher, compile_with
-from polyfuse.api.settings import Settings
-from polyfuse.core.errors import PolyfuseError
+from polyfuse.api.compiling import Watcher, compile_with, watched_compile
+from polyfuse.api.default import redirected
+from polyfuse.api.settings import KEYWORDS, Settings
 
 
 def run_script(
-    path: str, arguments: Sequence[str], watcher: Watcher, finish: Callable[[int], int]
+    path: str,
+    is_module: bool,
+    arguments: Sequence[str],
+    watcher: Watcher,
+    finish: Callable[[int], int],
 ) -> int:
     """Run it as `python` would. However it ends, `finish` turns its exit status into ours."""
-    if not os.path.exists(path):
-        raise PolyfuseError(f"there is no script {path}")
     process, exit_now = os.getpid(), os._exit
 
     def exit_after_finishing(status: int) -> None:
         exit_now(finish(status) if os.getpid() == process else status)
 
-    search_path = [os.path.dirname(os.path.abspath(path)), *sys.path]
+    home = os.getcwd() if is_module else os.path.dirname(os.path.abspath(path))
     with (
-        _redirected(watcher),
-        mock.patch.multiple(sys, argv=[path, *arguments], path=search_path),
-        mock.patch.object(os, "_exit", exit_after_finishing),
+        _replaced(polyfuse, "compile", watched_compile(watcher)),
+        _replaced(torch, "compile", redirected(functools.partial(_watched_torch_compile, watcher))),
+        _replaced(sys, "argv", [path, *arguments]),
+        _replaced(sys, "path", [home, *sys.path]),
+        _replaced(os, "_exit", exit_after_finishing),
     ):
         try:
             earlier = set(threading.enumerate())
-            status = _status_of(path)
+            status = _status_of(path, is_module)
             while running := [x for x in set(threading.enumerate()) - earlier if _is_awaited(x)]:
                 running[0].join()
         except KeyboardInterrupt:  # A training loop is often ended so, and its report is wanted.
@@ -48,9 +51,12 @@ def run_script(
     return finish(status)
 
 
-def _status_of(path: str) -> int:
+def _status_of(path: str, is_module: bool) -> int:
     try:
-        runpy.run_path(path, run_name="__main__")
+        if is_module:
+            runpy.run_module(path, run_name="__main__", alter_sys=True)
+        else:
+            runpy.run_path(path, run_name="__main__")
     except SystemExit as request:
         if request.code is None or isinstance(request.code, int):
             return request.code or 0
@@ -69,27 +75,18 @@ def _is_awaited(thread: threading.Thread) -> bool:
 
 
 @contextlib.contextmanager
-def _redirected(watcher: Watcher) -> Iterator[None]:
-    torch_compile = torch.compile
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
+    earlier = getattr(owner, name)
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        setattr(owner, name, earlier)
 
-    def watched(model: Callable[..., Any] | None = None, **keywords: Any) -> Any:
-        settings = Settings.resolve(keywords)
-        compiling = functools.partial(compile_with, settings=settings, watcher=watcher)
-        return compiling if model is None else compiling(model)
 
-    @functools.wraps(torch_compile)
-    def watched_if_ours(model: Any = None, **keywords: Any) -> Any:
-        named = keywords.get("backend") == "polyfuse"
-        if keywords.get("disable") or not (named or keywords.get("backend") is None):
-            return torch_compile(model, **keywords)
-        kept = {name: keywords.get(name) for name in ("dynamic", "fullgraph", "mode")}
-        if model is None:
-            return functools.partial(watched_if_ours, **keywords)
-        # The options of a call that names no backend are Inductor's.
-        compiled = watched(model, **(kept | ((named and keywords.get("options")) or {})))
-        # This wraps a module as torch.compile does, so `_orig_mod` and checkpoints are as usual.
-        return torch.compiler.disable(compiled) if isinstance(model, torch.nn.Module) else compiled
-
-    with mock.patch.object(polyfuse, "compile", watched):
-        with mock.patch.object(torch, "compile", watched_if_ours):
-            yield
+def _watched_torch_compile(watcher: Watcher, model: Any, **keywords: Any) -> Any:
+    options = {k: v for k, v in (keywords["options"] or {}).items() if k in KEYWORDS}
+    settings = Settings.resolve({x: keywords.get(x) for x in ("dynamic", "fullgraph")} | options)
+    compiled = compile_with(model, settings, watcher)
+    # This wraps a module as torch.compile does, so `_orig_mod` and checkpoints are as usual.
+    return torch.compiler.disable(compiled) if isinstance(model, torch.nn.Module) else compiled

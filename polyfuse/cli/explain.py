@@ -1,7 +1,7 @@
 """Run a script, and write a page about all that it compiles.
 
-Calls of polyfuse.compile are watched, and so are calls of torch.compile that name Polyfuse or no
-backend. The exit status is the script's.
+Calls of polyfuse.compile are watched, and so are calls of torch.compile that would use Polyfuse or
+Inductor. The exit status is the script's.
 """
 
 from __future__ import annotations
@@ -10,7 +10,7 @@ import argparse
 import os
 import sys
 
-from polyfuse.cli._script import add_script
+from polyfuse.cli._script import add_script, require_script
 from polyfuse.core.errors import PolyfuseError
 
 
@@ -25,6 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_script(arguments)
     output = os.path.abspath(arguments.output)
     if os.path.isdir(output) or not os.access(os.path.dirname(output), os.W_OK):
         raise PolyfuseError(f"cannot write the page to {output}")
@@ -37,8 +38,8 @@ def run(arguments: argparse.Namespace) -> int:
     def finish(status: int) -> int:
         report = collector.report()
         report.save(output)
-        print(f"polyfuse: {report.summary()}\npolyfuse: wrote {output}", file=sys.stderr)
+        print(f"polyfuse: {report.headlines()}\n\npolyfuse: wrote {output}", file=sys.stderr)
         return status
 
     collector = Collector(timed=True)
-    return run_script(arguments.script, arguments.args, collector, finish)
+    return run_script(arguments.script, arguments.is_module, arguments.args, collector, finish)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from polyfuse.cli._child import Ending, add_timeout, run_apart
-from polyfuse.cli._script import add_script
+from polyfuse.cli._script import add_script, require_script
 from polyfuse.core.errors import PolyfuseError
 
 if TYPE_CHECKING:
@@ -33,6 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(arguments: argparse.Namespace) -> int:
+    require_script(arguments)
     if arguments.calls < 1:
         raise PolyfuseError("--calls must be at least 1")
     output = Path(arguments.output).absolute()
@@ -81,7 +82,7 @@ def work(arguments: argparse.Namespace) -> int:
     own = crash_recorder.current(Path(arguments.note))
     inspector = Inspector(arguments.calls, own, not arguments.no_data, report)
     try:
-        return run_script(arguments.script, arguments.args, inspector, finish)
+        return run_script(arguments.script, arguments.is_module, arguments.args, inspector, finish)
     except Found:
         return 1
     except PolyfuseError as error:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import logging
 import math
 import os
 import tempfile
@@ -19,6 +20,7 @@ from polyfuse.core.errors import BuildError, TargetError
 from polyfuse.core.options import Options
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.target.interface import SDK_VERSION, Launcher, Source, Target
+from polyfuse.core.torch_internals import inductor
 
 _MOST_JOBS = 16
 
@@ -33,6 +35,9 @@ def build_all(
     """A launcher for each source, or the reason why it could not be built."""
     if not sources:
         return []
+    if (log := inductor.code_log()).isEnabledFor(logging.DEBUG):
+        for source in sources:
+            log.debug("Kernel %s:\n%s", source.name, source.text)
     keys = _keys(selected, sources)
     known = selected.launchers
     wanted = {

@@ -8,19 +8,23 @@ its share of the limit, so that a write looks at only a small part of the cache.
 from __future__ import annotations
 
 import contextlib
+import functools
 import hashlib
 import json
 import os
+import re
 import shutil
 import stat
+import sys
 import tempfile
 import warnings
 from dataclasses import dataclass
-from functools import cached_property
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
 from polyfuse.core.errors import PolyfuseWarning
+from polyfuse.core.options import Options
 
 FORMAT = 1
 LIMIT_BYTES = 2 << 30
@@ -99,7 +103,7 @@ class Cache:
                 problem = error.strerror
         return problem
 
-    @cached_property
+    @functools.cached_property
     def _is_private(self) -> bool:
         """Entries hold native code, so a folder that others can write to is not used."""
         try:
@@ -117,6 +121,16 @@ class Cache:
         return self._root / key[:2] / key[2:]
 
     def _read(self, key: str) -> bytes | None:
+        if (content := self._stored(key)) is not None:
+            self._offer(key)
+        return content
+
+    def _offer(self, key: str) -> None:
+        """Have `torch.compiler.save_cache_artifacts` include it."""
+        if artifacts := _artifacts():
+            artifacts.record(key, lambda: self._stored(key) or b"")
+
+    def _stored(self, key: str) -> bytes | None:
         if not self._is_private:
             return None
         path = self._path(key)
@@ -140,6 +154,7 @@ class Cache:
             self._root.mkdir(mode=0o700, parents=True, exist_ok=True)
             path.parent.mkdir(mode=0o700, exist_ok=True)
             _replace(path, _checksum(key, content) + content)
+            self._offer(key)
         except OSError as error:
             self._warn(error.strerror)
         self._trim(path.parent)
@@ -157,6 +172,27 @@ class Cache:
     def _warn(self, reason: str | None) -> None:
         message = f"builds are not being saved in {self.folder}: {reason} (see cache_dir)"
         warnings.warn(message, PolyfuseWarning, stacklevel=1)
+
+
+def accept_artifacts() -> None:
+    """Have `torch.compiler.load_cache_artifacts` know our entries, if torch has been imported."""
+    if "torch" in sys.modules:
+        _artifacts()
+
+
+@functools.cache
+def _artifacts() -> ModuleType | None:
+    try:
+        from polyfuse.core.torch_internals import cache_artifacts
+    except ImportError:  # Compiling works without torch's private names for this.
+        return None
+    cache_artifacts.register(_store_carried)
+    return cache_artifacts
+
+
+def _store_carried(key: str, content: bytes) -> None:
+    if content and re.fullmatch("[0-9a-f]{64}", key):  # It becomes a file's name.
+        Cache(Options.resolve().cache_dir).put_blob(content, key)
 
 
 def _default_folder() -> Path:

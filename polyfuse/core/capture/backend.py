@@ -36,6 +36,7 @@ from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.capture.warm.attempts import attempt
 from polyfuse.core.driver.compiler import CompiledProgram, compile_program
 from polyfuse.core.errors import PolyfuseWarning
+from polyfuse.core.inductor_options import translated
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime.executable import Use
@@ -62,8 +63,7 @@ def backend(
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
     """The entry point of `torch.compile(backend="polyfuse")`."""
-    given = {**(options or {}), **({"mode": mode} if mode else {})}
-    return Backend(Options.resolve(given))(module, example_inputs)
+    return Backend(Options.resolve(translated(mode, options)))(module, example_inputs)
 
 
 @dataclass(frozen=True)

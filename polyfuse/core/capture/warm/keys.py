@@ -103,4 +103,5 @@ def _of_target(options: Options, device: torch.device) -> str:
 
 
 def _is_targets_variable(name: str, options: Options) -> bool:
-    return name.startswith("POLYFUSE_") and not hasattr(options, name[len("POLYFUSE_") :].lower())
+    is_known = name == "POLYFUSE_AS_DEFAULT" or hasattr(options, name[len("POLYFUSE_") :].lower())
+    return name.startswith("POLYFUSE_") and not is_known

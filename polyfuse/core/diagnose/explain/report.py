@@ -11,7 +11,11 @@ from pathlib import Path
 from polyfuse.core.diagnose.explain import page
 from polyfuse.core.ir.scalar import Origin
 
-_LISTED_TENSORS = 8
+_LISTED_TENSORS, _LISTED_KERNELS = 8, 5
+_NO_GRAPH = (
+    "Nothing was compiled. In this process, no function from polyfuse.compile, or from "
+    "torch.compile with Polyfuse or Inductor as its backend, was called and computed anything."
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -133,6 +137,14 @@ class Report:
         targets = ", ".join(dict.fromkeys(graph.target for graph in self.graphs))
         return f"{text} (target: {targets})" if targets else text
 
+    def headlines(self) -> str:
+        """The summary, the slowest kernels, and all that did not compile."""
+        timed = sorted((x for x in self.kernels if x.seconds), key=lambda x: -(x.seconds or 0))
+        lines = _section("Slowest kernels", map(_line, timed[:_LISTED_KERNELS])) + self._losses()
+        if not (self.graphs or self.graph_breaks):
+            lines += ["", _NO_GRAPH]
+        return "\n".join([self.summary(), *lines])
+
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write one HTML page that needs no other file and no network."""
         shown = replace(self, graphs=[replace(graph, ir="") for graph in self.graphs])
@@ -146,16 +158,19 @@ class Report:
             lines += _section(f"Graph {number} ({graph.kind})", map(_line, graph.steps))
         for title, alive in self._peaks():
             lines += ["", f"{title}:", *alive]
-        fallbacks = (f"{call.name}: {call.reason}\nin {_first(call)}" for call in self.fallbacks)
-        lines += _section("Fallbacks", _counted(fallbacks))
-        lines += _section("Graph breaks", _counted(self.graph_breaks))
-        lines += _section("Recompiles", _counted(self.recompiles))
+        lines += self._losses()
         lines += _section("Not fused", _counted(remark.reason for remark in self.refusals))
         lines += _section("Notes", _counted(self.notes))
         return "\n".join(lines)
 
     def __repr__(self) -> str:
         return f"<Report: {self.summary()}>"
+
+    def _losses(self) -> list[str]:
+        fallbacks = (f"{call.name}: {call.reason}\nin {_first(call)}" for call in self.fallbacks)
+        lines = _section("Fallbacks", _counted(fallbacks))
+        lines += _section("Graph breaks", _counted(self.graph_breaks))
+        return lines + _section("Recompiles", _counted(self.recompiles))
 
     def _peaks(self) -> Iterator[tuple[str, list[str]]]:
         for number, graph in enumerate(self.graphs):
