@@ -23,6 +23,7 @@ __all__ = [
     "PolyfuseWarning",
     "TargetError",
     "compile",
+    "decomposition",
     "device",
     "explain",
     "export",
@@ -37,6 +38,7 @@ _cache.accept_artifacts()
 # These need torch, so each is imported when it is first used.
 _HOMES = {
     "compile": "polyfuse.api.compiling",
+    "decomposition": "polyfuse.core.capture.aot.extensions",
     "device": "polyfuse.api.devices",
     "explain": "polyfuse.api.diagnosing",
     "export": "polyfuse.api.exporting",
@@ -52,6 +54,7 @@ if TYPE_CHECKING:
     from polyfuse.api.devices import device
     from polyfuse.api.diagnosing import explain, verify
     from polyfuse.api.exporting import export
+    from polyfuse.core.capture.aot.extensions import decomposition
     from polyfuse.core.export.loading import load
     from polyfuse.core.runtime.faults import synchronize
 else:

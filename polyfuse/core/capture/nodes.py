@@ -15,6 +15,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Origin
 from polyfuse.core.lowering.assertions import KEEP
 from polyfuse.core.torch_internals.dispatcher import higher_order_name, is_operator, schema_of
+from polyfuse.core.torch_internals.fakes import is_ragged
 from polyfuse.core.torch_internals.tensors import is_lazy_zero, storage_id, tree_leaves
 
 aten = torch.ops.aten
@@ -57,6 +58,11 @@ def is_plain_tensor(value: Any) -> bool:
     )
 
 
+def is_size(value: Any) -> bool:
+    is_integer = isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool)
+    return is_integer and not is_ragged(value)
+
+
 def operator_name(target: Any) -> str:
     """The name that the executable can look the function up by, if it has one."""
     if is_operator(target):
@@ -68,6 +74,8 @@ def operator_name(target: Any) -> str:
 def origin_of(node: Node) -> Origin:
     """The operator that the user called, its module's path, and the user's innermost line."""
     called = node.meta.get("original_aten") or wrapped_operator(node) or node.target
+    if str(higher_order_name(node.target)).startswith("auto_functionalized"):
+        called = node.args[0]  # a custom operator that writes to its arguments
     if is_operator(called):
         name = str(called.overloadpacket)
     else:

@@ -64,6 +64,11 @@ class Call:
         return self.op == OPAQUE
 
     @property
+    def name(self) -> str:
+        """What to call it before a user."""
+        return self.origin.operator if self.is_opaque and self.origin else self.op
+
+    @property
     def is_collective(self) -> bool:
         return self.op.startswith(("_c10d_functional", "_dtensor"))
 

@@ -24,7 +24,7 @@ def refuse_fallbacks(program: Program, options: Options) -> None:
     fallbacks = [s for s in program.steps if isinstance(s, Call) and s.kind is CallKind.FALLBACK]
     if options.strict and fallbacks:
         lines = dict.fromkeys(
-            f"\n  {call.op}: {call.reason}" + (f"\n    in {call.origin}" if call.origin else "")
+            f"\n  {call.name}: {call.reason}" + (f"\n    in {call.origin}" if call.origin else "")
             for call in fallbacks
         )
         raise FallbackError(f"`strict` is set, and these would run in eager:{''.join(lines)}")

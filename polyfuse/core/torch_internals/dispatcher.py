@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
+import sys
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, TypeGuard
@@ -45,6 +46,22 @@ def higher_order_name(target: Any) -> str | None:
 def schema_of(target: Any) -> Any:
     """The parameters and results, with what each writes or is a view of. None for a function."""
     return getattr(target, "_schema", None)
+
+
+def overload_of(operator: Any) -> Any:
+    """The one overload of a `torch.library.custom_op` or of a packet; anything else as it is."""
+    if isinstance(operator, torch._ops.OpOverloadPacket) and len(operator.overloads()) == 1:
+        return getattr(operator, operator.overloads()[0])
+    return getattr(operator, "_opoverload", operator)
+
+
+def quantized_decomposed_kernels() -> dict[Any, Callable[..., Any]]:
+    """Those operators' own kernels, which are Python. They exist once a user has imported them."""
+    if (module := sys.modules.get("torch.ao.quantization.fx._decomposed")) is None:
+        return {}
+    kinds = "tensor", "channel", "token"
+    names = [f"{way}_per_{kind}" for way in ("quantize", "dequantize") for kind in kinds]
+    return {getattr(torch.ops.quantized_decomposed, x).default: getattr(module, x) for x in names}
 
 
 def is_composite(operator: Any) -> bool:

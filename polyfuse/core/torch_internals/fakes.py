@@ -41,6 +41,11 @@ def hint(number: Any) -> Any:
     return number.node.hint if is_symbolic else number
 
 
+def is_ragged(number: Any) -> bool:
+    """Whether it stands for a jagged tensor's many lengths, and so is no number at all."""
+    return isinstance(number, torch.SymInt) and number.node.is_nested_int()
+
+
 def lower_bound(number: torch.SymInt) -> Any:
     """The least value that the guards allow, in SymPy. It may be minus infinity."""
     return number.node.shape_env.bound_sympy(number.node.expr).lower

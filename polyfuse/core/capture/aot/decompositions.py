@@ -11,6 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from polyfuse.core.capture.aot import extensions
+from polyfuse.core.capture.aot.quantisation import quantisation_decompositions
 from polyfuse.core.capture.overrides import overridden_operators
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.lowering.softmax import SOFTMAX_STATISTICS
@@ -42,7 +44,7 @@ _OWN: Table = {}
 
 
 def decomposition_table(options: Options) -> Table:
-    table = dict(_table())
+    table = _table() | quantisation_decompositions()
     table[aten.max_pool2d_with_indices_backward.default] = partial(_max_pool_gradient, options)
     if not options.eager_random:
         table[aten.multinomial.default] = _draw_categories
@@ -51,7 +53,7 @@ def decomposition_table(options: Options) -> Table:
         table[fma.default] = _multiply_add
     for operator in overridden_operators():
         table.pop(operator, None)
-    return table
+    return table | extensions.REGISTERED
 
 
 @cache

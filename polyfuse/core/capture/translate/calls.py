@@ -178,7 +178,7 @@ class Caller:
     def _result(self, node: Node, value: Any) -> Buffer | Size | Host | None:
         if nodes.is_plain_tensor(value):
             return self._state.buffer(node.name, value, Role.RESULT)
-        if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+        if nodes.is_size(value):
             return self._state.sizes.define(value)
         if value is None and "val" in node.meta:
             return None

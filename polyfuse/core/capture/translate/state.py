@@ -17,6 +17,7 @@ from polyfuse.core.ir.program import Host
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import Unsupported
 from polyfuse.core.lowering.tensor import Spec
+from polyfuse.core.torch_internals.tensors import is_lazy_zero
 
 
 class State:
@@ -90,4 +91,8 @@ class State:
 
 
 def _describe_type(value: torch.Tensor) -> str:
+    if is_lazy_zero(value) or value.is_neg():
+        return "zeros that have no memory" if is_lazy_zero(value) else "a pending negation"
+    if value.is_nested:
+        return "nested parts"
     return f"the dtype {value.dtype}" if value.layout is torch.strided else str(value.layout)

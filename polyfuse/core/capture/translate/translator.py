@@ -92,7 +92,7 @@ class Translator:
             buffer = self._aliases.addressed(node, self.state.buffer(name, value, Role.INPUT))
             self.state.values[node] = Tensor.of(buffer)
             return buffer
-        if isinstance(value, (int, torch.SymInt)) and not isinstance(value, bool):
+        if nodes.is_size(value):
             known = self.state.sizes.find(value)
             self.state.values[node] = (
                 self.state.sizes.define(value).index if known is None else known

@@ -155,7 +155,7 @@ def _memory(compiled: CompiledProgram) -> Memory:
 def _call(call: Call, place: dict[str, Any]) -> CallReport:
     origins = (call.origin,) if call.origin else ()
     kind = call.kind.value
-    return CallReport(name=call.op, origins=origins, kind=kind, reason=call.reason, **place)
+    return CallReport(name=call.name, origins=origins, kind=kind, reason=call.reason, **place)
 
 
 def _refusals(kernel: Kernel, program: Program) -> tuple[Remark, ...]:
