@@ -394,3 +394,9 @@ def test_a_convolution_takes_any_batch(tmp_path):
     model, x = torch.nn.Conv2d(3, 8, 3), torch.randn(17, 3, 8, 8)
     polyfuse.export(model, x[:2], tmp_path / "model.pf", dynamic=True, target="reference")
     torch.testing.assert_close(polyfuse.load(tmp_path / "model.pf")(x), model(x))
+
+
+def test_a_failed_export_leaves_no_hook_behind(tmp_path):
+    with pytest.raises(polyfuse.PolyfuseError, match="branches"):
+        polyfuse.export(lambda x: x if x.sum() > 0 else -x, torch.ones(3), tmp_path / "f.pf")
+    assert not torch.nn.modules.module._global_buffer_registration_hooks

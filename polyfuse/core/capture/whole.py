@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -26,6 +27,7 @@ from polyfuse.core.ir.program import Program
 from polyfuse.core.options import Options
 from polyfuse.core.target.interface import Target
 from polyfuse.core.torch_internals import aot_autograd, fakes
+from polyfuse.core.torch_internals.modules import removing_exports_hooks
 
 # Torch 2.14's way to state a limit. These texts are shown to users.
 _OWN_MINIMUM = re.compile(r"^(L\[[^]]*\]) == torch\.sym_min\((\d+), \1\)$")
@@ -85,7 +87,7 @@ def trace(
 ) -> WholeGraph:
     """`dynamic` has, for each argument, the dimensions that may vary."""
     varying = tuple({d: Dim.AUTO(min=1) for d in dimensions} for dimensions in dynamic)
-    with torch.no_grad(), fakes.any_sizes():
+    with torch.no_grad(), fakes.any_sizes(), _for_any_batch(model), removing_exports_hooks():
         shapes = (varying,) if any(varying) else None
         try:
             exported = torch.export.export(
@@ -97,9 +99,7 @@ def trace(
                 "the branch with torch.where or torch.cond (the error above shows where it is)"
             ) from error
         examples = [nodes.example(node) for node in exported.graph.find_nodes(op="placeholder")]
-        # Asking whether a convolution suits NNPACK would limit the batch size.
-        with torch.backends.nnpack.flags(enabled=False):
-            module, facts = _functional(exported.graph_module, examples, options)
+        module, facts = _functional(exported.graph_module, examples, options)
         _guard_squeezes(exported.graph_module)
     state, numbers = {**exported.state_dict, **exported.constants}, iter(range(len(arguments)))
     inputs = [
@@ -124,6 +124,20 @@ def trace(
         options,
         [fake for x, fake in zip(inputs, examples, strict=True) if isinstance(x, int)],
     )
+
+
+@contextlib.contextmanager
+def _for_any_batch(model: torch.nn.Module) -> Iterator[None]:
+    """Asking whether a convolution suits NNPACK, or in older torch oneDNN, would limit the batch.
+
+    In three dimensions oneDNN's result has other strides, so there it is still asked.
+    """
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.backends.nnpack.flags(enabled=False))
+        if torch.__version__ < "2.13" and all(x.dim() < 5 for x in model.parameters()):
+            unchanged = dict.fromkeys(("deterministic", "allow_tf32", "fp32_precision"))
+            stack.enter_context(torch.backends.mkldnn.flags(enabled=False, **unchanged))
+        yield
 
 
 def _functional(

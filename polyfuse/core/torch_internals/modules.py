@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from torch import nn
@@ -21,3 +23,16 @@ def share_sharding_state(module: nn.Module, handle: nn.Module) -> None:
     """Give a compiled module the original's FSDP2 state, which is kept in a table by module."""
     if type(module).__hash__ is not None and module in _module_state_mapping:
         _module_state_mapping[handle] = _module_state_mapping[module]
+
+
+@contextlib.contextmanager
+def removing_exports_hooks() -> Iterator[None]:
+    """If an export fails, torch 2.11 leaves a global hook on buffers, which Dynamo cannot trace."""
+    hooks = nn.modules.module._global_buffer_registration_hooks
+    earlier = set(hooks)
+    try:
+        yield
+    finally:
+        for key in hooks.keys() - earlier:
+            if str(getattr(hooks[key], "__module__", "")).startswith("torch."):
+                del hooks[key]

@@ -296,7 +296,7 @@ class Weighted(torch.nn.Module):
         self.weights = torch.nn.ParameterList(whole_numbers(*shape) for shape in shapes)
 
     def forward(self, *inputs):
-        return self.function(*inputs, *self.weights)
+        return self.function(*inputs, *self.weights.parameters())
 
 
 def packed_matmuls(program):
