@@ -18,6 +18,7 @@ from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot import entry
 from polyfuse.core.capture.aot.activations import marked_activations
 from polyfuse.core.capture.aot.attention_regions import fix_head_sizes
+from polyfuse.core.capture.aot.complex_pairs import split_complex
 from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
 from polyfuse.core.capture.aot.partition import partition
@@ -206,6 +207,7 @@ class Backend:
             fix_head_sizes(module.graph, target)
         elif kind == "forward":
             watch_saved_results(module)
+        split_complex(module)
         translator = Translator(module, device, target, self.options)
         program = translator.program(names)
         use = replace(_use(module, kind, tuple(translator.state.constants)), eager=module)

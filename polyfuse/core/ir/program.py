@@ -64,6 +64,10 @@ class Call:
         return self.op == OPAQUE
 
     @property
+    def is_complex_view(self) -> bool:
+        return self.op in ("aten.view_as_complex.default", "aten.view_as_real.default")
+
+    @property
     def name(self) -> str:
         """What to call it before a user."""
         return self.origin.operator if self.is_opaque and self.origin else self.op
@@ -83,7 +87,9 @@ class Call:
         if self.kind is CallKind.LIBRARY:
             # Collectives finish later, and an operator with effects hands its token back.
             return self.ordered and not self.op.startswith("aten.")
-        return self.kind is not CallKind.HOST or any(isinstance(x, Buffer) for x in self.results)
+        if self.kind is not CallKind.HOST or self.is_complex_view:
+            return True
+        return any(isinstance(x, Buffer) for x in self.results)
 
     @cached_property
     def operands(self) -> tuple[Any, ...]:

@@ -90,6 +90,7 @@ def _blocks_replay(call: Call) -> str | None:
     buffers = [x for x in leaves((call.operands, call.results)) if isinstance(x, Buffer)]
     if any(buffer.device is not None for buffer in buffers):
         return f"a tensor is on the host ({where})"
-    if call.kind is CallKind.HOST and buffers and any(x is not None for x in call.results):
+    is_read = call.kind is CallKind.HOST and not call.is_complex_view
+    if is_read and buffers and any(x is not None for x in call.results):
         return f"a number is read from a tensor ({where})"
     return None

@@ -33,7 +33,8 @@ class Caller:
     def runs_on_host(self, node: Node) -> bool:
         """Whether the node is a host call by design, not for want of a lowering."""
         is_assertion = node.target in _ASSERTIONS and not self._is_on_device(node.args[0])
-        return is_assertion or self._is_host_arithmetic(node) or _is_all_meta(node)
+        is_view = _is_complex_view(node)
+        return is_assertion or is_view or self._is_host_arithmetic(node) or _is_all_meta(node)
 
     def declined(self, node: Node, reason: str) -> Any:
         """A node with no lowering: a library call if it is on that list, else a fallback."""
@@ -101,7 +102,7 @@ class Caller:
             op, args, named = OPAQUE, self._closure(node, operands), ()
         mutates = [operands[source] for source in written if isinstance(operands[source], Buffer)]
         is_opaque = kind in (CallKind.FALLBACK, CallKind.USER) and node not in self._state.unused
-        ordered = is_opaque or _has_effects(node)
+        ordered = is_opaque or _has_effects(node) or _is_complex_view(node)
         return self.add(node, op, kind, args, named, tuple(mutates), ordered, reason)
 
     def _closure(self, node: Node, operands: dict[Node, Any]) -> tuple[Any, ...]:
@@ -168,7 +169,7 @@ class Caller:
             )
         )
         for result, value in zip(results, values, strict=True):
-            if isinstance(result, Buffer) and kind is CallKind.FALLBACK:
+            if isinstance(result, Buffer) and (kind is CallKind.FALLBACK or _is_complex_view(node)):
                 self._aliases.foreign.add(result)
             if isinstance(result, Host) and isinstance(value, torch.Tensor):
                 self.define_sizes_of(result, value)
@@ -199,6 +200,13 @@ def _frozen(argument: Any) -> Any:
     if isinstance(argument, (list, tuple)):
         return tuple([_frozen(item) for item in argument])
     return argument
+
+
+def _is_complex_view(node: Node) -> bool:
+    """Whether it views a complex tensor, or a real one as complex. That touches no data."""
+    values = (example(x) for x in (node, *node.all_input_nodes[:1]))
+    is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
+    return is_complex and getattr(node.target, "is_view", False) and nodes.viewed(node) is not node
 
 
 def _is_all_meta(node: Node) -> bool:
