@@ -80,7 +80,7 @@ class RestoredProgram:
         compiler: Compiler,
     ) -> None:
         self._compiler = compiler
-        self.selected, self._options, self._use = selected, options, use
+        self.selected, self._options, self.use = selected, options, use
         self._optimised, target = saved["optimised"], selected.target
         self._names = [name for name, *_ in saved["sources"]]
         self._launchers = [next(launchers) for _ in self._names]
@@ -126,7 +126,7 @@ class RestoredProgram:
     def _general(self) -> Runner:
         """Compile the general variant, for the rare inputs that break the assumptions."""
         program, options = parse(self._optimised), replace(self._options, mode="default")
-        return self._compiler(program, self.selected, options, self._use)
+        return self._compiler(program, self.selected, options, self.use)
 
 
 def _as_launch(call: Call) -> KernelCall:

@@ -16,6 +16,7 @@ from polyfuse.core.runtime.serialised import RestoredProgram, named_for_profiler
 from polyfuse.core.target.interface import Launcher, Runner
 from polyfuse.core.torch_internals.aot_autograd import GraphFacts, mark_boxed
 from polyfuse.core.torch_internals.dispatcher import is_autocast_on, is_profiling
+from polyfuse.core.torch_internals.tensors import is_lazy_zero
 
 _PLAIN_INPUTS = (torch.Tensor, torch.nn.Parameter, int, torch.SymInt)
 
@@ -30,8 +31,24 @@ def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
         def run(inputs: list[Any]) -> Sequence[Any]:
             return named()(inputs) if is_profiling() else plain(inputs)
 
+    if compiled.use.is_backward:
+        run = _resolving_gradients(run, compiled.use.stable)
     mark_boxed(run)
     return run
+
+
+def _resolving_gradients(run: Runner, saved: frozenset[int]) -> Runner:
+    """No guard sees a gradient, so it may be lazily negated, or be zeros with no memory."""
+    positions = functools.cache(lambda count: [at for at in range(count) if at not in saved])
+
+    def resolving(inputs: list[Any]) -> Sequence[Any]:
+        for at in positions(len(inputs)):
+            if isinstance(x := inputs[at], torch.Tensor) and (x.is_neg() or is_lazy_zero(x)):
+                inputs[at] = x.clone()
+        x = None  # The program frees each gradient after its last use.
+        return run(inputs)
+
+    return resolving
 
 
 def deferred(compile_program: Callable[[], Runner]) -> Runner:

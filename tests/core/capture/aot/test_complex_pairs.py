@@ -63,7 +63,14 @@ def test_numbers_that_are_not_finite():
     torch.testing.assert_close(compiled(function)[0](z), function(z), equal_nan=True)
 
 
-def test_a_gradient_may_come_lazily_conjugated_or_negated():
+def test_a_gradient_may_be_lazily_negated_or_zero():
+    x = torch.tensor(3.0, requires_grad=True)
+    fast, _ = compiled(lambda x: x * 2)
+    negated, zero = torch.tensor(1 + 1j).conj().imag, torch._efficientzerotensor(())
+    assert [torch.autograd.grad(fast(x), x, seed)[0] for seed in (negated, zero)] == [-2, 0]
+
+
+def test_a_gradient_may_come_lazily_conjugated():
     z = torch.randn(4, dtype=torch.complex64, requires_grad=True)
     upstream = torch.randn_like(z).conj()
     for function, seed in (lambda z: z * 2j, upstream), (lambda z: z.abs() * 2, upstream.imag):
