@@ -113,12 +113,12 @@ def multiplications(program):
         (distilled, [4, 0]),
         (shifted, [4, 1]),
         (by_hand, [3, 0]),
-        (indexed, [3, 0]),
+        pytest.param(indexed, [3, 0], marks=slow),
         (with_temperature, [3, 0]),
-        (weighted, [3, 0]),
-        (with_accuracy, [3, 0]),
-        (many_labels, [3, 0]),
-        (both_trained, [2, 6]),
+        pytest.param(weighted, [3, 0], marks=slow),
+        pytest.param(with_accuracy, [3, 0], marks=slow),
+        pytest.param(many_labels, [3, 0], marks=slow),
+        pytest.param(both_trained, [2, 6], marks=slow),
         (for_each_row, [1, 3]),
         (clipped, [1, 3]),
     ],
@@ -158,7 +158,9 @@ def test_without_gradients():
     assert largest(*check(capped, *(x.detach() for x in inputs()))) <= ROWS * WORDS / 2
 
 
-@pytest.mark.parametrize("loss", [plain, by_hand, shifted])
+@pytest.mark.parametrize(
+    "loss", [plain, *(pytest.param(x, marks=slow) for x in (by_hand, shifted))]
+)
 def test_the_number_of_rows_may_change_and_the_graph_may_be_kept(loss):
     fast, programs = compiled(loss, dynamic=True)
     for rows in (4, 24), (2, 3), (3, 71):

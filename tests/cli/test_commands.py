@@ -83,7 +83,7 @@ def test_explain_does_not_write_over_the_script(tmp_path):
 
 def test_verify_leaves_a_folder_with_another_bundle_json_alone(tmp_path, capsys):
     (tmp_path / "bundle.json").write_text('{"name": "web assets"}')
-    assert main(["verify", "-o", str(tmp_path), "app.py"]) == 2
+    assert main(["verify", "-o", str(tmp_path), str(script(tmp_path, APP))]) == 2
     assert "is not a bundle" in capsys.readouterr().err
 
 

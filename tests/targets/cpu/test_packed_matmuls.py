@@ -211,7 +211,7 @@ def test_an_export_is_rebuilt_only_if_it_needs_a_unit_that_is_missing(dtype, tmp
         assert torch.equal(loaded(x), linear(x, model.weight))
 
 
-@each("dot", slow=["amx"])
+@each(slow=["dot", "amx"])
 def test_plain_weights_are_read_in_place_for_any_number_of_rows(target, threads, monkeypatch):
     monkeypatch.setattr(routing, "_packing_pays", lambda form, isa: True)
     fast, programs = compiled(lambda x, w: F.linear(x, w[:, 2:]), target)

@@ -28,7 +28,7 @@ FUNCTIONS = {
 }
 
 
-@pytest.mark.parametrize("conjugated", [False, True])
+@pytest.mark.parametrize("conjugated", [False, pytest.param(True, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("name", FUNCTIONS)
 def test_results_and_gradients_are_eagers(name, conjugated):
     z, w = torch.randn(3, 4, dtype=torch.complex64), torch.randn(4, dtype=torch.complex128)
