@@ -9,7 +9,7 @@ def autoload() -> None:
         from polyfuse.api.default import make_default
 
         make_default()
-    if "polyfuse" in sys.modules:
-        from polyfuse.core.build.cache import accept_artifacts
-
+    # An error here would break `import torch`, so this imports nothing of its own accord.
+    cache = sys.modules.get("polyfuse.core.build.cache")
+    if accept_artifacts := getattr(cache, "accept_artifacts", None):
         accept_artifacts()

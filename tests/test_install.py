@@ -39,7 +39,7 @@ def repository(tmp_path_factory):
     skip = shutil.ignore_patterns("__pycache__")
     for name in "polyfuse", "plugins":
         shutil.copytree(ROOT / name, folder / name, symlinks=True, ignore=skip)
-    for name in "pyproject.toml", "LICENSE", "README.md":
+    for name in "pyproject.toml", "LICENSE", "README.md", "_polyfuse_autoload.py":
         if (ROOT / name).exists():
             shutil.copy(ROOT / name, folder)
     author = ["-c", "user.name=test", "-c", "user.email=test@localhost", "-c", "commit.gpgsign=0"]

@@ -127,7 +127,7 @@ class Cache:
 
     def _offer(self, key: str) -> None:
         """Have `torch.compiler.save_cache_artifacts` include it."""
-        if artifacts := _artifacts():
+        if "torch" in sys.modules and (artifacts := _artifacts()):
             artifacts.record(key, lambda: self._stored(key) or b"")
 
     def _stored(self, key: str) -> bytes | None:
