@@ -254,7 +254,8 @@ def test_depthwise_convolutions_and_their_gradients_are_kernels(dynamic):
 
 
 @own
-@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.slow
 def test_convolutions_of_one_and_three_dimensions(dynamic):
     def convolve(sound, filters, video, cubes):
         strided = F.conv1d(sound, filters, stride=2)
@@ -326,6 +327,7 @@ def test_frozen_weights_are_read_in_panels_with_ragged_edges(threads, columns, d
 @own
 @torch.no_grad()
 @pytest.mark.parametrize("head", [8, 32, 40, 64, 96, 128])
+@pytest.mark.slow
 def test_panels_are_read_when_heads_split_the_columns(head):
     def project(x, w):
         return F.linear(x, w).view(2, 45, 3, 5, head).permute(2, 0, 3, 1, 4).contiguous()

@@ -73,7 +73,7 @@ def largest_written(program):
     return max(root.numel.hint for step in program.program.steps for root in step.writes)
 
 
-@each("amx", "avx2", slow=["dot", "fma"])
+@each("amx", slow=["avx2", "dot", "fma"])
 @pytest.mark.parametrize("name", PACKINGS)
 def test_weights_are_unpacked_inside_the_matmul(target, name, threads):
     columns, depth = 264, 1152
