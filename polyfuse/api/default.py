@@ -22,7 +22,7 @@ def make_default() -> None:
     import torch
 
     os.environ[VARIABLE] = "1"
-    if not hasattr(torch.compile, "_polyfuse_compiler"):
+    if not hasattr(torch.compile, "_polyfuse_redirected"):
         torch.compile = redirected(torch.compile)
 
 
@@ -48,7 +48,7 @@ def redirected(compiler: Compiler) -> Callable[..., Any]:
         ours = {"backend": "polyfuse", "mode": None, "options": options | for_dynamo or None}
         return compiler(model, **keywords | ours)
 
-    compile._polyfuse_compiler = compiler  # type: ignore[attr-defined]
+    compile._polyfuse_redirected = True  # type: ignore[attr-defined]
     return compile
 
 

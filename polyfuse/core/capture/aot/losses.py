@@ -35,6 +35,15 @@ _BY_ROWS = (
     *(aten._softmax_backward_data.default, *_ALONG_COLUMNS, *_MATMULS),
 )
 _ZEROS = aten.new_zeros, aten.zeros, aten.zeros_like
+# The arguments that are added together, or chosen between.
+_TERMS = {
+    aten.add: (0, 1),
+    aten.sub: (0, 1),
+    aten.where: (1, 2),
+    aten.masked_fill: (0, 2),
+    aten.scatter_add: (0, 3),
+    aten.index_put: (0, 2),
+}
 _LINEAR_IN_FIRST = (
     *(aten.view, aten._unsafe_view, aten.expand, aten.alias, aten.clone, aten._to_copy, aten.t),
     *(aten.permute, aten.unsqueeze, aten.squeeze, aten.neg, aten.sum, aten.div),
@@ -133,10 +142,7 @@ def _is_linear(node: Node, linear: set[Node]) -> bool:
         return False
     if packet in (aten.mul, aten.mm):
         return len(places) == 1
-    terms = {aten.add: (0, 1), aten.sub: (0, 1), aten.where: (1, 2), aten.masked_fill: (0, 2)}
-    if (
-        added := (terms | {aten.scatter_add: (0, 3), aten.index_put: (0, 2)}).get(packet)
-    ) is not None:
+    if (added := _TERMS.get(packet)) is not None:
         return {*places} <= {*added} and all(
             at in places or _is_zero(node.args[at]) for at in added
         )

@@ -23,6 +23,7 @@ _DROPOUTS = torch.nn.functional.dropout, torch.dropout
 
 
 def simplify_softmaxes(module: GraphModule, run: DryRun) -> None:
+    has_changed = False
     for mixing in [node for node in module.graph.nodes if node.target in MATMULS]:
         if mixing.kwargs or len(mixing.all_input_nodes) != 2:
             continue
@@ -32,7 +33,9 @@ def simplify_softmaxes(module: GraphModule, run: DryRun) -> None:
         if _is_changed_later(weights, weights, run):
             continue
         if _rewrite_plain(weights, run) or _rewrite_sinks(weights, mixing, run):
-            module.recompile()
+            has_changed = True
+    if has_changed:
+        module.recompile()
 
 
 def _before_casts(node: Any, run: DryRun) -> Any:
