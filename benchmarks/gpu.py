@@ -35,6 +35,7 @@ import workloads
 ROUNDS, ROUND_SECONDS, ERROR_LIMIT = 7, 0.05, 5e-2
 DRAIN_SECONDS = 0.1  # for the kernels that the others had already queued
 LONGEST_TURN_SECONDS = 60
+PROFILED_KERNELS = 16
 
 Job = tuple[str, str]
 
@@ -71,6 +72,18 @@ def peak_mebibytes(runner: race.Runner) -> float:
     return (torch.cuda.max_memory_allocated() - before) / 2**20
 
 
+def profile(runner: race.Runner) -> str:
+    """The kernels that take most of one step's time on the GPU."""
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as recorded:
+        runner.seconds(1)
+    kernels = [event for event in recorded.key_averages() if event.device_time_total]
+    kernels.sort(key=lambda event: -event.device_time_total)
+    lines = [f"{runner.contender}: {sum(k.device_time_total for k in kernels):.0f} us in kernels"]
+    for kernel in kernels[:PROFILED_KERNELS]:
+        lines.append(f"{kernel.device_time_total:9.1f} us {kernel.count:4} x {kernel.key[:70]}")
+    return "\n".join(lines)
+
+
 def use(file: Path | None) -> None:
     """Put a file's workloads in the place of the yardstick's."""
     if file is not None:
@@ -79,7 +92,7 @@ def use(file: Path | None) -> None:
         race.register(file)
 
 
-def serve(suite: str, name: str, file: Path | None, parent: Connection) -> None:
+def serve(suite: str, name: str, file: Path | None, profiles: bool, parent: Connection) -> None:
     """Say when the workload is ready, wait for its turn, and send its times, work and peaks.
 
     A time is NaN if the results are wrong.
@@ -98,6 +111,8 @@ def serve(suite: str, name: str, file: Path | None, parent: Connection) -> None:
         parent.send("ready")
         parent.recv()
         seconds, peaks = median_seconds(runners), [*map(peak_mebibytes, runners)]
+        if profiles:
+            print(suite, name, profile(runners[-1]), file=sys.stderr, flush=True)
         pairs = zip(seconds, checked(runners), strict=True)
         parent.send([*(taken if right else math.nan for taken, right in pairs), *work, *peaks])
     except Exception:
@@ -131,14 +146,16 @@ def alone(pid: int) -> Iterator[None]:
         signal_all(others, signal.SIGCONT)
 
 
-def run(jobs: list[Job], file: Path | None, at_once: int) -> Iterator[tuple[Job, list[float]]]:
+def run(
+    jobs: list[Job], file: Path | None, at_once: int, profiles: bool
+) -> Iterator[tuple[Job, list[float]]]:
     """Each job's times, as they come. One that fails, perhaps for want of memory, is run again."""
     context, waiting, failed = multiprocessing.get_context("spawn"), list(jobs), set()
     running: dict[Any, tuple[Job, Any]] = {}
     while waiting or running:
         while waiting and len(running) < at_once:
             job, (ours, theirs) = waiting.pop(0), context.Pipe()
-            running[ours] = job, context.Process(target=serve, args=(*job, file, theirs))
+            running[ours] = job, context.Process(target=serve, args=(*job, file, profiles, theirs))
             running[ours][1].start()
             theirs.close()
         child = wait(list(running))[0]
@@ -166,6 +183,7 @@ def main() -> int:
         "--jobs", type=int, help="workloads on the GPU at once (default: by memory)"
     )
     parser.add_argument("--workloads", type=Path, help="a file of workloads to run instead")
+    parser.add_argument("--profile", action="store_true", help="list Polyfuse's slowest kernels")
     parser.add_argument("--save", type=Path, help="write JSON here, and not docs/performance.md")
     args = parser.parse_args()
     if not torch.cuda.is_available():
@@ -184,7 +202,7 @@ def main() -> int:
     gpu = torch.cuda.get_device_properties(0)
     at_once = max(args.jobs or gpu.total_memory // (7 << 30), 1)
     # The slowest to compile are listed last.
-    times = dict(run(jobs[::-1], args.workloads, at_once))
+    times = dict(run(jobs[::-1], args.workloads, at_once, args.profile))
     suites = {
         s: {name: times[s, name][:5] for suite, name in jobs if suite == s} for s in args.suites
     }
