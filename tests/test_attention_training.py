@@ -51,7 +51,7 @@ def assert_as_close(got, eager, exact):
 
 
 def assert_nodes(place, programs, nodes):
-    """In half precision, the backward pass may have one more, for each row's mean gradient."""
+    """With dropout in half precision, the backward pass has one more, for each row's mean."""
     forward, backward = (len(attentions(program)) for program in programs)
     assert forward == nodes[0] and 0 <= backward - nodes[1] <= (place[2].itemsize < 4)
 
@@ -80,6 +80,7 @@ def skips(*programs):
 def test_a_capped_causal_score(place):
     programs = trained(place, capped_causal, *operands(place, 211, 301, 24))
     assert largest(*programs) < 211 * 301 and skips(*programs)
+    assert len(attentions(programs[1])) == 2
 
 
 @slow
@@ -188,15 +189,18 @@ def test_a_huge_score_keeps_its_gradient(place):
     trained(place, lambda q, k, v: (q @ k.mT * 3000).softmax(-1) @ v, q, k, v / 100)
 
 
-def test_a_key_that_takes_nearly_all_the_weight_leaves_the_others_their_gradients():
-    place = "cpu", "cpu", torch.bfloat16
+@pytest.mark.parametrize(
+    "place",
+    [("cpu", "cpu", torch.bfloat16), *(x for x in PLACES if x.id in ("triton", "gpu-bf16"))],
+)
+def test_a_key_that_takes_nearly_all_the_weight_leaves_the_others_their_gradients(place):
     q, k, v = operands(place, 70, 90, 16)
     q[..., 0], k[..., 0], k[:, :, 0], k[:, :, 0, 0] = 1, 0, 0, 14
 
     def function(q, k, v):
         return (q @ k.mT).softmax(-1, dtype=torch.promote_types(q.dtype, torch.float32)).to(q) @ v
 
-    got = results(compiled(function, "cpu")[0], [q, k, v])
+    got = results(compiled(function, place[0])[0], [q, k, v])
     for ours, exact in zip(got, results(function, [q, k, v], torch.float64), strict=True):
         assert (ours - exact).norm() < 0.02 * exact.norm()
 

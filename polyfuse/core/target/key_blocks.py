@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -24,11 +25,14 @@ from polyfuse.core.ir.index import (
     row_major,
     unravel,
 )
-from polyfuse.core.ir.kernel import Attend, Bounds, Dot, Loop, Store, indices
+from polyfuse.core.ir.kernel import Attend, Bounds, Dot, Loop, Statement, Store, indices
+from polyfuse.core.ir.ranges import value_range
 from polyfuse.core.ir.scalar import (
     FALSE,
     TRUE,
     Const,
+    IndexTest,
+    IndexValue,
     Load,
     Op,
     Value,
@@ -83,7 +87,7 @@ class BlockStates:
 
     @property
     def is_tabled(self) -> bool:
-        """Whether the mask has a table of blocks, from which `state` needs no loop of its own."""
+        """Whether `state` needs no loop: the mask has a table of blocks, or straight edges."""
         builder = NestBuilder([self.lines, self.length])
         return self._by_blocks(builder, self._first(*builder.at)) is not None
 
@@ -130,11 +134,12 @@ class BlockStates:
     def _by_blocks(
         self, builder: NestBuilder, first: Mapping[Axis, Index]
     ) -> tuple[Value, Value] | None:
-        """The same from those parts of the mask that are tables of blocks, if there are any."""
+        """The same from the mask's tables of blocks, or from corners if all its edges are straight."""
         a, copier = self.attention, Copier(builder, first)
         steps = {a.key: Axis("key", self.keys), a.query: Axis("row", self.rows)}
         anywhere = {axis: at + steps[axis].index for axis, at in first.items() if axis in steps}
         tables: list[Load] = []
+        unknown: list[Value] = []
 
         def extremes(test: Value) -> tuple[Value, Value]:
             """Whether it may hold in the block, and whether it must."""
@@ -152,11 +157,49 @@ class BlockStates:
                     pairs = zip(extremes(left), extremes(right), strict=True)
                     may, must = (x & y if op == "and" else x | y for x, y in pairs)
                     return may, must
+            if _is_half_plane(test, a.query, a.key):
+                corners = [_copied(test, body, builder, at) for at in self._corners(first)]
+                return functools.reduce(operator.or_, corners), _all(corners)
+            unknown.append(test)
             return TRUE, FALSE
 
         some = _all(extremes(test)[0] for test in a.conditions)
-        is_tabled = bool(tables) and not isinstance(some, Const)
+        is_tabled = (bool(tables) or not unknown) and not isinstance(some, Const)
         return (some, _all(extremes(test)[1] for test in _seen(a))) if is_tabled else None
+
+    def _corners(self, first: Mapping[Axis, Index]) -> Iterator[dict[Axis, Index]]:
+        sides = self._sides()
+        ends = ((first[x], minimum(first[x] + side, x.extent) - 1) for x, side in sides.items())
+        return ({**first, **dict(zip(sides, at, strict=True))} for at in itertools.product(*ends))
+
+
+def _copied(
+    value: Value, body: Iterable[Statement], builder: NestBuilder, at: Mapping[Axis, Index]
+) -> Value:
+    copier = Copier(builder, at)
+    copier.copy(body)
+    return copier.value(value)
+
+
+def _is_half_plane(test: Value, *axes: Axis | None) -> bool:
+    """Whether it orders sums of positions. Then it holds in a block as it does at the corners."""
+
+    def is_linear(value: Value) -> bool:
+        if isinstance(value, Op):
+            return value.op in ("add", "sub") and all(map(is_linear, value.args))
+        if isinstance(value, (IndexValue, IndexTest)):
+            return all(axis is None or value.index.stride(axis) is not None for axis in axes)
+        return isinstance(value, Const)
+
+    def never_wraps(value: Value) -> bool:
+        if isinstance(value, Op):
+            whole = int(value.dtype.lowest), int(value.dtype.highest)
+            return value_range(value) != whole and all(map(never_wraps, value.args))
+        return value.dtype.is_integer
+
+    if isinstance(test, Op) and test.op in ("lt", "le"):
+        return all(is_linear(side) and never_wraps(side) for side in test.args)
+    return isinstance(test, IndexTest) and is_linear(test)
 
 
 def _all(tests: Iterable[Value]) -> Value:

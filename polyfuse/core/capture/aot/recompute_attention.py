@@ -9,6 +9,7 @@ Both copies keep the scores in f32. They then agree with each other, whether or 
 
 from __future__ import annotations
 
+import functools
 import math
 import operator
 from collections.abc import Callable
@@ -207,10 +208,12 @@ class _BackwardCopy(_Copy):
 
         If the weights' gradient is `upstream @ values.T`, that is the sum of `upstream * result`.
         A result that is rounded to halves loses the gradient of a row that one key dominates.
-        PyTorch's fused kernels accept that, so only what stands in for them does so too.
+        PyTorch's fused kernels accept that, so what stands in for them does too. Other attention
+        saves its result in f32, unless a dropout's scale has rounded that key's weight.
         """
         region, mixing = self._region, self._region.mixing
-        if example(mixing).itemsize < 4 and region.softmax.target is aten._softmax.default:
+        is_rounded = example(mixing).itemsize < 4 and region.softmax.target is aten._softmax.default
+        if is_rounded and any(map(_is_pair, region.weights)):
             return None
         backwards = path_back(node.args[0], lambda x: edits.keeps_elements(x) or _undrops(x))
         *path, product = backwards
@@ -223,7 +226,8 @@ class _BackwardCopy(_Copy):
             return None
         if not _is_same(example(mixing.args[1]), example(product.args[1]).mT):
             return None
-        products = call(node, aten.mul.Tensor, _widened(product.all_input_nodes[0]), mixing)
+        result = self._unrounded_result if is_rounded else mixing
+        products = call(node, aten.mul.Tensor, _widened(product.all_input_nodes[0]), result)
         mean = call(node, _SUM, products, [-1], True)
         zeros = call(node, aten.zeros_like.default, self._of(product))
         mean = call(node, aten.add.Tensor, zeros, mean)
@@ -232,6 +236,14 @@ class _BackwardCopy(_Copy):
         ):
             mean = _reshaped(view, mean)
         return mean
+
+    @functools.cached_property
+    def _unrounded_result(self) -> Node:
+        mixing = self._region.mixing
+        with mixing.graph.inserting_before(mixing):
+            wide = call(mixing, mixing.target, *map(_widened, mixing.all_input_nodes))
+            mixing.replace_all_uses_with(cast(wide, example(mixing).dtype))
+        return wide
 
     def _unscored(self, node: Node) -> Node:
         """Masks, biases and widened operands are made again, from what is smaller."""

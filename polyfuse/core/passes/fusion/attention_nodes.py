@@ -104,6 +104,10 @@ def node_of(consumer: Consumer, stored: Collection[Buffer] = ()) -> Node | None:
             values = copier.value(consumer.values)
         if consumer.is_softmax:
             assert values is not None
+            # Halves that were only widened, for a result in f32, are multiplied as they were.
+            narrow = scores.narrowed(values)
+            if narrow.dtype is scores.narrowed(consumer.weight).dtype:
+                values = narrow
             found = _attended(scores, weight, values, consumer.skips_zeros)
         else:
             found = _weighed(scores, weight, values, stored, [*rows, key])
