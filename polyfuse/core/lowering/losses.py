@@ -59,7 +59,7 @@ def negative_log_likelihood(
     if reduction == _NONE and x.rank > 1:
         return result(graph, loss), result(graph, lambda at: const(0, dtype), 1)
     rows = Reduction(graph, targets.shape, range(len(targets.shape)), keepdim=False)
-    total = rows.of("add", dtype, loss)
+    total = rows.of("add", dtype, graph.pointwise(targets.shape, loss).load)
     count = rows.of("add", dtype, lambda at: select(targets.counts(at), targets.weight(at), 0))
     joined = result(graph, lambda at: total[at] / count[at] if reduction == _MEAN else total[at])
     return joined, result(graph, count.load, 1)

@@ -31,6 +31,7 @@ from polyfuse.core.ir.scalar import Load, Value, load
 from polyfuse.core.passes.analysis.dataflow import Usage, defining_store
 from polyfuse.core.passes.analysis.step_graph import Node, StepGraph
 from polyfuse.core.passes.context import Context
+from polyfuse.core.passes.fusion.inlining import pointwise_result
 from polyfuse.core.target.matmul import Matmul
 
 _SMALLEST_BYTES, _LEAST_WIDENING = 16 << 20, 6
@@ -96,6 +97,7 @@ def _chunked(program: Program, usage: Usage, logits: Buffer, rows: Index, depth:
     room = ceil_divide(rows, len(edges) - 1) if rows.static is None else edges[1]
     scratch = Buffer.dense(logits.name, logits.dtype, [room, pitches[logits]])
     running: dict[Buffer, Buffer] = {}
+    heirs = large.intersection(_written_over(logits, program, usage))
     for number, (first, limit) in enumerate(pairwise(edges)):
         parts = {
             x: Buffer.dense(f"{x.name}__{number}", x.dtype, [limit - first, pitches[x]])
@@ -107,10 +109,22 @@ def _chunked(program: Program, usage: Usage, logits: Buffer, rows: Index, depth:
             if part.shape == scratch.shape
             else scratch.view(part.name, part.shape, part.strides)
         )
+        parts |= dict.fromkeys(heirs, parts[logits])
         is_last = number == len(edges) - 2
         chunk = _Chunk(number, rows, first, limit - first, pitches, parts, running, is_last)
         before += [chunk.of(step) for step in region]
     return program.with_steps(before + after)
+
+
+def _written_over(logits: Buffer, program: Program, usage: Usage) -> list[Buffer]:
+    """The result of the last step to read the logits, if it can take their place as it goes."""
+    step = program.steps[usage.touches[logits][-1]]
+    if not isinstance(step, Kernel) or (result := pointwise_result(step, usage)) is None:
+        return []
+    places = {
+        (x.address, x.buffer.dtype) for x in step.accesses if x.buffer.root in (logits, result)
+    }
+    return [result] * (len(places) == 1 and result.span == logits.span)
 
 
 def _around(program: Program, positions: Collection[int]) -> tuple[list[Step], ...]:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.builder import rewrite
+from polyfuse.core.ir.index import Axis
 from polyfuse.core.ir.kernel import Attention, Kernel
 from polyfuse.core.ir.program import Program, Step
-from polyfuse.core.ir.scalar import Load
+from polyfuse.core.ir.scalar import Indirect, Load
 from polyfuse.core.passes.analysis.dataflow import Usage
 from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.fusion.inlining import Inliner, Producer, measure, pointwise_result
@@ -23,6 +24,7 @@ _EXTRA_READS = 1.5
 # Attention computes a bias for each score if that costs up to this much, or if it is so large.
 _CHEAP_BIAS, _LARGE_BIAS_BYTES = 16, 32 << 20
 _PASSES_OF_A_GRADIENT = 4
+_LONG_ROW = 128
 
 
 def inline_producers(program: Program, context: Context) -> Program:
@@ -41,7 +43,8 @@ def inline_producers(program: Program, context: Context) -> Program:
                 in_time = usage.touches[buffer][-1] < producer.valid_until
                 is_bias = buffer in biases and not needed
                 is_bias = is_bias and _saves_a_square(producer, buffer, evaluations[buffer])
-                if in_time and (is_bias or _pays(producer, buffer, evaluations[buffer], needed)):
+                pays = is_bias or _pays(producer, buffer, evaluations[buffer], needed)
+                if in_time and pays and not _picks_for_a_sum(step, program, usage):
                     inlined[buffer] = producer
                     if not needed:
                         continue
@@ -50,6 +53,23 @@ def inline_producers(program: Program, context: Context) -> Program:
                 step = replace(step, nests=tuple(nests))
         steps.append(step)
     return program.with_steps(steps)
+
+
+def _picks_for_a_sum(kernel: Kernel, program: Program, usage: Usage) -> bool:
+    """Whether it gathers an element of each long row of a temporary, for a sum over the rows.
+
+    On its own it can join the kernel that walks those rows, which may then write over them.
+    """
+    (nest,), user = kernel.nests, program.steps[usage.touches[kernel.writes[0]][-1]]
+    if not isinstance(user, Kernel) or user.nests[0].axes or not user.nests[0].stages:
+        return False
+    return any(
+        x.buffer.role is Role.TEMPORARY
+        and x.buffer.numel.hint >= _LONG_ROW * nest.extent.hint
+        and any(isinstance(symbol, Indirect) for symbol in x.address.symbols)
+        and any(type(symbol) is Axis for symbol in x.address.symbols)
+        for x in nest.accesses
+    )
 
 
 def _evaluations(program: Program) -> dict[Buffer, int]:

@@ -134,7 +134,7 @@ class BlockStates:
     def _by_blocks(
         self, builder: NestBuilder, first: Mapping[Axis, Index]
     ) -> tuple[Value, Value] | None:
-        """The same from the mask's tables of blocks, or from corners if all its edges are straight."""
+        """The same from the mask's tables of blocks, or from corners if its edges are straight."""
         a, copier = self.attention, Copier(builder, first)
         steps = {a.key: Axis("key", self.keys), a.query: Axis("row", self.rows)}
         anywhere = {axis: at + steps[axis].index for axis, at in first.items() if axis in steps}
