@@ -195,5 +195,4 @@ def test_the_gradient_of_the_logits_is_written_over_them():
     fast, programs = compiled(plain)
     fast(*inputs()).backward()
     written = {root for step in programs[0].program.steps for root in step.writes}
-    chunks = [root for root in written if root.shape[-1:] == (WORDS,) and root.shape[0] != DEPTH]
-    assert len([root for root in chunks if len(root.shape) > 1]) == 1
+    assert sum(root.numel.hint >= ROWS // 2 * WORDS for root in written) == 1

@@ -60,6 +60,16 @@ class Driver:
         finally:
             self._library.cuCtxPopCurrent_v2(ctypes.byref(ctypes.c_void_p()))
 
+    def _adopt_thread(self) -> None:
+        """Give a thread with no context this one, as CUDA's runtime would at its first call.
+
+        Autograd's thread may never make such a call, and each launch there would first fail.
+        """
+        current = ctypes.c_void_p()
+        self._call("cuCtxGetCurrent", ctypes.byref(current))
+        if not current:
+            self._call("cuCtxSetCurrent", self._context)
+
     def new_stream(self) -> int:
         """A private stream, unlike torch's pooled ones. It is kept, so its handle is unique."""
         stream = ctypes.c_void_p()
@@ -137,6 +147,8 @@ class Driver:
                 # A new thread has no context yet, and with several GPUs another may be current.
                 here = alone or torch.cuda.current_device() == index
                 if not here or start(config, function, pointers, None):
+                    if here:
+                        self._adopt_thread()
                     with self._current():
                         self._call("cuLaunchKernelEx", config, function, pointers, None)
 
