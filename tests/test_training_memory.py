@@ -7,6 +7,7 @@ from attention_support import capped_causal
 from support import check, compiled
 
 import polyfuse
+from polyfuse.core.ir.buffer import Role
 from polyfuse.core.ir.lifetimes import bytes_of
 from polyfuse.core.options import Options
 from polyfuse.core.passes import reuse_in_place
@@ -137,3 +138,29 @@ def test_what_is_computed_again_sees_the_buffers_as_they_were(calls):
 
     got = gradients(lambda model: polyfuse.compile(model, memory_budget=0))
     torch.testing.assert_close(got, gradients(lambda model: model))
+
+
+def _saved_bytes(function, *inputs):
+    """Of what the forward pass makes only for the backward pass."""
+    forward, _ = check(function, *inputs, target="cpu", grad=True)
+    made = [x for x in forward.program.outputs[1:] if x.root.role is not Role.INPUT]
+    return sum(x.numel.hint * x.dtype.itemsize for x in made)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("is_affine", [False, True])
+def test_a_batch_norms_result_is_not_saved(layout, is_affine):
+    def function(x, weight, bias):
+        return F.batch_norm(x, None, None, weight, bias, training=True).sin()
+
+    x = torch.randn(3, 5, 4, 6).contiguous(memory_format=layout).requires_grad_()
+    affine = [torch.randn(5, requires_grad=True) if is_affine else None for _ in range(2)]
+    assert _saved_bytes(function, x, *affine) < x.nbytes / 4
+
+
+@pytest.mark.parametrize("settings", [(3, 2, 1), (2,), ((3, 2), (1, 3), 1, (2, 1), True)])
+def test_a_large_images_pooling_saves_two_bytes_for_each_position(settings):
+    x = torch.randn(1, 1, 190, 181, requires_grad=True)
+    pooled = F.max_pool2d(x, *settings)
+    saved = _saved_bytes(lambda x: F.max_pool2d(x, *settings), x)
+    assert saved <= 2 * pooled.numel() + 8 * pooled.shape[-2]

@@ -266,15 +266,29 @@ def _log_softmax_gradient(grad: Tensor, y: Tensor, dim: int, dtype: torch.dtype)
 
 
 def _max_pool_gradient(options: Options, grad: Tensor, x: Tensor, *rest: Any) -> Any:
-    """The same gradient, from the shape of `x` and positions that can be saved in two bytes."""
+    """The same gradient, from the shape of `x` and positions that can be saved in two bytes.
+
+    In a large image, those count from the first row of their window.
+    """
     *settings, positions = rest
-    small = statically_known_true(x.shape[-2] * x.shape[-1] <= 2**15)
-    if not small or (_repeats_along(x, -2) and _repeats_along(x, -1)):
+    (height, *_), stride, (padding, *_), (dilation, *_) = (
+        [n] if isinstance(n, int) else n for n in settings[:4]
+    )
+    is_small = statically_known_true(x.shape[-2] * x.shape[-1] <= 2**15)
+    if not (is_small or statically_known_true((height * dilation + padding) * x.shape[-1] < 2**15)):
+        return NotImplemented
+    if _repeats_along(x, -2) and _repeats_along(x, -1):
         return NotImplemented
     with real_tensors():
         if DType.I16 not in registry.select(options.target, x.device).target.capabilities().dtypes:
             return NotImplemented
-    shaped, positions = grad.new_zeros(()).expand(x.shape), positions.short().long()
+    if is_small:
+        positions = positions.short().long()
+    else:
+        rows = torch.arange(grad.shape[-2], device=x.device)[:, None]
+        first = rows * ((stride or [height])[0] * x.shape[-1])
+        positions = (positions - first).short().long() + first
+    shaped = grad.new_zeros(()).expand(x.shape)
     gradient = aten.max_pool2d_with_indices_backward(grad, shaped, *settings, positions)
     return gradient.contiguous(memory_format=suggested_memory_format(x))
 
