@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 from polyfuse.core.ir.program import Call
 from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.targets.cuda import aligned_rows
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.lowerings import lowerings
 
@@ -27,6 +28,26 @@ def test_large_half_precision_operands_are_padded():
     for compiled in support.check(lambda *xs: F.linear(*xs), *inputs, grad=True):
         pitches = {max(stride.static for stride in x.strides) for x in matrices(compiled)}
         assert pitches == {264}
+
+
+@pytest.mark.parametrize("depth", [256, 259])
+@pytest.mark.parametrize("by_columns", [True, False])
+def test_what_the_caller_holds_is_not_padded_whole(depth, by_columns, monkeypatch):
+    monkeypatch.setattr(aligned_rows, "_HUGE_BYTES", 300_000)
+    shapes = (300, depth), (601, depth) if by_columns else (depth, 601), (601,)
+    inputs = [(torch.randint(-1, 2, x) / 4).bfloat16().requires_grad_() for x in shapes]
+
+    def logits(x, weight, bias):
+        return torch.addmm(bias, x, weight.T if by_columns else weight)
+
+    forward, backward = support.check(logits, *inputs, grad=True)
+    assert len(matrices(forward)) > 9
+    for x in matrices(forward) + matrices(backward):
+        assert max(stride.static for stride in x.strides) % 8 == 0
+    whole = {(300, 608), (608, 300), (304, 608), (608, 304)}
+    assert not whole & {tuple(n.static for n in x.shape) for x in matrices(forward)}
+    if by_columns and depth == 256:
+        assert not whole & {tuple(n.static for n in x.shape) for x in matrices(backward)}
 
 
 @pytest.mark.parametrize(("dtype", "side"), [(torch.float32, 257), (torch.float16, 31)])
