@@ -29,7 +29,7 @@ from polyfuse.sdk.lowering import (
 )
 from polyfuse.targets.cpu.depthwise import filters_by_tap
 
-_RUNS = 8, 7, 6  # The first that divides a row best is taken.
+_RUNS = 8, 7, 6, 5, 9  # The first that divides a row best is taken.
 _WIDEST_WINDOW = 15
 
 Source = Callable[[Sequence[Sliding], Coordinates, Coordinates], tuple[Coordinates, Value]]

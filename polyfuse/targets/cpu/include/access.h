@@ -208,17 +208,20 @@ PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where) {
   constexpr int N = lanes_of<Offsets>;
   const Offsets steps = offsets - offsets[0];
   if (!any(steps != iota<Element<Offsets>, N>())) return load<N>(p + offsets[0], where);
+#if PF_AVX
+  constexpr bool IS_PREFIX = same<Where, Full> || same<Where, Part>;
+  if constexpr (IS_PREFIX && sizeof(T) == 4 && sizeof steps == REGISTER_BYTES && N * 4 == REGISTER_BYTES) {
+    // Repeated elements, as in upsampling, come from one short run.
+    const u32 active = as_bits<N>(where), last = steps[31 - __builtin_clz(active | 1)];
+    if (active && last < N && !(as_bits<N>(mask(bits_as<u32>(steps) > last)) & active)) {
+      Vec<T, N> v = load<N>(p + offsets[0], Part{int(last) + 1});
+      asm("vpermd %0, %1, %0" : "+v"(v) : "v"(steps));
+      return select(as_mask<N>(where), v, Vec<T, N>{});
+    }
+  } else
+#endif
   if constexpr (same<Where, Full>) {
     if (!any(steps != 0)) return splat<N>(p[offsets[0]]);
-#if PF_AVX
-    // Repeated elements, as in upsampling, come from one short run.
-    if constexpr (sizeof(T) == 4 && N * 4 == REGISTER_BYTES)
-      if (const u32 last = steps[N - 1]; last < N && !any(bits_as<u32>(steps) > last)) {
-        Vec<T, N> v = load<N>(p + offsets[0], Part{int(last) + 1});
-        asm("vpermd %0, %1, %0" : "+v"(v) : "v"(steps));
-        return v;
-      }
-#endif
   }
   if (!as_bits<N>(where)) return Vec<T, N>{};
   return gather(p, offsets, where);
