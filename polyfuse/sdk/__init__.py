@@ -87,6 +87,7 @@ from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.row_sums import is_sum_across_rows, split_sums, sums_across_rows
 from polyfuse.core.target.scans import split_scan
 from polyfuse.core.target.split_k import split_contraction
+from polyfuse.core.target.unrolling import unroll_residues, unroll_stages
 from polyfuse.core.target.writer import Names, SourceWriter, plain, unused_names
 
 __all__ = [
@@ -187,6 +188,8 @@ __all__ = [
     "sums_across_rows",
     "unmasked",
     "unravel",
+    "unroll_residues",
+    "unroll_stages",
     "unused_names",
     "value_range",
 ]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -10,6 +10,7 @@ from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.options import Options
+from polyfuse.core.passes.flatten import fingerprint, flatten
 from polyfuse.core.target.interface import Capabilities, Target
 
 
@@ -40,10 +41,18 @@ class Context:
     frozen: frozenset[int] = frozenset()
     is_faster: Callable[[Offer], bool] | None = None
     activations: frozenset[int] = frozenset()
+    _estimates: dict[Hashable, float | None] = field(default_factory=dict, init=False, repr=False)
 
     @cached_property
     def capabilities(self) -> Capabilities:
         return self.target.capabilities()
+
+    def estimate(self, kernel: Kernel) -> float | None:
+        """The target's estimate of a kernel's seconds. A model's layers repeat their kernels."""
+        flat = flatten(kernel, self.capabilities, specialise=True).kernel
+        if (key := fingerprint(flat)) not in self._estimates:
+            self._estimates[key] = self.target.estimate(flat)
+        return self._estimates[key]
 
 
 Pass = Callable[[Program, Context], Program]

@@ -39,6 +39,8 @@ _SHARED_PART = 0.2
 # Neighbouring rows that a reduction down columns takes at once, to read whole cache lines.
 _COLUMNS_AT_ONCE = 64
 _SHORTEST_EPILOGUE_RUN = 16
+# An estimate takes time, and is rough. It is asked for above these many elements, in all and a row.
+_FEWEST_TO_ESTIMATE, _SURE_TO_STAY_CLOSE, _CLEARLY_SLOWER = 1 << 21, 1 << 14, 1.1
 
 
 def fuse(program: Program, context: Context, held_back: Collection[Step] = ()) -> Program:
@@ -158,7 +160,10 @@ def fused(first: Kernel, second: Kernel, context: Context) -> Kernel | str:
         nest = merge_stages(nest)
         if len(nest.stages) > 1 and _underfills_device(nest, capabilities):
             return "with so few rows, separate kernels use more of the device"
-        return Kernel(second.name if _says_more(second, first) else first.name, (nest,))
+        merged = Kernel(second.name if _says_more(second, first) else first.name, (nest,))
+        if _is_slower(merged, (first, second), context):
+            return "the target expects separate kernels to be faster"
+        return merged
     return reason
 
 
@@ -225,3 +230,15 @@ def _underfills_device(nest: Loop, capabilities: Capabilities) -> bool:
         together = max(min(rows, _COLUMNS_AT_ONCE), 1)
         rows, length = rows // together, length * together
     return rows < capabilities.busy_rows and length > capabilities.long_stage
+
+
+def _is_slower(merged: Kernel, parts: Collection[Kernel], context: Context) -> bool:
+    """Stages that follow each other cannot be split, and long ones gain nothing from the cache."""
+    (nest,) = merged.nests
+    length = max((stage.extent.hint for stage in nest.stages), default=0)
+    if len(nest.stages) < 2 or nest.extent.hint * length < _FEWEST_TO_ESTIMATE:
+        return False
+    if length * (_COLUMNS_AT_ONCE if runs_down_columns(nest) else 1) <= _SURE_TO_STAY_CLOSE:
+        return False
+    together, *apart = map(context.estimate, (merged, *parts))
+    return together is not None and together > _CLEARLY_SLOWER * sum(filter(None, apart))

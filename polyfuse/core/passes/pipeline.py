@@ -15,6 +15,7 @@ from polyfuse.core.passes.freeze import freeze
 from polyfuse.core.passes.fuse import fuse
 from polyfuse.core.passes.inline_operands import inline_operands
 from polyfuse.core.passes.inline_producers import inline_producers
+from polyfuse.core.passes.inline_reductions import inline_reductions
 from polyfuse.core.passes.join_attention import join_attention
 from polyfuse.core.passes.join_matmuls import join_matmuls
 from polyfuse.core.passes.keep_rows import keep_rows
@@ -44,6 +45,7 @@ PIPELINE: tuple[Pass | Point, ...] = (
     Point.ROUTED,
     remove_dead,
     inline_producers,
+    inline_reductions,
     freeze,
     chunk_rows,
     skip_masked_keys,

@@ -1,11 +1,13 @@
-"""Where masks cut an axis into a few equal pieces, compute one element of each piece together.
+"""Take away the masks that cut an axis into pieces, as those of a concatenation do.
 
-A concatenation of halves (a rotary embedding, the gradient of a gated unit) then has no masks, and
-what the pieces read in common is read once.
+With a few equal pieces (a rotary embedding, the gradient of a gated unit), one element of each is
+computed together, so what they read in common is read once. Other pieces of the last axis each get
+a stage, and compute nothing of the others'.
 """
 
 from __future__ import annotations
 
+import itertools
 import math
 
 from polyfuse.core.ir.builder import Copier, NestBuilder
@@ -13,28 +15,35 @@ from polyfuse.core.ir.data_races import nest_data_race
 from polyfuse.core.ir.index import Axis
 from polyfuse.core.ir.kernel import Loop, Store
 from polyfuse.core.ir.program import Program
-from polyfuse.core.ir.scalar import IndexTest
+from polyfuse.core.ir.scalar import IndexTest, Load
 from polyfuse.core.passes.context import Context
 
 _MOST_PIECES = 4
 _MOST_STATEMENTS = 800
+# For less, sharing a launch with other nests or having more rows to share out is worth more.
+_FEWEST_ELEMENTS, _FEWEST_ROWS, _MOST_STAGES = 1 << 20, 512, 8
 
 
 def unroll_pieces(program: Program, context: Context) -> Program:
     return program.map_nests(_unrolled)
 
 
-def _piece_length(nest: Loop, axis: Axis) -> int | None:
-    """The longest piece within which every test of this axis alone has one answer."""
-    length = axis.extent.static
-    if length is None:
-        return None
+def _edges(nest: Loop, axis: Axis) -> list[int]:
+    """The ends of the pieces within which every test of this axis alone has one answer."""
+    if (length := axis.extent.static) is None:
+        return []
+    edges = {0, length}
     for test in nest.body:
         if isinstance(test, IndexTest) and test.index.symbols == {axis}:
             slope, offset = test.index.stride(axis), test.index.constant
             if slope in (1, -1):
-                length = math.gcd(length, -offset if slope == 1 else offset + 1)
-    return length if 1 < axis.extent.constant // length <= _MOST_PIECES else None
+                edges.add(-offset if slope == 1 else offset + 1)
+    return sorted(edge for edge in edges if 0 <= edge <= length)
+
+
+def _piece_length(nest: Loop, axis: Axis) -> int | None:
+    length = math.gcd(*_edges(nest, axis))
+    return length if length and 1 < axis.extent.constant // length <= _MOST_PIECES else None
 
 
 def _unrolled(nest: Loop) -> Loop:
@@ -51,4 +60,22 @@ def _unrolled(nest: Loop) -> Loop:
             Copier(builder, {**places, cut: places[cut] + start}).copy(nest.body)
         unrolled = builder.finish()
         return nest if nest_data_race(unrolled) else unrolled
-    return nest
+    return _staged(nest) if nest.extent.hint >= _FEWEST_ELEMENTS and nest.axes else nest
+
+
+def _staged(nest: Loop) -> Loop:
+    *rows, last = nest.axes
+    edges = _edges(nest, last)
+    if not 1 < len(edges) - 1 <= _MOST_STAGES or nest.extent.hint < _FEWEST_ROWS * edges[-1]:
+        return nest
+    # The masks at a window's edges only leave a term out, and the rest is the same in each piece.
+    loads = [x for x in nest.body if isinstance(x, Load) and last in x.address.symbols]
+    if len({x.buffer for x in loads if x.mask is not None}) < len(edges) - 1:
+        return nest
+    builder = NestBuilder(axis.extent for axis in rows)
+    for first, limit in itertools.pairwise(edges):
+        with builder.stage([limit - first]) as (at,):
+            places = dict(zip(nest.axes, [*builder.at, first + at], strict=True))
+            Copier(builder, places).copy(nest.body)
+    staged = builder.finish()
+    return nest if nest_data_race(staged) else staged

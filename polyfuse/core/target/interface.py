@@ -255,6 +255,13 @@ class Target(abc.ABC):
         """
         return [[Launch(kernel)]]
 
+    def estimate(self, kernel: Kernel) -> float | None:
+        """About how many seconds a flat kernel would take, if the target can tell.
+
+        Fusion asks where a merged kernel has less parallelism than its parts.
+        """
+        return None
+
     def allocator(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
         """A function from shape, strides and dtype to an uninitialised tensor on the device."""
         device = self.device

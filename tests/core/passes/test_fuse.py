@@ -1,9 +1,14 @@
 """Kernels that share data become one, unless that makes a data race or underfills the device."""
 
-import pytest
-from support import after, ir
+import textwrap
 
+import pytest
+from support import Described, after, ir
+
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.passes.context import Context
 from polyfuse.core.passes.fuse import fuse
+from polyfuse.core.target.interface import Capabilities
 
 NORMALISE = """
     program main(x: f32[4, 32]):
@@ -116,3 +121,28 @@ def test_a_call_that_must_run_between_two_kernels_keeps_them_apart():
           return y
     """
     assert after(fuse, before) == ir(before)
+
+
+LONG_ROWS = """
+    program main(x: f32[8, 300000]):
+      temporary top: f32[8]
+      kernel first:
+        parallel i0 < 8:
+          for j0 < 300000:
+            v0 = reduce max(x[i0, j0])
+          top[i0] = v0
+      temporary y: f32[8, 300000]
+      kernel second:
+        parallel i0 < 8, i1 < 300000:
+          y[i0, i1] = x[i0, i1] - top[i0]
+      return y
+"""
+
+
+@pytest.mark.parametrize(("each_stage", "kernels"), [(0.0, 1), (2.0, 2), (None, 1)])
+def test_long_rows_are_merged_unless_the_target_expects_that_to_be_slower(each_stage, kernels):
+    target = Described(Capabilities())
+    target.estimate = lambda kernel: (
+        each_stage and 1 + each_stage * len(kernel.nests[0].stages) ** 2
+    )
+    assert len(fuse(parse(textwrap.dedent(LONG_ROWS)), Context(target)).steps) == kernels

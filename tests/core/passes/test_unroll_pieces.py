@@ -3,6 +3,7 @@
 import pytest
 from support import after, ir
 
+from polyfuse.core.passes import unroll_pieces as module
 from polyfuse.core.passes.unroll_pieces import unroll_pieces
 
 ROTATE = """
@@ -26,4 +27,35 @@ def test_halves_are_computed_together():
 @pytest.mark.parametrize("cut", [2, 7])
 def test_a_cut_that_needs_many_pieces_keeps_its_masks(cut):
     before = ROTATE.format(cut=cut)
+    assert after(unroll_pieces, before) == ir(before)
+
+
+JOIN = """
+    kernel join(x: f32[4, 7], z: f32[4, {other}]) -> (y: f32[4, 10]):
+      parallel i0 < 4, i1 < 10:
+        late = i1 >= 7
+        y[i0, i1] = select(late, exp({late}[i0, i1 - 7 if late]), x[i0, i1 if ~late])
+"""
+
+
+@pytest.fixture
+def small_nests_count(monkeypatch):
+    monkeypatch.setattr(module, "_FEWEST_ELEMENTS", 0)
+    monkeypatch.setattr(module, "_FEWEST_ROWS", 0)
+
+
+def test_unequal_pieces_each_get_a_stage(small_nests_count):
+    expected = """
+        kernel join(x: f32[4, 7], z: f32[4, 3]) -> (y: f32[4, 10]):
+          parallel i0 < 4:
+            for j0 < 7:
+              y[i0, j0] = x[i0, j0]
+            for j0 < 3:
+              y[i0, j0 + 7] = exp(z[i0, j0])
+    """
+    assert after(unroll_pieces, JOIN.format(other=3, late="z")) == ir(expected)
+
+
+def test_pieces_of_one_buffer_stay_together(small_nests_count):
+    before = JOIN.format(other=3, late="x")
     assert after(unroll_pieces, before) == ir(before)
