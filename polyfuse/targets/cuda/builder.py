@@ -12,8 +12,10 @@ import triton
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 
+from polyfuse.targets.cuda import assembler
 from polyfuse.targets.cuda.gpus import shared_bytes
 
+_HOPPER = 90
 _OPTIONS = {
     "enable_fp_fusion": False,
     "enable_reflect_ftz": False,
@@ -54,7 +56,8 @@ def _compile_to_fit(source: ASTSource, facts: Mapping[str, Any], capability: int
     limit = shared_bytes(capability)
     for pipeline_depth in range(facts["stages"], 0, -1):
         options = {**_OPTIONS, "num_warps": facts["warps"], "num_stages": pipeline_depth}
-        kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
+        with assembler.guarded(facts.get("cuda") if capability == _HOPPER else None):
+            kernel = triton.compile(source, GPUTarget("cuda", capability, 32), options)
         if (needed := kernel.metadata.shared) <= limit:
             return kernel
     raise MemoryError(f"it needs {needed} bytes of shared memory, and sm_{capability} has {limit}")

@@ -35,6 +35,13 @@ def unpack(artifact: bytes) -> list[tuple[dict[str, Any], bytes]]:
     return found
 
 
+def driver_version() -> int:
+    """The major version of the newest CUDA that the driver runs."""
+    version = ctypes.c_int()
+    ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
 class Driver:
     """The primary context of one GPU, which is the one that torch uses."""
 
