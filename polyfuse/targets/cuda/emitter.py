@@ -6,6 +6,7 @@ import builtins
 import keyword
 import math
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from typing import Any
 
 from polyfuse.sdk import (
@@ -24,6 +25,7 @@ from polyfuse.sdk import (
     SourceWriter,
     as_index,
     operands,
+    unroll_stages,
 )
 from polyfuse.targets.cuda import scalars
 from polyfuse.targets.cuda.attention.writer import AttentionWriter
@@ -103,7 +105,11 @@ def _writer(
         return MatmulWriter(nest, tiling, scope, joins, settings)
     if (attention := BlockAttention.of(nest)) is not None:
         return AttentionWriter(attention, tiling, scope, joins, settings)
-    return NestWriter(nest, tiling, scope, joins, settings["warps"] * WARP)
+    if not tiling.unroll:
+        widths = [blocks[-1] for blocks in tiling.stages]
+        nest = unroll_stages(nest, widths)
+        tiling = replace(tiling, stages=[[width] for width in widths if width > 1])
+    return NestWriter(nest, tiling, scope, joins, settings["warps"] * WARP, in_pairs=True)
 
 
 def _each_nest(

@@ -2,15 +2,36 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from polyfuse.sdk import Index, Loop, as_index, ceil_divide, product
+from polyfuse.sdk import Index, Load, Loop, Op, as_index, ceil_divide, product
+from polyfuse.targets.cuda.gpus import Gpu
 
 WARP = 32
 SMALLEST_DOT = 16  # of any side of `tl.dot`
 OPERAND_BYTES = 96 << 10  # of shared memory, the most that a default schedule gives to `tl.dot`
+
+
+def power_above(number: float) -> int:
+    return 1 << max(math.ceil(number) - 1, 0).bit_length()
+
+
+def power_below(number: float) -> int:
+    return 1 << max(int(number), 1).bit_length() - 1
+
+
+def typical(extent: Index) -> int:
+    """The extent to plan for. A symbolic one counts as at least 16, since it may grow."""
+    return max(extent.hint, 1 if extent.static is not None else 16)
+
+
+def largest_tile(nest: Loop, gpu: Gpu) -> int:
+    """In elements. To transpose a tile, Triton passes all of it through shared memory."""
+    values = (s for s in nest.statements() if isinstance(s, (Load, Op)))
+    return power_below(gpu.shared_bytes // max([4, *(x.dtype.itemsize for x in values)]))
 
 
 @dataclass(frozen=True)
@@ -18,7 +39,8 @@ class Tiling:
     """How many steps of each axis of a nest one Triton program holds at once: powers of two.
 
     An axis with a block of 1 is a scalar, and any other is a dimension of the tile. A stage that
-    is longer than its blocks is a loop. If `programs` is set, that many share the tiles of rows,
+    is longer than its blocks is a loop. If `unroll` is 0 it is written out instead, so that later
+    stages find its values in registers. If `programs` is set, that many share the tiles of rows,
     and an "add" into one of the buffers `sums` is kept in registers, then stored in the
     program's own row of that buffer.
     """

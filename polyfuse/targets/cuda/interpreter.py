@@ -183,7 +183,8 @@ class _Intrinsics:
         data = (_from_bf16(x.handle.data) if is_bf16 else x.handle.data for x in operands)
         a, b, c = (x.astype(np.float64) for x in data)
         result = a * b + c
-        return _tile(_to_bf16(result) if is_bf16 else result.astype(np.float16), dtype)
+        rounded = _to_bf16(result) if is_bf16 else result.astype(np.float16)
+        return _tile(rounded, dtype, not any(x.shape for x in operands))
 
     @staticmethod
     def field(packed: Any, low: int, mask: int, flip: int, dtype: Any) -> Any:

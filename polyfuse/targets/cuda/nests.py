@@ -42,16 +42,22 @@ class NestWriter:
     """The tile's dimensions are the blocked axes of the rows, then those of the widest stage."""
 
     def __init__(
-        self, nest: Loop, tiling: Tiling, scope: Scope, joins: Joins, threads: int
+        self,
+        nest: Loop,
+        tiling: Tiling,
+        scope: Scope,
+        joins: Joins,
+        threads: int,
+        in_pairs: bool = False,
     ) -> None:
         self._nest, self._tiling, self._scope, self._joins = nest, tiling, scope, joins
         self._threads, self._accesses = threads, TileAccesses(nest, scope)
         self._row_rank = _count_blocked(tiling.rows)
         self._rank = self._row_rank + max(map(_count_blocked, tiling.stages), default=0)
         self._blocks = dict(zip(nest.stages, tiling.stages, strict=True))
-        self._operations = Operations(nest, scope, threads)
+        self._operations = Operations(nest, scope, threads, in_pairs)
         self._locals: dict[Buffer, Value] = {}
-        self._sums: dict[Buffer, tuple[Tile, Loop]] = {}
+        self._sums: dict[Store, Tile] = {}
         self._stage: Loop | None = None
         self._contiguous = access.dominant_axis(nest) if nest.stages else None
 
@@ -63,14 +69,14 @@ class NestWriter:
         for stage, blocks in self._blocks.items():
             shape = self._stage_shape(rows, blocks)
             for store in stage.accesses:
-                if store.buffer.name in self._tiling.sums and store.buffer not in self._sums:
+                if isinstance(store, Store) and store.buffer.name in self._tiling.sums:
                     zero = scalars.constant(Const(0, store.buffer.dtype), shape)
-                    self._sums[store.buffer] = scope.assign("sum", zero, shape), stage
+                    self._sums[store] = scope.assign("sum", zero, shape)
         tile_id, steps = scope.names.fresh("tile_id"), self._own_tiles(program)
         with self._accesses.block(f"for {tile_id} in {steps}:"):
             self._write_tile(Tile(tile_id))
-        for buffer, (total, stage) in self._sums.items():
-            self._write_sum(buffer, total, stage, program)
+        for store, total in self._sums.items():
+            self._write_sum(store, total, program)
 
     def _own_tiles(self, program: Tile) -> str:
         """The range of tiles that a program takes, where a fixed number of programs share them."""
@@ -80,11 +86,12 @@ class NestWriter:
     def _is_ragged(self, axis: Axis, block: int) -> bool:
         return access.divisor(axis.extent) % block != 0
 
-    def _write_sum(self, buffer: Buffer, total: Tile, stage: Loop, program: Tile) -> None:
-        text, length = total.text, stage.extent.static
+    def _write_sum(self, store: Store, total: Tile, program: Tile) -> None:
+        text, buffer, first = total.text, store.buffer, store.address.constant
+        length = buffer.span // (self._tiling.programs or 1)
         for _ in range(self._row_rank):
             text = f"gpu.reduce({text}, 0, lib.add, keep_dims=False)"
-        column = self._scope.assign("column", f"tl.arange(0, {total.shape[-1]})")
+        column = self._scope.assign("column", f"{first} + tl.arange(0, {total.shape[-1]})")
         pointer = f"{self._scope.known[buffer]} + ({program} * {length} + {column})"
         self._scope.out.line(f"tl.store({pointer}, {text}, {column} < {length})")
 
@@ -277,9 +284,9 @@ class NestWriter:
             self._locals[store.buffer] = store.value
             return
         value = self._operations.tile(store.value)
-        if store.buffer in self._sums:
+        if store in self._sums:
             term = self._or_zero(value, [*lanes.masks, store.mask], store.buffer.dtype)
-            self._scope.out.line(f"{self._sums[store.buffer][0]} += {term}")
+            self._scope.out.line(f"{self._sums[store]} += {term}")
         else:
             self._accesses.store(store, lanes)
 

@@ -11,6 +11,7 @@ from collections import defaultdict
 
 from polyfuse.sdk import Const, DType, Loop, Op, Statement, Value, operands
 from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.pairs import Pairs
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape
 
 WIDE_TILE = 4  # elements a thread
@@ -18,8 +19,9 @@ _KEEP_BF16 = ("neg", "abs", "min", "max")
 
 
 class Operations:
-    def __init__(self, nest: Loop, scope: Scope, threads: int) -> None:
+    def __init__(self, nest: Loop, scope: Scope, threads: int, in_pairs: bool = False) -> None:
         self._scope, self._threads = scope, threads
+        self._pairs = Pairs.of(nest) if in_pairs else Pairs({}, set())
         self._aliases: dict[Value, Value] = {}
         self._deferred: set[Value] = set()
         self._readers: dict[Value, list[Statement]] = defaultdict(list)
@@ -33,6 +35,13 @@ class Operations:
             self._scope.known[value] = self._scope.value(original)
 
     def write(self, op: Op) -> None:
+        if op in self._pairs.unused:
+            return
+        if op in self._pairs.fused:
+            terms = [*map(self.tile, self._pairs.fused[op])]
+            text = f"gpu.fma_halves({', '.join(map(str, terms))})"
+            self._scope.known[op] = self._scope.share(op.dtype.text, text, common_shape(terms))
+            return
         chooses_deferred = op.op == "select" and not self._deferred.isdisjoint(
             map(self._resolved, op.args)
         )
@@ -93,7 +102,7 @@ class Operations:
         value = self._resolved(value)
         if isinstance(value, Const):
             return DType.BF16.convert(value.value) == value.value
-        if not isinstance(value, Op) or value.op == "bitcast":
+        if not isinstance(value, Op) or value.op == "bitcast" or value in self._pairs.fused:
             return value.dtype is DType.BF16
         if value.op == "cast" and value.dtype is DType.F32:
             return DType.BF16.holds(value.args[0].dtype)

@@ -1,7 +1,8 @@
-"""Rewrites of long, unaligned rows, so that Triton accesses them as whole aligned vectors."""
+"""The length of a nest's vectors, and rewrites that cut long, unaligned rows into whole ones."""
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from polyfuse.sdk import (
@@ -13,6 +14,7 @@ from polyfuse.sdk import (
     NestBuilder,
     Reduce,
     Role,
+    Store,
     Value,
     access,
     at_least,
@@ -22,7 +24,7 @@ from polyfuse.sdk import (
 )
 
 VECTOR_BYTES = 16
-_LONG_RUN = 4096
+_LONG_RUN = 1024
 
 
 def _start(rows: Sequence[Axis]) -> Copier:
@@ -101,3 +103,16 @@ def _copy_stage(
     copy_masked(copier, stage.body, inside)
     reductions = (statement for statement in stage.body if isinstance(statement, Reduce))
     return {reduction: [*map(copier.value, reduction.results)] for reduction in reductions}
+
+
+def vector_length(nest: Loop) -> int:
+    """Elements in one access of a thread. A load may be over 16 bytes, but a store may not."""
+    accesses = [x for x in nest.accesses if x.buffer.role is not Role.LOCAL]
+    axes = ([s for s in x.address.symbols if isinstance(s, Axis)] for x in accesses)
+    reach = [math.prod(axis.extent.hint for axis in group) for group in axes]
+    points = nest.extent.hint * max((stage.extent.hint for stage in nest.stages), default=1)
+    most = min(max(reach, default=0), points)
+    main = [x for x, n in zip(accesses, reach, strict=True) if 4 * n >= most]
+    narrowest = max(min((x.buffer.dtype.itemsize for x in main), default=4), 2)
+    stored = (x.buffer.dtype.itemsize for x in main if isinstance(x, Store))
+    return VECTOR_BYTES // min(max([narrowest, *stored]), 4)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, replace
 from functools import cached_property
 from typing import Any
@@ -12,78 +13,94 @@ from polyfuse.sdk import (
     Kernel,
     Launch,
     Loop,
+    Names,
     Schedule,
-    collapse_stages,
+    access,
     split_reduction,
     split_scan,
     split_sums,
     sums_across_rows,
     unused_names,
 )
-from polyfuse.targets.cuda import rewrites
+from polyfuse.targets.cuda.geometry import typical
 from polyfuse.targets.cuda.gpus import Gpu
-from polyfuse.targets.cuda.tilings import (
-    Piece,
-    Style,
-    Tiler,
-    fits_registers,
-    vector_length,
-)
+from polyfuse.targets.cuda.rates import RATES
+from polyfuse.targets.cuda.tilings import Piece, Space
 
-STYLES = (
-    Style(),
-    Style(depth=2),
-    Style(depth=0.5),
-    Style(warps=2),
-    Style(warps=0.5),
-    Style(warps=2, depth=0.5),
-    Style(warps=0.5, depth=2),
-    Style(spread=2),
-    Style(spread=0.5),
-    *(Style(reverse=name) for name in ("align", "flat", "registers", "vector", "wide", "window")),
-)
+Plan = list[Piece]  # for one nest
+
 _SCAN_GRANULE, _REDUCTION_GRANULE = 128, 16
+_SHARED_WARPS = 4  # Nests that have as many can share a launch.
+_PROGRAMS_FOR_EACH_PROCESSOR = 4, 16  # that a split aims at
+_COLUMNS_AT_ONCE, _SHORTEST_PART = 128, 16
+_MOST_TUNED = 12
+
+
+def schedule(kernel: Kernel, gpu: Gpu) -> Schedule:
+    """The one that is expected to be fastest."""
+    return _launches(kernel, [plans[0] for plans in _plans(kernel, gpu, 1)])
+
+
+def estimate(kernel: Kernel, gpu: Gpu) -> float:
+    """The seconds of that schedule."""
+    return sum(_nanoseconds(plans[0]) for plans in _plans(kernel, gpu, 1)) / 1e9
+
+
+def ranked(kernel: Kernel, gpu: Gpu, variety: int = 2) -> list[Schedule]:
+    """Unlike schedules, from the fastest that is expected. More `variety` gives more of them."""
+    choices = _plans(kernel, gpu, variety)
+    ranks = range(max(map(len, choices), default=1))
+    found: dict[str, Schedule] = {}
+    for launches in (_launches(kernel, [x[min(n, len(x) - 1)] for x in choices]) for n in ranks):
+        shapes = [[str(nest.extent) for nest in launch.kernel.nests] for launch in launches]
+        found.setdefault(json.dumps([shapes, [x.settings for x in launches]]), launches)
+    return list(found.values())
 
 
 class Schedules(Sequence[Schedule]):
     """The default schedule, and the others only once they are asked for."""
 
     def __init__(self, kernel: Kernel, gpu: Gpu) -> None:
-        self._kernel, self._gpu = kernel, gpu
-        self._default = schedule(kernel, gpu, STYLES[0])
+        self._kernel, self._gpu, self._default = kernel, gpu, schedule(kernel, gpu)
 
     @cached_property
-    def _distinct(self) -> list[Schedule]:
-        found: dict[str, Schedule] = {}
-        others = (schedule(self._kernel, self._gpu, style) for style in STYLES[1:])
-        for launches in (self._default, *others):
-            shapes = [[str(nest.extent) for nest in launch.kernel.nests] for launch in launches]
-            found.setdefault(json.dumps([shapes, [x.settings for x in launches]]), launches)
-        return list(found.values())
+    def _all(self) -> list[Schedule]:
+        best, *others = ranked(self._kernel, self._gpu)
+        plainest = max(reversed([best, *others]), key=_plainness)
+        return [self._default, *(x for x in others[: _MOST_TUNED - 2] if x is not plainest)] + [
+            plainest
+        ] * (plainest is not best)
 
     def __len__(self) -> int:
-        return len(self._distinct)
+        return len(self._all)
 
     def __getitem__(self, at: Any) -> Any:
-        return self._default if at == 0 else self._distinct[at]
+        return self._default if at == 0 else self._all[at]
 
 
-def schedule(kernel: Kernel, gpu: Gpu, style: Style) -> Schedule:
-    planner = _Planner(kernel, Tiler(gpu, style, kernel.alignment >= rewrites.VECTOR_BYTES))
+def _plainness(launches: Schedule) -> tuple[int, bool, float]:
+    tilings = [(x.settings["warps"], t) for x in launches for t in x.settings["nests"]]
+    sizes = (
+        math.prod(t["rows"]) * max(map(math.prod, t["stages"]), default=1) / w for w, t in tilings
+    )
+    return -len(launches), all(t["unroll"] == 1 for _, t in tilings), -max(sizes, default=0)
+
+
+def _launches(kernel: Kernel, plans: Sequence[Plan]) -> Schedule:
     groups: dict[tuple[int, int], list[Piece]] = {}
-    for nest in kernel.nests:
-        for phase, piece in planner.plan(nest, 0):
-            groups.setdefault((phase, piece.warps), []).append(piece)
+    for plan in plans:
+        for piece in plan:
+            groups.setdefault((piece.phase, piece.warps), []).append(piece)
     return [
         Launch(
             replace(
                 kernel,
                 name=f"{kernel.name}_{at}" if at else kernel.name,
-                nests=tuple(p.nest for p in pieces),
+                nests=tuple(piece.nest for piece in pieces),
             ),
             {
                 "warps": warps,
-                "vector": _vector(pieces, style),
+                "vector": max(piece.vector for piece in pieces),
                 "nests": [asdict(piece.tiling) for piece in pieces],
             },
         )
@@ -91,49 +108,69 @@ def schedule(kernel: Kernel, gpu: Gpu, style: Style) -> Schedule:
     ]
 
 
-def _vector(pieces: Sequence[Piece], style: Style) -> int:
-    length = max(vector_length(piece.nest) for piece in pieces)
-    return 8 if style.decide("vector", length == 8) else 4
+def _nanoseconds(plan: Plan) -> float:
+    return sum(piece.nanoseconds for piece in plan)
+
+
+def _plans(kernel: Kernel, gpu: Gpu, variety: int) -> list[list[Plan]]:
+    """For each nest, its plans from the best on."""
+    planner = _Planner(kernel, gpu, variety, unused_names(kernel))
+    return [sorted(planner.plans(nest), key=_nanoseconds) for nest in kernel.nests]
 
 
 class _Planner:
-    def __init__(self, kernel: Kernel, tiler: Tiler) -> None:
-        self._kernel, self._tiler = kernel, tiler
-        self._names = unused_names(kernel)
+    def __init__(self, kernel: Kernel, gpu: Gpu, variety: int, names: Names) -> None:
+        self._kernel, self._gpu, self._variety, self._names = kernel, gpu, variety, names
+        self._space = Space(gpu, kernel.alignment)
 
-    def plan(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
-        """The pieces of a nest, each with its phase. A phase waits for all the earlier ones."""
-        if sums := sums_across_rows(nest):
-            return self._plan_sums(collapse_stages(nest, set(sums.values())), phase)
-        halves = self._split(nest) or [nest]
-        return [(phase + at, self._tiler.tile(half)) for at, half in enumerate(halves)]
+    def plans(self, nest: Loop) -> Iterator[Plan]:
+        if sums_across_rows(nest):
+            yield from self._with_sums(nest)
+            return
+        is_shared = len(self._kernel.nests) > 1 and not nest.locals
+        space = replace(self._space, warps=[_SHARED_WARPS]) if is_shared else self._space
+        pieces = space.pieces(nest, self._variety)
+        yield from ([piece] for piece in pieces)
+        # A second launch can repay itself only if the first takes longer than both would to start.
+        if self._variety > 1 or pieces[0].nanoseconds > 3 * RATES["launches"]:
+            for halves in self._splits(nest):
+                first, second = (space.pieces(half, self._variety) for half in halves)
+                for rank in range(max(len(first), len(second))):
+                    yield [first[rank % len(first)], replace(second[rank % len(second)], phase=1)]
 
-    def _split(self, nest: Loop) -> Sequence[Loop] | None:
-        if len(nest.stages) != 1 or nest.locals or (parts := self._tiler.parts(nest)) < 2:
-            return None
+    def _splits(self, nest: Loop) -> Iterator[list[Loop]]:
+        """The nest as two, with its only stage shared among more programs."""
+        if len(nest.stages) != 1 or nest.locals:
+            return
+        (stage,), tiles = nest.stages, typical(nest.extent)
+        tiles = math.ceil(tiles / _COLUMNS_AT_ONCE) if access.is_column_reduction(nest) else tiles
+        wishes = (n * self._gpu.processors // tiles for n in _PROGRAMS_FOR_EACH_PROCESSOR)
+        counts = {min(wish, typical(stage.extent) // _SHORTEST_PART) for wish in wishes}
         kernel = replace(self._kernel, nests=(nest,))
-        if nest.stages[0].kind == "scan":
-            halves = split_scan(kernel, parts, _SCAN_GRANULE, self._names)
-        else:
-            halves = split_reduction(kernel, parts, _REDUCTION_GRANULE, self._names)
-        return halves and [half.nests[0] for half in halves]
+        for parts in sorted(count for count in counts if count > 1):
+            if stage.kind == "scan":
+                halves = split_scan(kernel, parts, _SCAN_GRANULE, self._names)
+            else:
+                halves = split_reduction(kernel, parts, _REDUCTION_GRANULE, self._names)
+            if halves is not None:
+                yield [half.nests[0] for half in halves]
 
-    def _plan_sums(self, nest: Loop, phase: int) -> list[tuple[int, Piece]]:
-        tiler = self._tiler
-        stages = sums_across_rows(nest).values()
-        if fits_registers(nest) and all(stage.extent.static for stage in stages):
-            piece = tiler.in_registers(nest, fewest_warps=2)
-            resident = max(int(16 * tiler.style.spread) // piece.warps, 1)
-            programs = max(min(piece.tiling.tiles(piece.nest).hint, resident * tiler.processors), 2)
-            nest, totals = self._split_sums(piece.nest, programs)
-            scratch = [store.buffer.name for store in sums_across_rows(nest)]
-            piece = Piece(nest, replace(piece.tiling, programs=programs, sums=scratch), piece.warps)
-        else:
-            nest, totals = self._split_sums(nest, None)
-            piece = tiler.tile(nest)
-        return [(phase, piece), *(x for total in totals for x in self.plan(total, phase + 1))]
+    def _with_sums(self, nest: Loop) -> Iterator[Plan]:
+        """A fixed number of programs keep the sums in registers, or else each row has its own."""
+        pieces = replace(self._space, sums=True).pieces(nest, self._variety)
+        for piece in pieces[: 1 if self._variety == 1 else None]:
+            programs = max(min(piece.tiling.tiles(piece.nest).hint, piece.tiling.programs or 0), 2)
+            partial, totals = self._split_sums(piece.nest, programs)
+            scratch = [store.buffer.name for store in sums_across_rows(partial)]
+            tiling = replace(piece.tiling, programs=programs, sums=scratch)
+            yield [replace(piece, nest=partial, tiling=tiling), *totals]
+        if not pieces:
+            partial, totals = self._split_sums(nest, None)
+            yield from ([piece, *totals] for piece in self._space.pieces(partial, self._variety))
 
-    def _split_sums(self, nest: Loop, programs: int | None) -> tuple[Loop, Sequence[Loop]]:
+    def _split_sums(self, nest: Loop, programs: int | None) -> tuple[Loop, Plan]:
         halves = split_sums(replace(self._kernel, nests=(nest,)), programs, self._names)
         assert halves is not None
-        return halves[0].nests[0], halves[1].nests
+        planner = _Planner(halves[1], self._gpu, 1, self._names)
+        plans = [min(planner.plans(total), key=_nanoseconds) for total in halves[1].nests]
+        return halves[0].nests[0], [replace(x, phase=x.phase + 1) for p in plans for x in p]

@@ -31,22 +31,21 @@ from polyfuse.sdk import (
     Workshop,
     pip_command,
 )
-from polyfuse.targets.cuda import emitter, internals, libraries, routing
+from polyfuse.targets.cuda import emitter, internals, libraries, routing, schedules
 from polyfuse.targets.cuda.attention import schedules as attention
-from polyfuse.targets.cuda.driver import Driver
+from polyfuse.targets.cuda.driver import Driver, driver_version
 from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
 from polyfuse.targets.cuda.graphs import Replayer
 from polyfuse.targets.cuda.matmuls import schedules as matmuls
 from polyfuse.targets.cuda.recorder import Recorder
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
-from polyfuse.targets.cuda.schedules import Schedules
 
 _OLDEST_CAPABILITY = 80
 _FLOAT8_FROM = 89
 _EMULATED_CAPABILITIES = (80, 90)
 _EMULATED_PROCESSORS = 2  # The interpreter's time goes with the number of programs.
 _MOST_READS = 128  # of the filler before a measurement: about 10 ms
-_BUILT_INTO_KERNELS = ("builder.py", "gpus.py", "intrinsics.py", "library.py")
+_BUILT_INTO_KERNELS = ("assembler.py", "builder.py", "gpus.py", "intrinsics.py", "library.py")
 
 
 def _vendor_problem() -> str:
@@ -154,7 +153,13 @@ class CudaTarget(Target):
         return self._toolchain
 
     def hardware(self) -> str:
-        return f"capabilities {list(self._capabilities)}, {self._processors} SMs"
+        driver = f", CUDA {self._cuda}" * self._native
+        return f"capabilities {list(self._capabilities)}, {self._processors} SMs{driver}"
+
+    @cached_property
+    def _cuda(self) -> int | None:
+        """The driver's major version, which a cubin's assembler must not be above."""
+        return driver_version() if self._native else None
 
     @cached_property
     def _toolchain(self) -> str:
@@ -164,21 +169,25 @@ class CudaTarget(Target):
         files = [Path(spec.origin), *map(Path(__file__).with_name, _BUILT_INTO_KERNELS)]
         digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
         machines = " ".join(f"sm_{capability}" for capability in self._capabilities)
-        return f"triton {_triton_version()}, {machines}, {self._processors} SMs, {digest[:16]}"
+        machines += f", {self._processors} SMs" + f", CUDA {self._cuda}" * self._native
+        return f"triton {_triton_version()}, {machines}, {digest[:16]}"
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
         gpu = self._gpu
         if (found := routing.flash_attention(kernel)) is not None:
             return attention.Schedules(kernel, found, gpu)
-        return matmuls.Schedules(kernel, gpu) if kernel.nodes else Schedules(kernel, gpu)
+        return matmuls.Schedules(kernel, gpu) if kernel.nodes else schedules.Schedules(kernel, gpu)
+
+    def estimate(self, kernel: Kernel) -> float | None:
+        return None if kernel.nodes else schedules.estimate(kernel, self._gpu)
 
     def emit(self, launch: Launch) -> Source:
         return emitter.emit(launch, self._gpu.overlaps)
 
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
-        function = "polyfuse.targets.cuda.builder:build"
+        function, driver = "polyfuse.targets.cuda.builder:build", {"cuda": self._cuda}
         return [
-            workshop.call(function, s.name, s.text, dict(s.facts), self._built_for(s))
+            workshop.call(function, s.name, s.text, {**s.facts, **driver}, self._built_for(s))
             for s in sources
         ]
 

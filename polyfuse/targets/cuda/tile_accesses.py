@@ -8,7 +8,9 @@ from dataclasses import dataclass
 
 from polyfuse.sdk import Buffer, Const, DType, Load, Loop, Op, Slot, Store
 from polyfuse.targets.cuda import scalars
+from polyfuse.targets.cuda.geometry import power_above
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
+from polyfuse.targets.cuda.traffic import side_by_side
 
 
 @dataclass(frozen=True)
@@ -54,10 +56,11 @@ class TileAccesses:
         base = self._scope.known[access.buffer]
         if access.address == 0:
             return base
-        offset = self._scope.index(access.address)
-        return Tile(
-            f"{base} + ({offset})" if " " in offset.text else f"{base} + {offset}", offset.shape
-        )
+        # A constant that comes last goes into the instruction, so neighbours share the rest.
+        constant = access.address.constant * access.address.varies
+        offset = self._scope.index(access.address - constant)
+        text = f"{base} + ({offset})" if " " in offset.text else f"{base} + {offset}"
+        return Tile(f"{text} + {constant}".replace("+ -", "- ") if constant else text, offset.shape)
 
     def load(self, load: Load, lanes: Lanes, contiguous: bool, policy: str) -> Tile:
         """`contiguous` says that the load moves along the tile's contiguous dimension."""
@@ -85,9 +88,40 @@ class TileAccesses:
 
     def flush(self) -> None:
         waiting, self._waiting = self._waiting, []
-        for store, lanes in waiting:
-            self._order(store.buffer, store.mode)
-            self._write(store, lanes)
+        lanes = dict(waiting)
+        stores = [store for store, _ in waiting]
+        is_plain = len({*lanes.values()}) == 1 and all(x.mode == "set" for x in stores)
+        # Stores that may meet keep their order.
+        can_move = is_plain and _are_apart(stores) and all(x.shape for x in lanes.values())
+        if not can_move:
+            for store, own in waiting:
+                self._order(store.buffer, store.mode)
+                self._write(store, own)
+            return
+        for buffer in dict.fromkeys(store.buffer for store in stores):
+            self._order(buffer, "set")
+        for first, *others in side_by_side(stores):
+            if others:
+                self._write_row([first, *others], lanes[first])
+            else:
+                self._write(first, lanes[first])
+
+    def _write_row(self, stores: list[Store], lanes: Lanes) -> None:
+        """Join them along a new last dimension, which Triton then gives to neighbouring lanes."""
+        scope, width = self._scope, power_above(len(stores))
+        values = [scope.value(x.value).spread(lanes.shape).text for x in stores]
+        values += values[-1:] * (width - len(stores))
+        while half := len(values) // 2:
+            values = [
+                f"tl.join({a}, {b})" for a, b in zip(values[:half], values[half:], strict=True)
+            ]
+        text = f"tl.reshape({values[0]}, {[*lanes.shape, width]})"
+        row = scope.assign("row", text + ".to(tl.int8)" * stores[0].buffer.dtype.is_bool)
+        column = scope.share("column", f"tl.arange(0, {width})")
+        masks = [f"tl.expand_dims({mask}, -1)" for mask in lanes.masks]
+        masks += [f"({column} < {len(stores)})"] * (width > len(stores))
+        pointer = f"tl.expand_dims({self._pointer(stores[0]).spread(lanes.shape)}, -1) + {column}"
+        scope.out.line(f"tl.store({pointer}, {row}{', ' * bool(masks)}{' & '.join(masks)})")
 
     def _write(self, store: Store, lanes: Lanes) -> None:
         scope, dtype = self._scope, store.buffer.dtype
@@ -137,6 +171,13 @@ class TileAccesses:
             )
             scope.out.line(f"{todo} = {todo} & ({found} != {seen}) & ({wanted} != {seen})")
             scope.out.line(f"{seen} = {found}")
+
+
+def _are_apart(stores: list[Store]) -> bool:
+    """Whether those of each buffer differ by constants. No two rows store to one element."""
+    starts = {(x.buffer, x.address - x.address.constant) for x in stores}
+    is_distinct = len({(x.buffer, x.address) for x in stores}) == len(stores)
+    return is_distinct and len(starts) == len({x.buffer for x in stores})
 
 
 def _count(flags: Tile) -> str:

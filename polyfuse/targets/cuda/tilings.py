@@ -1,304 +1,196 @@
-"""Choosing the tile of one nest."""
+"""The space of one nest's schedules: the forms that its loops can take, and the tiles of each."""
 
 from __future__ import annotations
 
+import functools
+import itertools
 import math
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+
+import numpy as np
 
 from polyfuse.sdk import (
     Axis,
-    Index,
-    Indirect,
-    Load,
     Loop,
-    Op,
-    Reduce,
-    Role,
-    Store,
     access,
     collapse_rows,
     collapse_stages,
+    sums_across_rows,
+    unroll_residues,
 )
 from polyfuse.targets.cuda import rewrites
-from polyfuse.targets.cuda.geometry import WARP, Tiling
+from polyfuse.targets.cuda.costs import nanoseconds
+from polyfuse.targets.cuda.geometry import WARP, Tiling, largest_tile, power_above, typical
 from polyfuse.targets.cuda.gpus import Gpu
-from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
+from polyfuse.targets.cuda.traffic import Array
+from polyfuse.targets.cuda.work import Tilings, work_of
 
-_LONGEST_IN_REGISTERS = 16384
-_MOST_WARPS = 32
-_SHORT_BODY = 16
-
-
-@dataclass(frozen=True)
-class Style:
-    """Departures from the heuristics, as factors: what `max-autotune` varies."""
-
-    warps: float = 1
-    depth: float = 1  # elements a thread
-    spread: float = 1  # programs that share a long stage; the width of a transposing tile
-    reverse: str = ""  # the name of a decision to take the other way
-
-    def decide(self, name: str, default: bool) -> bool:
-        return default != (name == self.reverse)
+_WARPS = 1, 2, 4, 8, 16, 32
+_LARGEST_TILE, _MOST_BLOCKED_AXES, _MOST_ELEMENTS = 1 << 15, 3, 64  # the last for each thread
+_UNROLLS = 1, 4, 0
+_MOST_RUNS, _MOST_STATEMENTS = 48, 1000  # of stages that are written out
+_LONGEST_CHAIN = 2048  # of additions in one lane; more would lose digits
+_FEWEST_TO_ALIGN = 1 << 18  # elements
+# Triton takes about a millisecond for each of a thread's instructions, so they must repay that.
+_NANOSECONDS_FOR_CODE, _LONG_CODE = 1.0, 10_000
+_HOPELESS = 3  # times the best that is expected
+_RESIDENT_WARPS = 16, 32  # that a fixed number of programs gives each multiprocessor
 
 
 @dataclass(frozen=True)
 class Piece:
+    """A tiled nest and its expected time. It waits for the pieces of any earlier `phase`."""
+
     nest: Loop
     tiling: Tiling
     warps: int
+    vector: int
+    nanoseconds: float
+    phase: int = 0
 
 
-def power_above(number: float) -> int:
-    return 1 << max(math.ceil(number) - 1, 0).bit_length()
+@dataclass(frozen=True)
+class Space:
+    """`alignment` is that of the buffers. `sums` keeps sums across rows in registers."""
 
+    gpu: Gpu
+    alignment: int
+    warps: Sequence[int] = _WARPS
+    sums: bool = False
 
-def power_below(number: float) -> int:
-    return 1 << max(int(number), 1).bit_length() - 1
+    def pieces(self, nest: Loop, count: int = 1) -> list[Piece]:
+        """The best first. For each form and way to unroll it, up to `count` unlike tilings."""
+        forms = [(form, vector) for form in self._forms(nest) for vector in _vectors(form)]
+        found = [piece for form, vector in forms for piece in self._best(form, vector, count)]
+        return sorted(found, key=lambda piece: piece.nanoseconds)
 
+    def _forms(self, nest: Loop) -> Iterator[Loop]:
+        """Flat axes waste no lanes, but cost divisions."""
+        flat = collapse_stages(nest, nest.stages)
+        forms = [flat] if nest.locals or self.sums or flat is nest else [flat, nest]
+        forms += filter(None, [unroll_residues(nest)])
+        for form in forms:
+            counts = {1, min(2, len(form.axes)), len(form.axes)} - {0}
+            yield from (collapse_rows(form, count) for count in sorted(counts))
+        points = nest.extent.hint * max((stage.extent.hint for stage in nest.stages), default=1)
+        is_aligned = self.alignment >= rewrites.VECTOR_BYTES
+        if is_aligned and points >= _FEWEST_TO_ALIGN and not nest.locals and not self.sums:
+            if not nest.stages and len(nest.axes) > 1 and rewrites.ragged_run(nest, nest.axes):
+                flat = rewrites.sink_last_axis(nest)
+            if (aligned := rewrites.align_stages(flat)) is not flat:
+                yield aligned
 
-def typical(extent: Index) -> int:
-    """The extent to plan for. A symbolic one counts as at least 16, since it may grow."""
-    return max(extent.hint, 1 if extent.static is not None else 16)
+    def _best(self, nest: Loop, vector: int, count: int) -> Iterator[Piece]:
+        tilings = self._tilings(nest)
+        if not len(tilings.warps):
+            return
+        work = work_of(nest, tilings, self.gpu, self.alignment, vector)
+        times = nanoseconds(work) + _NANOSECONDS_FOR_CODE * work["code"]
+        times = times * (1 + (work["code"] / _LONG_CODE) ** 2) * np.ones_like(tilings.warps)
+        is_too_large = _tile_size(nest, tilings) > largest_tile(nest, self.gpu)
+        times[is_too_large & work["transposes"]] = np.inf
+        order = np.argsort(times, kind="stable")
+        order = order[np.isfinite(times[order]) & (times[order] <= _HOPELESS * times[order[0]])]
+        taken = Counter[tuple[float, float]]()
+        for at in order[: 1 if count == 1 else None]:
+            taken[kind := (tilings.unroll[at], tilings.warps[at])] += 1
+            if taken[kind] < count or at == order[0]:
+                tiling, warps = _one(nest, tilings, at), int(tilings.warps[at])
+                yield Piece(nest, tiling, warps, vector, float(times[at]))
 
-
-def _is_short(stage: Loop) -> bool:
-    return stage.extent.interval[1] <= _LONGEST_IN_REGISTERS
-
-
-def fits_registers(nest: Loop) -> bool:
-    return all(map(_is_short, nest.stages))
-
-
-def largest_tile(nest: Loop, gpu: Gpu) -> int:
-    """In elements. To transpose a tile, Triton passes all of it through shared memory."""
-    values = (s for s in nest.statements() if isinstance(s, (Load, Op)))
-    return power_below(gpu.shared_bytes // max([4, *(x.dtype.itemsize for x in values)]))
-
-
-def _waste(extent: Index, block: int) -> float:
-    """The padded extent over the real one, with blocks of this size."""
-    return -(-typical(extent) // block) * block / typical(extent)
-
-
-def _best_block(extent: Index, budget: int) -> int:
-    largest = min(power_below(budget), power_above(typical(extent)))
-    blocks = [largest >> shift for shift in range(8) if largest >> shift >= min(largest, WARP)]
-    least = min(_waste(extent, block) for block in blocks)
-    return next(block for block in blocks if _waste(extent, block) <= least * 1.12)
-
-
-def _share_out(axes: Sequence[Axis], budget: int, given: dict[Axis, int]) -> list[int]:
-    """Blocks for the axes: those `given`, then the fastest ones until the budget is spent."""
-    blocks = dict(given)
-    for axis in reversed(axes):
-        if axis not in blocks:
-            blocks[axis] = _best_block(axis.extent, budget // math.prod(blocks.values()))
-    return [blocks[axis] for axis in axes]
-
-
-def _main_accesses(nest: Loop) -> list[Load | Store]:
-    """The accesses that most of the traffic is made of."""
-    accesses = [x for x in nest.accesses if x.buffer.role is not Role.LOCAL]
-    axes = ([s for s in x.address.symbols if isinstance(s, Axis)] for x in accesses)
-    reach = [math.prod(axis.extent.hint for axis in group) for group in axes]
-    points = nest.extent.hint * max((stage.extent.hint for stage in nest.stages), default=1)
-    most = min(max(reach, default=0), points)
-    return [x for x, n in zip(accesses, reach, strict=True) if 4 * n >= most]
-
-
-def _itemsize(nest: Loop) -> int:
-    return max(min((x.buffer.dtype.itemsize for x in _main_accesses(nest)), default=4), 2)
-
-
-def vector_length(nest: Loop) -> int:
-    """Elements in one access of a thread. A load may be over 16 bytes, but a store may not."""
-    stored = (x.buffer.dtype.itemsize for x in _main_accesses(nest) if isinstance(x, Store))
-    return VECTOR_BYTES // min(max([_itemsize(nest), *stored]), 4)
-
-
-def _has_large_state(nest: Loop) -> bool:
-    """Whether each lane of some loop carries three registers or more."""
-    for stage in nest.stages:
-        reductions = (s for s in stage.body if isinstance(s, Reduce))
-        if (
-            sum(max(x.dtype.itemsize, 4) for reduction in reductions for x in reduction.results)
-            >= 12
-        ):
-            return True
-    return False
-
-
-def _gathers_rows(nest: Loop) -> bool:
-    varying = access.dependence(nest)
-    indirects = (s for s in nest.statements() if isinstance(s, Indirect))
-    return any(nest.axes[-1] not in varying[indirect] for indirect in indirects)
-
-
-class Tiler:
-    """Heuristics for one GPU."""
-
-    def __init__(self, gpu: Gpu, style: Style, aligned: bool) -> None:
-        self._gpu, self.processors, self.style, self._aligned = gpu, gpu.processors, style, aligned
-
-    def tile(self, nest: Loop) -> Piece:
-        if not nest.stages:
-            return self._pointwise(nest)
-        if self._is_window(nest):
-            return self._window(nest)
-        along = access.column_axis(nest)
-        return self._rows(nest) if along is None else self._columns(nest, along)
-
-    def _warps(self, wish: float) -> int:
-        return min(power_below(wish * self.style.warps), _MOST_WARPS)
-
-    def _depth(self, wish: float) -> int:
-        return power_below(wish * self.style.depth)
-
-    def _row_blocks(self, nest: Loop, budget: int) -> tuple[Loop, list[int]]:
-        """Tile the rows. One flat axis wastes no lanes, but costs divisions."""
-        if len(nest.axes) > 1 and budget > 1:
-            last = nest.axes[-1].extent
-            if not (_waste(last, budget) < 1.05 or (typical(last) >= WARP and _gathers_rows(nest))):
-                nest = collapse_rows(nest)
-        if len(nest.axes) == 1:
-            return nest, [min(budget, power_above(typical(nest.extent)))]
-        return nest, _share_out(nest.axes, budget, {})
-
-    def _pointwise(self, nest: Loop) -> Piece:
-        if len(nest.axes) > 1:
-            across = access.transposed_axis(nest)
-            if across is not None and self.style.decide("flat", True):
-                return self._transposing(nest, across)
-            if self._has_ragged_rows(nest) and self.style.decide("align", True):
-                return self._rows(rewrites.sink_last_axis(nest))
-        warps = self._warps(4)
-        plenty = typical(nest.extent) / (2 * self.processors * warps * WARP)
-        # A GPU starts about one program a nanosecond, so one that moves little must take more.
-        vectors = 2 if plenty > 256 and len(_main_accesses(nest)) <= 3 else 1
-        depth = self._depth(min(vectors * VECTOR_BYTES // _itemsize(nest), max(plenty, 1)))
-        nest, blocks = self._row_blocks(nest, warps * WARP * depth)
-        return Piece(nest, Tiling(blocks), warps)
-
-    def _has_ragged_rows(self, nest: Loop) -> bool:
-        many = typical(nest.extent) >= 4 * self.processors * typical(nest.axes[-1].extent)
-        return self._aligned and many and rewrites.ragged_run(nest, nest.axes) is not None
-
-    def _transposing(self, nest: Loop, across: Axis) -> Piece:
-        # A small nest takes the usual number of warps, so that it can share a launch.
-        warps, last = self._warps(8 if typical(nest.extent) > 1 << 24 else 4), nest.axes[-1]
-        plenty = typical(nest.extent) / (2 * self.processors * warps * WARP)
-        budget = warps * WARP * self._depth(min(16 if warps > 4 else 32, max(plenty, 4)))
-        side = power_above(math.sqrt(budget) * self.style.spread)
-        width = _best_block(last.extent, max(side, budget // power_above(typical(across.extent))))
-        given = {last: width, across: _best_block(across.extent, budget // width)}
-        return Piece(nest, Tiling(_share_out(nest.axes, budget, given)), warps)
-
-    def _is_window(self, nest: Loop) -> bool:
-        """Whether the stages are so short that one thread should run each row's."""
-        longest = max(stage.extent.interval[1] for stage in nest.stages)
-        if nest.locals or longest > 64 or typical(nest.extent) < 64 * self.processors:
-            return False
-        ragged = any(len(stage.axes) > 1 for stage in nest.stages)
-        return self.style.decide("window", ragged or access.is_column_reduction(nest))
-
-    def _window(self, nest: Loop) -> Piece:
-        warps = self._warps(4)
-        plenty = typical(nest.extent) / (4 * self.processors * warps * WARP)
-        depth = self._depth(min(VECTOR_BYTES // _itemsize(nest), max(plenty, 1)))
-        nest, blocks = self._row_blocks(nest, warps * WARP * depth)
-        unroll = min(max((s.axes[-1].extent.hint for s in nest.stages), default=1), 8)
-        return Piece(nest, Tiling(blocks, [[1] * len(s.axes) for s in nest.stages], unroll), warps)
-
-    def _stage_blocks(self, nest: Loop, budget: int) -> tuple[Loop, list[list[int]]]:
-        """Tile the stages. Those with locals, and those that would waste lanes, get one axis."""
-
-        def is_wasteful(stage: Loop) -> bool:
-            pairs = zip(stage.axes, _share_out(stage.axes, budget, {}), strict=True)
-            return math.prod(_waste(axis.extent, block) for axis, block in pairs) > 1.15
-
-        flat = [s for s in nest.stages if nest.locals or self.style.decide("flat", is_wasteful(s))]
-        nest = collapse_stages(nest, flat)
-        return nest, [
-            _share_out(stage.axes, budget, {})
-            if len(stage.axes) > 1
-            else [min(budget, power_above(typical(stage.extent)))]
-            for stage in nest.stages
-        ]
-
-    def _rows(self, nest: Loop) -> Piece:
-        """A row reduction: the lanes are along the stages."""
-        longest = power_above(max(typical(stage.extent) for stage in nest.stages))
-        reuses = len(nest.stages) > 1
-        if nest.locals or (
-            fits_registers(nest) and self.style.decide("registers", reuses or longest <= 4096)
-        ):
-            return self.in_registers(nest)
-        if self._aligned and self.style.decide("align", True):
-            nest = rewrites.align_stages(nest)
-        most_warps, vectors = 8, 1 if _has_large_state(nest) else 2
-        if reuses:  # Fewer, larger programs keep the rows that will be loaded again in the cache.
-            most_warps, vectors = 16, 1
-        elif len(nest.stages[0].axes) > 1 and typical(nest.extent) >= 4 * self.processors:
-            most_warps, vectors = 2, 2 * vectors  # Warps of such a tile often wait for each other.
-        warps = self._warps(min(most_warps, max(longest // (8 * WARP), 4)))
-        budget = warps * WARP * self._depth(vectors * VECTOR_BYTES // _itemsize(nest))
-        nest, stages = self._stage_blocks(nest, budget)
-        nest, rows = self._row_blocks(nest, budget // max(map(math.prod, stages), default=1))
-        return Piece(nest, Tiling(rows, stages), warps)
-
-    def in_registers(self, nest: Loop, fewest_warps: int = 4) -> Piece:
-        """Each stage that is short, or that has a local array, is one block."""
-        nest = collapse_stages(nest, nest.stages)
-        stages = [
-            [power_above(s.extent.interval[1] if _is_short(s) or s.locals else 1024)]
-            for s in nest.stages
-        ]
-        (longest,) = max(stages, default=[1])
-        plenty = typical(nest.extent) * longest / (self.processors * 8 * WARP)
-        depth = self._depth(min(16, max(plenty, 4)))
-        warps = self._warps(min(max(longest / (depth * WARP), fewest_warps), 16))
-        warps = max(warps, min(longest // (64 * WARP), _MOST_WARPS))
-        nest, rows = self._row_blocks(nest, max(warps * WARP * depth // longest, 1))
-        return Piece(nest, Tiling(rows, stages), warps)
-
-    def _columns(self, nest: Loop, along: Axis) -> Piece:
-        """A column reduction: the lanes are along the rows, with a few steps of the stage."""
-        itemsize = _itemsize(nest)
-        # A long body has many values alive for each element, so a thread takes fewer elements.
-        heavy = _has_large_state(nest) or any(len(s.body) > _SHORT_BODY for s in nest.stages)
-        crowded = typical(nest.extent) * itemsize >= 256 * self.processors
-        warps = self._warps(2 if crowded and not heavy else 4)
-        budget = warps * WARP * self._depth(8 if heavy else 4 * VECTOR_BYTES // itemsize)
-        longest = power_above(max(typical(stage.extent) for stage in nest.stages))
-        width = max(256 // itemsize, budget // longest) * (
-            4 if self.style.decide("wide", False) else 1
+    def _tilings(self, nest: Loop) -> Tilings:
+        """The stages share their choices: a block for the last axis, and one for the one before."""
+        rows = _blockable(nest)
+        lasts = [[s.axes[-n] for s in nest.stages if len(s.axes) >= n] for n in (1, 2)]
+        groups = [*([axis] for axis in rows), *filter(None, lasts)]
+        limits = [min(max(map(_whole, group)), _LARGEST_TILE) for group in groups]
+        unrolls = _UNROLLS if nest.stages else (1,)
+        resident = _RESIDENT_WARPS if self.sums else (0,)
+        *columns, warps, unroll, resident = _grid(
+            tuple(limits), tuple(self.warps), unrolls, resident
         )
-        # With few rows, narrower tiles make more programs. A sector of memory is 32 bytes.
-        width = min(
-            width, budget, max(power_below(typical(nest.extent) / self.processors), 32 // itemsize)
+        blocks = {axis: np.ones_like(warps) for loop in (nest, *nest.stages) for axis in loop.axes}
+        for group, column in zip(groups, columns, strict=True):
+            blocks |= {axis: np.minimum(column, _whole(axis)) for axis in group}
+        programs = np.maximum(resident // warps, 1) * self.gpu.processors if self.sums else None
+        every = Tilings(blocks, warps, unroll, programs)
+        kept = self._is_valid(nest, every)
+        return Tilings(
+            {axis: block[kept] for axis, block in blocks.items()},
+            warps[kept],
+            unroll[kept],
+            None if programs is None else programs[kept],
         )
-        if nest.locals:
-            longest = power_above(max(s.extent.hint for s in nest.stages if s.locals))
-            most = min(_LONGEST_IN_REGISTERS, largest_tile(nest, self._gpu))
-            width = max(min(width, most // longest), 1)
-            budget = width * longest
-            warps = self._warps(min(max(budget / (16 * WARP), 1), 16))
-        if along is nest.axes[-1]:
-            nest, rows = self._row_blocks(nest, width)
-        else:
-            rows = _share_out(nest.axes, width, {along: _best_block(along.extent, width)})
-        nest, stages = self._stage_blocks(nest, budget // math.prod(rows))
-        return Piece(nest, Tiling(rows, stages), warps)
 
-    def parts(self, nest: Loop) -> int:
-        """How many programs should share each row's only stage."""
-        rows, steps = typical(nest.extent), typical(nest.stages[0].extent)
-        wanted = 8 * self.processors * self.style.spread
-        if access.is_column_reduction(nest):
-            tiles = math.ceil(rows * _itemsize(nest) / 256)
-            worthwhile = steps // 64 if steps >= 512 and rows * steps >= 1 << 21 else 1
-        else:
-            tiles, worthwhile = rows, steps // 8192 if steps >= 32768 else 1
-        return max(min(int(wanted / tiles), worthwhile), 1)
+    def _is_valid(self, nest: Loop, tilings: Tilings) -> Array:
+        blocks, is_written_out = tilings.blocks, tilings.unroll == 0
+        valid, loops, statements = np.ones(len(is_written_out), bool), False, 0
+        summed = sums_across_rows(nest).values() if self.sums else ()
+        for stage in nest.stages:
+            trips, last = tilings.trips(stage.axes), stage.axes[-1]
+            is_whole = np.all([blocks[x] >= x.extent.interval[1] for x in stage.axes], axis=0)
+            if stage.locals or stage in summed:
+                valid &= is_whole | is_written_out
+            if stage in summed:
+                valid &= (blocks[last] > 1) & (stage.extent.static is not None)
+            can_be_written_out = (trips <= _MOST_RUNS) & ((stage.extent.static or 0) > 0)
+            if stage.kind == "scan" or len(stage.axes) > 1:
+                can_be_written_out &= math.prod(blocks[x] for x in stage.axes) == 1
+            valid &= can_be_written_out | ~is_written_out
+            is_widest = math.prod(blocks[x] for x in stage.axes) >= 4 * WARP
+            valid &= (trips <= _LONGEST_CHAIN) | is_widest
+            loops, statements = loops | (trips > 1), statements + trips * len(stage.body)
+        valid &= ~is_written_out | (statements <= _MOST_STATEMENTS)
+        return valid & (loops | (tilings.unroll == 1))
+
+
+def _vectors(nest: Loop) -> list[int]:
+    """A thread takes runs of all that a nest accesses, which spreads a strided load's lanes out."""
+    along = access.dominant_axis(nest)
+    steps = (access.step(x.address, along) for x in nest.accesses if along is not None)
+    return [rewrites.vector_length(nest), *[1] * any(step not in (0, 1) for step in steps)]
+
+
+def _whole(axis: Axis) -> int:
+    """The block that is sure to cover the axis if it has a modest bound, or else usually does."""
+    bound = axis.extent.interval[1]
+    return power_above(bound if bound <= _LARGEST_TILE else typical(axis.extent))
+
+
+def _blockable(nest: Loop) -> list[Axis]:
+    """The last row axis, and those others that the most data is contiguous along."""
+    touched = access.traffic(nest)
+    ranked = sorted(nest.axes[:-1], key=touched.__getitem__)[::-1]
+    return [*nest.axes[-1:], *ranked][:_MOST_BLOCKED_AXES]
+
+
+@functools.lru_cache(256)
+def _grid(limits: tuple[int, ...], *others: tuple[int, ...]) -> tuple[Array, ...]:
+    """Powers of two up to the limits that suit the first of `others`, the numbers of warps."""
+    powers = itertools.product(*(range(limit.bit_length()) for limit in limits))
+    most = min(math.prod(limits), _LARGEST_TILE)
+    tiles = [x for x in powers if 1 << sum(x) <= most and sum(map(bool, x)) <= _MOST_BLOCKED_AXES]
+    blocks = 2.0 ** np.array(tiles).reshape(len(tiles), len(limits))
+    choices = np.array([*itertools.product(*others)], float)
+    size, threads = blocks.prod(1)[:, None], choices[:, 0] * WARP
+    # A tile fills its threads, unless it is the largest and they are the fewest.
+    is_filled = size >= np.where(threads == threads.min(), np.minimum(threads, most), threads)
+    tile, choice = np.nonzero(is_filled & (size <= threads * _MOST_ELEMENTS))
+    return *blocks[tile].T, *choices[choice].T
+
+
+def _tile_size(nest: Loop, tilings: Tilings) -> Array:
+    rows, *stages = (
+        math.prod(tilings.blocks[x] for x in loop.axes) for loop in (nest, *nest.stages)
+    )
+    return rows * functools.reduce(np.maximum, stages, 1)
+
+
+def _one(nest: Loop, tilings: Tilings, at: int) -> Tiling:
+    rows, *stages = (
+        [int(tilings.blocks[x][at]) for x in loop.axes] for loop in (nest, *nest.stages)
+    )
+    programs = None if tilings.programs is None else int(tilings.programs[at])
+    return Tiling(rows, stages, int(tilings.unroll[at]), programs)

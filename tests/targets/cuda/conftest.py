@@ -37,6 +37,20 @@ def replays(monkeypatch):
 
 
 @pytest.fixture
+def insist(monkeypatch):
+    """Makes the default schedule the best of those that pass a test, however long it takes."""
+    from polyfuse.targets.cuda import schedules
+
+    def on(passes):
+        def schedule(kernel, gpu):
+            return next(filter(passes, schedules.ranked(kernel, gpu, variety=3)))
+
+        monkeypatch.setattr(schedules, "schedule", schedule)
+
+    return on
+
+
+@pytest.fixture
 def agrees():
     """Runs IR text on the CUDA target and on the reference, compares, and gives the program."""
     from polyfuse.core.driver.compiler import CompiledProgram, Use

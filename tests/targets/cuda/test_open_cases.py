@@ -62,14 +62,36 @@ def test_misaligned(gpu, name, never_realigned):
     ],
 )
 def test_compute_sanitizer_finds_nothing(gpu, tool, tests):
+    command = ["pytest", "-q", "-m", "gpu", f"{Path(__file__).parent}/{tests}"]
+    assert "skipped" not in sanitized(tool, "application-only", *command)
+
+
+@pytest.mark.parametrize(
+    ("tool", "cases"),
+    [
+        ("memcheck", ["programs/matmul/*"]),
+        ("racecheck", ["programs/matmul/*", "-k", "not expert"]),  # Eager's experts crash under it.
+        ("memcheck", ["programs/attention/*"]),
+    ],
+)
+def test_compute_sanitizer_finds_nothing_in_conformance(gpu, tool, cases):
+    command = ["polyfuse", "conform", "--target", "cuda", "--case", *cases]
+    assert "no failures" in sanitized(tool, "all", *command)
+
+
+def sanitized(tool, processes, *module):
+    """What a Python module prints, once compute-sanitizer has found no fault in its kernels."""
     if shutil.which("compute-sanitizer") is None:
         pytest.skip("compute-sanitizer is not on the PATH")
-    # Eager's own kernels have mangled names. With no caching, each tensor has its own bounds.
     sanitizer = ["compute-sanitizer", "--tool", tool, "--error-exitcode", "9"]
-    sanitizer += ["--kernel-name-exclude", "kns=_Z", "--target-processes", "application-only"]
-    command = [*sanitizer, sys.executable, "-m", "pytest", "-q", "-m", "gpu"]
-    command.append(f"{Path(__file__).parent}/{tests}")
+    # By default it gives up on a process that has not used the GPU after ten seconds.
+    sanitizer += ["--launch-timeout", "600", "--target-processes", processes]
+    # Eager's own kernels have mangled names, or cuBLAS's.
+    sanitizer += ["--kernel-name-exclude", "kns=_Z", "--kernel-name-exclude", "kns=nvjet"]
+    # With no caching, each tensor has its own bounds.
     environment = {**os.environ, "PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+    command = [*sanitizer, sys.executable, "-m", *module]
     result = subprocess.run(command, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout[-4000:] + result.stderr[-2000:]
-    assert "skipped" not in result.stdout and "SUMMARY: 0 " in result.stdout
+    assert "SUMMARY: 0 " in result.stdout
+    return result.stdout

@@ -27,7 +27,8 @@ kernel k(x: bf16[3, n], w: bf16[n]) -> (y: bf16[3, n]):
 
 
 @pytest.fixture
-def source(agrees):
+def source(agrees, insist):
+    insist(lambda x: x[0].settings["nests"][0]["rows"][-1] >= 8 * 32 * x[0].settings["warps"])
     inputs = torch.randn(3, 40).bfloat16(), torch.randn(40).bfloat16()
     return agrees(SCALE, torch.device("cpu"), inputs).kernels[0].sources[0]
 

@@ -31,10 +31,9 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.cuda import schedules as plain
 from polyfuse.targets.cuda.attention.writer import whole
-from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling
+from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling, power_above, power_below
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.routing import FEW_QUERIES
-from polyfuse.targets.cuda.tilings import Style, power_above, power_below
 
 
 @dataclass(frozen=True)
@@ -161,7 +160,7 @@ class Schedules(Sequence[Schedule]):
 
     def _plain(self, suffix: str, nest: Loop) -> Schedule:
         kernel = replace(self._kernel, name=f"{self._kernel.name}_{suffix}", nests=(nest,))
-        return plain.schedule(kernel, self._gpu, Style())
+        return plain.schedule(kernel, self._gpu)
 
 
 def _with_lists(states: BlockStates, names: Names) -> tuple[dict[str, Loop], Loop, Buffer]:

@@ -26,7 +26,7 @@ from polyfuse.sdk import (
     unravel,
 )
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling
+from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling, power_above
 from polyfuse.targets.cuda.matmuls.form import Side
 from polyfuse.targets.cuda.matmuls.operands import Block, OperandWriter
 from polyfuse.targets.cuda.nests import NestWriter
@@ -34,7 +34,6 @@ from polyfuse.targets.cuda.operations import Operations
 from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
 from polyfuse.targets.cuda.tile_accesses import Lanes
-from polyfuse.targets.cuda.tilings import power_above
 
 _NOTHING = 'float("-inf")'
 _BATCHES_AT_ONCE = 8  # whose keys and values L2 holds

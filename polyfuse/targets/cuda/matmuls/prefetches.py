@@ -8,10 +8,10 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from polyfuse.sdk import Axis, Index, Indirect, Load, maximum, minimum, needed_for
+from polyfuse.targets.cuda.geometry import power_above, power_below
 from polyfuse.targets.cuda.matmuls.form import Side, distance
 from polyfuse.targets.cuda.matmuls.operands import define_lane, lane_index
 from polyfuse.targets.cuda.scope import Scope
-from polyfuse.targets.cuda.tilings import power_above, power_below
 
 _CACHE_LINE = 128
 

@@ -29,7 +29,6 @@ from polyfuse.targets.cuda.matmuls.form import GROWN_ROWS, TiledMatmul
 from polyfuse.targets.cuda.matmuls.groups import by_group
 from polyfuse.targets.cuda.matmuls.packings import packing_of
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
-from polyfuse.targets.cuda.tilings import Style
 
 _RESIDENT_WARPS = 16  # on each processor, where only the data tells how many tiles there are
 
@@ -94,13 +93,12 @@ class Schedules(Sequence[Schedule]):
             programs = resident * self._gpu.processors or None
             settings["nests"].append(asdict(Tiling(blocks, [[shape.depth]], programs=programs)))
         matmuls = Launch(replace(self._kernel, name=name, nests=tuple(nests)), settings)
-        # There are few groups, so each program that finds a span takes many rows at once.
-        finders = self._plain(f"{name}_spans", before, Style(warps=4, depth=2))
-        return [*finders, matmuls, *self._plain(f"{name}_final", after, Style())]
+        finders = self._plain(f"{name}_spans", before)
+        return [*finders, matmuls, *self._plain(f"{name}_final", after)]
 
-    def _plain(self, name: str, nests: Sequence[Loop], style: Style) -> Schedule:
+    def _plain(self, name: str, nests: Sequence[Loop]) -> Schedule:
         kernel = replace(self._kernel, name=name, nests=tuple(nests))
-        return plain.schedule(kernel, self._gpu, style)
+        return plain.schedule(kernel, self._gpu)
 
 
 def _repeated(forms: Sequence[TiledMatmul], times: Index) -> list[TiledMatmul]:

@@ -24,7 +24,7 @@ from polyfuse.sdk import (
     unravel,
 )
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.geometry import WARP, Tiling
+from polyfuse.targets.cuda.geometry import WARP, Tiling, power_above
 from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
 from polyfuse.targets.cuda.matmuls.form import Side, TiledMatmul
 from polyfuse.targets.cuda.matmuls.operands import Block, OperandWriter, lane_index
@@ -34,7 +34,6 @@ from polyfuse.targets.cuda.nests import NestWriter
 from polyfuse.targets.cuda.reductions import Joins
 from polyfuse.targets.cuda.scope import Scope, Tile
 from polyfuse.targets.cuda.tile_accesses import Lanes
-from polyfuse.targets.cuda.tilings import power_above
 
 _BAND = 8  # rows of tiles that are taken together, so that their operands stay in the cache
 _SHALLOWEST_DOT = 32

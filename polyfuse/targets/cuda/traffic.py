@@ -1,0 +1,196 @@
+"""How Triton spreads a tile over threads, and what an access then asks of the memory system.
+
+Blocks are arrays with an entry for each tiling that is being considered, and so are the results.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from polyfuse.sdk import (
+    Axis,
+    Compound,
+    Index,
+    IndexTest,
+    Indirect,
+    Load,
+    Op,
+    Store,
+    Value,
+    access,
+)
+from polyfuse.targets.cuda.geometry import WARP
+
+Array = Any  # of NumPy, or a number that stands for all tilings
+SECTOR, LINE = 32, 128  # bytes
+_ROUND = 16  # The most that a symbolic size is known to be a multiple of.
+_LONGEST_ROW = 16
+_FAR = 1000  # the rows that a gather is taken to move by at each step
+
+
+@dataclass(frozen=True)
+class Layout:
+    """Along each axis: the elements that a thread has, and how many lanes and warps share them.
+
+    A thread's elements along `fastest` come in runs of `run`.
+    """
+
+    fastest: Axis | None
+    run: Array
+    each: Mapping[Axis, Array]
+    lanes: Mapping[Axis, Array]
+    warps: Mapping[Axis, Array]
+
+    @staticmethod
+    def of(
+        order: Sequence[Axis], blocks: Mapping[Axis, Array], warps: Array, vector: int
+    ) -> Layout:
+        """Lanes fill the first axis of `order` and then the next, and then so do warps."""
+        each, lanes, groups = {}, {}, {}
+        size = math.prod(blocks[axis] for axis in order)
+        run = (
+            np.clip(size / (warps * WARP), 1, np.minimum(vector, blocks[order[0]])) if order else 1
+        )
+        free_lanes: Array = WARP
+        for axis in order:
+            runs = blocks[axis] / run if axis is order[0] else blocks[axis]
+            lanes[axis] = np.minimum(runs, free_lanes)
+            groups[axis] = np.minimum(runs / lanes[axis], warps)
+            free_lanes, warps = free_lanes / lanes[axis], warps / groups[axis]
+            each[axis] = blocks[axis] / (lanes[axis] * groups[axis])
+        return Layout(order[0] if order else None, run, each, lanes, groups)
+
+    def elements(self, axes: frozenset[Axis]) -> Array:
+        """How many a thread has of a value that varies along these axes."""
+        return math.prod(each for axis, each in self.each.items() if axis in axes)
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """What matters of an access. Its `strides` are in bytes, and ascend.
+
+    A thread may take `vector` elements at once along `contiguous`, and a run of them starts at a
+    multiple of `alignment` bytes.
+    """
+
+    strides: tuple[tuple[Axis, int], ...]
+    itemsize: int
+    contiguous: Axis | None
+    vector: int
+    alignment: int
+
+    @staticmethod
+    def of(touch: Load | Store, axes: Sequence[Axis], alignment: int, longest: int) -> Pattern:
+        """`alignment` is the buffer's, and no vector has more than `longest` elements."""
+        itemsize, along = touch.buffer.dtype.itemsize, access.contiguous_axis(touch, axes)
+        strides = [(axis, _stride(touch.address, axis) * itemsize) for axis in axes]
+        moving = tuple(sorted((x for x in strides if x[1]), key=lambda x: x[1]))
+        if along is None:
+            return Pattern(moving, itemsize, None, 1, itemsize)
+        start = _granule(touch.address, along)
+        vector = math.gcd(start, _mask_granule(touch.mask, along), longest)
+        vector = math.gcd(vector, max(min(alignment, _ROUND) // itemsize, 1))
+        if len(axes) > 1:  # A long run's ragged end is left to the last program.
+            vector = math.gcd(vector, _granule(along.extent, along))
+        if access.step(touch.address, along) < 0:  # type: ignore[operator]
+            vector = 1
+        return Pattern(moving, itemsize, along, vector, math.gcd(start * itemsize, LINE))
+
+    @property
+    def axes(self) -> frozenset[Axis]:
+        return frozenset(axis for axis, _ in self.strides)
+
+    def touched(self, extents: Mapping[Axis, Array]) -> tuple[Array, Array, Array]:
+        """The sectors, lines and separate runs under a box of elements with these extents."""
+        run: Array = self.itemsize
+        count: Array = 1
+        for axis, stride in self.strides:
+            joins = stride <= np.maximum(run, SECTOR)
+            run = run + joins * stride * (extents[axis] - 1)
+            count = count * np.where(joins, 1, extents[axis])
+        start = np.minimum(self.alignment, run)
+        sectors, lines = (count * ((run - np.minimum(start, n)) / n + 1) for n in (SECTOR, LINE))
+        return sectors, lines, count
+
+
+def _stride(address: Index, axis: Axis) -> int:
+    """Positions that are only computed, as a resampling's are, count as moving by one."""
+    if (step := access.step(address, axis)) is not None:
+        return abs(step) or (axis in address.symbols)
+    gathers = (x for x in address.symbols if isinstance(x, Indirect))
+    moving = (x for x in gathers if access.step(x.index, axis) is None)
+    return max(
+        [
+            _FAR if factor.varies else abs(factor.hint) * (_FAR if _is_loaded(x.value) else 1)
+            for x in moving
+            for factor in [address.split(x)[0]]
+        ]
+        + [1]
+    )
+
+
+def _is_loaded(value: Value, depth: int = 6) -> bool:
+    parts = value.args if isinstance(value, Op) and depth else ()
+    return isinstance(value, Load) or any(_is_loaded(x, depth - 1) for x in parts)
+
+
+def _granule(index: Index, axis: Axis) -> int:
+    """The longest aligned runs of the axis over which Triton sees the index step evenly.
+
+    It is 0 for runs of any length.
+    """
+    found = index.constant
+    for monomial, factor in index.terms:
+        own = [atom for atom in monomial if axis in atom.symbols or isinstance(atom, Indirect)]
+        if own == [axis]:
+            continue
+        for atom in monomial:
+            if isinstance(atom, Compound) and axis in atom.symbols:
+                divides = atom.op in ("//", "%")
+                sides = _granule(atom.left, axis), _granule(atom.right, axis)
+                found = math.gcd(found, *sides) if divides else 1
+                factor *= atom.op == "//"
+            elif not atom.varies:
+                known = math.gcd(atom.index.hint, _ROUND)
+                factor *= known if 2 * known >= _ROUND else 1
+        found = math.gcd(found, factor)
+    return found
+
+
+def _mask_granule(mask: Value | None, axis: Axis) -> int:
+    if isinstance(mask, Op):
+        parts = mask.args if mask.dtype.is_bool else ()
+        return math.gcd(*(_mask_granule(x, axis) for x in parts))
+    if isinstance(mask, IndexTest) and axis in mask.index.symbols:
+        return _granule(mask.index + ((access.step(mask.index, axis) or 0) < 0), axis)
+    return int(isinstance(mask, Load) and axis in mask.address.symbols)
+
+
+def side_by_side(stores: Sequence[Store]) -> list[list[Store]]:
+    """The stores in groups, of which any with several fills a short row. Those go as one tile."""
+    groups: dict[object, list[Store]] = {}
+    for store in stores:
+        is_plain = store.mode == "set" and store.mask is None
+        start = store.address - store.address.constant
+        groups.setdefault((store.buffer, start) if is_plain else store, []).append(store)
+    rows = [row for group in groups.values() for row in _rows(group)]
+    places = {store: row for row in rows for store in row}
+    in_order = {places.get(store, [store])[0]: places.get(store, [store]) for store in stores}
+    return list(in_order.values())
+
+
+def _rows(stores: list[Store]) -> list[list[Store]]:
+    """Of stores whose addresses differ by constants, the runs that are as long as a step."""
+    stores, address = sorted(stores, key=lambda x: x.address.constant), stores[0].address
+    steps = (access.step(address, x) for x in address.symbols if type(x) is Axis)
+    length = min((step for step in steps if step), key=abs, default=0)
+    if not 1 < length <= _LONGEST_ROW or len(stores) % length:
+        return []
+    rows = [stores[at : at + length] for at in range(0, len(stores), length)]
+    offsets = ([x.address.constant - row[0].address.constant for x in row] for row in rows)
+    return rows if all(own == [*range(length)] for own in offsets) else []
