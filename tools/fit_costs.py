@@ -12,6 +12,7 @@ so use only one that you made.
 import argparse
 import concurrent.futures
 import contextlib
+import functools
 import importlib
 import json
 import lzma
@@ -81,6 +82,7 @@ class Sample:
     schedules: list[list[Built]]
 
 
+@functools.cache
 def kernel_of(text: str) -> Kernel:
     (kernel,) = parse(text).steps
     return kernel
