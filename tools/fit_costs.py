@@ -309,10 +309,14 @@ def fitted(measured: Measured) -> dict[str, float]:
     return {name: float(f"{x.exp():.3g}") for name, x in logs.items()}
 
 
+def is_measured(sample: Sample, times: dict[str, float]) -> bool:
+    return all(built.key in times for schedule in sample.schedules for built in schedule)
+
+
 def fit(args: argparse.Namespace) -> None:
     lines = map(json.loads, (args.times or args.folder / "times.jsonl").open())
     times = {key: time for line in lines for key, time in line.get("times", {}).items()}
-    samples = [x for x in each_sample(args.folder) if x.schedules[0][0].key in times]
+    samples = [x for x in each_sample(args.folder) if is_measured(x, times)]
     seen, unseen = (
         Measured([x for x in samples if (x.seed in args.unseen) == kept], times) for kept in (0, 1)
     )
