@@ -27,18 +27,21 @@ FACTS = {"alignments": [16] * 3, "round_sizes": [], "warps": 4, "stages": 3}
 
 @pytest.fixture
 def build(tmp_path, monkeypatch):
-    """Gives the PTX that was assembled, and the cubin."""
+    """Gives the PTX that was assembled, and the assembler's version."""
     monkeypatch.chdir(tmp_path)
     backend, seen = triton.backends.backends["nvidia"].compiler, []
     assemble = backend.make_cubin
-    monkeypatch.setattr(
-        backend, "make_cubin", lambda *args: (seen.append(args[1]), assemble(*args))[1]
-    )
+
+    def make_cubin(self, ptx, *rest):
+        seen.append((ptx, triton.knobs.nvidia.ptxas.version))
+        return assemble(self, ptx, *rest)
+
+    monkeypatch.setattr(backend, "make_cubin", make_cubin)
 
     def run(left, **facts):
         facts = {**FACTS, "types": [left, "*bf16", "*fp32"], **facts}
-        (kernel,) = builder.compile_kernel("k", TEXT, facts, 90)
-        return seen[-1], kernel.asm["cubin"]
+        builder.compile_kernel("k", TEXT, facts, 90)
+        return seen[-1]
 
     return run
 
@@ -48,9 +51,8 @@ def in_flight(ptx):
 
 
 def test_ptxas_12_8_never_assembles_wgmma(build):
-    ptx, cubin = build("*bf16")
-    release = re.search(rb"release (\d+)\.(\d+)", cubin)
-    assert "wgmma" in ptx and tuple(map(int, release.groups())) > (12, 8)
+    ptx, version = build("*bf16")
+    assert "wgmma" in ptx and tuple(map(int, version.split("."))) > (12, 8)
 
 
 @pytest.mark.parametrize(("left", "most"), [("*bf16", 1), ("*i8", 0)])
