@@ -13,6 +13,7 @@ from typing import Any
 
 import triton
 
+_OLDEST_SOUND = 12, 9
 _NO_WGMMA = "DISABLE_MMA_V3"  # Triton has no knob for this.
 _FROM_REGISTERS = re.compile(r"wgmma\.mma_async\S* \{[^}]*\}, \{")
 _WAIT = re.compile(r"(wgmma\.wait_group\.sync\.aligned) \d+")
@@ -26,18 +27,28 @@ def drained(ptx: str) -> str:
     return _WAIT.sub(r"\1 0", ptx) if _FROM_REGISTERS.search(ptx) else ptx
 
 
-def _change_stages(backend: Any = None, stages: Any = None, *_: Any) -> tuple[str, str]:
+def _for_wgmma() -> Any:
     """Triton's default for Hopper, `ptxas` 12.8, can lose the descriptors of shared operands.
 
-    The one that it brings for Blackwell is newer. Triton also calls this bare, for a cache key.
+    The one that it brings for Blackwell is newer. So may be the default, which Inductor replaces.
     """
+    tools = triton.knobs.nvidia
+    return tools.ptxas if _version(tools.ptxas) >= _OLDEST_SOUND else tools.ptxas_blackwell
+
+
+def _version(tool: Any) -> tuple[int, ...]:
+    return tuple(map(int, tool.version.split(".")))
+
+
+def _change_stages(backend: Any = None, stages: Any = None, *_: Any) -> tuple[str, str]:
+    """Triton also calls this with no arguments, for a cache key."""
     if stages is not None:
         assemble = stages["cubin"]
 
         def cubin(ptx: str, metadata: Any) -> Any:
             with triton.knobs.nvidia.scope():
                 if "wgmma" in ptx:
-                    triton.knobs.nvidia.ptxas = triton.knobs.nvidia.ptxas_blackwell.path
+                    triton.knobs.nvidia.ptxas = _for_wgmma().path
                 return assemble(drained(ptx), metadata)
 
         stages["cubin"] = cubin
@@ -47,7 +58,7 @@ def _change_stages(backend: Any = None, stages: Any = None, *_: Any) -> tuple[st
 @contextmanager
 def guarded(cuda: int | None) -> Iterator[None]:
     """Within this, Triton compiles safely for a driver of that major version of CUDA."""
-    is_too_new = cuda is not None and float(triton.knobs.nvidia.ptxas_blackwell.version) >= cuda + 1
+    is_too_new = cuda is not None and _version(_for_wgmma())[0] > cuda
     is_switched = is_too_new and _NO_WGMMA not in os.environ
     with triton.knobs.runtime.scope():
         triton.knobs.runtime.add_stages_inspection_hook = _change_stages

@@ -55,6 +55,18 @@ def test_ptxas_12_8_never_assembles_wgmma(build):
     assert "wgmma" in ptx and tuple(map(int, version.split("."))) > (12, 8)
 
 
+def test_a_newer_default_is_kept(build, monkeypatch, tmp_path):
+    """Inductor names torch's own in the environment, and Triton then writes PTX for that one."""
+    newer = triton.knobs.nvidia.ptxas_blackwell
+    older = tmp_path / "ptxas"
+    older.write_text("#!/bin/sh\necho release 12.9; exit $(($# > 1))\n")
+    older.chmod(0o755)
+    monkeypatch.setenv("TRITON_PTXAS_PATH", newer.path)
+    monkeypatch.setenv("TRITON_PTXAS_BLACKWELL_PATH", str(older))
+    ptx, version = build("*bf16")
+    assert "wgmma" in ptx and version == newer.version
+
+
 @pytest.mark.parametrize(("left", "most"), [("*bf16", 1), ("*i8", 0)])
 def test_only_operands_in_shared_memory_stay_in_flight(build, left, most):
     assert in_flight(build(left)[0]) == most
