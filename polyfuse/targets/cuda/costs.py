@@ -20,9 +20,14 @@ RESOURCES = {
     "starting": ("programs",),
 }  # fmt: skip
 # The fewer programs share a multiprocessor, the less of one's work hides behind another's.
-UNOVERLAPPED = "launches", "code", "instructions alone", "accesses alone", "bytes alone"
+UNOVERLAPPED = (
+    "launches", "code", "instructions alone", "accesses alone", "bytes alone", "exposed rounds",
+)  # fmt: skip
 # With these, Triton's code often takes longer than the counts say. Each adds a share of the time.
-RISKS = "unrolls", "overflows", "transposes", "many registers", "many warps", "few programs"
+RISKS = (
+    "unrolls", "overflows", "transposes", "many registers", "many warps", "one warp",
+    "few programs",
+)  # fmt: skip
 
 
 def nanoseconds(work: Work, rates: Mapping[str, Array] = RATES) -> Array:

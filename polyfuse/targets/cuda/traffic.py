@@ -24,7 +24,7 @@ from polyfuse.sdk import (
     Value,
     access,
 )
-from polyfuse.targets.cuda.geometry import WARP
+from polyfuse.targets.cuda.geometry import WARP, typical
 
 Array = Any  # of NumPy, or a number that stands for all tilings
 SECTOR, LINE = 32, 128  # bytes
@@ -160,6 +160,23 @@ def _granule(index: Index, axis: Axis) -> int:
                 factor *= known if 2 * known >= _ROUND else 1
         found = math.gcd(found, factor)
     return found
+
+
+def share_of(mask: Value | None) -> float:
+    """Roughly how often a mask holds, by its bounds on single axes, such as those of a border."""
+    spans: dict[Axis, tuple[float, float]] = {}
+    pending = [mask]
+    while pending:
+        part = pending.pop()
+        if isinstance(part, Op) and part.op == "and":
+            pending += part.args
+        elif isinstance(part, IndexTest) and len(part.index.symbols) == 1:
+            (axis,) = part.index.symbols
+            if type(axis) is Axis and (step := access.step(part.index, axis)):
+                low, high = spans.get(axis, (0, typical(axis.extent)))
+                edge = -part.index.constant / step
+                spans[axis] = (max(low, edge), high) if step > 0 else (low, min(high, edge + 1))
+    return math.prod(max(high - low, 0) / typical(x.extent) for x, (low, high) in spans.items())
 
 
 def _mask_granule(mask: Value | None, axis: Axis) -> int:

@@ -32,7 +32,15 @@ from polyfuse.sdk import (
 from polyfuse.targets.cuda.geometry import WARP, Tiling, typical
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.pairs import Pairs
-from polyfuse.targets.cuda.traffic import LINE, SECTOR, Array, Layout, Pattern, side_by_side
+from polyfuse.targets.cuda.traffic import (
+    LINE,
+    SECTOR,
+    Array,
+    Layout,
+    Pattern,
+    share_of,
+    side_by_side,
+)
 
 Work = dict[str, Array]
 # What a tile touches beyond the bytes that it uses.
@@ -41,7 +49,7 @@ CUTS = "cut lines of loads", "cut lines of stores", "cut sectors of loads", "cut
 _REGISTERS, _MOST_REGISTERS, _WARPS, _PROGRAMS = 1 << 16, 255, 64, 32  # of a multiprocessor
 _CACHE_BYTES = 200 << 10  # each multiprocessor's share of the part of L2 that keeps its data
 _UNITS = {"sectors": SECTOR, "lines": LINE}
-_USUAL_WARPS = 4
+_USUAL_WARPS, _VECTOR_REQUEST = 4, 16 * WARP  # The second is in bytes.
 _MOST_LOADED = 64  # registers; the assembler puts further loads off
 _CACHED_BYTES = 8 << 20  # A stage that loads less is taken to find it in L2.
 _DIVISION, _DIVISION_BY_A_SIZE = 3, 20  # instructions, for an index
@@ -96,6 +104,8 @@ def work_of(nest: Loop, tilings: Tilings, gpu: Gpu, alignment: int, vector: int)
     instructions = sum(counts[name] for name in _INSTRUCTIONS)
     missed = np.clip(resident * counts["bytes in flight"] / _CACHE_BYTES - 0.5, 0, 1)
     total = sum(tile.bytes.values()) / gpu.processors
+    # The fewer bytes an access brings, the fewer are in flight to hide a wait.
+    narrowness = work["accesses"] / (work["accesses"] + total / _VECTOR_REQUEST + 1)
     is_cached = total <= _CACHE_BYTES
     return work | {
         "spills": (wanted - registers) * tile.most_trips * warps * own_tiles,
@@ -111,12 +121,14 @@ def work_of(nest: Loop, tilings: Tilings, gpu: Gpu, alignment: int, vector: int)
         "code": tile.code,
         "instructions alone": instructions * warps * own_tiles / resident,
         "accesses alone": counts["accesses"] * warps * own_tiles / resident,
+        "exposed rounds": work["rounds"] * narrowness,
         "bytes alone": total / resident,
         "unrolls": tilings.unroll > 1,
         "overflows": wanted > registers,
         "transposes": tile.transposes,
         "many registers": np.log2(np.maximum(wanted / _MOST_LOADED, 1)),
         "many warps": np.log2(np.maximum(warps / _USUAL_WARPS, 1)),
+        "one warp": warps == 1,
         "few programs": 1 / own,
     }
 
@@ -130,6 +142,7 @@ class _Use:
     pattern: Pattern
     is_scattered: bool
     width: int
+    share: float
 
     def walk(self, axes: Sequence[Axis]) -> tuple[Buffer, object]:
         """Equal for accesses, even of different stages, that move alike along these axes."""
@@ -256,13 +269,11 @@ class _Tile:
         stores = [x for x in own if isinstance(x, Store) and not self._is_not_written(x)]
         rows: list[Sequence[Load | Store]] = [[x] for x in own if isinstance(x, Load)]
         rows += side_by_side(stores)
-        return Counter(
-            _Use(
-                x.buffer, getattr(x, "mode", "load"), self._patterns[x], _is_scattered(x), len(row)
-            )
-            for row in rows
-            for x in row[:1]
-        )
+        return Counter(self._use(row[0], len(row)) for row in rows)
+
+    def _use(self, x: Load | Store, width: int) -> _Use:
+        mode, share = getattr(x, "mode", "load"), share_of(x.mask)
+        return _Use(x.buffer, mode, self._patterns[x], _is_scattered(x), width, share)
 
     def _count_accesses(
         self, loop: Loop, main: Layout, is_held: Array, counts: dict[str, Array]
@@ -285,10 +296,10 @@ class _Tile:
                 counts["shuffles"] += requests * use.width * (use.width.bit_count() > 1)
                 if layout is not main:
                     self._count_conversion(pattern, layout, main, share * times, counts)
-                self._count_traffic(use, layout, run, requests, counts)
+                self._count_traffic(use, layout, run, requests * use.share, counts)
                 loaded += is_load * requests * np.maximum(run * pattern.itemsize / 4, 1)
             self._count_bytes(use, number)
-            self._count_tile_traffic(use, loop, times > 0, is_again)
+            self._count_tile_traffic(use, loop, use.share * (times > 0), is_again)
             if is_shared:
                 elements = main.elements(pattern.axes) * self._tilings.trips(loop.axes)
                 self.registers["shared"] += is_held * number * elements
@@ -353,7 +364,8 @@ class _Tile:
     def _count_bytes(self, use: _Use, number: int) -> None:
         """Of the whole nest. Each byte is taken to reach memory once."""
         key, buffer = (use.buffer, use.mode == "load"), use.buffer
-        elements = number * use.width * math.prod(typical(x.extent) for x in use.pattern.axes)
+        elements = use.share * use.width * math.prod(typical(x.extent) for x in use.pattern.axes)
+        elements *= number
         size = self.bytes.get(key, 0) + elements * buffer.dtype.itemsize
         self.bytes[key] = min(size, buffer.span.hint * buffer.dtype.itemsize)
 
@@ -366,8 +378,8 @@ class _Tile:
         sectors, lines, _ = pattern.touched(box)
         is_own = len(trip) == len(self._axes(loop)) or use.mode != "load"
         if is_own and not is_again:
-            trips = math.prod(box[x] / trip[x] for x in box)
-            useful = math.prod(box.values()) * pattern.itemsize
+            trips = use.share * math.prod(box[x] / trip[x] for x in box)
+            useful = use.share * math.prod(box.values()) * pattern.itemsize
             *touched, runs = pattern.touched(trip)
             self.counts["runs"] += runs * trips
             for (unit, size), count in zip(_UNITS.items(), touched, strict=True):
