@@ -34,7 +34,7 @@ _MOST_RUNS, _MOST_STATEMENTS = 48, 1000  # of stages that are written out
 _LONGEST_CHAIN = 2048  # of additions in one lane; more would lose digits
 _FEWEST_TO_ALIGN = 1 << 18  # elements
 # Triton takes about a millisecond for each of a thread's instructions, so they must repay that.
-_NANOSECONDS_FOR_CODE, _LONG_CODE = 1.0, 10_000
+_NANOSECONDS_FOR_CODE, _LONG_CODE = 1.0, 12_000
 _HOPELESS = 3  # times the best that is expected
 _RESIDENT_WARPS = 16, 32  # that a fixed number of programs gives each multiprocessor
 
