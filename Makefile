@@ -100,8 +100,8 @@ bench: setup
 	$(BIN)/python benchmarks/decoding.py --size full 1
 
 bench-gpu: setup
-	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead $(ARGS)
-	$(BIN)/python benchmarks/gpu.py kernels models:reduce-overhead --workloads $(HEAVY)
+	$(BIN)/python benchmarks/gpu.py kernels models $(ARGS)
+	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead --workloads $(HEAVY)
 	for seed in $(SEEDS); do SWEEP_SEED=$$seed $(BIN)/python benchmarks/gpu.py kernels --workloads $(SWEEP) || exit; done
 	$(BIN)/python benchmarks/decoding.py --size full --device cuda 1
 
