@@ -157,7 +157,7 @@ class _Tile:
         self.counts: dict[str, Array] = defaultdict(float)
         self.registers: dict[str, Array] = defaultdict(float, nothing=1)
         self.bytes: dict[tuple[Buffer, bool], float] = {}
-        self.code: Array = 0
+        self.code: Array = 0.0
         self.most_trips: Array = 1
         self.transposes: Array = False
         self._layouts: dict[tuple[tuple[Axis, ...], int], Layout] = {}
@@ -242,8 +242,8 @@ class _Tile:
                 found["operations", self._varying[statement]] += self._cost(statement)
             elif isinstance(statement, (Reduce, Scan)):
                 found["operations", frozenset(self._axes(loop))] += _join_cost(statement)
-            elif not isinstance(statement, (Load, Store)):
-                found["indexing", self._varying[statement]] += 2  # type: ignore[index]
+            elif isinstance(statement, (Value, Indirect)):
+                found["indexing", self._varying[statement]] += 2
         for compound in {c for x in own for index in indices(x) for c in index.compounds()}:
             found["indexing", self._along(compound)] += _division_cost(compound)
         for axis in self._axes(loop):
@@ -280,7 +280,7 @@ class _Tile:
     ) -> Array:
         """Add those of one trip to `counts`, and give the registers that its loads fill."""
         uses = self._uses(loop)
-        loaded: Array = 0
+        loaded: Array = 0.0
         for use, number in uses.items():
             pattern, is_load = use.pattern, use.mode == "load"
             is_again = is_load and use.walk(self._nest.axes) in self._earlier
@@ -400,7 +400,7 @@ class _Tile:
         rows = layout.elements(frozenset(self._nest.axes))
         levels = np.log2(math.prod(layout.lanes[axis] for axis in loop.axes))
         warps = math.prod(layout.warps[axis] for axis in loop.axes)
-        elements, carried = layout.elements(frozenset(self._axes(loop))), 0
+        elements, carried = layout.elements(frozenset(self._axes(loop))), 0.0
         for join in joins:
             words = sum(_words(x.dtype) for x in join.results)
             steps = rows * (levels + (warps > 1) * (2 + np.log2(warps)))

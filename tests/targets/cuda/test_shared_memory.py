@@ -217,6 +217,16 @@ def test_the_default_schedule_fits(name, kernels_of, built):
     assert texts and any("gpu.dot(" in text for text in texts) == multiplies
 
 
+@pytest.mark.parametrize(
+    "name",
+    ["attention with a bias for each key", f"softmax along 0 of 512 with two layouts {BF16}"],
+)
+def test_index_checks_and_several_joins_have_a_cost(name, kernels_of):
+    target = target_for(90)
+    times = [target.estimate(kernel) for kernel in kernels_of(*SLOW[name]())]
+    assert times and all(time is None or 0 < time < 1 for time in times)
+
+
 def test_a_small_gpu_loads_less_ahead_for_many_biases(kernels_of):
     def scores_in_flight(capability):
         settings = target_for(capability).schedules(kernel)[0][-1].settings
