@@ -15,6 +15,8 @@ from polyfuse.sdk import (
     Buffer,
     Compound,
     DType,
+    IndexTest,
+    IndexValue,
     Indirect,
     Load,
     Loop,
@@ -242,7 +244,7 @@ class _Tile:
                 found["operations", self._varying[statement]] += self._cost(statement)
             elif isinstance(statement, (Reduce, Scan)):
                 found["operations", frozenset(self._axes(loop))] += _join_cost(statement)
-            elif isinstance(statement, (Value, Indirect)):
+            elif isinstance(statement, (IndexValue, IndexTest, Indirect)):
                 found["indexing", self._varying[statement]] += 2
         for compound in {c for x in own for index in indices(x) for c in index.compounds()}:
             found["indexing", self._along(compound)] += _division_cost(compound)
