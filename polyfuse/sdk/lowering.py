@@ -17,6 +17,7 @@ from polyfuse.core.lowering.registry import Unsupported, lowering_of
 from polyfuse.core.lowering.sorts import is_permutation, sort_permutation
 from polyfuse.core.lowering.tensor import Point as Coordinates
 from polyfuse.core.lowering.tensor import Tensor
+from polyfuse.core.lowering.views import narrowed
 from polyfuse.core.lowering.windows import Sliding, reading, sliding, tapped
 
 __all__ = [
@@ -44,6 +45,7 @@ __all__ = [
     "map_elements",
     "matmul",
     "multiply_into",
+    "narrowed",
     "reading",
     "result",
     "rows_in_groups",

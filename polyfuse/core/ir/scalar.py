@@ -407,3 +407,19 @@ def _fold(op: str, args: tuple[Value, ...], dtype: DType) -> Value | None:
         if abs(fraction) == 0.5 and abs(exponent) < 100:  # A power of two has an exact inverse.
             return first * (1 / last.value)
     return None
+
+
+def conjuncts(mask: Value) -> list[Value]:
+    """The tests that a mask joins with `and`, each once."""
+    parts: dict[Value, None] = {}
+    waiting, seen = [mask], set()
+    while waiting:
+        part = waiting.pop()
+        if part in seen:
+            continue
+        seen.add(part)
+        if isinstance(part, Op) and part.op == "and":
+            waiting.extend(reversed(part.args))
+        else:
+            parts[part] = None
+    return list(parts)

@@ -20,6 +20,7 @@ from polyfuse.sdk import (
     Store,
     as_index,
     ceil_divide,
+    conjuncts,
     loaded,
     product,
     ravel,
@@ -27,7 +28,7 @@ from polyfuse.sdk import (
 from polyfuse.targets.cpu.collisions import ordered_stores
 from polyfuse.targets.cpu.expressions import grouped, parameter_name, scalar_index
 from polyfuse.targets.cpu.lanes import Lanes
-from polyfuse.targets.cpu.statements import Place, StatementWriter, conjuncts
+from polyfuse.targets.cpu.statements import Place, StatementWriter
 
 MULTIPLIED = frozenset({DType.F32, DType.F16, DType.BF16})
 

@@ -19,6 +19,7 @@ from polyfuse.sdk import (
     Statement,
     Store,
     Value,
+    conjuncts,
 )
 from polyfuse.targets.cpu.expressions import (
     literal,
@@ -200,18 +201,3 @@ def _guarded(conditions: Sequence[str], text: str, store: Store) -> str:
         return text
     condition = " && ".join(conditions)
     return f"if ({f'PF_UNLIKELY({condition})' if store.mode == 'any' else condition}) {text}"
-
-
-def conjuncts(mask: Value) -> list[Value]:
-    parts: dict[Value, None] = {}
-    waiting, seen = [mask], set()
-    while waiting:
-        part = waiting.pop()
-        if part in seen:
-            continue
-        seen.add(part)
-        if isinstance(part, Op) and part.op == "and":
-            waiting.extend(reversed(part.args))
-        else:
-            parts[part] = None
-    return list(parts)

@@ -11,7 +11,16 @@ from functools import partial
 from typing import Any
 
 from polyfuse.sdk import Buffer, Index, Role, Value, at_least, ceil_divide, row_major
-from polyfuse.sdk.lowering import Coordinates, Graph, Scalar, Tensor, all_of, matmul, multiply_into
+from polyfuse.sdk.lowering import (
+    Coordinates,
+    Graph,
+    Scalar,
+    Tensor,
+    all_of,
+    matmul,
+    multiply_into,
+    narrowed,
+)
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
 Scales = Mapping[str, Scalar]
@@ -57,10 +66,10 @@ def _by_rows(graph: Graph, bias: list[Tensor], a: Tensor, b: Tensor, scales: Sca
     piece = graph.empty(shape, a.dtype, row_major(shape))
     out = graph.empty((rows * _PIECES_OF_AN_OPERAND, n), a.dtype, (n, 1))
     for start in range(0, a.shape[0].hint, rows.hint):
-        rest = _slice(a, 0, start, a.shape[0] - start).permute(order)
+        rest = narrowed(a, 0, start, a.shape[0] - start).permute(order)
         with graph.nest(shape) as nest:
             nest.store(piece, nest.at, _or_zero(rest, nest.at))
-        part, left = _slice(Tensor.of(out), 0, start, rows), Tensor.of(piece).permute(order)
+        part, left = narrowed(Tensor.of(out), 0, start, rows), Tensor.of(piece).permute(order)
         multiply_into(graph, graph.as_buffer(part), *bias, left, b, skips_zeros=False, **scales)
     return out
 
@@ -74,17 +83,12 @@ def _by_columns(graph: Graph, bias: list[Tensor], a: Tensor, b: Tensor, scales: 
     piece, out = graph.empty((m, width), a.dtype, (width, 1)), graph.empty((rows, n), a.dtype)
     for start in range(0, n.hint, width.hint):
         count = min(width.hint, n.hint - start)
-        own = [_padded(graph, _slice(x, 0, start, count), (width,)) for x in bias]
-        right = _padded(graph, _slice(b, 1, start, count), (k, width))
+        own = [_padded(graph, narrowed(x, 0, start, count), (width,)) for x in bias]
+        right = _padded(graph, narrowed(b, 1, start, count), (k, width))
         multiply_into(graph, piece, *own, a, right, skips_zeros=False, **scales)
         with graph.nest((rows, count)) as nest:
             nest.store(out, (nest.at[0], nest.at[1] + start), Tensor.of(piece).load(nest.at))
     return Tensor.of(out)
-
-
-def _slice(x: Tensor, dimension: int, start: int, length: Index | int) -> Tensor:
-    shape = [length if n == dimension else extent for n, extent in enumerate(x.shape)]
-    return x.reindex(shape, lambda at: [i + start * (n == dimension) for n, i in enumerate(at)])
 
 
 def _or_zero(x: Tensor, at: Coordinates) -> Value:

@@ -67,9 +67,8 @@ class Schedules(Sequence[Schedule]):
     def _all(self) -> list[Schedule]:
         best, *others = ranked(self._kernel, self._gpu)
         plainest = max(reversed([best, *others]), key=_plainness)
-        return [self._default, *(x for x in others[: _MOST_TUNED - 2] if x is not plainest)] + [
-            plainest
-        ] * (plainest is not best)
+        rivals = [x for x in others[: _MOST_TUNED - 2] if x is not plainest]
+        return [self._default, *rivals] + ([] if plainest is best else [plainest])
 
     def __len__(self) -> int:
         return len(self._all)

@@ -23,6 +23,7 @@ from polyfuse.sdk import (
     Store,
     Value,
     access,
+    conjuncts,
 )
 from polyfuse.targets.cuda.geometry import WARP, typical
 
@@ -165,12 +166,8 @@ def _granule(index: Index, axis: Axis) -> int:
 def share_of(mask: Value | None) -> float:
     """Roughly how often a mask holds, by its bounds on single axes, such as those of a border."""
     spans: dict[Axis, tuple[float, float]] = {}
-    pending = [mask]
-    while pending:
-        part = pending.pop()
-        if isinstance(part, Op) and part.op == "and":
-            pending += part.args
-        elif isinstance(part, IndexTest) and len(part.index.symbols) == 1:
+    for part in () if mask is None else conjuncts(mask):
+        if isinstance(part, IndexTest) and len(part.index.symbols) == 1:
             (axis,) = part.index.symbols
             if type(axis) is Axis and (step := access.step(part.index, axis)):
                 low, high = spans.get(axis, (0, typical(axis.extent)))

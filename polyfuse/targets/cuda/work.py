@@ -146,6 +146,11 @@ class _Use:
     width: int
     share: float
 
+    @property
+    def whole(self) -> Pattern:
+        """The pattern, with the elements that are side by side as one."""
+        return replace(self.pattern, itemsize=self.pattern.itemsize * self.width)
+
     def walk(self, axes: Sequence[Axis]) -> tuple[Buffer, object]:
         """Equal for accesses, even of different stages, that move alike along these axes."""
         return self.buffer, tuple(stride for axis, stride in self.pattern.strides if axis in axes)
@@ -230,9 +235,7 @@ class _Tile:
         for kind, count in held.items():
             self.registers[kind] = np.maximum(self.registers[kind], count)
         for x in loop.body:
-            if isinstance(x, Store) and x.buffer.role is Role.LOCAL:
-                self.registers["kept"] += elements * trips * _words(x.buffer.dtype)
-            elif isinstance(x, Store) and tilings.programs is not None and x.mode == "add":
+            if isinstance(x, Store) and (x.buffer.role is Role.LOCAL or self._is_summed(x)):
                 self.registers["kept"] += elements * trips * _words(x.buffer.dtype)
 
     def _instructions(self, loop: Loop) -> dict[tuple[str, frozenset[Axis]], float]:
@@ -323,10 +326,13 @@ class _Tile:
         is_own = (size >= tilings.warps * WARP) | (use.mode != "load")
         return [(own, is_own), (main, np.logical_not(is_own))]
 
+    def _is_summed(self, store: Store) -> bool:
+        """Whether it is a sum that stays in registers."""
+        return self._tilings.programs is not None and store.mode == "add"
+
     def _is_not_written(self, store: Store) -> bool:
-        """Whether it is a sum that stays in registers, or notes a fault, which is rare."""
-        is_summed = self._tilings.programs is not None and store.mode == "add"
-        return is_summed or (store.mode == "any" and not store.address.varies)
+        """Whether it is such a sum, or notes a fault, which is rare."""
+        return self._is_summed(store) or (store.mode == "any" and not store.address.varies)
 
     def _count_conversion(
         self, pattern: Pattern, layout: Layout, main: Layout, times: Array, counts: dict[str, Array]
@@ -344,10 +350,7 @@ class _Tile:
         self, use: _Use, layout: Layout, run: Array, requests: Array, counts: dict[str, Array]
     ) -> None:
         """What each of a warp's instructions touches. Lanes past the end ask for nothing."""
-        pattern, tilings = (
-            replace(use.pattern, itemsize=use.pattern.itemsize * use.width),
-            self._tilings,
-        )
+        pattern, tilings = use.whole, self._tilings
         box = {
             x: layout.lanes[x] * (layout.run if x is layout.fastest else 1) for x in pattern.axes
         }
@@ -373,8 +376,7 @@ class _Tile:
 
     def _count_tile_traffic(self, use: _Use, loop: Loop, happens: Array, is_again: bool) -> None:
         """What reaches L2. A program's own cache serves whatever it loads twice in a stage."""
-        pattern, blocks = use.pattern, self._tilings.blocks
-        pattern = replace(pattern, itemsize=pattern.itemsize * use.width)
+        pattern, blocks = use.whole, self._tilings.blocks
         trip = {x: np.minimum(blocks[x], typical(x.extent)) for x in pattern.axes}
         box = trip | {x: typical(x.extent) for x in trip if x not in self._nest.axes}
         sectors, lines, _ = pattern.touched(box)
