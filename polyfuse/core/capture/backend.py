@@ -23,6 +23,7 @@ from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
 from polyfuse.core.capture.aot.partition import partition
 from polyfuse.core.capture.aot.saved_outputs import watch_saved_results
+from polyfuse.core.capture.attempts import attempt
 from polyfuse.core.capture.dynamo.guards import guard_assumptions, guard_offsets
 from polyfuse.core.capture.dynamo.overlap import guard_overlap
 from polyfuse.core.capture.eager import refusals
@@ -34,7 +35,6 @@ from polyfuse.core.capture.rewrites.sliced_rows import slice_before_matmuls
 from polyfuse.core.capture.rewrites.softmax_forms import simplify_softmaxes
 from polyfuse.core.capture.rewrites.unused import keep_unused
 from polyfuse.core.capture.translate.translator import Translator
-from polyfuse.core.capture.warm.attempts import attempt
 from polyfuse.core.driver.compiler import CompiledProgram, compile_program
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.inductor_options import translated
@@ -118,6 +118,8 @@ class Backend:
             cause = "when it writes to memory that two of its tensors share without being views"
             entry.report_eager(cause, "clone one of them", self.options.strict)
             return with_views(module.forward)
+        if entry.tracks_gradients(example_inputs):
+            function = entry.direct_in_training(function)
         return with_views(function)
 
     def _slot(self, module: GraphModule, inputs: Sequence[Any], run: DryRun) -> Slot | None:

@@ -67,11 +67,17 @@ class GraphFacts:
     @property
     def needs_wrappers(self) -> bool:
         """Whether there is more to a call than running the graph, gradients aside."""
-        metadata = self._metadata
+        outputs = self._metadata.output_info
+        is_marked = (x.dynamic_dims or x.output_type is not OutputType.non_alias for x in outputs)
+        return self.has_aliases_or_effects or any(is_marked)
+
+    @property
+    def has_aliases_or_effects(self) -> bool:
+        """Whether a call does more than make new, plain tensors."""
+        metadata, new = self._metadata, (OutputType.non_alias, OutputType.unsafe_view_alias)
         return (
             any(x.mutates_data or x.mutates_metadata for x in metadata.input_info)
-            or any(x.output_type is not OutputType.non_alias for x in metadata.output_info)
-            or any(x.dynamic_dims for x in metadata.output_info)
+            or any(x.output_type not in new for x in metadata.output_info)
             or any(hasattr(x, "attrs") for x in metadata.subclass_fw_graph_out_meta)
             or self.has_effects
             or metadata.grad_enabled_mutation is not None

@@ -9,12 +9,14 @@ from typing import Any
 
 import torch
 
+from polyfuse.core.capture.attempts import attempt
 from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.driver.kernels import KernelStep
 from polyfuse.core.errors import FallbackError, PolyfuseWarning
 from polyfuse.core.runtime.serialised import RestoredProgram, named_for_profiler
 from polyfuse.core.target.interface import Launcher, Runner
 from polyfuse.core.torch_internals.aot_autograd import GraphFacts, mark_boxed
+from polyfuse.core.torch_internals.autograd_function import shortcut
 from polyfuse.core.torch_internals.dispatcher import is_autocast_on, is_profiling
 from polyfuse.core.torch_internals.tensors import is_lazy_zero
 
@@ -98,6 +100,10 @@ def _launch_by_name(step: KernelStep, launch: Launcher, arguments: Sequence[Any]
     named_for_profiler(step.kernel.name, launch)(*arguments)
 
 
+def tracks_gradients(inputs: Sequence[Any]) -> bool:
+    return torch.is_grad_enabled() and any(getattr(x, "requires_grad", False) for x in inputs)
+
+
 def direct(
     run: Runner, compiled: CompiledProgram, facts: GraphFacts, inputs: Sequence[Any]
 ) -> Callable[..., Any] | None:
@@ -106,13 +112,27 @@ def direct(
     They cost several microseconds, which is most of a small call.
     """
     given = len(compiled.program.inputs) - len(compiled.use.constants)
-    tracks_gradients = torch.is_grad_enabled() and any(
-        getattr(value, "requires_grad", False) for value in inputs
-    )
     idle = (
         given == len(inputs) == facts.inputs
         and len(compiled.program.outputs) == facts.outputs
         and all(type(value) in _PLAIN_INPUTS for value in inputs)
-        and not (facts.needs_wrappers or tracks_gradients or is_autocast_on())
+        and not (facts.needs_wrappers or tracks_gradients(inputs) or is_autocast_on())
     )
     return (lambda *arguments: run([*arguments])) if idle else None
+
+
+def direct_in_training(wrapped: Callable[..., Any]) -> Callable[..., Any]:
+    """The same for a training graph, whose first call shows what the wrappers do."""
+    run: Callable[..., Any] | None = None
+
+    def call(*arguments: Any) -> Any:
+        nonlocal run
+        if run is not None:
+            return run(*arguments)
+        outputs, run = wrapped(*arguments), wrapped
+        if not is_autocast_on():
+            with attempt("bypass AOTAutograd's wrappers"):
+                run = shortcut(arguments, outputs) or wrapped
+        return outputs
+
+    return call

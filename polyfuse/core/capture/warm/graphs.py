@@ -18,8 +18,8 @@ from polyfuse.core.build import builds
 from polyfuse.core.build.cache import Cache, key_of
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot import entry
+from polyfuse.core.capture.attempts import LOG, Uncacheable, attempt
 from polyfuse.core.capture.eager.dry_run import DryRun
-from polyfuse.core.capture.warm.attempts import LOG, Uncacheable, attempt
 from polyfuse.core.capture.warm.keys import graph_key
 from polyfuse.core.driver import serialise
 from polyfuse.core.driver.compiler import CompiledProgram

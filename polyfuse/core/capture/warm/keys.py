@@ -16,8 +16,8 @@ from torch.fx import GraphModule, Node
 
 from polyfuse.core.build.cache import key_of
 from polyfuse.core.capture import nodes, overrides
+from polyfuse.core.capture.attempts import Uncacheable
 from polyfuse.core.capture.eager.dry_run import DryRun, plain_text
-from polyfuse.core.capture.warm.attempts import Uncacheable
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime import serialised

@@ -1,4 +1,4 @@
-"""Error handling for warm starts: any failure falls back to a full compile."""
+"""Error handling for warm starts and other shortcuts: after any failure, the long way is taken."""
 
 import contextlib
 import logging
