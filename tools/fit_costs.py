@@ -41,6 +41,7 @@ from polyfuse.targets.cuda import builder, costs, emitter, rates, schedules
 from polyfuse.targets.cuda.driver import Driver
 from polyfuse.targets.cuda.geometry import Tiling
 from polyfuse.targets.cuda.gpus import Gpu
+from polyfuse.targets.cuda.launches import LoadedKernel
 from polyfuse.targets.cuda.target import CudaTarget
 from polyfuse.targets.cuda.work import Tilings, work_of
 
@@ -216,7 +217,7 @@ def results(
                 tensors[name] = torch.empty(length, dtype=dtype, device="cuda")
             arguments = [tensors[name].data_ptr() for name, *_ in built.buffers]
             arguments += [1] * (len(built.source.facts["types"]) - len(arguments))
-            launch = driver.load(built.source, built.artifact)
+            launch = LoadedKernel(driver, built.source, built.artifact)
             launch(*arguments)
             calls[built.key] = launch, arguments
         yield [tensors[name].float().nan_to_num(0, 0, 0) for name in given]

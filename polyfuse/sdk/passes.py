@@ -2,9 +2,11 @@
 
 from polyfuse.core.ir.builder import rewrite
 from polyfuse.core.ir.program import ONCE, Call, Program, Step
+from polyfuse.core.passes.add_prologues import add_prologues
 from polyfuse.core.passes.analysis.dataflow import Usage
 from polyfuse.core.passes.context import Context, Pass
 from polyfuse.core.passes.freeze import once_call, unwritten_weights
+from polyfuse.core.passes.join_matmuls import join_matmuls
 
 __all__ = [
     "ONCE",
@@ -14,6 +16,8 @@ __all__ = [
     "Program",
     "Step",
     "Usage",
+    "add_prologues",
+    "join_matmuls",
     "once_call",
     "rewrite",
     "unwritten_weights",

@@ -17,12 +17,16 @@ from polyfuse.core.errors import InvalidIR
 from polyfuse.core.ir.buffer import Buffer, Role
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Atom, Compound, Index, Size, nonnegative
+from polyfuse.core.ir.lifetimes import bytes_of
 from polyfuse.core.ir.program import Call, Host, Program, leaves
 from polyfuse.core.runtime import operators
 from polyfuse.core.runtime.arena import last_uses
 from polyfuse.core.runtime.executable import Executable, KernelCall
 from polyfuse.core.runtime.faults import FaultRecord
 from polyfuse.core.target.interface import Launcher, Runner, Target
+
+_LONGEST_RUN = 32  # launches; the device waits while a run's arguments are worked out
+_MOST_HELD = 1 << 17  # bytes
 
 
 @dataclass(frozen=True)
@@ -90,6 +94,9 @@ class _Writer:
         self._addresses: set[Buffer] = set()
         self._arena_views: dict[str, str] = {}
         self._typed_arenas: set[DType] = set()
+        # The launches that are not yet written, and what can be released after them.
+        self._run: list[tuple[KernelCall, list[str]]] = []
+        self._dead: list[Buffer | Host] = []
         self._allocate = self._object(bindings.target.allocator())
         self._addressed = {
             buffer.root
@@ -100,16 +107,19 @@ class _Writer:
         self._enter()
         dying = self._released_after()
         for number, step in enumerate(executable.steps):
-            for buffer in step.buffers:
-                self._provide(buffer.root)
+            needed = [x.root for x in step.buffers if self._is_unallocated(x.root)]
+            if isinstance(step, Call) or (needed and self._run_holds_memory()):
+                self._end_run()
+            for root in needed:
+                self._provide(root)
             if isinstance(step, KernelCall):
                 self._launch(step)
             else:
                 self._call(step)
-            if names := [
-                self._variables[item] for item in dying[number] if item in self._variables
-            ]:
-                self.lines.append(f"del {', '.join(names)}")
+            self._dead += [item for item in dying[number] if item in self._variables]
+            if isinstance(step, Call) or bindings.polls_faults or len(self._run) >= _LONGEST_RUN:
+                self._end_run()
+        self._end_run()
         for output in leaves(executable.outputs):
             if isinstance(output, Buffer):
                 self._provide(output.root)
@@ -230,13 +240,12 @@ class _Writer:
                     f"{self._object(_outside_storage)}({position})"
                 )
 
+    def _is_unallocated(self, root: Buffer) -> bool:
+        is_own = root.role is Role.TEMPORARY and root not in self.executable.arena.offsets
+        return is_own and root not in self._variables
+
     def _provide(self, root: Buffer) -> None:
-        arena = self.executable.arena
-        if (
-            root.role is Role.TEMPORARY
-            and root not in self._variables
-            and root not in arena.offsets
-        ):
+        if self._is_unallocated(root):
             layout = f"{self._indices(root.shape)}, {self._indices(root.strides)}"
             dtype = self._object(root.dtype.torch)
             self.lines.append(f"{self._define(root)} = {self._allocate}({layout}, {dtype})")
@@ -307,11 +316,27 @@ class _Writer:
         for argument in step.arguments:
             kind = "float" if argument.dtype.is_float else "int"
             parts.append(f"{kind}({self._variables[Host(argument.name)]})")
-        launcher = self._object(self.bindings.launchers[step.kernel])
-        self.lines.append(f"{launcher}({', '.join(parts)})")
-        checks = any(buffer.root is self.executable.fault_record for buffer in step.buffers)
-        if checks and self.bindings.polls_faults:
+        self._run.append((step, parts))
+
+    def _run_holds_memory(self) -> bool:
+        """Whether to allocate more before the run has been launched would raise the peak."""
+        frees_inputs = self.executable.inputs_were_saved
+        dead = (x for x in self._dead if isinstance(x, Buffer))
+        return (
+            sum(bytes_of(x) for x in dead if frees_inputs or x.role is not Role.INPUT) > _MOST_HELD
+        )
+
+    def _end_run(self) -> None:
+        run, bindings, record = self._run, self.bindings, self.executable.fault_record
+        calls = [(bindings.launchers[step.kernel], parts) for step, parts in run]
+        if run and (joined := bindings.target.joined([launcher for launcher, _ in calls])):
+            calls = [(joined, [part for _, parts in run for part in parts])]
+        self.lines += [f"{self._object(x)}({', '.join(parts)})" for x, parts in calls]
+        if bindings.polls_faults and any(x.root is record for step, _ in run for x in step.buffers):
             self.lines.append("faults.poll()")
+        if self._dead:
+            self.lines.append(f"del {', '.join(self._variables[item] for item in self._dead)}")
+        self._run, self._dead = [], []
 
     def _call(self, step: Call) -> None:
         function = self._object(self.bindings.replacements.get(step) or operators.resolve(step.op))

@@ -202,6 +202,14 @@ class Target(abc.ABC):
         It must do nothing for a nest with no rows. The file may be gone once this returns.
         """
 
+    def joined(self, launchers: Sequence[Launcher]) -> Launcher | None:
+        """One function that makes these launches in order, given all of their arguments in a row.
+
+        An asynchronous target may offer it, to spend less time in Python. Give None if any of them
+        is not from `load`.
+        """
+        return None
+
     def prepare(self, workshop: Workshop) -> None:
         """Do early what builds will need, while a new model is traced and lowered.
 

@@ -20,6 +20,7 @@ from polyfuse.sdk import (
     Kernel,
     Launch,
     Launcher,
+    Point,
     ReplayFacts,
     Route,
     Runner,
@@ -31,7 +32,7 @@ from polyfuse.sdk import (
     Workshop,
     pip_command,
 )
-from polyfuse.targets.cuda import emitter, internals, libraries, routing, schedules
+from polyfuse.targets.cuda import emitter, internals, launches, libraries, routing, schedules
 from polyfuse.targets.cuda.attention import schedules as attention
 from polyfuse.targets.cuda.driver import Driver, driver_version
 from polyfuse.targets.cuda.gpus import Gpu, shared_bytes
@@ -139,6 +140,12 @@ class CudaTarget(Target):
 
         return lowerings(self._gpu)
 
+    def passes(self, point: Point) -> Sequence[Callable[..., Any]]:
+        """Each saves a launch in decoding. A rotary embedding's halves show only after fusion."""
+        from polyfuse.sdk.passes import add_prologues, join_matmuls
+
+        return (join_matmuls, add_prologues) if point is Point.FUSED else ()
+
     @property
     def _gpu(self) -> Gpu:
         return Gpu(min(self._capabilities, key=shared_bytes), self._processors)
@@ -205,11 +212,15 @@ class CudaTarget(Target):
 
     def load(self, source: Source, artifact: Path) -> Launcher:
         if self._native:
-            return self._driver.load(source, artifact.read_bytes())
+            return launches.LoadedKernel(self._driver, source, artifact.read_bytes())
         # It imports Triton, which a GPU run need not.
         from polyfuse.targets.cuda import interpreter
 
         return interpreter.load(source)
+
+    def joined(self, launchers: Sequence[Launcher]) -> Launcher | None:
+        kernels = [x for x in launchers if isinstance(x, launches.LoadedKernel)]
+        return launches.launcher(kernels) if len(kernels) == len(launchers) else None
 
     def allocator(self) -> Callable[[Sequence[int], Sequence[int], torch.dtype], torch.Tensor]:
         if self._native and torch.cuda.device_count() == 1:

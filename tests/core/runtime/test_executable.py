@@ -1,15 +1,20 @@
 """Memory planning, and what each call checks of its inputs."""
 
 import dataclasses
+import textwrap
 import weakref
 
 import pytest
 import torch
 from support import compiled
 
+from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.errors import BuildError, PolyfuseWarning
+from polyfuse.core.ir.parser import parse
+from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.reference.target import ReferenceTarget
+from polyfuse.core.runtime.executable import Use
 
 
 def spying(allocations, **abilities):
@@ -153,3 +158,48 @@ def test_training_keeps_large_temporaries_out_of_the_arena():
     with spying(allocations):
         compiled(layers, "spy")[0](x, w).backward()
     assert max(tensor.nbytes for tensor in allocations) == x.nbytes
+
+
+@pytest.mark.parametrize(("side", "runs"), [(4, [3, 1]), (256, [2, 1, 1])])
+def test_launches_are_joined_between_calls_unless_that_holds_memory_longer(side, runs):
+    joined = []
+
+    class Joining(ReferenceTarget):
+        def capabilities(self):
+            return dataclasses.replace(super().capabilities(), asynchronous=True)
+
+        def load(self, source, artifact):
+            launch = super().load(source, artifact)
+            return lambda x, y: launch(x, y)
+
+        def joined(self, launchers):
+            def launch_all(*arguments):
+                joined.append(len(launchers))
+                for at, launch in enumerate(launchers):
+                    launch(*arguments[2 * at : 2 * at + 2])
+
+            return launch_all
+
+    text = """
+        program main(x: f32[N, N]):
+          temporary a: f32[N, N]
+          temporary b: f32[N, N]
+          temporary c: f32[N, N]
+          temporary d: f32[N, N]
+          temporary e: f32[N, N]
+    """.rstrip()
+    for result, operand in "ax", "ba", "cb", "dc", "ed":
+        kernel = f"""
+          kernel make_{result}:
+            parallel i < N, j < N:
+              {result}[i, j] = {operand}[j, i] + 1.0"""
+        call = '\n          call library "aten.neg.out"(c, out=d) mutates(d)'
+        text += call if result == "d" else kernel
+    program = parse(textwrap.dedent(text.replace("N", str(side)) + "\n          return c, e"))
+    x = torch.randn(side, side)
+    with registry.supplied("joining", Joining):
+        selected = registry.select("joining", x.device)
+        training = Use(saved_outputs=frozenset([1]))
+        c, e = CompiledProgram(program, program, selected, Options(), training)([x])
+    assert torch.equal(c, x.t() + 1 + 1 + 1) and torch.equal(e, 1 - c.t())
+    assert joined == runs
