@@ -18,9 +18,6 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/python -m pytest
 CASES := tests/cases/replay.py tests/cases/open_cases.py tests/cases/found_cases.py
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 HEAVY := benchmarks/yardstick/heavy.py
-SWEEP := benchmarks/yardstick/sweep.py
-# Nothing was fitted or tuned on these.
-SEEDS ?= 100 101 102 103 104
 
 .PHONY: demo setup test test-slow test-torch-versions test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
 
@@ -95,14 +92,14 @@ bench: setup
 	$(BIN)/python benchmarks/cpu.py kernels models
 	$(RACE) --workloads $(HEAVY) kernels eager inductor polyfuse
 	$(RACE) --workloads $(HEAVY) models eager inductor polyfuse
-	for seed in $(SEEDS); do SWEEP_SEED=$$seed $(RACE) --workloads $(SWEEP) kernels eager inductor polyfuse || exit; done
+	$(BIN)/python benchmarks/shapes.py sweep families
 	$(BIN)/python benchmarks/bandwidth.py
 	$(BIN)/python benchmarks/decoding.py --size full 1
 
 bench-gpu: setup
 	$(BIN)/python benchmarks/gpu.py kernels models $(ARGS)
 	$(BIN)/python benchmarks/gpu.py kernels models models:reduce-overhead --workloads $(HEAVY)
-	for seed in $(SEEDS); do SWEEP_SEED=$$seed $(BIN)/python benchmarks/gpu.py kernels --workloads $(SWEEP) || exit; done
+	$(BIN)/python benchmarks/shapes.py sweep families --device cuda
 	$(BIN)/python benchmarks/decoding.py --size full --device cuda 1
 
 bench-xpu: setup

@@ -6,25 +6,14 @@ A suite may be followed by `:MODE`.
 """
 
 import argparse
-import re
 import sys
 from pathlib import Path
-
-import torch
 
 sys.path.insert(0, str(Path(__file__).with_name("yardstick")))
 import floors
 import race
 import tables
 import workloads
-
-
-def hardware() -> str:
-    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
-    vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
-    return (
-        f"{found[1] if found else 'A CPU'}, {threads} threads, {vectors}, torch {torch.__version__}"
-    )
 
 
 def main() -> int:
@@ -45,7 +34,7 @@ def main() -> int:
             flop_rate = max(flop_rate, floors.flop_rate("cpu"))
             print(f"{name:24}", *(f"{seconds * 1e3:12.4f}" for seconds in times), flush=True)
             right &= times[2] > 0
-        results = {"device": "cpu", "hardware": hardware(), "flop_rate": flop_rate}
+        results = {"device": "cpu", "hardware": tables.hardware("cpu"), "flop_rate": flop_rate}
         results["suites"] = {suite: rows}
         print(tables.table(results, suite))
         tables.publish(results)

@@ -11,6 +11,8 @@ from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
+import torch
+
 PAGE = Path(__file__).parents[1] / "docs" / "performance.md"
 CHART = PAGE.with_suffix(".svg")
 CHARTED = ("cpu kernels", "cuda kernels", "cpu models", "cuda models")
@@ -26,8 +28,22 @@ def contenders(mode: str) -> list[str]:
     return ["eager", *(f"{name}:{mode}".rstrip(":") for name in ("inductor", "polyfuse"))]
 
 
+def hardware(device: str) -> str:
+    if device == "cuda":
+        return f"{torch.cuda.get_device_name()}, torch {torch.__version__}"
+    found = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    vectors, threads = torch.backends.cpu.get_cpu_capability(), torch.get_num_threads()
+    return (
+        f"{found[1] if found else 'A CPU'}, {threads} threads, {vectors}, torch {torch.__version__}"
+    )
+
+
 def _cell(seconds: float) -> str:
     return f"{seconds * 1e3:#.3g}".rstrip(".") if 0 < seconds < 1 else f"{seconds * 1e3:.0f}"
+
+
+def ratio(lead: float) -> str:
+    return f"**{lead:.2f}**" if round(lead, 2) < 1 else f"{lead:.2f}"
 
 
 def table(results: Results, suite: str) -> str:
@@ -45,7 +61,7 @@ def table(results: Results, suite: str) -> str:
         ratios = times[1] / times[2], min(times[:2]) / times[2]
         raced += [ratios] * (ratios[0] > 0)
         cells.append(_cell(floor) if floor > 1e-6 else "")
-        cells += [f"**{x:.2f}**" if round(x, 2) < 1 else f"{x:.2f}" for x in ratios]
+        cells += map(ratio, ratios)
         lines.append(f"| {name} | {' | '.join(cells)} |")
     inductor, better = zip(*raced or [(math.nan, math.nan)], strict=True)
     summary = (
@@ -57,13 +73,14 @@ def table(results: Results, suite: str) -> str:
 
 
 def publish(results: Results) -> None:
-    page = PAGE.read_text()
     for suite in results["suites"]:
-        text = table(results, suite)
-        pattern = _BLOCK.format(re.escape(f"{results['device']} {suite}"))
-        page = re.sub(pattern, lambda m, text=text: m[1] + text + m[3], page, flags=re.S)
-    PAGE.write_text(page)
-    CHART.write_text(chart(page))
+        replace_block(f"{results['device']} {suite}", table(results, suite))
+    CHART.write_text(chart(PAGE.read_text()))
+
+
+def replace_block(name: str, text: str) -> None:
+    pattern = _BLOCK.format(re.escape(name))
+    PAGE.write_text(re.sub(pattern, lambda m: m[1] + text + m[3], PAGE.read_text(), flags=re.S))
 
 
 def _rows(page: str, block: str) -> list[tuple[str, list[float]]]:
