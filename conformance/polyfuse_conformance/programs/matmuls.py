@@ -23,6 +23,8 @@ def cases() -> Iterator[Case]:
         for body in (nibbles, words_down_columns, table)
         for rows in (1, 19)
     }
+    for check_rows in (norm_before, rotary_and_cache_after):
+        checks |= {f"{check_rows.__name__}/{n}_rows": partial(check_rows, n) for n in (1, 3)}
     for check in (misaligned_bytes, gate_and_up, integers, experts, bad_expert):
         checks[check.__name__] = check
     for name, run in checks.items():
@@ -72,6 +74,39 @@ def gate_and_up(bench: Bench) -> None:
 
     gate, up = (_small(bench, _COLUMNS, _DEPTH) / 64 for _ in range(2))
     Trial(bench, gated).check(_small(bench, 5, _DEPTH), gate, up)
+
+
+def norm_before(rows: int, bench: Bench) -> None:
+    def layer(x: Tensor, gain: Tensor, plain: Tensor, *stored: Tensor) -> tuple[Tensor, ...]:
+        scaled = F.rms_norm(x, (_DEPTH,), gain, 1e-5)
+        return F.linear(scaled, plain), F.linear(scaled, nibbles(*stored))
+
+    words = torch.randint(-(2**31), 2**31, (_COLUMNS * _DEPTH // 8,), device=bench.device).int()
+    scales = torch.rand(_COLUMNS, _DEPTH // 128, device=bench.device).to(_HALF) / 64
+    weights = _small(bench, _DEPTH) / 4, _small(bench, _COLUMNS, _DEPTH) / 64, words, scales
+    # Each row has a scale of its own, which the norm takes away exactly.
+    sizes = 4 ** torch.arange(rows, device=bench.device)[:, None]
+    signs = 2 * (_small(bench, rows, _DEPTH) > 0) - 1
+    Trial(bench, layer).check((signs * sizes).to(_HALF), *weights)
+
+
+def rotary_and_cache_after(rows: int, bench: Bench) -> None:
+    heads, half, room = 5, 20, 7
+
+    def step(x: Tensor, weights: Tensor, turns: Tensor, at: Tensor, *caches: Tensor) -> Tensor:
+        q, k, v = (F.linear(x, w).view(rows, heads, 1, 2 * half) for w in weights)
+        q, k = (
+            t * turns[0] + torch.cat((-t[..., half:], t[..., :half]), -1) * turns[1] for t in (q, k)
+        )
+        caches[0].index_copy_(2, at, k)
+        caches[1].index_copy_(2, at, v)
+        return q
+
+    trial, x = Trial(bench, step), _small(bench, rows, _DEPTH)
+    given = x, _small(bench, 3, _COLUMNS, _DEPTH) / 64, _small(bench, 2, 2 * half) / 4
+    caches = [_small(bench, rows, heads, room, 2 * half) for _ in range(2)]
+    trial.check(*given, torch.tensor([room - 1], device=bench.device), *caches)
+    expect_index_error(trial, *given, torch.tensor([room], device=bench.device), *caches)
 
 
 def integers(bench: Bench) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from polyfuse.core.ir.kernel import Kernel, Store
-from polyfuse.core.ir.program import Program, Step
+from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph, writes_input
 from polyfuse.core.passes.context import Context
 from polyfuse.core.target.interface import Route
@@ -39,7 +39,10 @@ def _merged(graph: StepGraph, batch: Node, node: Node, reach: int, context: Cont
     if not fits or len({b.root for b in both.buffers}) > context.capabilities.max_buffers:
         return None
     between = graph.between(batch, node)
-    if between is None or between or batch in node.needs or (both.checks and writes_input(both)):
+    if between is None or batch in node.needs or (both.checks and writes_input(both)):
+        return None
+    # Only checks may move ahead of the batch, since they make nothing that must be kept.
+    if any(isinstance(other.step, Call) or other.step.writes for other in between):
         return None
     if both.nodes and not (target.generates(both) and target.route(both) is Route.GENERATE):
         return None
@@ -50,7 +53,7 @@ def _can_be_batched(kernel: Kernel, context: Context) -> bool:
     """A scatter that only overwrites is like any store, unless its target keeps it in order."""
     modes = ("set",) if context.capabilities.ordered_scatter else ("set", "last")
     plain = all(a.mode in modes for a in kernel.accesses if isinstance(a, Store))
-    return plain and all(not nest.stages or Matmul.all_of(nest) for nest in kernel.nests)
+    return plain and all(not x.stages or Matmul.all_of(x, prologue=True) for x in kernel.nests)
 
 
 def _result_bytes(step: Step) -> int:

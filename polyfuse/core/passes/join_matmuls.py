@@ -1,6 +1,8 @@
 """Compute two matmuls inside the pointwise kernel that joins them, as a gate and its up projection.
 
-They may also be two halves of one result. The dots then share a stage, and so their loads.
+They may also be two halves of one result, as in a rotary embedding. The dots then share a stage,
+and so their loads. Where scatters are unordered, one may end the kernel, as a cache's update does.
+Such a kernel takes on a lone matmul too, which fusion would leave apart.
 """
 
 from __future__ import annotations
@@ -25,11 +27,21 @@ def join_matmuls(program: Program, context: Context) -> Program:
     joined: dict[Step, Step] = {}
     gone: set[Step] = set()
     for position, step in enumerate(program.steps):
-        if isinstance(step, Kernel) and (offer := _offer(program, usage, position, step)):
+        if not isinstance(step, Kernel) or not _stores_suit(step, context):
+            continue
+        if offer := _offer(program, usage, position, step):
             if _is_better(offer, context):
                 joined[step] = offer.kernel
                 gone.update(offer.steps[:-1])
     return program.with_steps([joined.get(s, s) for s in program.steps if s not in gone])
+
+
+def _stores_suit(kernel: Kernel, context: Context) -> bool:
+    return _modes(kernel) <= ({"set"} if context.capabilities.ordered_scatter else {"set", "last"})
+
+
+def _modes(kernel: Kernel) -> set[str]:
+    return {x.mode for x in kernel.accesses if isinstance(x, Store)}
 
 
 def _is_better(offer: Offer, context: Context) -> bool:
@@ -46,13 +58,14 @@ def _offer(program: Program, usage: Usage, position: int, kernel: Kernel) -> Off
         return None
     loads = (x for x in nest.accesses if isinstance(x, Load))
     found = {x: m for x in loads if (m := _matmul_of(program, usage, x.buffer, position))}
-    if len(found) != 2 or not _walks_rows(nest, found):
+    is_lone = len(found) == 1 and "last" in _modes(kernel)
+    if not (len(found) == 2 or is_lone) or not _walks_rows(nest, found):
         return None
     results = list(dict.fromkeys(x.buffer for x in found))
-    if any(result.numel * len(results) != nest.extent * 2 for result in results):
+    if any(result.numel * len(results) != nest.extent * len(found) for result in results):
         return None
-    first, second = found.values()
-    if first.stage.axes != second.stage.axes:
+    first, *others = found.values()
+    if any(first.stage.axes != other.stage.axes for other in others):
         return None
     kept = {x for x in results if len(usage.touches[x]) > 2 or x in program.returned}
     both = _joined(nest, found, kept)
@@ -83,7 +96,7 @@ def _walks_rows(nest: Loop, results: Mapping[Load, Matmul]) -> bool:
         return False
     if any(map(dependencies, results)):
         return False
-    return all(x.mode == "set" and x.address.stride(nest.axes[-1]) == 1 for x in stores)
+    return all(x.address.stride(nest.axes[-1]) == 1 for x in stores)
 
 
 def _joined(nest: Loop, results: Mapping[Load, Matmul], kept: set[Buffer]) -> Loop:

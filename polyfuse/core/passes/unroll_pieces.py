@@ -47,10 +47,14 @@ def _piece_length(nest: Loop, axis: Axis) -> int | None:
 
 
 def _unrolled(nest: Loop) -> Loop:
-    if nest.stages or any(isinstance(a, Store) and a.mode != "set" for a in nest.accesses):
+    scatters = [x for x in nest.accesses if isinstance(x, Store) and x.mode != "set"]
+    if nest.stages or any(x.mode != "last" for x in scatters):
         return nest
     for cut in reversed(nest.axes):
         if (length := _piece_length(nest, cut)) is None:
+            continue
+        # Stores that collide keep their order only if they are in the same piece.
+        if any(cut.index not in x.index for x in scatters):
             continue
         if len(nest.body) * cut.extent.constant // length > _MOST_STATEMENTS:
             continue
@@ -60,7 +64,8 @@ def _unrolled(nest: Loop) -> Loop:
             Copier(builder, {**places, cut: places[cut] + start}).copy(nest.body)
         unrolled = builder.finish()
         return nest if nest_data_race(unrolled) else unrolled
-    return _staged(nest) if nest.extent.hint >= _FEWEST_ELEMENTS and nest.axes else nest
+    is_large = nest.extent.hint >= _FEWEST_ELEMENTS
+    return _staged(nest) if is_large and nest.axes and not scatters else nest
 
 
 def _staged(nest: Loop) -> Loop:

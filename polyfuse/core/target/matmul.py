@@ -33,9 +33,14 @@ class Matmul:
         return found[0] if len(found) == 1 and found[0].dot.bounds is None else None
 
     @staticmethod
-    def all_of(nest: Loop) -> list[Matmul]:
-        """One for each dot, if the nest's only stage is a contraction."""
-        if len(nest.stages) != 1 or not isinstance(stage := nest.stages[0], Contraction):
+    def all_of(nest: Loop, prologue: bool = False) -> list[Matmul]:
+        """One for each dot, if the nest's only stage is a contraction.
+
+        With `prologue`, plain stages may come before it, as a norm's reduction does.
+        """
+        if len(nest.nodes) != 1 or not isinstance(stage := nest.stages[-1], Contraction):
+            return []
+        if len(nest.stages) > 1 and not prologue:
             return []
         varying, last, found = dependence(nest), set(nest.axes[-1:]), []
         for dot in stage.dots:

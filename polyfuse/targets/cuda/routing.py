@@ -14,10 +14,11 @@ from polyfuse.sdk import (
     Store,
     indices,
 )
+from polyfuse.targets.cuda.geometry import SMALLEST_DOT
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.matmuls import tiles
 from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
-from polyfuse.targets.cuda.matmuls.form import TiledMatmul, is_table
+from polyfuse.targets.cuda.matmuls.form import LONGEST_PROLOGUE, TiledMatmul, is_table
 from polyfuse.targets.cuda.rewrites import VECTOR_BYTES
 
 SHORTEST_SIDE = 8
@@ -31,6 +32,7 @@ _SMALLEST_COMPUTED, _SMALLEST_PLAIN = (64, 1 << 14), (256, 1 << 18)
 # With more rows, computed weights are better written out once, and plain ones left to cuBLAS.
 _MOST_ROWS_ON_COMPUTED, _MOST_ROWS_ON_PLAIN = 128, 16
 _LONGEST_GATE = 4096
+_MOST_REPEATED = 1 << 20  # elements
 _ATTENDED = DType.F16, DType.BF16, DType.F32
 
 
@@ -105,7 +107,15 @@ def _streams_weights(form: TiledMatmul) -> bool:
         is_few = narrow.lines.interval[1] <= _MOST_ROWS_ON_PLAIN
         is_linear = wide.along_depth and narrow.along_depth and not form.batches
         (least_depth, fewest), pays = _SMALLEST_PLAIN, is_few and is_linear
-    return pays and depth >= least_depth and wide.lines.hint * depth >= fewest
+    weights = wide.lines.hint * depth * len({*wide.values})
+    return pays and _prologue_pays(form) and depth >= least_depth and weights >= fewest
+
+
+def _prologue_pays(form: TiledMatmul) -> bool:
+    """Whether repeating it in every tile takes less time than a launch of its own."""
+    elements = form.rows * sum(stage.extent.hint for stage in form.prologue)
+    repeated = elements * form.right.lines.hint // SMALLEST_DOT
+    return elements <= LONGEST_PROLOGUE and repeated <= _MOST_REPEATED
 
 
 def _unpacks_quickly(form: TiledMatmul) -> bool:

@@ -70,3 +70,27 @@ def test_the_target_may_decline(answers):
 )
 def test_it_is_left_alone(text):
     assert joined(text) == ir(text)
+
+
+UPDATE = """
+    program main(x: f32[3, 16], w: f32[8, 16], at: i64[3], cache: f32[5, 8]):
+      {before}
+        parallel i0 < 3, i1 < 8:
+          contract j0 < 16:
+            total = dot(x[i0, j0], w[i1, j0])
+          {after}
+          k0 = position(at[i0], 5)
+          cache[k0, i1] last= {value}
+      return
+"""
+STORED = """y[i0, i1] = total
+      kernel update:
+        parallel i0 < 3, i1 < 8:"""
+
+
+def test_a_scatter_takes_on_a_lone_matmul_unless_it_must_keep_its_order():
+    before = "temporary y: f32[3, 8]\n      kernel matmul:"
+    text = UPDATE.format(before=before, after=STORED, value="y[i0, i1]")
+    assert joined(text) == ir(UPDATE.format(before="kernel update:", after="", value="total"))
+    ordered = Context(Described(Capabilities(ordered_scatter=True), Route.GENERATE))
+    assert after(join_matmuls, text, context=ordered) == ir(text)

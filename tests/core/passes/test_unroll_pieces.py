@@ -59,3 +59,18 @@ def test_unequal_pieces_each_get_a_stage(small_nests_count):
 def test_pieces_of_one_buffer_stay_together(small_nests_count):
     before = JOIN.format(other=3, late="x")
     assert after(unroll_pieces, before) == ir(before)
+
+
+SCATTER = """
+    kernel rotate(x: f32[4, 16], at: i64[4], y: f32[3, 16]):
+      parallel i0 < 4, i1 < 16:
+        late = i1 >= 8
+        k0 = position(at[i0], 3)
+        y[k0, {place}] last= select(late, x[i0, i1 - 8 if late], -x[i0, i1 + 8 if ~late])
+"""
+
+
+def test_a_scatter_is_unrolled_only_if_its_pieces_cannot_collide():
+    assert "i1 < 8" in after(unroll_pieces, SCATTER.format(place="i1"))
+    colliding = SCATTER.format(place="i1 // 3")
+    assert after(unroll_pieces, colliding) == ir(colliding)

@@ -406,3 +406,62 @@ def test_each_term_keeps_its_own_shift(agrees, device, monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
     ptx = builder.compile_kernel(source.name, source.text, source.facts, 90)[0].asm["ptx"]
     assert len(set(re.findall(r"shr\.[su]32\s+%r\d+, %r\d+, (%r\d+);", ptx))) > 1
+
+
+def rms(x, gain):
+    return F.rms_norm(x, gain.shape, gain, 1e-6)
+
+
+def centred(x, gain):
+    return F.layer_norm(x, gain.shape, gain, gain)
+
+
+@pytest.mark.parametrize(
+    ("norm", "rows", "name"),
+    [(rms, 1, None), (centred, 2, None), (centred, 1, "nibbles"), (rms, 5, "nibbles")],
+)
+@pytest.mark.slow
+def test_a_norm_of_a_few_rows_is_computed_inside_the_matmuls_that_read_it(on, norm, rows, name):
+    columns, depth = 232, 1152
+    stored, weights = [small(columns, depth)], lambda w: w
+    if name:
+        stored, weights = PACKINGS[name](columns, depth, HALF)
+
+    def layer(x, gain, other, *stored):
+        h = norm(x, gain)
+        return F.linear(h, weights(*stored)), F.linear(h, other).relu()
+
+    fast, programs = on(layer)
+    x = torch.randn(rows, depth).to(HALF) * torch.arange(1, rows + 1)[:, None]
+    gain, other = small(depth), small(columns + 8, depth)
+    want = linear(norm(x, gain), weights(*stored)), linear(norm(x, gain), other).relu()
+    for got, wanted in zip(fast(x, gain, other, *stored), want, strict=True):
+        assert (got - wanted).float().norm() < 2e-3 * wanted.float().norm()
+    assert all(step.kernel.nodes for step in programs[0].kernels)
+
+
+@pytest.mark.slow
+def test_a_rotary_embedding_and_a_cache_update_end_the_matmuls_before_them(on):
+    def step(x, q, k, v, cos, sin, at, keys, values):
+        q, k, v = (F.linear(x, w).view(2, -1, 1, 64) for w in (q, k, v))
+        q, k = (t * cos + torch.cat((-t[..., 32:], t[..., :32]), -1) * sin for t in (q, k))
+        keys.index_copy_(2, at, k)
+        values.index_copy_(2, at, v)
+        return q
+
+    fast, programs = on(step)
+    given = (
+        small(2, 1024),
+        small(512, 1024),
+        small(256, 1024),
+        small(256, 1024),
+        small(64),
+        small(64),
+    )
+    given = *(x.sign() for x in given), torch.tensor([3])
+    caches = small(2, 4, 5, 64), small(2, 4, 5, 64)
+    wanted = [cache.clone() for cache in caches]
+    assert torch.equal(fast(*given, *caches), step(*given, *wanted))
+    assert all(map(torch.equal, caches, wanted))
+    check, matmuls = programs[0].program.steps
+    assert check.checks and len(matmuls.nodes) == 3

@@ -19,6 +19,7 @@ from polyfuse.sdk import (
     Loop,
     Matmul,
     NestBuilder,
+    Reduce,
     Size,
     Statement,
     Store,
@@ -36,6 +37,7 @@ _TYPICAL_STEP = 256
 # With fewer rows for each group, every row may as well read its own weights.
 _FEWEST_ROWS_IN_A_GROUP = 2
 GROWN_ROWS = 64  # to plan for, if there are few at first but there may be any number
+LONGEST_PROLOGUE = 8192  # elements, which a program holds at once
 _MOST_GROUPS = 4096  # Each program keeps their spans in registers.
 
 
@@ -104,7 +106,7 @@ class TiledMatmul:
     @staticmethod
     def of(nest: Loop, grouped: bool | None = None) -> TiledMatmul | None:
         """Unless `grouped` says otherwise, rows are taken in groups where that pays."""
-        if not (matmuls := Matmul.all_of(nest)):
+        if not (matmuls := Matmul.all_of(nest, prologue=True)):
             return None
         first, form = matmuls[0], TiledMatmul(tuple(matmuls))
         kinds = {(m.rows, m.columns, m.left.dtype, m.dot.bounds) for m in matmuls}
@@ -114,6 +116,8 @@ class TiledMatmul:
         if not form._has_plain_bounds() or form._has_effects_on_operands():
             return None
         group, *others = {m.group for m in matmuls}
+        if form.prologue:
+            return form if {group, *others} == {None} and form._has_plain_prologue() else None
         if group is None or others:
             return None if others else form
         if grouped is None:
@@ -132,12 +136,23 @@ class TiledMatmul:
         is_depth = isinstance(position, IndexValue) and (position.index.atom,) == self.stage.axes
         return is_depth and all(varying.get(end, frozenset()) <= {*self.batches} for end in ends)
 
+    def _has_plain_prologue(self) -> bool:
+        """Whether it only reduces short runs, which vary with nothing but the rows."""
+        varying, rows = access.dependence(self.nest), {*self.matmuls[0].rows}
+        for stage in self.prologue:
+            is_short = len(stage.axes) == 1 and stage.extent.interval[1] <= LONGEST_PROLOGUE
+            if not is_short or not all(isinstance(s, (Value, Reduce)) for s in stage.body):
+                return False
+            if any(not varying[s] <= {*rows, *stage.axes} for s in stage.body if s in varying):
+                return False
+        return self.left.lines.interval[1] <= _SMALL_TILE and not self.batches
+
     def _has_effects_on_operands(self) -> bool:
         stores = [x for x in self.nest.accesses if isinstance(x, Store)]
         read = {s.buffer.root for s in (*self.left.body, *self.right.body) if isinstance(s, Load)}
         if not all(isinstance(s, (Value, Indirect, Dot)) for s in self.stage.body):
             return True
-        return any(store.mode == "last" or store.buffer.root in read for store in stores)
+        return any(store.buffer.root in read for store in stores)
 
     @property
     def nest(self) -> Loop:
@@ -146,6 +161,11 @@ class TiledMatmul:
     @property
     def stage(self) -> Loop:
         return self.matmuls[0].stage
+
+    @property
+    def prologue(self) -> tuple[Loop, ...]:
+        """The stages before the contraction, whose results the left operands use."""
+        return self.nest.stages[:-1]
 
     @property
     def dtype(self) -> DType:

@@ -7,6 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 
 from polyfuse.sdk import (
+    Argument,
     Axis,
     Buffer,
     Copier,
@@ -16,12 +17,14 @@ from polyfuse.sdk import (
     Load,
     Loop,
     NestBuilder,
+    Slot,
     Statement,
     Value,
     access,
     as_index,
     needed_for,
     nonnegative,
+    operands,
     unravel,
 )
 from polyfuse.targets.cuda import scalars
@@ -78,9 +81,11 @@ class OperandWriter(NestWriter):
         builder, self._block = NestBuilder([]), block
         self._terms: list[list[Value]] = [[] for _ in side.values]
         kept = Buffer.dense("terms", side.values[0].dtype, [1 << 10])  # from being dropped as dead
+        reduced = _from_prologue(side, block, scope)
         for position in block.positions:
             depth = unravel(position, [axis.extent for axis in side.depth])
             copier = Copier(builder, {**block.places, **dict(zip(side.depth, depth, strict=True))})
+            copier.values |= reduced
             copier.copy(side.body)
             for terms, value in zip(self._terms, side.values, strict=True):
                 terms.append(builder.place(copier.value(value)))
@@ -209,6 +214,19 @@ class OperandWriter(NestWriter):
         )
         shape = *before, length * times, *after
         return self._scope.share("repeated", f"tl.reshape({spread}, {list(shape)})", shape)
+
+
+def _from_prologue(side: Side, block: Block, scope: Scope) -> dict[Value, Value]:
+    """The results that the body uses, as arguments whose tiles have the block's dimensions."""
+    found: dict[Value, Value] = {}
+    for result in dict.fromkeys(x for s in side.body for x in operands(s) if isinstance(x, Slot)):
+        tile = scope.known[result]
+        if tile.shape:
+            shape = *(1,) * (len(block.lanes) - 2), *tile.shape
+            tile = scope.share("reduced", f"tl.reshape({tile}, {list(shape)})", shape)
+        scope.known[tile.text, result.dtype] = tile
+        found[result] = Argument(tile.text, result.dtype)
+    return found
 
 
 def _run(load: Load, lane: Axis) -> int:

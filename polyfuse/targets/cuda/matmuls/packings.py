@@ -5,7 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from polyfuse.sdk import Axis, Const, Copier, Index, Load, NestBuilder, Op, Value, access
+from polyfuse.sdk import (
+    Axis,
+    Const,
+    Copier,
+    Index,
+    Load,
+    NestBuilder,
+    Op,
+    Value,
+    access,
+    needed_for,
+)
 from polyfuse.targets.cuda.matmuls.form import Side
 
 _COUNTS = 8, 4, 2
@@ -53,12 +64,15 @@ def _shares_a_load(side: Side, packing: Packing) -> bool:
     element = Axis("element", depth.extent // packing.count)
     builder = NestBuilder([])
     found: set[Load] = set()
+    # Each dot may read its own part of one matrix.
+    own = {load for load in side.loads if load.buffer is stored}
+    parts = sum(not own.isdisjoint(needed_for([value], side.body)) for value in {*side.values})
     for field in range(packing.count):
         copier = Copier(builder, {depth: packing.position(element.index, field)})
         copier.copy(side.body)
-        copies = (copier.value(load) for load in side.loads if load.buffer is stored)
+        copies = (copier.value(load) for load in own)
         found.update(load for load in copies if isinstance(load, Load))
-        if len(found) > 1:
+        if len(found) > parts:
             return False
     return True
 

@@ -22,7 +22,7 @@ from polyfuse.sdk import (
     unused_names,
 )
 from polyfuse.targets.cuda import schedules as plain
-from polyfuse.targets.cuda.geometry import Tiling
+from polyfuse.targets.cuda.geometry import Tiling, power_above
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.matmuls import tiles
 from polyfuse.targets.cuda.matmuls.form import GROWN_ROWS, TiledMatmul
@@ -91,7 +91,8 @@ class Schedules(Sequence[Schedule]):
             blocks = [shape.rows] * len(form.left.axes) + [shape.columns]
             blocks = [1] * (len(nest.axes) - len(blocks)) + blocks
             programs = resident * self._gpu.processors or None
-            settings["nests"].append(asdict(Tiling(blocks, [[shape.depth]], programs=programs)))
+            steps = [[power_above(x.extent.interval[1])] for x in form.prologue] + [[shape.depth]]
+            settings["nests"].append(asdict(Tiling(blocks, steps, programs=programs)))
         matmuls = Launch(replace(self._kernel, name=name, nests=tuple(nests)), settings)
         finders = self._plain(f"{name}_spans", before)
         return [*finders, matmuls, *self._plain(f"{name}_final", after)]

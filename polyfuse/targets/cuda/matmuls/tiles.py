@@ -72,6 +72,7 @@ _RUN_BYTES, _SHORTEST_RUN, _LONGEST_RUN = 256, 32, {True: 512, False: 128}
 _SHORT_BODY = 40
 _SMALL_WEIGHTS, _PREFETCHED = 12 << 20, 32 << 10
 _WORTH_SPLITTING = 96 << 10
+_BUSY = 0.8  # the share of the processors that can draw all of the memory's speed
 
 
 def shapes(forms: Sequence[TiledMatmul], gpu: Gpu, takes_descriptors: bool) -> list[Shape]:
@@ -165,6 +166,11 @@ def bytes_of_a_term(side: Side) -> float:
     return max(size, 1 / 8) * len({*side.values})
 
 
+def _weight_bytes(form: TiledMatmul) -> float:
+    terms = form.nest.extent.hint / max(form.few, 1) * form.stage.extent.hint
+    return terms * bytes_of_a_term(form.narrow_and_wide[1])
+
+
 def for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu, few: int) -> list[Shape]:
     """Every warp takes long runs of 16 lines. With few rows indeed, the warps share those lines.
 
@@ -176,10 +182,14 @@ def for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu, few: int) -> list[Shape
     few = min(power_above(few), 2 * FEW_ROWS)
     weight, other = bytes_of_a_term(wide), few * bytes_of_a_term(narrow)
     length = max(each.stage.extent.hint for each in forms)
-    total = sum(x.nest.extent.hint / max(x.few, 1) * x.stage.extent.hint for x in forms) * weight
+    total = sum(map(_weight_bytes, forms))
     is_light = not form.gathers and len(wide.body) <= _SHORT_BODY * len(form.matmuls)
     run = min(_RUN_BYTES * len({*wide.values}) / weight, _LONGEST_RUN[is_light])
-    can_split = all(x.stage.extent.static and not (x.bounds or x.group) for x in forms)
+    can_split = all(
+        x.stage.extent.static and not (x.bounds or x.group or x.prologue) for x in forms
+    )
+    # The weights' loads start only after a prologue, so prefetches keep the memory busy meanwhile.
+    prefetches = gpu.overlaps and (total <= _SMALL_WEIGHTS or any(x.prologue for x in forms))
 
     def shaped(along: str, warps: int, lines: int) -> Shape:
         """`lines` are those of one warp."""
@@ -191,11 +201,11 @@ def for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu, few: int) -> list[Shape
             depth //= 2
         stages += weight >= len(form.matmuls) and stages * depth <= room
         rows, columns = (few, lines) if narrow is form.left else (lines, few)
-        prefetch = _PREFETCHED if total <= _SMALL_WEIGHTS and gpu.overlaps else 0
+        prefetch = _PREFETCHED * prefetches
         shape = Shape(rows, columns, depth, warps, stages, warps_along=along, prefetch=prefetch)
         # A second launch takes as long as a processor does to read `_WORTH_SPLITTING` bytes.
         busy, size = programs(shape) / gpu.processors, length * lines * weight
-        if not can_split or size < (_WORTH_SPLITTING if busy < 0.9 else 8 * _WORTH_SPLITTING):
+        if not can_split or size < (_WORTH_SPLITTING if busy < _BUSY else 8 * _WORTH_SPLITTING):
             return shape
         return replace(
             shape, parts=min(power_above(1.9 / busy), power_below(length / depth / 2), 16)
@@ -204,7 +214,9 @@ def for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu, few: int) -> list[Shape
     def programs(shape: Shape) -> int:
         return max(sum(_tiles(each, shape) for each in forms), 1)
 
-    shared = [shaped("depth", 4 // min(len(form.matmuls), 2), 16), shaped("depth", 4, 32)]
+    shared = [shaped("depth", 4, 16), shaped("depth", 4, 32)]
+    if len(form.matmuls) > 1 and programs(shared[0]) > gpu.processors:
+        shared[0] = shaped("depth", 2, 16)
     own = [shaped("lines", 4, 16), shaped("lines", 4, 32)]
     # With a line for each thread, a load that gives each line one element is not copied ahead.
     all_move = sum(isinstance(s, Load) for s in wide.body) == len(wide.loads)

@@ -58,7 +58,7 @@ class MatmulWriter(NestWriter):
         form = TiledMatmul.of(nest, grouped=False)
         assert form is not None
         form = replace(form, apart=frozenset(x for x, n in self._lengths.items() if n == 1))
-        self._form, ((self._step,),) = form, tiling.stages
+        self._form, (self._step,) = form, tiling.stages[-1]
         self._along: str | None = settings.get("warps_along")
         self._first: dict[Axis, Index] = {}  # where the tile starts
         self._descriptors: dict[Value, tuple[Descriptor, Tile]] = {}
@@ -168,6 +168,22 @@ class MatmulWriter(NestWriter):
         return clamped(bounds.first), clamped(bounds.limit)
 
     def _write_stage(self, stage: Loop, rows: Lanes) -> None:
+        if stage is self._form.stage:
+            self._write_contraction()
+            return
+        # A prologue's tile has the rows, and its own axis in the place of the columns.
+        axes = self._form.left.axes
+        blocks, shape = [self._lengths[axis] for axis in axes], (self._lines(self._form.left), 1)
+        writer = NestWriter(
+            Loop(axes, (stage,)),
+            Tiling(blocks, [self._blocks[stage]]),
+            self._scope,
+            self._joins,
+            self._threads,
+        )
+        writer._write_stage(stage, Lanes(shape, (*rows.masks_for(shape),)) if axes else Lanes())
+
+    def _write_contraction(self) -> None:
         scope, form, step = self._scope, self._form, self._step
         self._accesses.flush()
         shape = [self._lines(side) for side in self._sides]
