@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 
+from polyfuse.sdk.gpu import Array
 from polyfuse.targets.cuda.rates import RATES
-from polyfuse.targets.cuda.traffic import Array
 from polyfuse.targets.cuda.work import CUTS, Work
 
 # Work within a group takes turns at one resource, and the groups overlap.

@@ -2,30 +2,17 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 from polyfuse.sdk import Index, Load, Loop, Op, as_index, ceil_divide, product
+from polyfuse.sdk.gpu import power_below
 from polyfuse.targets.cuda.gpus import Gpu
 
 WARP = 32
 SMALLEST_DOT = 16  # of any side of `tl.dot`
 OPERAND_BYTES = 96 << 10  # of shared memory, the most that a default schedule gives to `tl.dot`
-
-
-def power_above(number: float) -> int:
-    return 1 << max(math.ceil(number) - 1, 0).bit_length()
-
-
-def power_below(number: float) -> int:
-    return 1 << max(int(number), 1).bit_length() - 1
-
-
-def typical(extent: Index) -> int:
-    """The extent to plan for. A symbolic one counts as at least 16, since it may grow."""
-    return max(extent.hint, 1 if extent.static is not None else 16)
 
 
 def largest_tile(nest: Loop, gpu: Gpu) -> int:

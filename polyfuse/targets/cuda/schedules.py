@@ -15,24 +15,19 @@ from polyfuse.sdk import (
     Loop,
     Names,
     Schedule,
-    access,
-    split_reduction,
-    split_scan,
     split_sums,
     sums_across_rows,
     unused_names,
 )
-from polyfuse.targets.cuda.geometry import typical
+from polyfuse.sdk.gpu import splits
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.rates import RATES
 from polyfuse.targets.cuda.tilings import Piece, Space
 
 Plan = list[Piece]  # for one nest
 
-_SCAN_GRANULE, _REDUCTION_GRANULE = 128, 16
 _SHARED_WARPS = 4  # Nests that have as many can share a launch.
 _PROGRAMS_FOR_EACH_PROCESSOR = 4, 16  # that a split aims at
-_COLUMNS_AT_ONCE, _SHORTEST_PART = 128, 16
 _MOST_TUNED = 12
 
 
@@ -132,27 +127,11 @@ class _Planner:
         yield from ([piece] for piece in pieces)
         # A second launch can repay itself only if the first takes longer than both would to start.
         if self._variety > 1 or pieces[0].nanoseconds > 3 * RATES["launches"]:
-            for halves in self._splits(nest):
+            programs = (n * self._gpu.processors for n in _PROGRAMS_FOR_EACH_PROCESSOR)
+            for halves in splits(self._kernel, nest, programs, self._names):
                 first, second = (space.pieces(half, self._variety) for half in halves)
                 for rank in range(max(len(first), len(second))):
                     yield [first[rank % len(first)], replace(second[rank % len(second)], phase=1)]
-
-    def _splits(self, nest: Loop) -> Iterator[list[Loop]]:
-        """The nest as two, with its only stage shared among more programs."""
-        if len(nest.stages) != 1 or nest.locals:
-            return
-        (stage,), tiles = nest.stages, typical(nest.extent)
-        tiles = math.ceil(tiles / _COLUMNS_AT_ONCE) if access.is_column_reduction(nest) else tiles
-        wishes = (n * self._gpu.processors // tiles for n in _PROGRAMS_FOR_EACH_PROCESSOR)
-        counts = {min(wish, typical(stage.extent) // _SHORTEST_PART) for wish in wishes}
-        kernel = replace(self._kernel, nests=(nest,))
-        for parts in sorted(count for count in counts if count > 1):
-            if stage.kind == "scan":
-                halves = split_scan(kernel, parts, _SCAN_GRANULE, self._names)
-            else:
-                halves = split_reduction(kernel, parts, _REDUCTION_GRANULE, self._names)
-            if halves is not None:
-                yield [half.nests[0] for half in halves]
 
     def _with_sums(self, nest: Loop) -> Iterator[Plan]:
         """A fixed number of programs keep the sums in registers, or else each row has its own."""

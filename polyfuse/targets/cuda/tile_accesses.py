@@ -7,8 +7,8 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 
 from polyfuse.sdk import Buffer, Const, DType, Load, Loop, Op, Slot, Store
+from polyfuse.sdk.gpu import power_above
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.geometry import power_above
 from polyfuse.targets.cuda.scope import Scope, Tile, common_shape, conjunction
 from polyfuse.targets.cuda.traffic import side_by_side
 

@@ -20,11 +20,11 @@ from polyfuse.sdk import (
     sums_across_rows,
     unroll_residues,
 )
+from polyfuse.sdk.gpu import Array, power_above, typical
 from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.costs import nanoseconds
-from polyfuse.targets.cuda.geometry import WARP, Tiling, largest_tile, power_above, typical
+from polyfuse.targets.cuda.geometry import WARP, Tiling, largest_tile
 from polyfuse.targets.cuda.gpus import Gpu
-from polyfuse.targets.cuda.traffic import Array
 from polyfuse.targets.cuda.work import Tilings, work_of
 
 _WARPS = 1, 2, 4, 8, 16, 32

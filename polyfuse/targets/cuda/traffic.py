@@ -8,30 +8,15 @@ from __future__ import annotations
 import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
-from polyfuse.sdk import (
-    Axis,
-    Compound,
-    Index,
-    IndexTest,
-    Indirect,
-    Load,
-    Op,
-    Store,
-    Value,
-    access,
-    conjuncts,
-)
-from polyfuse.targets.cuda.geometry import WARP, typical
+from polyfuse.sdk import Axis, Compound, Index, IndexTest, Indirect, Load, Op, Store, Value, access
+from polyfuse.sdk.gpu import LINE, Array, Footprint, strides_of
+from polyfuse.targets.cuda.geometry import WARP
 
-Array = Any  # of NumPy, or a number that stands for all tilings
-SECTOR, LINE = 32, 128  # bytes
 _ROUND = 16  # The most that a symbolic size is known to be a multiple of.
 _LONGEST_ROW = 16
-_FAR = 1000  # the rows that a gather is taken to move by at each step
 
 
 @dataclass(frozen=True)
@@ -72,27 +57,19 @@ class Layout:
 
 
 @dataclass(frozen=True)
-class Pattern:
-    """What matters of an access. Its `strides` are in bytes, and ascend.
+class Pattern(Footprint):
+    """What matters of an access. A thread may take `vector` elements at once along `contiguous`."""
 
-    A thread may take `vector` elements at once along `contiguous`, and a run of them starts at a
-    multiple of `alignment` bytes.
-    """
-
-    strides: tuple[tuple[Axis, int], ...]
-    itemsize: int
     contiguous: Axis | None
     vector: int
-    alignment: int
 
     @staticmethod
     def of(touch: Load | Store, axes: Sequence[Axis], alignment: int, longest: int) -> Pattern:
         """`alignment` is the buffer's, and no vector has more than `longest` elements."""
         itemsize, along = touch.buffer.dtype.itemsize, access.contiguous_axis(touch, axes)
-        strides = [(axis, _stride(touch.address, axis) * itemsize) for axis in axes]
-        moving = tuple(sorted((x for x in strides if x[1]), key=lambda x: x[1]))
+        moving = strides_of(touch, axes)
         if along is None:
-            return Pattern(moving, itemsize, None, 1, itemsize)
+            return Pattern(moving, itemsize, itemsize, None, 1)
         start = _granule(touch.address, along)
         vector = math.gcd(start, _mask_granule(touch.mask, along), longest)
         vector = math.gcd(vector, max(min(alignment, _ROUND) // itemsize, 1))
@@ -100,44 +77,7 @@ class Pattern:
             vector = math.gcd(vector, _granule(along.extent, along))
         if access.step(touch.address, along) < 0:  # type: ignore[operator]
             vector = 1
-        return Pattern(moving, itemsize, along, vector, math.gcd(start * itemsize, LINE))
-
-    @property
-    def axes(self) -> frozenset[Axis]:
-        return frozenset(axis for axis, _ in self.strides)
-
-    def touched(self, extents: Mapping[Axis, Array]) -> tuple[Array, Array, Array]:
-        """The sectors, lines and separate runs under a box of elements with these extents."""
-        run: Array = self.itemsize
-        count: Array = 1
-        for axis, stride in self.strides:
-            joins = stride <= np.maximum(run, SECTOR)
-            run = run + joins * stride * (extents[axis] - 1)
-            count = count * np.where(joins, 1, extents[axis])
-        start = np.minimum(self.alignment, run)
-        sectors, lines = (count * ((run - np.minimum(start, n)) / n + 1) for n in (SECTOR, LINE))
-        return sectors, lines, count
-
-
-def _stride(address: Index, axis: Axis) -> int:
-    """Positions that are only computed, as a resampling's are, count as moving by one."""
-    if (step := access.step(address, axis)) is not None:
-        return abs(step) or (axis in address.symbols)
-    gathers = (x for x in address.symbols if isinstance(x, Indirect))
-    moving = (x for x in gathers if access.step(x.index, axis) is None)
-    return max(
-        [
-            _FAR if factor.varies else abs(factor.hint) * (_FAR if _is_loaded(x.value) else 1)
-            for x in moving
-            for factor in [address.split(x)[0]]
-        ]
-        + [1]
-    )
-
-
-def _is_loaded(value: Value, depth: int = 6) -> bool:
-    parts = value.args if isinstance(value, Op) and depth else ()
-    return isinstance(value, Load) or any(_is_loaded(x, depth - 1) for x in parts)
+        return Pattern(moving, itemsize, math.gcd(start * itemsize, LINE), along, vector)
 
 
 def _granule(index: Index, axis: Axis) -> int:
@@ -161,19 +101,6 @@ def _granule(index: Index, axis: Axis) -> int:
                 factor *= known if 2 * known >= _ROUND else 1
         found = math.gcd(found, factor)
     return found
-
-
-def share_of(mask: Value | None) -> float:
-    """Roughly how often a mask holds, by its bounds on single axes, such as those of a border."""
-    spans: dict[Axis, tuple[float, float]] = {}
-    for part in () if mask is None else conjuncts(mask):
-        if isinstance(part, IndexTest) and len(part.index.symbols) == 1:
-            (axis,) = part.index.symbols
-            if type(axis) is Axis and (step := access.step(part.index, axis)):
-                low, high = spans.get(axis, (0, typical(axis.extent)))
-                edge = -part.index.constant / step
-                spans[axis] = (max(low, edge), high) if step > 0 else (low, min(high, edge + 1))
-    return math.prod(max(high - low, 0) / typical(x.extent) for x, (low, high) in spans.items())
 
 
 def _mask_granule(mask: Value | None, axis: Axis) -> int:

@@ -10,11 +10,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from polyfuse.sdk import (
-    OPERATIONS,
     Axis,
     Buffer,
     Compound,
-    DType,
     IndexTest,
     IndexValue,
     Indirect,
@@ -31,18 +29,22 @@ from polyfuse.sdk import (
     dependencies,
     indices,
 )
-from polyfuse.targets.cuda.geometry import WARP, Tiling, typical
-from polyfuse.targets.cuda.gpus import Gpu
-from polyfuse.targets.cuda.pairs import Pairs
-from polyfuse.targets.cuda.traffic import (
+from polyfuse.sdk.gpu import (
     LINE,
     SECTOR,
     Array,
-    Layout,
-    Pattern,
+    division_cost,
+    join_cost,
+    operation_cost,
     share_of,
-    side_by_side,
+    typical,
+    waves,
+    words,
 )
+from polyfuse.targets.cuda.geometry import WARP, Tiling
+from polyfuse.targets.cuda.gpus import Gpu
+from polyfuse.targets.cuda.pairs import Pairs
+from polyfuse.targets.cuda.traffic import Layout, Pattern, side_by_side
 
 Work = dict[str, Array]
 # What a tile touches beyond the bytes that it uses.
@@ -54,7 +56,6 @@ _UNITS = {"sectors": SECTOR, "lines": LINE}
 _USUAL_WARPS, _VECTOR_REQUEST = 4, 16 * WARP  # The second is in bytes.
 _MOST_LOADED = 64  # registers; the assembler puts further loads off
 _CACHED_BYTES = 8 << 20  # A stage that loads less is taken to find it in L2.
-_DIVISION, _DIVISION_BY_A_SIZE = 3, 20  # instructions, for an index
 # A thread's registers: for nothing, and for each register that the values of each kind would fill.
 _REGISTERS_FOR = {
     "nothing": 16, "loaded": 0.9, "carried": 1.2, "kept": 0.7, "shared": 0.8, "elements": 0.25,
@@ -97,11 +98,10 @@ def work_of(nest: Loop, tilings: Tilings, gpu: Gpu, alignment: int, vector: int)
     registers = np.minimum(wanted, np.minimum(_MOST_REGISTERS, _REGISTERS / (warps * WARP)))
     room = np.minimum(_REGISTERS / (np.ceil(registers / 8) * 8 * WARP), _WARPS) // warps
     resident = np.clip(room, 1, np.minimum(own, _PROGRAMS))
-    # Programs that end early make room for the next, so a last wave costs only part of its time.
-    waves = own_tiles / own * (own / resident + np.ceil(own / resident)) / 2
+    turns = own_tiles / own * waves(own, resident)
 
     work = {name: counts[name] * warps * own_tiles for name in _OF_A_WARP}
-    work |= {name: counts[name] * waves for name in _WAITS}
+    work |= {name: counts[name] * turns for name in _WAITS}
     work |= {name: counts[name] * own_tiles for name in _OF_A_TILE}
     instructions = sum(counts[name] for name in _INSTRUCTIONS)
     missed = np.clip(resident * counts["bytes in flight"] / _CACHE_BYTES - 0.5, 0, 1)
@@ -115,9 +115,9 @@ def work_of(nest: Loop, tilings: Tilings, gpu: Gpu, alignment: int, vector: int)
         "cached bytes": total * is_cached,
         "bytes again": counts["bytes again"] * missed * tiles / gpu.processors,
         "partial sectors": counts["partial sectors"] * warps * own_tiles,
-        "instructions in turn": instructions * waves,
-        "accesses in turn": counts["accesses"] * waves,
-        "waves": waves,
+        "instructions in turn": instructions * turns,
+        "accesses in turn": counts["accesses"] * turns,
+        "waves": turns,
         "programs": own,
         "launches": 1,
         "code": tile.code,
@@ -236,7 +236,7 @@ class _Tile:
             self.registers[kind] = np.maximum(self.registers[kind], count)
         for x in loop.body:
             if isinstance(x, Store) and (x.buffer.role is Role.LOCAL or self._is_summed(x)):
-                self.registers["kept"] += elements * trips * _words(x.buffer.dtype)
+                self.registers["kept"] += elements * trips * words(x.buffer.dtype)
 
     def _instructions(self, loop: Loop) -> dict[tuple[str, frozenset[Axis]], float]:
         """Those of the arithmetic, by their kind and the axes that they are repeated along."""
@@ -246,11 +246,11 @@ class _Tile:
             if isinstance(statement, Op):
                 found["operations", self._varying[statement]] += self._cost(statement)
             elif isinstance(statement, (Reduce, Scan)):
-                found["operations", frozenset(self._axes(loop))] += _join_cost(statement)
+                found["operations", frozenset(self._axes(loop))] += join_cost(statement)
             elif isinstance(statement, (IndexValue, IndexTest, Indirect)):
                 found["indexing", self._varying[statement]] += 2
         for compound in {c for x in own for index in indices(x) for c in index.compounds()}:
-            found["indexing", self._along(compound)] += _division_cost(compound)
+            found["indexing", self._along(compound)] += division_cost(compound)
         for axis in self._axes(loop):
             found["indexing", frozenset([axis])] += 1
         return found
@@ -261,7 +261,7 @@ class _Tile:
         is_widening = op.op == "cast" and op.args[0].dtype.is_half
         if is_widening and isinstance(op.args[0], Op) and op.args[0] not in self._pairs.fused:
             return 0  # A half that was just rounded is kept as an f32.
-        return _cost(op)
+        return operation_cost(op)
 
     def _along(self, compound: Compound) -> frozenset[Axis]:
         axes = (x for x in compound.symbols if isinstance(x, Axis))
@@ -406,16 +406,16 @@ class _Tile:
         warps = math.prod(layout.warps[axis] for axis in loop.axes)
         elements, carried = layout.elements(frozenset(self._axes(loop))), 0.0
         for join in joins:
-            words = sum(_words(x.dtype) for x in join.results)
+            size = sum(words(x.dtype) for x in join.results)
             steps = rows * (levels + (warps > 1) * (2 + np.log2(warps)))
             if isinstance(join, Scan):  # Each run of a thread is scanned, and a carry is picked.
                 runs = elements / (layout.run if layout.fastest in loop.axes else 1)
                 steps = trips * (runs * (levels + (warps > 1) * warps / 2) + (trips > 1) * steps)
-            self.counts["shuffles"] += steps * words
+            self.counts["shuffles"] += steps * size
             own = np.where(is_held, 0, elements) if isinstance(join, Reduce) else 0
-            self.counts["operations"] += (steps + own) * _join_cost(join)
-            self.code += steps * words / (trips if isinstance(join, Scan) else 1)
-            carried += words * np.where(is_held, 0, elements if isinstance(join, Reduce) else rows)
+            self.counts["operations"] += (steps + own) * join_cost(join)
+            self.code += steps * size / (trips if isinstance(join, Scan) else 1)
+            carried += size * np.where(is_held, 0, elements if isinstance(join, Reduce) else rows)
         self.counts["barriers"] += (warps > 1) * (trips * 2 if loop.kind == "scan" else 1)
         self.counts["barriers"] += levels / 5 * (trips if loop.kind == "scan" else 1)
         return carried
@@ -426,25 +426,6 @@ class _Tile:
         used = {x for stage in nest.stages for s in stage.body for x in dependencies(s)}
         kept = Counter(self._varying[x] for x in nest.body if isinstance(x, Value) and x in used)
         self.registers["kept"] += sum(n * layout.elements(axes) for axes, n in kept.items())
-
-
-def _words(dtype: DType) -> int:
-    return max(dtype.itemsize // 4, 1)
-
-
-def _cost(op: Op) -> float:
-    return OPERATIONS[op.op].cost * max(_words(x.dtype) for x in (op, *op.args)) ** 2
-
-
-def _join_cost(join: Reduce | Scan) -> float:
-    return min(sum(map(_cost, join.combiner.body)), 12)
-
-
-def _division_cost(compound: Compound) -> int:
-    divisor = compound.right.static
-    if compound.op in ("min", "max") or (divisor and divisor.bit_count() == 1):
-        return 1
-    return _DIVISION if divisor else _DIVISION_BY_A_SIZE
 
 
 def _is_scattered(touch: Statement) -> bool:

@@ -29,9 +29,10 @@ from polyfuse.sdk import (
     split_keys,
     unused_names,
 )
+from polyfuse.sdk.gpu import power_above, power_below
 from polyfuse.targets.cuda import schedules as plain
 from polyfuse.targets.cuda.attention.writer import whole
-from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling, power_above, power_below
+from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.routing import FEW_QUERIES
 

@@ -25,8 +25,9 @@ from polyfuse.sdk import (
     unmasked,
     unravel,
 )
+from polyfuse.sdk.gpu import power_above
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling, power_above
+from polyfuse.targets.cuda.geometry import SMALLEST_DOT, WARP, Tiling
 from polyfuse.targets.cuda.matmuls.form import Side
 from polyfuse.targets.cuda.matmuls.operands import Block, OperandWriter
 from polyfuse.targets.cuda.nests import NestWriter

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 from polyfuse.sdk import Axis, Index, Indirect, Load, maximum, minimum, needed_for
-from polyfuse.targets.cuda.geometry import power_above, power_below
+from polyfuse.sdk.gpu import power_above, power_below
 from polyfuse.targets.cuda.matmuls.form import Side, distance
 from polyfuse.targets.cuda.matmuls.operands import define_lane, lane_index
 from polyfuse.targets.cuda.scope import Scope

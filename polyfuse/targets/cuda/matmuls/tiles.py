@@ -7,14 +7,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from polyfuse.sdk import Load, access, product
-from polyfuse.targets.cuda.geometry import (
-    OPERAND_BYTES,
-    SMALLEST_DOT,
-    WARP,
-    largest_tile,
-    power_above,
-    power_below,
-)
+from polyfuse.sdk.gpu import power_above, power_below
+from polyfuse.targets.cuda.geometry import OPERAND_BYTES, SMALLEST_DOT, WARP, largest_tile
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
 from polyfuse.targets.cuda.matmuls.form import Side, TiledMatmul, distance

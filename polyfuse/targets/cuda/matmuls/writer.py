@@ -23,8 +23,9 @@ from polyfuse.sdk import (
     product,
     unravel,
 )
+from polyfuse.sdk.gpu import power_above
 from polyfuse.targets.cuda import scalars
-from polyfuse.targets.cuda.geometry import WARP, Tiling, power_above
+from polyfuse.targets.cuda.geometry import WARP, Tiling
 from polyfuse.targets.cuda.matmuls.descriptors import Descriptor
 from polyfuse.targets.cuda.matmuls.form import Side, TiledMatmul
 from polyfuse.targets.cuda.matmuls.operands import Block, OperandWriter, lane_index
