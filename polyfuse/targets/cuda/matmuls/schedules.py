@@ -21,8 +21,9 @@ from polyfuse.sdk import (
     split_contraction,
     unused_names,
 )
+from polyfuse.sdk.gpu import power_above
 from polyfuse.targets.cuda import schedules as plain
-from polyfuse.targets.cuda.geometry import Tiling, power_above
+from polyfuse.targets.cuda.geometry import Tiling
 from polyfuse.targets.cuda.gpus import Gpu
 from polyfuse.targets.cuda.matmuls import tiles
 from polyfuse.targets.cuda.matmuls.form import GROWN_ROWS, TiledMatmul
