@@ -34,13 +34,17 @@ from polyfuse.core.capture.rewrites.returned_views import return_views_apart
 from polyfuse.core.capture.rewrites.sliced_rows import slice_before_matmuls
 from polyfuse.core.capture.rewrites.softmax_forms import simplify_softmaxes
 from polyfuse.core.capture.rewrites.unused import keep_unused
+from polyfuse.core.capture.steady_sizes import steady_symbols, worth_fixing
+from polyfuse.core.capture.translate.state import State
 from polyfuse.core.capture.translate.translator import Translator
 from polyfuse.core.driver.compiler import CompiledProgram, compile_program
 from polyfuse.core.errors import PolyfuseWarning
 from polyfuse.core.inductor_options import translated
+from polyfuse.core.ir.index import Size
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime.executable import Use
+from polyfuse.core.runtime.variants import Condition, conditions_of
 from polyfuse.core.target.interface import Runner, Target
 from polyfuse.core.torch_internals import aot_autograd
 from polyfuse.core.torch_internals.dispatcher import has_tangents
@@ -152,18 +156,20 @@ class Backend:
             for node in module.graph.find_nodes(op="placeholder")
         ]
         inference: list[tuple[Runner, CompiledProgram]] = []
-        stored = dict(enumerate(cached))
+        stored, steady = dict(enumerate(cached)), steady_symbols(module)
 
         def compile_now(kind: str, graph: GraphModule) -> Runner:
             is_backward = kind == "backward"
             with progress.doing(f"lowering the {kind} graph"):
                 given = () if is_backward else names
-                program, warned = self._compile(graph, kind, given, stored.get(is_backward))
-            run = entry.boxed(program)
+                programs, conditions, warned = self._compile(
+                    graph, kind, given, stored.get(is_backward), steady
+                )
+            run = entry.boxed_variants(programs, conditions)
             if slot is not None:
-                slot.add(program, is_ordinary=not warned)
+                slot.add(programs, conditions, is_ordinary=not warned)
             if kind == "inference":
-                inference.append((run, program))
+                inference.append((run, programs[0]))
             return run
 
         def compiler(kind: str, graph: GraphModule, inputs: Sequence[Any]) -> Runner:
@@ -200,9 +206,14 @@ class Backend:
         return shortcut or wrapped, mutated
 
     def _compile(
-        self, module: GraphModule, kind: str, names: Sequence[str], cached: Runner | None
-    ) -> tuple[CompiledProgram, bool]:
-        """The program, and whether the user was warned about it."""
+        self,
+        module: GraphModule,
+        kind: str,
+        names: Sequence[str],
+        cached: Runner | None,
+        steady: frozenset[Any],
+    ) -> tuple[list[CompiledProgram], list[Condition], bool]:
+        """The program and any variant, when that applies, and whether the user was warned."""
         device = main_device(module, self.device)
         target = _target(self.options, device)
         if kind == "inference":
@@ -210,20 +221,32 @@ class Backend:
         elif kind == "forward":
             watch_saved_results(module)
         split_complex(module)
-        translator = Translator(module, device, target, self.options)
-        program = translator.program(names)
-        use = replace(_use(module, kind, tuple(translator.state.constants)), eager=module)
-        use = replace(use, values=translator.state.values, cached=cached) if self.observer else use
-        with real_tensors():
-            selected = registry.select(self.options.target, device)
-            compiled = compile_program(program, selected, self.options, use)
-        for dtype in translator.state.lacking:
-            message = f"the {selected.name!r} target has no {dtype} on this device, so operators on"
-            advice = "it run in eager PyTorch; convert those tensors, as with .float()"
+
+        def compiled(fixed: Mapping[Any, Size]) -> tuple[CompiledProgram, State]:
+            translator = Translator(module, device, target, self.options)
+            for formula, size in fixed.items():
+                translator.state.sizes.fix(formula, size.hint)
+            program, state = translator.program(names), translator.state
+            use = replace(_use(module, kind, tuple(state.constants)), eager=module)
+            use = replace(use, values=state.values, cached=cached) if self.observer else use
+            with real_tensors():
+                selected = registry.select(self.options.target, device)
+                return compile_program(program, selected, self.options, use), state
+
+        general, state = compiled({})
+        fixed, programs = worth_fixing(general.program, state.sizes, steady), [general]
+        if fixed:
+            programs.append(compiled(fixed)[0])
+            values = ", ".join(f"{size.name} is {size.hint}" for size in fixed.values())
+            general.notes.append(f"the next {kind} graph runs in this one's place where {values}")
+        for dtype in state.lacking:
+            message = f"the {general.selected.name!r} target has no {dtype} on this device, so"
+            advice = "operators on it run in eager PyTorch; convert those tensors, as with .float()"
             warnings.warn(f"{message} {advice}", PolyfuseWarning, stacklevel=1)
         if self.observer is not None:
-            self.observer(compiled, kind)
-        return compiled, bool(translator.state.lacking)
+            for program in programs:
+                self.observer(program, kind)
+        return programs, conditions_of(general.program.inputs, fixed.values()), bool(state.lacking)
 
 
 def rewrite_traced(module: GraphModule, options: Options, device: torch.device | None) -> None:

@@ -14,6 +14,7 @@ from polyfuse.core.driver.compiler import CompiledProgram
 from polyfuse.core.driver.kernels import KernelStep
 from polyfuse.core.errors import FallbackError, PolyfuseWarning
 from polyfuse.core.runtime.serialised import RestoredProgram, named_for_profiler
+from polyfuse.core.runtime.variants import Condition, choosing
 from polyfuse.core.target.interface import Launcher, Runner
 from polyfuse.core.torch_internals.aot_autograd import GraphFacts, mark_boxed
 from polyfuse.core.torch_internals.autograd_function import shortcut
@@ -35,6 +36,16 @@ def boxed(compiled: CompiledProgram | RestoredProgram) -> Runner:
 
     if compiled.use.is_backward:
         run = _resolving_gradients(run, compiled.use.stable)
+    mark_boxed(run)
+    return run
+
+
+def boxed_variants(
+    programs: Sequence[CompiledProgram | RestoredProgram], conditions: Sequence[Condition]
+) -> Runner:
+    """The same for a program and any variant, which serves the calls that meet the conditions."""
+    general, *variants = map(boxed, programs)
+    run = choosing(conditions, variants[0], general) if variants else general
     mark_boxed(run)
     return run
 

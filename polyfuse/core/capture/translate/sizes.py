@@ -38,6 +38,10 @@ class SizeTable:
     def __init__(self, fresh_name: Callable[[str], str]) -> None:
         self._fresh_name = fresh_name
         self._known: dict[sympy.Basic, Index] = {}
+        self.defined: dict[sympy.Basic, Size] = {}
+
+    def fix(self, formula: sympy.Basic, value: int) -> None:
+        self._known[formula] = as_index(value)
 
     def find(self, number: int | torch.SymInt) -> Index | None:
         """`number` in terms of the sizes so far, if it can be put that way."""
@@ -64,7 +68,7 @@ class SizeTable:
         hint = hint if hint is not None else max(_TYPICAL_UNKNOWN_SIZE, low or 0)
         size = Size(name, low, int(hint))
         if self._convert(formula) is None:
-            self._known[formula] = size.index
+            self._known[formula], self.defined[formula] = size.index, size
         return size
 
     def _convert(self, expression: Any) -> Index | None:

@@ -28,26 +28,29 @@ from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry
 from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
+from polyfuse.core.runtime.variants import Condition
 from polyfuse.core.target.interface import Runner
 from polyfuse.core.torch_internals import aot_cache
 from polyfuse.core.torch_internals.fakes import real_tensors
 from polyfuse.core.torch_internals.tensors import storage_id
 
 Function = Callable[..., Any]
+# One of AOTAutograd's graphs: its program and any variant, and the variant's conditions.
+_Graph = tuple[Sequence[tuple[serialised.Serialised, Use]], Sequence[Condition]]
 
 
 @dataclasses.dataclass(frozen=True)
 class Saved:
     """`wrappers` is AOTAutograd's description, pickled; None if they have nothing to do."""
 
-    programs: Sequence[tuple[serialised.Serialised, Use]]
+    programs: Sequence[_Graph]
     wrappers: bytes | None
     size_guards: str | None
     mutated: Collection[int]
 
     def function(self, options: Options, device: torch.device) -> Function:
         with real_tensors():
-            forward, *backward = (_restored(*program, options, device) for program in self.programs)
+            forward, *backward = (_restored(program, options, device) for program in self.programs)
             if self.wrappers is None:
                 return lambda *arguments: forward([*arguments])
             wrappers = aot_cache.unpickled(self.wrappers)
@@ -55,15 +58,15 @@ class Saved:
         return lambda *arguments: wrapped([*arguments])
 
 
-def _restored(
-    saved: serialised.Serialised, use: Use, options: Options, device: torch.device
-) -> Runner:
-    selected = registry.select(options.target, device)
-    results = builds.build_all(selected, serialised.sources_of(saved), options)
-    launchers = [result for result in results if not isinstance(result, BuildError)]
-    if len(launchers) < len(results):
-        raise Uncacheable("a kernel can no longer be built")
-    return entry.boxed(serialise.restore(saved, iter(launchers), selected, options, use))
+def _restored(graph: _Graph, options: Options, device: torch.device) -> Runner:
+    selected, programs = registry.select(options.target, device), []
+    for saved, use in graph[0]:
+        results = builds.build_all(selected, serialised.sources_of(saved), options)
+        launchers = [result for result in results if not isinstance(result, BuildError)]
+        if len(launchers) < len(results):
+            raise Uncacheable("a kernel can no longer be built")
+        programs.append(serialise.restore(saved, iter(launchers), selected, options, use))
+    return entry.boxed_variants(programs, graph[1])
 
 
 class Slot:
@@ -86,7 +89,7 @@ class Slot:
         self._sizes = aot_cache.Sizes(list(values))
         memories = [storage_id(x) for x in inputs if isinstance(x, torch.Tensor)]
         self._shares_memory = len(set(memories)) < len(memories)
-        self._programs: list[tuple[serialised.Serialised, Use] | None] = []
+        self._programs: list[_Graph | None] = []
         self._wrappers: aot_cache.Wrappers | None = None
         self._outcome: tuple[bool, Collection[int]] | None = None
 
@@ -106,7 +109,7 @@ class Slot:
         saved = self._recall()
         with real_tensors():
             found = saved.programs if saved else ()
-            return [_restored(*program, self._options, self._device) for program in found]
+            return [_restored(program, self._options, self._device) for program in found]
 
     def _recall(self) -> Saved | None:
         if (content := self._cache.get_blob(self._key)) is None:
@@ -133,17 +136,27 @@ class Slot:
         self._cache.put(key, True)
         return not seen
 
-    def add(self, compiled: CompiledProgram, is_ordinary: bool) -> None:
-        """Note the forward or inference program, and then any backward one."""
+    def add(
+        self,
+        programs: Sequence[CompiledProgram],
+        conditions: Sequence[Condition],
+        is_ordinary: bool,
+    ) -> None:
+        """Note the forward or inference graph, and then any backward one."""
         self._programs.append(None)
         with attempt("save a program"), real_tensors():
-            plain = all(type(x) is torch.Tensor for x in compiled.use.constants)
-            here = compiled.selected is registry.select(self._options.target, self._device)
-            if not (is_ordinary and plain and here and serialise.is_savable(compiled)):
+            if not (is_ordinary and all(map(self._is_savable, programs))):
                 raise Uncacheable("it runs Python code, or was not built as planned")
-            use = dataclasses.replace(compiled.use, eager=None)
-            self._programs[-1] = serialise.serialised(compiled), use
+            saved = [
+                (serialise.serialised(x), dataclasses.replace(x.use, eager=None)) for x in programs
+            ]
+            self._programs[-1] = saved, conditions
         self._save()
+
+    def _is_savable(self, compiled: CompiledProgram) -> bool:
+        plain = all(type(x) is torch.Tensor for x in compiled.use.constants)
+        here = compiled.selected is registry.select(self._options.target, self._device)
+        return plain and here and serialise.is_savable(compiled)
 
     def finish(self, is_direct: bool, mutated: Collection[int]) -> None:
         """A training graph is saved once its backward has been compiled too."""

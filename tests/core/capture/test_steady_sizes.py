@@ -1,0 +1,64 @@
+"""With `dynamic=True`, a second program knows the sizes that seldom change."""
+
+import pytest
+import torch
+from support import compiled
+
+import polyfuse
+from polyfuse.core.capture import steady_sizes
+from polyfuse.core.capture.backend import Backend
+
+
+@pytest.fixture(autouse=True)
+def small_tensors_count(monkeypatch):
+    monkeypatch.setattr(steady_sizes, "_FEWEST_ELEMENTS", 0)
+
+
+def norm(x, w, count):
+    return (x.softmax(-1) * w).flatten(1).repeat(1, count)
+
+
+def agrees(fast, shape, count=2):
+    x, w = torch.randn(shape, requires_grad=True), torch.randn(shape[-1], requires_grad=True)
+    got, want = (
+        (y := f(x, w, count), *torch.autograd.grad(y.square().sum(), (x, w))) for f in (fast, norm)
+    )
+    torch.testing.assert_close(got, want)
+
+
+CALLS = [((4, 3, 5), 2), ((7, 3, 5), 2), ((4, 5, 3), 2), ((4, 3, 6), 2), ((4, 3, 5), 3)]
+
+
+def test_the_variant_serves_any_batch_and_the_general_program_all_else():
+    ran = []
+
+    def observer(program, kind):
+        run, is_fixed = program.run, not any(k.kernel.sizes[1:] for k in program.kernels)
+        program.run = lambda inputs: (ran.append(is_fixed), run(inputs))[1]
+
+    options = polyfuse.core.options.Options.resolve({"target": "reference", "strict": True})
+    fast = torch.compile(norm, backend=Backend(options, observer=observer), dynamic=True)
+    agrees(fast, *CALLS[0])
+    with torch.compiler.set_stance("fail_on_recompile"):
+        for call in CALLS[1:]:
+            agrees(fast, *call)
+    assert ran == [True] * 4 + [False] * 6
+
+
+def test_a_warm_start_has_both(tmp_path, caplog):
+    caplog.set_level("INFO", "polyfuse.warm")
+    for _ in range(2):
+        torch.compiler.reset()
+        fast = polyfuse.compile(norm, dynamic=True, target="reference", cache_dir=str(tmp_path))
+        for call in CALLS:
+            agrees(fast, *call)
+    assert "starts warm" in caplog.text
+
+
+def test_sizes_that_have_changed_and_lengths_of_tokens_are_not_fixed():
+    fast, programs = compiled(lambda x: x.softmax(-1), dynamic=None)
+    for width in 5, 6:
+        fast(torch.randn(4, width))
+    masked, others = compiled(lambda x, keep: (x * keep).softmax(-1), dynamic=True)
+    masked(torch.randn(4, 5), torch.ones(4, 5, dtype=torch.bool))
+    assert (len(programs), len(others)) == (2, 1)
