@@ -13,12 +13,11 @@ import argparse
 import concurrent.futures
 import contextlib
 import functools
-import importlib
+import itertools
 import json
 import lzma
 import math
 import multiprocessing
-import os
 import pickle
 import random
 import sys
@@ -45,9 +44,10 @@ from polyfuse.targets.cuda.launches import LoadedKernel
 from polyfuse.targets.cuda.target import CudaTarget
 from polyfuse.targets.cuda.work import Tilings, work_of
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks" / "yardstick"))
-import race
-import workloads
+sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
+import shapes
+import turns
+from turns import race, workloads
 
 LEADERS = 3  # of each kernel's schedules are the best expected, and the rest are drawn
 STEPS, SOFTNESS = 500, 0.06  # The second blurs a choice, in the logarithm of a time.
@@ -125,12 +125,8 @@ def kernels_of(build: workloads.Builder, gpu: Gpu) -> list[Kernel]:
 def each_workload(seeds: range, others: bool) -> Iterator[tuple[str, int | None, object]]:
     if others:
         yield from [(x, None, b) for x, b in (workloads.KERNELS | workloads.MODELS).items()]
-    for seed in seeds:
-        workloads.KERNELS.clear()
-        os.environ["SWEEP_SEED"] = str(seed)
-        sys.modules.pop("sweep", None)
-        importlib.import_module("sweep")
-        yield from [(name, seed, build) for name, build in workloads.KERNELS.items()]
+    for file, seed in itertools.product(shapes.FILES.values(), seeds):
+        yield from [(x, seed, b) for x, b in turns.suite("kernels", file, seed).items()]
 
 
 def chosen(kernel: Kernel, gpu: Gpu, count: int) -> list[list[Built]]:

@@ -18,6 +18,7 @@ from polyfuse.core.lowering.sorts import is_permutation, sort_permutation
 from polyfuse.core.lowering.tensor import Point as Coordinates
 from polyfuse.core.lowering.tensor import Tensor
 from polyfuse.core.lowering.views import narrowed
+from polyfuse.core.lowering.wide_depthwise import WideDepthwise, filters_by_tap, pinned
 from polyfuse.core.lowering.windows import Sliding, reading, sliding, tapped
 
 __all__ = [
@@ -32,12 +33,14 @@ __all__ = [
     "Sliding",
     "Tensor",
     "Unsupported",
+    "WideDepthwise",
     "all_of",
     "as_position",
     "cast",
     "channels_last",
     "const",
     "depth_in_groups",
+    "filters_by_tap",
     "in_range",
     "integer_matmul",
     "is_permutation",
@@ -46,6 +49,7 @@ __all__ = [
     "matmul",
     "multiply_into",
     "narrowed",
+    "pinned",
     "reading",
     "result",
     "rows_in_groups",

@@ -50,9 +50,11 @@ from polyfuse.core.ir.scalar import (
     as_exact_index,
     at_least,
     both,
+    const,
     index_value,
     load,
     reapply,
+    select,
 )
 
 
@@ -275,6 +277,10 @@ class NestBuilder:
         for scope in reversed(self._scopes):
             if (known := scope.memory.get(root, {}).get(key)) is not None:
                 return known
+        if mask is not None and len(self._scopes) > 1:
+            known = self._row.memory.get(root, {}).get((address, value.dtype, None))
+            if known is not None:
+                return self.place(select(mask, known, const(0, value.dtype)))
         home = self._home([mask, *(symbol for part in index for symbol in part.symbols)])
         for stage in self._scopes[self._scopes.index(home) + 1 :]:
             if root in stage.memory:

@@ -9,30 +9,21 @@ from __future__ import annotations
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 
-from polyfuse.sdk import Const, Index, Value, apply, as_index, ceil_divide, load, row_major
-from polyfuse.sdk.lowering import (
-    FEW_CHANNELS,
-    Coordinates,
-    Graph,
-    Reduction,
-    Settings,
-    Sliding,
-    Tensor,
-    channels_last,
-    const,
-    in_range,
-    reading,
-    simple,
-    sliding,
-    tapped,
-    widened,
-)
-from polyfuse.targets.cpu.depthwise import filters_by_tap
+from polyfuse.core.ir.buffer import Buffer
+from polyfuse.core.ir.index import Index, as_index, ceil_divide, row_major
+from polyfuse.core.ir.scalar import Const, Value, apply, const, in_range, load
+from polyfuse.core.lowering.channels_last import FEW_CHANNELS, channels_last
+from polyfuse.core.lowering.common import widened
+from polyfuse.core.lowering.convolutions import Settings
+from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.reduction_loops import Reduction, simple
+from polyfuse.core.lowering.tensor import Point, Tensor
+from polyfuse.core.lowering.windows import Sliding, reading, sliding, tapped
 
 _RUNS = 8, 7, 6, 5, 9  # The first that divides a row best is taken.
 _WIDEST_WINDOW = 15
 
-Source = Callable[[Sequence[Sliding], Coordinates, Coordinates], tuple[Coordinates, Value]]
+Source = Callable[[Sequence[Sliding], Point, Point], tuple[Point, Value]]
 
 
 @dataclass(frozen=True)
@@ -40,13 +31,13 @@ class WideDepthwise:
     graph: Graph
     x: Tensor
     weight: Tensor
-    shape: Coordinates  # the result's
+    shape: Point  # the result's
     windows: Sequence[Sliding]
     width: int  # of the window
 
     @staticmethod
     def of(
-        graph: Graph, x: Tensor, weight: Tensor, shape: Coordinates, settings: Settings
+        graph: Graph, x: Tensor, weight: Tensor, shape: Point, settings: Settings
     ) -> WideDepthwise | None:
         stride, padding, dilation, transposed, _, groups = settings
         if x.rank != 4 or transposed or not shape[1] == x.shape[1] == groups or x.numel == 0:
@@ -68,7 +59,7 @@ class WideDepthwise:
         return self._filtered(grad, self.x.shape, reading, None, run)
 
     def _filtered(
-        self, x: Tensor, shape: Coordinates, source: Source, bias: Tensor | None, run: int
+        self, x: Tensor, shape: Point, source: Source, bias: Tensor | None, run: int
     ) -> Tensor:
         graph, (images, channels, height, width) = self.graph, shape
         x, filters = self._laid_out(x), filters_by_tap(graph, self.weight)
@@ -121,10 +112,21 @@ def _run_for(width: Index) -> int:
     return min(_RUNS, key=lambda run: -width.hint % run)
 
 
-def _dot(x: Tensor, places: Iterable[tuple[Coordinates, Value]], factors: Sequence[Value]) -> Value:
+def _dot(x: Tensor, places: Iterable[tuple[Point, Value]], factors: Sequence[Value]) -> Value:
     total: Value | None = None
     for (at, mask), factor in zip(places, factors, strict=True):
         if not (isinstance(mask, Const) and not mask.value):
             term = widened(x.load(at, mask))
             total = term * factor if total is None else apply("fma", term, factor, total)
     return const(0, x.dtype.arithmetic) if total is None else total
+
+
+def filters_by_tap(graph: Graph, weight: Tensor) -> Buffer:
+    """The weights by tap and then by channel, as a channels-last image needs them."""
+    shape = (*weight.shape[2:], weight.shape[0])
+    return pinned(graph, graph.pointwise(shape, lambda at: weight[at[-1], as_index(0), *at[:-1]]))
+
+
+def pinned(graph: Graph, x: Tensor) -> Buffer:
+    """A view of all of it. Passes neither inline a buffer that has one, nor lay it out afresh."""
+    return x.buffer.view(graph.name(x.buffer.name), x.buffer.shape, x.buffer.strides)

@@ -22,7 +22,7 @@ from polyfuse.core.passes.fusion.merge_stages import merge_stages
 from polyfuse.core.target.interface import Capabilities
 
 # A target may add each worker's rows one after another, which drifts if there are very many.
-_MOST_ROWS = 1 << 17
+_MOST_ROWS = 1 << 17  # for each of those that keep the device busy
 # For less work than this, the extra launches cost more than reading the data again.
 _FEWEST_ELEMENTS = 1 << 16
 
@@ -124,7 +124,8 @@ def _is_column_sum(kernel: Kernel, capabilities: Capabilities) -> bool:
         and columns is not None
         and columns * sum(f.combiner.dtypes[0].itemsize for f in reductions)
         <= capabilities.local_bytes
-        and _FEWEST_ELEMENTS / max(columns, 1) <= stage.extent.hint <= _MOST_ROWS
+        and _FEWEST_ELEMENTS / max(columns, 1) <= stage.extent.hint
+        and stage.extent.hint <= _MOST_ROWS * capabilities.busy_rows
         and runs_down_columns(nest)
     )
 

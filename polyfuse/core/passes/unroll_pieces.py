@@ -48,7 +48,9 @@ def _piece_length(nest: Loop, axis: Axis) -> int | None:
 
 def _unrolled(nest: Loop) -> Loop:
     scatters = [x for x in nest.accesses if isinstance(x, Store) and x.mode != "set"]
-    if nest.stages or any(x.mode != "last" for x in scatters):
+    if nest.stages:
+        return nest if scatters or nest.nodes else _with_stages_unrolled(nest)
+    if any(x.mode != "last" for x in scatters):
         return nest
     for cut in reversed(nest.axes):
         if (length := _piece_length(nest, cut)) is None:
@@ -66,6 +68,25 @@ def _unrolled(nest: Loop) -> Loop:
         return nest if nest_data_race(unrolled) else unrolled
     is_large = nest.extent.hint >= _FEWEST_ELEMENTS
     return _staged(nest) if is_large and nest.axes and not scatters else nest
+
+
+def _with_stages_unrolled(nest: Loop) -> Loop:
+    plain = (x for x in nest.stages if x.kind == "parallel" and len(x.axes) == 1 and not x.locals)
+    lengths = {x: n for x in plain if (n := _piece_length(x, x.axes[0])) is not None}
+    if not lengths or sum(1 for _ in nest.statements()) * _MOST_PIECES > _MOST_STATEMENTS:
+        return nest
+    builder = NestBuilder(axis.extent for axis in nest.axes)
+    copier = Copier(builder, dict(zip(nest.axes, builder.at, strict=True)))
+    for statement in nest.body:
+        if not isinstance(statement, Loop) or statement not in lengths:
+            copier.copy([statement])
+            continue
+        with builder.stage([lengths[statement]]) as (at,):
+            for start in range(0, statement.extent.constant, lengths[statement]):
+                copier.symbols[statement.axes[0]] = at + start
+                copier.copy(statement.body)
+    unrolled = builder.finish()
+    return nest if nest_data_race(unrolled) else unrolled
 
 
 def _staged(nest: Loop) -> Loop:

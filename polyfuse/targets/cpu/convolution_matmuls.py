@@ -20,8 +20,8 @@ from polyfuse.sdk.lowering import (
     channels_last,
     const,
     in_range,
+    pinned,
 )
-from polyfuse.targets.cpu.depthwise import pinned
 from polyfuse.targets.cpu.routing import is_large
 
 _MOST_PHASES = 16

@@ -14,6 +14,7 @@ from polyfuse.sdk.lowering import (
     Graph,
     Settings,
     Tensor,
+    WideDepthwise,
     all_of,
     channels_last,
     in_range,
@@ -21,7 +22,6 @@ from polyfuse.sdk.lowering import (
 from polyfuse.targets.cpu.convolution_matmuls import ConvolutionMatmuls
 from polyfuse.targets.cpu.depthwise import Depthwise
 from polyfuse.targets.cpu.routing import is_large
-from polyfuse.targets.cpu.wide_depthwise import WideDepthwise
 
 
 class CpuConvolutions(ChannelsLastConvolutions):

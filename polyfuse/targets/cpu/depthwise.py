@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from polyfuse.sdk import Buffer, Value, as_index, load, select
+from polyfuse.sdk import Value, load, select
 from polyfuse.sdk.lowering import (
     Coordinates,
     Graph,
@@ -19,6 +19,7 @@ from polyfuse.sdk.lowering import (
     Tensor,
     all_of,
     const,
+    filters_by_tap,
     in_range,
     reading,
     short_window,
@@ -95,14 +96,3 @@ class Depthwise:
 
     def _input(self, at: Coordinates, tap: Coordinates) -> Value:
         return widened(self.x.load(*tapped(self.windows, at, tap)))
-
-
-def filters_by_tap(graph: Graph, weight: Tensor) -> Buffer:
-    """The weights by tap and then by channel, as a channels-last image needs them."""
-    shape = (*weight.shape[2:], weight.shape[0])
-    return pinned(graph, graph.pointwise(shape, lambda at: weight[at[-1], as_index(0), *at[:-1]]))
-
-
-def pinned(graph: Graph, x: Tensor) -> Buffer:
-    """A view of all of it. Passes neither inline a buffer that has one, nor lay it out afresh."""
-    return x.buffer.view(graph.name(x.buffer.name), x.buffer.shape, x.buffer.strides)

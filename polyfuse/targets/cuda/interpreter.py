@@ -154,7 +154,7 @@ def _joined(join: Callable[..., Any], left: Sequence[Any], right: Sequence[Any])
 class _Intrinsics:
     """`intrinsics.py` in NumPy. Reductions and scans take whole tiles, unlike Triton's own."""
 
-    divide = _elementwise(np.divide)
+    divide = divide_for_bf16 = _elementwise(np.divide)
     rough_reciprocal = _elementwise(np.reciprocal)
     rough_exp2 = _elementwise(np.exp2)
     to_bf16 = _elementwise(_to_bf16, tl.bfloat16)

@@ -34,14 +34,37 @@ _QUOTIENT = """
     setp.neu.and.f32 p, {a}, 0f00000000, p;
     or.pred slow, slow, p;
 """
+_EXACTLY = (
+    "".join(f"div.rn.f32 q{i}, ${i + 4}, ${i + 8};" for i in range(4))
+    + "done:"
+    + "".join(f"mov.b32 ${i}, q{i};" for i in range(4))
+    + "}"
+)
 _DIVIDE = tl.constexpr(
     "{ .reg .f32 r, n, e, t, g, q<4>; .reg .pred p, slow; mov.pred slow, 0;"
     + "".join(_QUOTIENT.format(q=f"q{i}", a=f"${i + 4}", b=f"${i + 8}") for i in range(4))
     + "@!slow bra done;"
-    + "".join(f"div.rn.f32 q{i}, ${i + 4}, ${i + 8};" for i in range(4))
-    + "done:"
-    + "".join(f"mov.b32 ${i}, q{i};" for i in range(4))
-    + "}"
+    + _EXACTLY
+)
+# Within 4 ulps of the quotient, and so on the same side of every tie between two bf16, unless it is
+# that near one. `off` grows if a reciprocal is flushed or infinite, and `tie` is the least distance
+# to 4 ulps below a tie, in its upper half. Either calls for the real instruction.
+_NEAR_QUOTIENT = """
+    rcp.approx.ftz.f32 r, {b};
+    mul.rn.f32 {q}, {a}, r;
+    fma.rn.f32 e, {b}, r, 0fBF800000;
+    fma.rn.f32 off, e, e, off;
+    mov.b32 bits, {q};
+    mad.lo.u32 bits, bits, 65536, 0x80040000;
+    min.u32 tie, tie, bits;
+"""
+_DIVIDE_FOR_BF16 = tl.constexpr(
+    "{ .reg .f32 r, e, off, q<4>; .reg .b32 bits, tie; .reg .pred quick;"
+    "mov.f32 off, 0f00000000; mov.b32 tie, 0xFFFFFFFF;"
+    + "".join(_NEAR_QUOTIENT.format(q=f"q{i}", a=f"${i + 4}", b=f"${i + 8}") for i in range(4))
+    + "setp.lt.f32 quick, off, 0f3F000000; setp.gt.and.u32 quick, tie, 0x80000, quick;"
+    + "@quick bra done;"
+    + _EXACTLY
 )
 # On sm_89, Triton's own conversion first truncates to f16, and so rounds wrongly just past a tie.
 _TO_FLOAT8 = (
@@ -61,6 +84,14 @@ def divide(a, b):
     a, b = tl.broadcast(a, b)
     operands: tl.constexpr = "=r,=r,=r,=r,r,r,r,r,r,r,r,r"
     return tl.inline_asm_elementwise(_DIVIDE, operands, [a, b], tl.float32, True, 4)
+
+
+@triton.jit
+def divide_for_bf16(a, b):
+    """An f32 that rounds to the same bf16 as `divide` does, in half of its instructions."""
+    a, b = tl.broadcast(a, b)
+    operands: tl.constexpr = "=r,=r,=r,=r,r,r,r,r,r,r,r,r"
+    return tl.inline_asm_elementwise(_DIVIDE_FOR_BF16, operands, [a, b], tl.float32, True, 4)
 
 
 @triton.jit

@@ -15,6 +15,7 @@ from polyfuse.sdk.lowering import (
     Settings,
     Tensor,
     Unsupported,
+    WideDepthwise,
     depth_in_groups,
     integer_matmul,
     rows_in_groups,
@@ -28,10 +29,22 @@ aten = torch.ops.aten
 
 # `_int_mm` refuses fewer rows, and a depth or columns that are no multiple of this.
 _FEWEST_INTEGER_ROWS, _INTEGER_UNIT = 17, 8
+_FEWEST_FOR_DEPTHWISE = 1 << 20  # elements
 _GROUPED_BY_CUTLASS = 90, 100, 103  # Elsewhere the library loops on the host, and waits for `ends`.
 
 
 class _Convolutions(ChannelsLastConvolutions):
+    def forward(
+        self, graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, *rest: Any
+    ) -> Tensor:
+        """A large depthwise convolution is a loop, which takes on the work that follows it."""
+        is_large = x.numel.hint >= _FEWEST_FOR_DEPTHWISE and x.dtype.arithmetic is DType.F32
+        if is_large and (
+            form := WideDepthwise.of(graph, x, weight, graph.result.shape, Settings(*rest))
+        ):
+            return form.result(bias)
+        return super().forward(graph, x, weight, bias, *rest)
+
     def rounds_before_bias(self, graph: Graph, settings: Settings) -> bool:
         """Eager adds the bias to cuDNN's result. Its own depthwise kernel starts from the bias."""
         return not graph.on_host and bool(settings.groups == 1)

@@ -58,6 +58,8 @@ class Operations:
             shape = common_shape(tiles)
             wide = math.prod(shape) >= WIDE_TILE * self._threads
             text = scalars.expression(op, [tile.text if tile else None for tile in tiles], wide)
+            if wide and op.dtype is DType.F32 and op.op == "div" and self._is_only_rounded(op):
+                text = f"gpu.divide_for_bf16({', '.join(str(self.tile(x)) for x in op.args)})"
             tile = self._scope.share(op.dtype.text if op.op == "cast" else op.op, text, shape)
         self._scope.known[op] = tile
 
@@ -109,6 +111,10 @@ class Operations:
         parts = value.args[1:] if value.op == "select" else value.args
         keeps = value.op in (*_KEEP_BF16, "select", "cast")
         return keeps and depth > 0 and all(self._is_exact(part, depth - 1) for part in parts)
+
+    def _is_only_rounded(self, op: Op) -> bool:
+        readers = self._readers[op]
+        return all(isinstance(x, Op) and x.op == "cast" and x.dtype is DType.BF16 for x in readers)
 
     def _is_added_to_one(self, op: Op) -> bool:
         return all(

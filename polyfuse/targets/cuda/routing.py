@@ -115,7 +115,9 @@ def _prologue_pays(form: TiledMatmul) -> bool:
     """Whether repeating it in every tile takes less time than a launch of its own."""
     elements = form.rows * sum(stage.extent.hint for stage in form.prologue)
     repeated = elements * form.right.lines.hint // SMALLEST_DOT
-    return elements <= LONGEST_PROLOGUE and repeated <= _MOST_REPEATED
+    # Unpacking leaves no instructions to spare.
+    most = _MOST_REPEATED if form.right.is_plain else 0
+    return elements <= LONGEST_PROLOGUE and repeated <= most
 
 
 def _unpacks_quickly(form: TiledMatmul) -> bool:

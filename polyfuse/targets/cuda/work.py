@@ -286,9 +286,13 @@ class _Tile:
         """Add those of one trip to `counts`, and give the registers that its loads fill."""
         uses = self._uses(loop)
         loaded: Array = 0.0
+        sizes = ((x, size) for (x, is_load), size in self.bytes.items() if is_load)
+        read = {x for x, size in sizes if size >= x.span.hint * x.dtype.itemsize}  # all of each
         for use, number in uses.items():
             pattern, is_load = use.pattern, use.mode == "load"
-            is_again = is_load and use.walk(self._nest.axes) in self._earlier
+            is_again = is_load and (
+                use.walk(self._nest.axes) in self._earlier or use.buffer in read
+            )
             is_shared = is_load and use.walk(self._axes(loop)) in self._earlier
             # Where a stage is held, the next one shares its loads.
             times = number * np.logical_not(is_held) if is_shared else number

@@ -74,3 +74,20 @@ def test_a_scatter_is_unrolled_only_if_its_pieces_cannot_collide():
     assert "i1 < 8" in after(unroll_pieces, SCATTER.format(place="i1"))
     colliding = SCATTER.format(place="i1 // 3")
     assert after(unroll_pieces, colliding) == ir(colliding)
+
+
+def test_the_halves_of_a_stage_are_computed_together():
+    text = """
+        kernel rotate(x: f32[4, 16]) -> (y: f32[4, 16]):
+          parallel i0 < 4:
+            for j0 < 16:
+              top = reduce max(x[i0, j0])
+            {stage}
+    """
+    masked = """for j0 < 16:
+              late = j0 >= 8
+              y[i0, j0] = select(late, x[i0, j0 - 8 if late], -x[i0, j0 + 8 if ~late]) * top"""
+    unrolled = """for j0 < 8:
+              y[i0, j0] = -x[i0, j0 + 8] * top
+              y[i0, j0 + 8] = x[i0, j0] * top"""
+    assert after(unroll_pieces, text.format(stage=masked)) == ir(text.format(stage=unrolled))

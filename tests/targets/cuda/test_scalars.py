@@ -121,6 +121,22 @@ def test_division_of_wide_tiles_is_correctly_rounded(agrees, gpu):
     assert "gpu.divide" in program.kernels[0].sources[0].text
 
 
+def test_a_quotient_that_is_only_rounded_to_bf16_is_still_the_exact_ones(agrees, gpu):
+    count = 1 << 24
+    text = kernel("f32", count, [("bf16", "bf16(a / b)")])
+    anything = torch.randint(-(2**31), 2**31, (2, count), dtype=torch.int32).view(torch.float32)
+    ties = torch.randn(count).view(torch.int32) & -(1 << 16) | 1 << 15
+    divisors = torch.randn(count)
+    near = (ties + torch.randint(-9, 10, (count,), dtype=torch.int32)).view(torch.float32)
+    # The others of each four are ordinary, or else they would all take the slow path.
+    numerators = torch.where(torch.arange(count) % 8 == 0, near, torch.randn(count)) * divisors
+    special = pairs(SPECIAL, torch.float32)
+    for row, values in zip((numerators, divisors), special, strict=True):
+        row[: 8 * len(values) : 8] = values
+    program = agrees(text, gpu, tuple(anything), (numerators, divisors))
+    assert "gpu.divide_for_bf16" in program.kernels[0].sources[0].text
+
+
 def test_host_numbers_and_wide_index_values_arrive_whole(agrees, device):
     text = """
 kernel k(x: f32[70], $s, $t) -> (y: f32[70], z: f64[70], w: i64[70]):
