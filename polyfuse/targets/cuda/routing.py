@@ -98,8 +98,8 @@ def _streams_weights(form: TiledMatmul) -> bool:
     is_gathered = any(isinstance(s, Indirect) for x in wide.loads for s in x.address.symbols)
     if is_gathered or not wide.is_plain:
         # If the rows grow, the weights are read many times, which only narrow ones can afford.
-        is_narrow = tiles.bytes_of_a_term(wide) <= len(form.matmuls)
-        can_grow = is_gathered or is_narrow or narrow.lines.static is not None
+        can_grow = is_gathered or narrow.lines.static is not None
+        can_grow = can_grow or tiles.bytes_of_a_term(wide) <= len(form.matmuls)
         pays = rows <= _MOST_ROWS_ON_COMPUTED and can_grow and _unpacks_quickly(form)
         least_depth, fewest = _SMALLEST_COMPUTED
     else:

@@ -69,7 +69,7 @@ def _shares_a_load(side: Side, packing: Packing) -> bool:
     parts = sum(not own.isdisjoint(needed_for([value], side.body)) for value in {*side.values})
     for field in range(packing.count):
         copier = Copier(builder, {depth: packing.position(element.index, field)})
-        copier.copy(side.body)
+        copier.copy(needed_for(own, side.body))
         copies = (copier.value(load) for load in own)
         found.update(load for load in copies if isinstance(load, Load))
         if len(found) > parts:
