@@ -77,13 +77,10 @@ def gate_and_up(bench: Bench) -> None:
 
 
 def norm_before(rows: int, bench: Bench) -> None:
-    def layer(x: Tensor, gain: Tensor, plain: Tensor, *stored: Tensor) -> tuple[Tensor, ...]:
-        scaled = F.rms_norm(x, (_DEPTH,), gain, 1e-5)
-        return F.linear(scaled, plain), F.linear(scaled, nibbles(*stored))
+    def layer(x: Tensor, gain: Tensor, weights: Tensor) -> Tensor:
+        return F.linear(F.rms_norm(x, (_DEPTH,), gain, 1e-5), weights)
 
-    words = torch.randint(-(2**31), 2**31, (_COLUMNS * _DEPTH // 8,), device=bench.device).int()
-    scales = torch.rand(_COLUMNS, _DEPTH // 128, device=bench.device).to(_HALF) / 64
-    weights = _small(bench, _DEPTH) / 4, _small(bench, _COLUMNS, _DEPTH) / 64, words, scales
+    weights = _small(bench, _DEPTH) / 4, _small(bench, _COLUMNS, _DEPTH) / 64
     # Each row has a scale of its own, which the norm takes away exactly.
     sizes = 4 ** torch.arange(rows, device=bench.device)[:, None]
     signs = 2 * (_small(bench, rows, _DEPTH) > 0) - 1

@@ -17,6 +17,8 @@ from polyfuse.core.ir.index import Axis, Compound, Index
 from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Store
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.scalar import IndexTest, Indirect, Load, Op, Value, conjuncts
+from polyfuse.core.ir.index import ZERO
+from polyfuse.core.ir.kernel import dependencies, indices
 from polyfuse.core.target import access
 from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.scans import split_scan
@@ -83,16 +85,30 @@ def _stride(address: Index, axis: Axis) -> int:
     """Positions that are only computed, as a resampling's are, count as moving by one."""
     if (step := access.step(address, axis)) is not None:
         return abs(step) or (axis in address.symbols)
-    gathers = (x for x in address.symbols if isinstance(x, Indirect))
-    moving = (x for x in gathers if access.step(x.index, axis) is None)
-    return max(
-        [
-            _FAR if factor.varies else abs(factor.hint) * (_FAR if _is_loaded(x.value) else 1)
-            for x in moving
-            for factor in [address.split(x)[0]]
-        ]
-        + [1]
-    )
+    gathers = [x for x in address.symbols if isinstance(x, Indirect)]
+    strides = [
+        _FAR if factor.varies else abs(factor.hint) * (_FAR if _is_loaded(x.value) else 1)
+        for x in gathers
+        if _moves(x, axis)
+        for factor in [address.split(x)[0]]
+    ]
+    rest = access.step(address.substitute(dict.fromkeys(gathers, ZERO)), axis)
+    return max([*strides, abs(rest or 1)])
+
+
+def _moves(indirect: Indirect, axis: Axis) -> bool:
+    """Whether a position changes at most steps of an axis, and not only with a quotient of it."""
+    waiting: list[Any] = [indirect]
+    seen = {indirect}
+    while waiting:
+        item = waiting.pop()
+        for index in indices(item):
+            gathers = {x: ZERO for x in index.symbols if isinstance(x, Indirect)}
+            if access.step(index.substitute(gathers), axis) != 0:
+                return True
+        waiting += (new := set(dependencies(item)) - seen)
+        seen |= new
+    return False
 
 
 def _is_loaded(value: Value, depth: int = 6) -> bool:

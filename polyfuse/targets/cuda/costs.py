@@ -26,7 +26,7 @@ UNOVERLAPPED = (
 # With these, Triton's code often takes longer than the counts say. Each adds a share of the time.
 RISKS = (
     "unrolls", "overflows", "transposes", "many registers", "many warps", "one warp",
-    "few programs",
+    "few programs", "many accesses", "many instructions", "open sectors",
 )  # fmt: skip
 
 

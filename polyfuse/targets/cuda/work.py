@@ -54,6 +54,8 @@ _REGISTERS, _MOST_REGISTERS, _WARPS, _PROGRAMS = 1 << 16, 255, 64, 32  # of a mu
 _CACHE_BYTES = 200 << 10  # each multiprocessor's share of the part of L2 that keeps its data
 _UNITS = {"sectors": SECTOR, "lines": LINE}
 _USUAL_WARPS, _VECTOR_REQUEST = 4, 16 * WARP  # The second is in bytes.
+_FEW_ACCESSES, _FEW_INSTRUCTIONS = 8, 256  # of a thread, in one trip
+_FEW_SECTORS = 1024  # that a multiprocessor has written only in part
 _MOST_LOADED = 64  # registers; the assembler puts further loads off
 _CACHED_BYTES = 8 << 20  # A stage that loads less is taken to find it in L2.
 # A thread's registers: for nothing, and for each register that the values of each kind would fill.
@@ -132,6 +134,9 @@ def work_of(nest: Loop, tilings: Tilings, gpu: Gpu, alignment: int, vector: int)
         "many warps": np.log2(np.maximum(warps / _USUAL_WARPS, 1)),
         "one warp": warps == 1,
         "few programs": 1 / own,
+        "many accesses": np.log2(1 + counts["accesses"] / tile.most_trips / _FEW_ACCESSES),
+        "many instructions": np.log2(1 + instructions / tile.most_trips / _FEW_INSTRUCTIONS),
+        "open sectors": np.log2(1 + resident * warps * counts["partial sectors"] / _FEW_SECTORS),
     }
 
 

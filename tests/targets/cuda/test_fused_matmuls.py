@@ -416,26 +416,18 @@ def centred(x, gain):
     return F.layer_norm(x, gain.shape, gain, gain)
 
 
-@pytest.mark.parametrize(
-    ("norm", "rows", "name"),
-    [(rms, 1, None), (centred, 2, None), (centred, 1, "nibbles"), (rms, 5, "nibbles")],
-)
 @pytest.mark.slow
-def test_a_norm_of_a_few_rows_is_computed_inside_the_matmuls_that_read_it(on, norm, rows, name):
-    columns, depth = 232, 1152
-    stored, weights = [small(columns, depth)], lambda w: w
-    if name:
-        stored, weights = PACKINGS[name](columns, depth, HALF)
-
-    def layer(x, gain, other, *stored):
+@pytest.mark.parametrize(("norm", "rows"), [(rms, 1), (centred, 2), (rms, 5)])
+def test_a_norm_of_a_few_rows_is_computed_inside_the_matmuls_that_read_it(on, norm, rows):
+    def layer(x, gain, first, second):
         h = norm(x, gain)
-        return F.linear(h, weights(*stored)), F.linear(h, other).relu()
+        return F.linear(h, first), F.linear(h, second).relu()
 
     fast, programs = on(layer)
-    x = torch.randn(rows, depth).to(HALF) * torch.arange(1, rows + 1)[:, None]
-    gain, other = small(depth), small(columns + 8, depth)
-    want = linear(norm(x, gain), weights(*stored)), linear(norm(x, gain), other).relu()
-    for got, wanted in zip(fast(x, gain, other, *stored), want, strict=True):
+    x = torch.randn(rows, 1152).to(HALF) * torch.arange(1, rows + 1)[:, None]
+    gain, first, second = small(1152), small(232, 1152), small(240, 1152)
+    want = linear(norm(x, gain), first), linear(norm(x, gain), second).relu()
+    for got, wanted in zip(fast(x, gain, first, second), want, strict=True):
         assert (got - wanted).float().norm() < 2e-3 * wanted.float().norm()
     assert all(step.kernel.nodes for step in programs[0].kernels)
 

@@ -211,6 +211,8 @@ def for_few_rows(forms: Sequence[TiledMatmul], gpu: Gpu, few: int) -> list[Shape
     shared = [shaped("depth", 4, 16), shaped("depth", 4, 32)]
     if len(form.matmuls) > 1 and programs(shared[0]) > gpu.processors:
         shared[0] = shaped("depth", 2, 16)
+    elif len(form.matmuls) > 1 and not wide.is_plain:  # Unpacking needs all of a processor's lanes.
+        shared[0] = shaped("depth", 8, 16)
     own = [shaped("lines", 4, 16), shaped("lines", 4, 32)]
     # With a line for each thread, a load that gives each line one element is not copied ahead.
     all_move = sum(isinstance(s, Load) for s in wide.body) == len(wide.loads)
