@@ -22,7 +22,7 @@ _WATCHED: weakref.WeakSet[FaultRecord] = weakref.WeakSet()
 _RUNTIME_ERROR_IN_EAGER = (
     *("aten.gather", "aten.scatter", "aten.index_add", "aten.index_reduce", "aten.index_select"),
     *("aten.index_copy", "aten.max_unpool", "aten.masked_scatter", "aten.embedding", "aten.search"),
-    "aten.repeat_interleave",
+    *("aten.repeat_interleave", "aten._embedding_bag"),
 )
 
 
