@@ -25,6 +25,7 @@ from polyfuse.core.reference.target import ReferenceTarget
 from polyfuse.core.target.interface import Capabilities, Route
 
 TOLERANCE = {torch.float64: 1e-9, torch.float32: 2e-5, torch.float16: 2e-3, torch.bfloat16: 2e-2}
+TOLERANCE |= {torch.complex128: 1e-9, torch.complex64: 2e-5}
 
 
 def device_of(inputs):

@@ -114,8 +114,9 @@ class Trial:
 
     def _in_float64(self, inputs: Sequence[Any]) -> Observed:
         def widened(x: Any) -> Any:
-            if isinstance(x, Tensor) and x.is_floating_point():
-                return x.detach().double().requires_grad_(x.requires_grad)
+            if isinstance(x, Tensor) and (x.is_floating_point() or x.is_complex()):
+                wide = x.detach().to(torch.complex128 if x.is_complex() else torch.float64)
+                return wide.requires_grad_(x.requires_grad)
             return torch.float64 if isinstance(x, torch.dtype) and x.is_floating_point else x
 
         try:

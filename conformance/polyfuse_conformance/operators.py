@@ -29,10 +29,18 @@ from polyfuse_conformance.torch_private import (
 SAMPLES = 3
 _SAMPLES_BUILT_TOGETHER = 64
 _CALL = "def program(first, args, kwargs): return operator(first, *args, **kwargs)"
+_DTYPES: tuple[torch.dtype, ...]
 _DTYPES = (torch.float32, torch.float16, torch.bfloat16, torch.int64, torch.int8, torch.bool)
+_DTYPES += (torch.complex64,)
 _BEST_FIRST = (Status.VIEW_ONLY, Status.GENERATED, Status.LIBRARY_CALL, Status.FALLBACK)
 _QUICK = {"add/float16", "argmax/int64", "cumsum/float32", "floor_divide/int8", "gather/float32"}
-_QUICK |= {"mm/float32", "softmax/gradient", "where/bool", "transpose/float32"}
+_QUICK |= {
+    "mm/float32",
+    "softmax/gradient",
+    "where/bool",
+    "transpose/float32",
+    "div.no_rounding_mode/complex64",
+}
 
 
 def cases() -> Iterator[Case]:
@@ -120,7 +128,7 @@ class _OperatorTest:
 
     def _samples(self, bench: Bench) -> Iterator[_Sample]:
         entry, dtype, seed = self._entry, self._dtype, zlib.crc32(self._name.encode())
-        bench.require([DType.of(dtype)])
+        bench.require([DType.of(dtype.to_real())])
         if dtype not in entry.supported_dtypes(bench.device.type):
             raise Untestable(f"torch has no such operator on {bench.device.type}")
         torch.manual_seed(seed)

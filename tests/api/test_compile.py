@@ -203,8 +203,8 @@ def test_fullgraph_is_not_satisfied_by_an_earlier_compile_without_it():
 
 
 def test_polyfuses_own_errors_are_not_wrapped():
-    with pytest.raises(polyfuse.FallbackError, match="histc"):
-        compile(lambda x: torch.histc(x), strict=True)(torch.ones(4))
+    with pytest.raises(polyfuse.FallbackError, match="histogram"):
+        compile(lambda x: torch.histogram(x).hist, strict=True)(torch.ones(4))
 
 
 def test_an_argument_on_another_device_is_named():

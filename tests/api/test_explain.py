@@ -10,7 +10,7 @@ def explain(model, *inputs, **keywords):
 
 
 def mixed(x, w):
-    return torch.histc((x @ w).relu())
+    return torch.histogram((x @ w).relu()).hist
 
 
 def test_each_kind_of_step_is_reported_with_its_origin():
@@ -18,8 +18,8 @@ def test_each_kind_of_step_is_reported_with_its_origin():
     (kernel,), (call,), (fallback,) = report.kernels, report.library_calls, report.fallbacks
     assert "parallel" in kernel.ir and "f32[15]" in kernel.source
     assert kernel.origins[0].operator == "aten.relu"
-    assert report.code[kernel.origins[0].line] == "return torch.histc((x @ w).relu())"
-    assert ("mm" in call.name, "histc" in fallback.name) == (True, True)
+    assert report.code[kernel.origins[0].line] == "return torch.histogram((x @ w).relu()).hist"
+    assert ("mm" in call.name, "histogram" in fallback.name) == (True, True)
     assert [step.inputs for step in report.graphs[0].steps] == [(), (0,), (1,)]
     assert report.graph_breaks == []
     text = str(report)

@@ -321,10 +321,10 @@ def test_a_failed_export_says_why_and_keeps_the_old_file(tmp_path, function, key
 
 def test_strict_refuses_a_stored_fallback(tmp_path):
     x = torch.rand(5)
-    polyfuse.export(lambda x: torch.special.airy_ai(x) + 1, (x,), tmp_path / "model.pf")
+    polyfuse.export(lambda x: x.histogram(4).hist + 1, (x,), tmp_path / "model.pf")
     loaded = polyfuse.load(tmp_path / "model.pf")
-    assert not loaded.rebuilt and torch.equal(loaded(x), torch.special.airy_ai(x) + 1)
-    with pytest.raises(polyfuse.FallbackError, match="airy_ai"):
+    assert not loaded.rebuilt and torch.equal(loaded(x), x.histogram(4).hist + 1)
+    with pytest.raises(polyfuse.FallbackError, match="histogram"):
         polyfuse.load(tmp_path / "model.pf", strict=True)
 
 

@@ -139,7 +139,9 @@ def test_a_compilers_crash_is_a_culprit():
     assert culprit.stage == "build" and "crashed" in culprit.message
 
 
-@pytest.mark.parametrize("after", [nn.Identity(), nn.Dropout(), lambda x: x * x.detach().histc(1)])
+@pytest.mark.parametrize(
+    "after", [nn.Identity(), nn.Dropout(), lambda x: x * x.detach().histogram(1).hist]
+)
 def test_a_faulty_pass_is_named_and_its_bundle_replays(after, monkeypatch, tmp_path):
     class Dropper(Copier):
         def op(self, old, args):

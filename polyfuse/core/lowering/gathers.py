@@ -20,7 +20,7 @@ from polyfuse.core.lowering.common import (
     result,
 )
 from polyfuse.core.lowering.graph import Graph, Scalar
-from polyfuse.core.lowering.masks import mask_as_indices
+from polyfuse.core.lowering.masks import counted_dimension, is_mask, mask_as_indices, without_masks
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -117,17 +117,13 @@ def take(graph: Graph, x: Tensor, indices: Tensor) -> Tensor:
     return result(graph, element)
 
 
-def is_mask(indices: Tensor) -> bool:
-    return indices.dtype in (DType.BOOL, DType.U8)
-
-
 class Selection:
     """The elements that `x[indices]` names, which have the given `shape`."""
 
     def __init__(self, graph: Graph, x: Tensor, indices: IndexList, check: bool = True) -> None:
         given = {dim: tensor for dim, tensor in enumerate(indices) if tensor is not None}
         if any(is_mask(tensor) for tensor in given.values()):
-            raise Unsupported("a mask is used together with other indices")
+            raise Unsupported("its indices include a mask")
         self._positions = {
             dim: Positions(tensor, x.shape[dim], wraps=True) for dim, tensor in given.items()
         }
@@ -167,6 +163,8 @@ def _index(check: bool, graph: Graph, x: Tensor, indices: IndexList) -> Tensor:
     (first, mask), *others = [(dim, t) for dim, t in enumerate(indices) if t is not None]
     if is_mask(mask) and not others:
         indices, check = mask_as_indices(graph, mask, first, graph.result.shape[first]), False
+    elif any(is_mask(t) for t in indices if t is not None):
+        indices = without_masks(graph, indices, graph.result.shape[counted_dimension(indices)])
     selection = Selection(graph, x, indices, check)
     return result(graph, lambda at: gathered(x, *selection.at(at)))
 

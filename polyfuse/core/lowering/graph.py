@@ -13,7 +13,7 @@ import torch
 from polyfuse.core.ir.buffer import FAULT_RECORD, Buffer, Role
 from polyfuse.core.ir.builder import NestBuilder
 from polyfuse.core.ir.dtypes import DType, Number
-from polyfuse.core.ir.index import Index, as_indices, nonnegative, row_major
+from polyfuse.core.ir.index import Index, Size, as_indices, nonnegative, row_major
 from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, CallKind, Host, Step
 from polyfuse.core.ir.scalar import Argument, Const, Origin, Value, const, index_value
@@ -199,7 +199,7 @@ class Graph:
         args: Sequence[Any],
         kwargs: Mapping[str, Any] | None = None,
         *,
-        results: Sequence[Buffer | Host | None] = (),
+        results: Sequence[Buffer | Size | Host | None] = (),
         out: Buffer | None = None,
         kind: CallKind = CallKind.LIBRARY,
         ordered: bool = False,

@@ -2,18 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
 from typing import Any
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Index, unravel
-from polyfuse.core.ir.scalar import as_position, const, index_value, select
-from polyfuse.core.lowering.common import aten, filled, result
+from polyfuse.core.ir.index import Index, Size, maximum, unravel
+from polyfuse.core.ir.program import CallKind
+from polyfuse.core.ir.scalar import Value, as_position, const, index_value, select
+from polyfuse.core.lowering.common import all_of, aten, filled, result
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.scans import running_total
 from polyfuse.core.lowering.tensor import Point, Tensor
+
+
+def is_mask(indices: Tensor) -> bool:
+    return indices.dtype in (DType.BOOL, DType.U8)
 
 
 def count_selected(graph: Graph, mask: Tensor) -> Tensor:
@@ -42,6 +48,60 @@ def mask_as_indices(graph: Graph, mask: Tensor, first: int, count: Index) -> Seq
     if not mask.rank:
         raise Unsupported("a mask with no dimensions adds one")
     return [*[None] * first, *selected(graph, mask, count)]
+
+
+def counted_dimension(indices: Sequence[Tensor | None]) -> int:
+    """The dimension of `x[indices]` that is as long as the count of the masks among them."""
+    places = [n for n, x in enumerate(indices) if x is not None]
+    rank = max(1 if is_mask(x) else x.rank for x in indices if x is not None)
+    return (places[0] if places[-1] - places[0] + 1 == len(places) else 0) + rank - 1
+
+
+def _lengths(graph: Graph, indices: Sequence[Tensor | None]) -> tuple[list[Value], Value]:
+    """What each index has along that dimension, and what those broadcast to."""
+    given = [x for x in indices if x is not None]
+    lengths = [
+        count_selected(graph, x)[()] if is_mask(x) else index_value(x.shape[-1] if x.rank else 1)
+        for x in given
+    ]
+    return lengths, reduce(lambda joint, n: select(joint.eq(1), n, joint), lengths)
+
+
+def count_jointly(graph: Graph, *indices: Tensor | None) -> Tensor:
+    return filled(graph, (), _lengths(graph, indices)[1])
+
+
+def without_masks(
+    graph: Graph, indices: Sequence[Tensor | None], count: Index | None = None
+) -> list[Tensor | None]:
+    """The same selection by integers alone. `count` is its counted dimension's length, if known."""
+    given = [x for x in indices if x is not None]
+    if any(is_mask(x) and not x.rank for x in given):
+        raise Unsupported("a mask with no dimensions adds one")
+    lengths, joint = _lengths(graph, indices)
+    fixed = (x.shape[-1] for x in given if not is_mask(x) and x.rank and x.shape[-1] != 1)
+    count = next(fixed, None) if count is None else count
+    fits = all_of(n.eq(1) | n.eq(joint) for n in lengths)
+    fits = fits if count is None else fits & joint.eq(index_value(count))
+    found = Size(graph.name("count"), None, 1024 if count is None else count.hint)
+    outcome = filled(graph, (), select(fits, joint, -1))
+    graph.library("aten.item.default", [outcome], results=[found], kind=CallKind.HOST)
+    message = "shape mismatch: indexing tensors could not be broadcast together"
+    graph.require_size(found.index, IndexError, message)
+    length = maximum(found.index, 0) if count is None else count
+
+    def columns(mask: Tensor, own: Value) -> Iterator[Tensor]:
+        for column in selected(graph, mask, length):
+            yield graph.pointwise([length], partial(repeated, column, own))
+
+    def repeated(column: Tensor, own: Value, at: Point) -> Value:
+        return column[[as_position(select(own.eq(1), 0, index_value(at[0])), length)]]
+
+    owns, expanded = iter(lengths), list[Tensor | None]()
+    for x in indices:
+        own = None if x is None else next(owns)
+        expanded += columns(x, own) if x is not None and own is not None and is_mask(x) else [x]
+    return expanded
 
 
 @lowers(aten.nonzero.default, aten.nonzero_static.default)

@@ -8,8 +8,18 @@ from typing import Any
 
 from polyfuse.core.ir import combiners
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ONE, ZERO, Index, as_index, dot, product, row_major, unravel
-from polyfuse.core.ir.scalar import Value, const, index_value, select
+from polyfuse.core.ir.index import (
+    ONE,
+    ZERO,
+    Index,
+    as_index,
+    dot,
+    maximum,
+    product,
+    row_major,
+    unravel,
+)
+from polyfuse.core.ir.scalar import Value, as_position, at_least, const, index_value, select
 from polyfuse.core.lowering.common import (
     Int,
     aten,
@@ -28,13 +38,13 @@ from polyfuse.core.lowering.reduction_loops import (
     short_window,
     simple,
 )
-from polyfuse.core.lowering.registry import Lowering, lowers
-from polyfuse.core.lowering.scatters import scattered
+from polyfuse.core.lowering.registry import Lowering, Unsupported, lowers
+from polyfuse.core.lowering.scatters import Place, scattered, summed_into
 from polyfuse.core.lowering.tensor import Point, Tensor
 from polyfuse.core.lowering.windows import Adaptive, Sliding, Window, covering, sliding, tapped
 
 Ints = Sequence[Int]
-_SMALL_WINDOW = 9
+_SMALL_WINDOW, _LARGEST_FRACTIONAL_WINDOW = 9, 125
 
 
 def reduce_windows(
@@ -161,6 +171,44 @@ def _adaptive_max_pool_gradient(
     return _maximum_gradient(graph, grad, indices, _adaptive(rank, x.shape, grad.shape))
 
 
+def _fractional_max_pool(
+    rank: int, graph: Graph, x: Tensor, size: Ints, outputs: Any, samples: Tensor
+) -> Sequence[Tensor]:
+    """Each plane has a random shift for each dimension, which spaces its windows."""
+    plane, counts = x.shape[-rank:], graph.result.shape[-rank:]
+    taps = short_window([size[0]] * rank if len(size) == 1 else size, _LARGEST_FRACTIONAL_WINDOW)
+    if not taps or samples.dtype is not x.dtype or x.dtype.is_half:
+        raise Unsupported("it has a large window, or half types, whose steps eager rounds")
+
+    def first(at: Point, dim: int) -> Index:
+        # In two dimensions the samples come in the order of width and height.
+        which = 1 - dim if rank == 2 else dim
+        shift = samples[(*(at[:-rank] if x.rank == rank + 2 else (ZERO, at[0])), as_index(which))]
+        room, output = plane[dim] - taps[-1][dim] - 1, at[dim - rank]
+        step = index_value(room, x.dtype) / index_value(maximum(counts[dim] - 1, 1), x.dtype)
+        start, end = (((index_value(n, x.dtype) + shift) * step).to(DType.I64) for n in (0, output))
+        is_last = at_least(output, counts[dim] - 1)
+        return as_position(select(is_last, index_value(room), end - start), room + 1)
+
+    def in_order(at: Point) -> list[Value]:
+        firsts = [first(at, dim) for dim in range(rank)]
+        largest: Value = const(x.dtype.lowest, x.dtype)
+        found = index_value(dot(firsts, row_major(plane)))
+        for k in taps:
+            source = [start + step for start, step in zip(firsts, k, strict=True)]
+            new = x[(*at[:-rank], *source)]
+            wins = (largest < new) | new.isnan()
+            largest = select(wins, new, largest)
+            found = select(wins, index_value(dot(source, row_major(plane))), found)
+        return [largest, found]
+
+    return pointwise_results(graph, graph.result.shape, in_order)
+
+
+def _fractional_max_pool_gradient(rank: int, graph: Graph, grad: Tensor, *rest: Any) -> Tensor:
+    return summed_into(graph, grad.shape, _in_plane(rank, graph, rest[-1]), grad.load)
+
+
 def _divisor(
     windows: Sequence[Window], at: Point, dtype: DType, with_padding: bool, override: Int | None
 ) -> Value:
@@ -229,7 +277,7 @@ def _adaptive_average_pool_gradient(rank: int, graph: Graph, grad: Tensor, x: Te
     return _average_gradient(graph, grad, _adaptive(rank, x.shape, grad.shape))
 
 
-def _max_unpool(rank: int, graph: Graph, x: Tensor, indices: Tensor, *_: Any) -> Tensor:
+def _in_plane(rank: int, graph: Graph, indices: Tensor) -> Place:
     plane = graph.result.shape[-rank:]
     positions = Positions(indices, product(plane)).checked(graph, "the output plane")
 
@@ -237,6 +285,11 @@ def _max_unpool(rank: int, graph: Graph, x: Tensor, indices: Tensor, *_: Any) ->
         position, valid = positions.at(at)
         return (*at[:-rank], *unravel(position, plane)), valid
 
+    return place
+
+
+def _max_unpool(rank: int, graph: Graph, x: Tensor, indices: Tensor, *_: Any) -> Tensor:
+    place = _in_plane(rank, graph, indices)
     return scattered(graph, result(graph, lambda at: const(0, x.dtype)), x.shape, place, x.load)
 
 
@@ -245,6 +298,8 @@ _BY_RANK: dict[str, Lowering] = {
     "max_pool{}d_with_indices_backward": _max_pool_gradient,
     "adaptive_max_pool{}d": _adaptive_max_pool,
     "adaptive_max_pool{}d_backward": _adaptive_max_pool_gradient,
+    "fractional_max_pool{}d": _fractional_max_pool,
+    "fractional_max_pool{}d_backward": _fractional_max_pool_gradient,
     "avg_pool{}d": _average_pool,
     "avg_pool{}d_backward": _average_pool_gradient,
     "_adaptive_avg_pool{}d": _adaptive_average_pool,

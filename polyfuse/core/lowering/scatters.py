@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import ONE, Index, as_index, unravel
+from polyfuse.core.ir.index import ONE, Index, as_index, minimum, unravel
 from polyfuse.core.ir.scalar import Value, const, index_value, select
 from polyfuse.core.lowering.arithmetic import add, floor_divide, multiply
 from polyfuse.core.lowering.common import (
@@ -31,11 +31,10 @@ from polyfuse.core.lowering.gathers import (
     Selection,
     along,
     gathered,
-    is_mask,
     occupied,
 )
 from polyfuse.core.lowering.graph import Graph, Scalar
-from polyfuse.core.lowering.masks import mask_as_indices
+from polyfuse.core.lowering.masks import is_mask, mask_as_indices, without_masks
 from polyfuse.core.lowering.reduction_loops import simple
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.scans import running_total
@@ -186,10 +185,26 @@ def _index_put(
     given = [(dim, tensor) for dim, tensor in enumerate(indices) if tensor is not None]
     if len(given) == 1 and is_mask(given[0][1]):
         return _put_where(graph, x, *given[0], values, accumulate)
+    if any(is_mask(tensor) for _, tensor in given):
+        indices = without_masks(graph, indices)
+        values = _broadcast_at_run_time(graph, values, Selection(graph, x, indices, False).shape)
     selection = Selection(graph, x, indices, check)
     if (extra := values.rank - len(selection.shape)) > 0:
         values = values.reshape(values.shape[extra:])
     return _reduced(graph, x, selection.shape, selection.at, values, "add" if accumulate else None)
+
+
+def _broadcast_at_run_time(graph: Graph, values: Tensor, shape: Point) -> Tensor:
+    """For a shape that has a count in it, which tracing could not compare with that of `values`."""
+    message = "shape mismatch: the values cannot be broadcast to the indexing result"
+    extents = list(values.shape)
+    for dim in range(-min(values.rank, len(shape)), 0):
+        if extents[dim] != 1:
+            for excess in extents[dim] - shape[dim], shape[dim] - extents[dim]:
+                graph.require_size(excess, RuntimeError, message)
+            extents[dim] = shape[dim]
+    limits = [extent - 1 for extent in values.shape]
+    return values.reindex(extents, lambda at: [*map(minimum, at, limits)])
 
 
 lowers(aten.index_put)(partial(_index_put, True))

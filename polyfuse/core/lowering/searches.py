@@ -8,7 +8,7 @@ from typing import Any
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index, maximum, minimum
 from polyfuse.core.ir.scalar import Value, as_position, at_least, const, index_value, select
-from polyfuse.core.lowering.arithmetic import less, less_or_equal
+from polyfuse.core.lowering.arithmetic import is_finite, less, less_or_equal
 from polyfuse.core.lowering.common import (
     Int,
     aten,
@@ -21,6 +21,7 @@ from polyfuse.core.lowering.common import (
 from polyfuse.core.lowering.elementwise import Operand, promoted, read
 from polyfuse.core.lowering.gathers import Positions, gathered, occupied
 from polyfuse.core.lowering.graph import Graph, Scalar
+from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.scans import running_total
 from polyfuse.core.lowering.scatters import scattered
@@ -78,6 +79,11 @@ def bucketize(graph: Graph, x: Operand, boundaries: Tensor, **options: Any) -> T
     return search_sorted(graph, boundaries, x, **options)
 
 
+def count_repeats(graph: Graph, repeats: Tensor) -> Tensor:
+    everywhere = Reduction(graph, repeats.shape, range(repeats.rank), keepdim=False)
+    return everywhere.of("add", DType.I64, lambda at: select(repeats[at] < 0, 0, repeats[at]))
+
+
 @lowers(aten.repeat_interleave.Tensor)
 def repeat_positions(graph: Graph, repeats: Tensor, output_size: Int | None = None) -> Tensor:
     length = graph.result.shape[0]
@@ -132,9 +138,15 @@ def histogram(
     fixed = all(isinstance(n, (int, float)) for n in (low, high))
     if x.dtype not in (DType.F32, DType.F64) or not fixed:
         raise Unsupported("its bins are not those of full floats between fixed bounds")
-    if low == high:
-        raise Unsupported("eager must check that the data's range is finite")
     start, end = (graph.scalar(n, x.dtype.arithmetic) for n in (low, high))
+    if low == high and x.numel != 0:
+        if x.numel.interval[0] < 1:
+            raise Unsupported("it takes its range from data that may be empty")
+        whole = Reduction(graph, x.shape, range(x.rank), keepdim=False)
+        least, most = (whole.of(op, x.dtype, x.load)[()] for op in ("min", "max"))
+        graph.require((), lambda at: is_finite(least) & is_finite(most), "its range is not finite")
+        margin = least.eq(most).to(x.dtype)
+        start, end = least - margin, most + margin
 
     def place(at: Point) -> tuple[list[Index], Value]:
         scaled = (x[at] - start) * index_value(bins, start.dtype) / (end - start)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable, Sequence
 from fractions import Fraction
-from functools import cache, partial
+from functools import cache
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Value, apply, select
@@ -28,14 +28,15 @@ from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import Unsupported, lowers
 from polyfuse.core.lowering.tensor import Point, Tensor
 
+EULER = 0.5772156649015329
 _ROOT_PI, _ROOT_HALF = math.sqrt(math.pi), math.sqrt(0.5)
 
 
-def _by_precision(x: Value, single: int, double: int) -> int:
+def by_precision(x: Value, single: int, double: int) -> int:
     return double if x.dtype is DType.F64 else single
 
 
-def _polynomial(x: Value, coefficients: Sequence[float]) -> Value:
+def polynomial(x: Value, coefficients: Sequence[float]) -> Value:
     """The coefficients go from the constant up."""
     value: Value = like(x, coefficients[-1])
     for coefficient in reversed(coefficients[:-1]):
@@ -49,15 +50,15 @@ def _bernoulli(n: int) -> Fraction:
     return -sum(earlier, Fraction(0)) / (n + 1) if n else Fraction(1)
 
 
-def _stirling_tail(z: Value, weight: Callable[[int], float]) -> Value:
+def stirling_tail(z: Value, weight: Callable[[int], float]) -> Value:
     """The sum over even `n` from 2 of `bernoulli(n) * weight(n) / z**(n - 2)`."""
-    orders = range(2, _by_precision(z, 10, 20), 2)
-    return _polynomial(1 / (z * z), [float(_bernoulli(n)) * weight(n) for n in orders])
+    orders = range(2, by_precision(z, 10, 20), 2)
+    return polynomial(1 / (z * z), [float(_bernoulli(n)) * weight(n) for n in orders])
 
 
 def _shift(x: Value) -> int:
     """The argument from which the gamma functions' asymptotic series are accurate."""
-    return _by_precision(x, 5, 10)
+    return by_precision(x, 5, 10)
 
 
 def _angle_of_fraction(x: Value) -> Value:
@@ -80,10 +81,10 @@ def _zeta(s: int) -> float:
     return float(head + 20.0 ** (1 - s) / (s - 1) + 20.0**-s / 2 + tail)
 
 
-def _log_gamma_near_two(t: Value) -> Value:
+def log_gamma_near_two(t: Value) -> Value:
     """`lgamma(2 + t)` for `|t| <= 1/2`."""
-    terms = [(-1) ** k * _zeta(k) / k for k in range(2, _by_precision(t, 13, 28))]
-    return t * _polynomial(t, [1 - 0.5772156649015329, *terms])
+    terms = [(-1) ** k * _zeta(k) / k for k in range(2, by_precision(t, 13, 28))]
+    return t * polynomial(t, [1 - EULER, *terms])
 
 
 @elementwise(aten.lgamma)
@@ -95,8 +96,8 @@ def log_gamma(x: Value) -> Value:
     for k in range(2, shift):
         factors = factors * select(size - t > k, t + k, 1)
     below = select(size - t < 1, size * (1 + t), select(size - t < 2, size, 1))
-    near = _log_gamma_near_two(t) + select(size - t < 2, -log(below), log(factors))
-    tail = _stirling_tail(size, lambda n: 1 / (n * (n - 1))) / size
+    near = log_gamma_near_two(t) + select(size - t < 2, -log(below), log(factors))
+    tail = stirling_tail(size, lambda n: 1 / (n * (n - 1))) / size
     far = (size - 0.5) * (log(size) - 1) + (math.log(2 * math.pi) - 1) / 2 + tail
     positive = select(size < shift, near, far)
     sine = abs(sin(_angle_of_fraction(x)))
@@ -108,7 +109,7 @@ def log_gamma(x: Value) -> Value:
 def digamma(x: Value) -> Value:
     y, shift = select(x < 0, 1 - x, x), _shift(x)
     z = y + shift
-    value = log(z) - 0.5 / z - _stirling_tail(z, lambda n: 1 / n) / (z * z)
+    value = log(z) - 0.5 / z - stirling_tail(z, lambda n: 1 / n) / (z * z)
     for k in reversed(range(shift)):
         value = value - 1 / (y + k if k else y)
     angle = _angle_of_fraction(x)
@@ -119,24 +120,57 @@ def digamma(x: Value) -> Value:
 def _trigamma(x: Value) -> Value:
     y, shift = select(x < 0.5, 1 - x, x), _shift(x)
     z = y + shift
-    value = (1 + (0.5 + _stirling_tail(z, lambda n: 1) / z) / z) / z
+    value = (1 + (0.5 + stirling_tail(z, lambda n: 1) / z) / z) / z
     for k in reversed(range(shift)):
         value = value + 1 / ((y + k) * (y + k))
     sine = sin(x * math.pi)
     return select(x < 0.5, math.pi**2 / (sine * sine) - value, value)
 
 
+def _inverse_power(x: Value, s: Value) -> Value:
+    return power(1 / x, s) if known(s) is not None else apply("pow", x, -s)
+
+
+def _zeta_of_positive(s: Value, q: Value) -> Value:
+    """The first terms, and for the rest the formula of Euler and Maclaurin."""
+    head = by_precision(q, 6, 10)
+    z = q + head
+    corrections: Value = like(q, 0)
+    for n in range(by_precision(q, 10, 22), 0, -2):
+        growth = (s + (n - 1)) * (s + n) / (z * z)
+        corrections = float(_bernoulli(n) / math.factorial(n)) + corrections * growth
+    last = _inverse_power(z, s)
+    total = select(last.eq(0), 0, last * (z / (s - 1) + 0.5 + corrections * s / z))
+    for k in reversed(range(head)):
+        total = total + _inverse_power(q + k, s)
+    return total
+
+
+@elementwise(aten.special_zeta)
+def hurwitz_zeta(s: Value, q: Value) -> Value:
+    """The terms below 0 are those of a positive series, less its tail. `s` must then be whole."""
+    fraction, sign = q - floor(q), select(floor(s * 0.5).eq(s * 0.5), like(s, 1), -1)
+    below = _zeta_of_positive(s, floor(q) + 1 - q) - _zeta_of_positive(s, 1 - q)
+    value = _zeta_of_positive(s, select(q < 0, fraction, q))
+    value = select(q < 0, select(floor(s).eq(s), value + sign * below, math.nan), value)
+    value = select(is_infinite(q) | (is_infinite(s) & (q > 1)), math.nan, value)
+    return select(s < 1, math.nan, select(s.eq(1) | _is_pole(q), math.inf, value))
+
+
 @elementwise(aten.polygamma)
 def polygamma(order: Value, x: Value) -> Value:
-    if known(order) not in (0, 1):
-        raise Unsupported("higher orders need a loop whose length depends on the data")
-    return digamma(x) if known(order) == 0 else _trigamma(x)
+    if (n := known(order)) is None:
+        raise Unsupported("its order is not known until run time")
+    if n < 2:
+        return digamma(x) if n == 0 else _trigamma(x)
+    factorial = math.gamma(n + 1) if n < 171 else math.inf
+    return hurwitz_zeta(like(x, n + 1), x) * (factorial if n % 2 else -factorial)
 
 
 def _scaled_erfc_far(x: Value) -> Value:
     """`exp(x * x) * erfc(x)` from 4 on, by Laplace's continued fraction."""
     value = x
-    for k in range(_by_precision(x, 7, 26), 0, -1):
+    for k in range(by_precision(x, 7, 26), 0, -1):
         value = x + (k / 2) / value
     return (1 / _ROOT_PI) / value
 
@@ -161,7 +195,7 @@ def _inverse_erf(y: Value, rest: Value) -> Value:
     middle, term = logarithm * 0.5 + 2 / (math.pi * 0.147), logarithm * (-1 / 0.147)
     root = sqrt(middle * middle + term)
     x = sqrt(select(middle > 0, term / (root + middle), root - middle))
-    for _ in range(_by_precision(y, 2, 3)):
+    for _ in range(by_precision(y, 2, 3)):
         # In the tail the equation is that of the logarithms, which neither underflow nor cancel.
         scaled = scaled_erfc(x) * (_ROOT_PI / 2)
         far = (log(rest) - log(scaled * (2 / _ROOT_PI)) + x * x) * scaled
@@ -179,37 +213,6 @@ def inverse_erf(y: Value) -> Value:
 def normal_quantile(p: Value) -> Value:
     rest = 2 * select(p < 0.5, p, 1 - p)
     return copysign(_inverse_erf(abs(2 * p - 1), rest) * math.sqrt(2), p - 0.5)
-
-
-def _bessel_i(order: int, scaled: bool, x: Value) -> Value:
-    """The modified function of the first kind, times `exp(-|x|)` if `scaled`."""
-    size, edge = abs(x), _by_precision(x, 9, 20)
-    # The power series is in (x / edge)**2, so that no coefficient underflows.
-    series = [
-        (edge / 2) ** (2 * k) / (math.factorial(k) * math.factorial(k + order))
-        for k in range(_by_precision(x, 17, 38))
-    ]
-    near = _polynomial(size * size / edge**2, series) * power(size * 0.5, like(x, order))
-    asymptotic = [1 / math.sqrt(2 * math.pi)]
-    for k in range(1, _by_precision(x, 11, 24)):
-        asymptotic.append(asymptotic[-1] * ((2 * k - 1) ** 2 - 4 * order**2) / (8 * k))
-    far = _polynomial(1 / size, asymptotic) / sqrt(size)
-    if scaled:
-        value = select(size < edge, near * exp(-size), far)
-    else:
-        value = select(size < edge, near, far * exp(size))
-    return copysign(value, x) if order else value
-
-
-elementwise(aten.i0, aten.special_modified_bessel_i0)(partial(_bessel_i, 0, False))
-elementwise(aten.special_i1, aten.special_modified_bessel_i1)(partial(_bessel_i, 1, False))
-elementwise(aten.special_i0e)(partial(_bessel_i, 0, True))
-elementwise(aten.special_i1e)(partial(_bessel_i, 1, True))
-
-
-@elementwise(aten.special_spherical_bessel_j0)
-def spherical_bessel(x: Value) -> Value:
-    return select(is_infinite(x), 0, select(x.eq(0), 1, sin(x) / x))
 
 
 @lowers(aten.nextafter)

@@ -4,6 +4,8 @@ import pytest
 import torch
 from support import assert_same, check, compiled
 
+import polyfuse
+
 
 @pytest.mark.parametrize(("target", "dynamic"), [("reference", False), ("cpu", True)])
 def test_masks_select_what_eager_does(target, dynamic):
@@ -48,3 +50,38 @@ def test_assigning_the_wrong_number_of_values_is_an_error_that_changes_nothing()
     x = torch.tensor([1.0, -1, 1, 1])
     fast(x, torch.arange(3.0))
     assert x.tolist() == [0, -1, 1, 2]
+
+
+MIXED = {
+    "beside indices": lambda x, rows, columns, picks: x[rows, picks],
+    "apart, with a matrix": lambda x, rows, columns, picks: x[rows, :, picks.expand(4, -1)],
+    "two masks": lambda x, rows, columns, picks: x[rows, columns],
+    "one index": lambda x, rows, columns, picks: x[:, columns, picks[:1]],
+    "put": lambda x, rows, columns, picks: x.index_put((rows, picks), x[0, :2] * 2, True),
+    "put by two masks": lambda x, rows, columns, picks: x.index_put((rows, columns), x[0, :2]),
+    "fill": lambda x, rows, columns, picks: x.index_put((rows, columns), x[0, 0, 0]),
+}
+
+
+@pytest.mark.parametrize("name", MIXED)
+def test_a_mask_mixed_with_other_indices(name):
+    fast = polyfuse.compile(MIXED[name], target="reference", fullgraph=True, strict=True)
+    x, picks = torch.randn(4, 3, 5), torch.tensor([2, -3])
+    for rows in [1, 0, 0, 1], [0, 0, 1, 0], [1, 1, 1, 0], [0, 0, 0, 0]:
+        given = x, torch.tensor(rows).bool(), torch.tensor([True, False, True]), picks
+        try:
+            want = MIXED[name](*given)
+        except (IndexError, RuntimeError) as error:
+            with pytest.raises(type(error)):
+                fast(*given)
+        else:
+            torch.testing.assert_close(fast(*given), want)
+
+
+def test_repeats_may_decide_a_size():
+    fast, _ = compiled(lambda x, repeats: x.repeat_interleave(repeats, 0) * 2)
+    x = torch.randn(3, 2)
+    for repeats in map(torch.tensor, ([2, 0, 3], [0, 0, 0], [1, 1, 7])):
+        torch.testing.assert_close(fast(x, repeats), x.repeat_interleave(repeats, 0) * 2)
+    with pytest.raises(RuntimeError):
+        fast(x, torch.tensor([2, -1, 1]))

@@ -106,8 +106,8 @@ def test_a_bad_index_in_a_replay_is_raised_and_the_next_call_works(gpu, replays)
 
 
 def waits(x):
-    """Given no range, it reads that of the data."""
-    return torch.histc(x, 4)
+    """A fallback which, given no range, reads that of the data."""
+    return torch.histc(x.long(), 4)
 
 
 def test_a_program_that_cannot_be_captured_runs_anyway_and_says_why(gpu, replays):

@@ -103,9 +103,91 @@ def _multivariate_log_gamma(x: Tensor, p: int) -> Any:
 
 @_decomposes(aten._cdist_forward.default)
 def _distances(a: Tensor, b: Tensor, order: float, mode: int | None) -> Any:
-    if _is_empty(a) or _is_empty(b):
+    return _lengths(a.unsqueeze(-2) - b.unsqueeze(-3), order)
+
+
+def _lengths(vectors: Tensor, order: float) -> Any:
+    return vectors.sum(-1) if _is_empty(vectors) else torch.linalg.vector_norm(vectors, order, -1)
+
+
+def _length_gradient(grad: Tensor, vectors: Tensor, order: float, lengths: Tensor) -> Tensor:
+    grad, lengths = grad.unsqueeze(-1), lengths.unsqueeze(-1)
+    if order in (0, 1, math.inf):
+        counts = vectors.abs() == lengths if order == math.inf else order
+        return grad * vectors.sign() * counts
+    slopes = (
+        vectors / lengths
+        if order == 2
+        else vectors.sign() * (vectors.abs() / lengths) ** (order - 1)
+    )
+    return torch.where((lengths == 0) | ((vectors == 0) & (order < 1)), 0, grad * slopes)
+
+
+@_decomposes(aten._cdist_backward.default)
+def _distances_gradient(grad: Tensor, a: Tensor, b: Tensor, order: float, lengths: Tensor) -> Any:
+    return _length_gradient(grad, a.unsqueeze(-2) - b.unsqueeze(-3), order, lengths).sum(-2)
+
+
+def _pairs_of_rows(x: Tensor) -> Any:
+    return torch.triu_indices(x.shape[0], x.shape[0], 1, device=x.device)
+
+
+@_decomposes(aten._pdist_forward.default)
+def _pairwise_distances(x: Tensor, order: float = 2) -> Any:
+    if not isinstance(x.shape[0], int):
         return NotImplemented
-    return torch.linalg.vector_norm(a.unsqueeze(-2) - b.unsqueeze(-3), order, -1)
+    first, second = _pairs_of_rows(x)
+    return _lengths(x[first] - x[second], order)
+
+
+@_decomposes(aten._pdist_backward.default)
+def _pairwise_distances_gradient(grad: Tensor, x: Tensor, order: float, lengths: Tensor) -> Any:
+    if not isinstance(x.shape[0], int):
+        return NotImplemented
+    first, second = _pairs_of_rows(x)
+    pulls = _length_gradient(grad, x[first] - x[second], order, lengths)
+    return torch.zeros_like(x).index_add(0, first, pulls).index_add(0, second, -pulls)
+
+
+@_decomposes(aten.embedding_renorm.default)
+def _limit_norms(table: Tensor, indices: Tensor, most: float, order: float) -> Any:
+    rows = table[indices]
+    norms = torch.linalg.vector_norm(rows, order, -1, keepdim=True)
+    return table.index_put(
+        [indices], torch.where(norms > most, rows * (most / (norms + 1e-7)), rows)
+    )
+
+
+@_decomposes(aten._histogramdd_from_bin_tensors.default)
+def _count_in_cells(
+    points: Tensor, edges: list[Tensor], *, weight: Tensor | None = None, density: bool = False
+) -> Any:
+    """The last bin of each dimension includes its right edge."""
+    shape = [x.shape[0] - 1 for x in edges]
+    if len(edges) != points.shape[-1] or any(
+        x.dtype != points.dtype or x.dim() != 1 for x in edges
+    ):
+        return NotImplemented
+    if not all(guard_or_false(n > 0) for n in shape):
+        return NotImplemented
+    cells: Any = 0
+    amounts = torch.ones_like(points[..., 0]) if weight is None else weight
+    volumes = points.new_ones(())
+    for x, own, count in zip(points.unbind(-1), edges, shape, strict=True):
+        found = torch.searchsorted(own, x.contiguous(), right=True) - 1
+        cells = cells * count + found.clamp(0, count - 1)
+        amounts = torch.where((x >= own[0]) & (x <= own[-1]), amounts, 0)
+        volumes = volumes.unsqueeze(-1) * own.diff()
+    totals = points.new_zeros(math.prod(shape)).index_add(0, cells.flatten(), amounts.flatten())
+    return totals.view(shape) / totals.sum() / volumes if density else totals.view(shape)
+
+
+@_decomposes(aten.histogram.bins_tensor)
+def _count_in_bins(x: Tensor, edges: Tensor, *, weight: Any = None, density: bool = False) -> Any:
+    if weight is not None and (weight.shape != x.shape or weight.dtype != x.dtype):
+        return NotImplemented
+    totals = _count_in_cells(x.unsqueeze(-1), [edges], weight=weight, density=density)
+    return totals if totals is NotImplemented else (totals, edges.clone())
 
 
 @_decomposes(aten.isin.Tensor_Tensor, aten.isin.Tensor_Scalar, aten.isin.Scalar_Tensor)

@@ -43,7 +43,7 @@ def keeping_operators_whole() -> Iterator[None]:
             stack.enter_context(traced_as(backward, {DispatchKey.Meta: _resize_gradient_like}))
         for operator, kernels in eager_rules.tracing_kernels():
             stack.enter_context(traced_as(operator, kernels))
-        for operator, rule in eager_rules.FAKE_TYPES.items():
+        for operator, rule in eager_rules.FAKE_RESULTS.items():
             stack.enter_context(faked_as(operator, rule))
         yield
 

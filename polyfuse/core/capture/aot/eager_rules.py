@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from polyfuse.core.torch_internals.dispatcher import DispatchKey, kernel_of
+from polyfuse.core.torch_internals.fakes import guard_or_false, hint
 from polyfuse.core.torch_internals.tensors import suggested_memory_format
 
 aten = torch.ops.aten
@@ -94,6 +95,11 @@ def _scaled_by_power(usual: Rule, x: Tensor, exponent: Tensor) -> Any:
     return x * torch.pow(2.0, exponent) if exponent.is_floating_point() else usual(x, exponent)
 
 
+def _whole_storage(x: Tensor, storage: Any) -> Tensor:
+    """AOTAutograd joins inputs that share memory by this `set_`, which takes no symbolic size."""
+    return x.set_(storage, 0, [storage.nbytes() // x.itemsize], [1])
+
+
 _BINARY = [
     *(aten.floor_divide.default, aten.div.Tensor_mode, aten.copysign.Tensor, aten.xlogy.Tensor),
     *(aten.special_xlog1py.default, aten.logaddexp.default, aten.logaddexp2.default),
@@ -137,6 +143,7 @@ def tracing_kernels() -> Iterator[tuple[Any, dict[DispatchKey, Rule]]]:
 
     Decompositions would not do: AOTAutograd works out which outputs are views without them.
     """
+    yield aten.set_.source_Storage, {DispatchKey.Meta: _whole_storage}
     for operator, rule in _EXPANSIONS.items():
         kernel = partial(rule, kernel_of(operator, DispatchKey.CompositeImplicitAutograd))
         yield (
@@ -168,8 +175,36 @@ def _with_type_of_weights(
     return totals.float() if weights.dtype is torch.float32 else totals.double()
 
 
-# For operators whose fake results have their input's type in torch 2.11.
-FAKE_TYPES: dict[Any, Rule] = {
+def with_one_count(usual: Rule, mode: Any, operator: Any, x: Tensor, indices: Any) -> Any:
+    """Tracing makes a size for the count of each mask, and fails if one is not in the result."""
+    given = [index for index in indices if index is not None]
+    masks = [index for index in given if index.dtype in (torch.bool, torch.uint8) and index.dim()]
+    if not masks or len(given) == 1:
+        return usual(mode, operator, x, indices)
+    others = [index for index in given if index.dim() and not any(index is m for m in masks)]
+    is_fixed = any(guard_or_false(index.shape[-1] != 1) for index in others)
+    counted = None if is_fixed else max(masks, key=lambda mask: hint(mask.numel()) or 0)
+    simpler: list[Tensor | None] = []
+    with mode:
+        for index in indices:
+            if index is counted or not any(index is mask for mask in masks):
+                simpler.append(index)
+                counted = None if index is counted else counted
+            else:
+                extents = x.shape[sum(map(_dimensions_taken, simpler)) :]
+                if any(guard_or_false(m != n) for m, n in zip(index.shape, extents, strict=False)):
+                    raise IndexError("the shape of a mask does not match that of the tensor")
+                simpler += [index.new_empty([1], dtype=torch.long)] * index.dim()
+    return usual(mode, operator, x, simpler)
+
+
+def _dimensions_taken(index: Tensor | None) -> int:
+    return index.dim() if index is not None and index.dtype in (torch.bool, torch.uint8) else 1
+
+
+FAKE_RESULTS: dict[Any, Rule] = {
+    aten.index.Tensor: with_one_count,
+    # These have their input's type in torch 2.11.
     aten._unique2.default: _with_integer_counts,
     aten.unique_dim.default: _with_integer_counts,
     aten.unique_consecutive.default: _with_integer_counts,

@@ -22,12 +22,14 @@ from typing import Any, Protocol
 import torch
 
 from polyfuse.core.build.forks import calling
+from polyfuse.core.capture.aot.eager_rules import with_one_count
 from polyfuse.core.capture.aot.entry import report_eager, report_tangents
-from polyfuse.core.capture.nodes import source_lines
+from polyfuse.core.capture.nodes import aten, source_lines
 from polyfuse.core.errors import FallbackError, PolyfuseError, PolyfuseWarning
 from polyfuse.core.torch_internals import dynamo
 from polyfuse.core.torch_internals.dispatcher import has_tangents
 from polyfuse.core.torch_internals.dynamo import is_plain_call, set_converter
+from polyfuse.core.torch_internals.fakes import faked_as
 from polyfuse.core.torch_internals.tensors import tree_is_leaf, tree_leaves
 
 Function = Callable[..., Any]
@@ -147,6 +149,7 @@ class _Converter:
             dynamo.compile_lock,
             self._history.in_use(self._tracing.dynamic),
             self._listening(code),
+            faked_as(aten.index.Tensor, with_one_count),
         ):
             self._expect_more_shapes(frame)
             try:

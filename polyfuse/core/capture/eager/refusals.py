@@ -39,7 +39,8 @@ _ANY_SHAPE = """
 _MOST_ELEMENTS = 1 << 16
 # Operators that refuse some values, so a trial on dummy data says nothing.
 _READ_DATA = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-_UNASKED = {aten._assert_async, aten.masked_scatter, aten.masked_scatter_}
+_UNASKED = {aten._assert_async, aten.masked_scatter, aten.masked_scatter_, aten.segment_reduce}
+_UNASKED |= {aten._padded_dense_to_jagged_forward}
 
 
 def broken_rule(calls: Sequence[AtenCall]) -> AtenCall | None:
@@ -73,7 +74,13 @@ def _is_compiled(operator: Any, decomposed: Mapping[Any, Any]) -> bool:
         return False
     if schema_of(operator).is_mutable:
         return torch.Tag.inplace_view not in operator.tags and packet not in LIBRARY_OPERATORS
-    return operator in decomposed or operator in EXPANDED or lowering_of(operator) is not None
+    is_split = packet in (aten.complex, aten.polar)
+    return (
+        is_split
+        or operator in decomposed
+        or operator in EXPANDED
+        or lowering_of(operator) is not None
+    )
 
 
 def _takes_any_shape(operator: Any) -> bool:

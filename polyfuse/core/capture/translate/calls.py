@@ -23,6 +23,8 @@ from polyfuse.core.torch_internals.tensors import tree_flatten, tree_unflatten
 _LITERALS = (bool, int, float, complex, str, type(None), torch.dtype, torch.device)
 _OPERANDS = (*_LITERALS, torch.layout, torch.memory_format, Buffer, Index, Host, Program)
 _ASSERTIONS = {aten._assert_scalar.default, aten._assert_async.msg, aten._assert_async.default}
+_UNTRACKED_VIEWS = aten._unsafe_view.default, aten.unsafe_split.Tensor
+_LAZY_ZEROS = aten._efficientzerotensor.default
 _COLLECTIVES = ("_c10d_functional", "_dtensor")
 
 
@@ -33,8 +35,8 @@ class Caller:
     def runs_on_host(self, node: Node) -> bool:
         """Whether the node is a host call by design, not for want of a lowering."""
         is_assertion = node.target in _ASSERTIONS and not self._is_on_device(node.args[0])
-        is_view = _is_complex_view(node)
-        return is_assertion or is_view or self._is_host_arithmetic(node) or _is_all_meta(node)
+        has_no_data = _is_complex_view(node) or _is_all_meta(node) or node.target is _LAZY_ZEROS
+        return is_assertion or has_no_data or self._is_host_arithmetic(node)
 
     def declined(self, node: Node, reason: str) -> Any:
         """A node with no lowering: a library call if it is on that list, else a fallback."""
@@ -86,7 +88,7 @@ class Caller:
     def call(self, node: Node, kind: CallKind, reason: str = "") -> Any:
         """Run the node's own function, on arguments that are laid out as in eager."""
         written = nodes.written_arguments(node)
-        is_view = self._aliases.needs_eager_view(node)
+        is_view = self._aliases.needs_eager_view(node) or _is_complex_view(node)
 
         def operand(source: Node) -> Any:
             if source in written or (is_view and source is node.args[0]):
@@ -206,7 +208,8 @@ def _is_complex_view(node: Node) -> bool:
     """Whether it views a complex tensor, or a real one as complex. That touches no data."""
     values = (example(x) for x in (node, *node.all_input_nodes[:1]))
     is_complex = any(isinstance(x, torch.Tensor) and x.is_complex() for x in values)
-    return is_complex and getattr(node.target, "is_view", False) and nodes.viewed(node) is not node
+    is_view = getattr(node.target, "is_view", False) or node.target in _UNTRACKED_VIEWS
+    return is_complex and is_view
 
 
 def _is_all_meta(node: Node) -> bool:

@@ -76,3 +76,44 @@ def test_a_gradient_may_come_lazily_conjugated():
     for function, seed in (lambda z: z * 2j, upstream), (lambda z: z.abs() * 2, upstream.imag):
         results = (f(z) for f in (compiled(function, strict=False)[0], function))
         torch.testing.assert_close(*(torch.autograd.grad(y, z, seed) for y in results))
+
+
+EDGES = torch.tensor([0, -0.0, 1, -2, 0.3, 80, 1e15, 1e-15, torch.inf, -torch.inf, torch.nan])
+
+
+@pytest.mark.parametrize("name", "exp log sqrt rsqrt reciprocal sigmoid sin cos sinh cosh".split())
+def test_functions_at_the_edges(name):
+    def function(z):
+        return getattr(torch, name)(z)
+
+    z = torch.view_as_complex(torch.cartesian_prod(EDGES, EDGES))
+    spread = torch.stack([z, z], 1)[:, 0]  # Eager's vector kernels have other edges than C's.
+    got, want = (torch.view_as_real(f(spread)) for f in (compiled(function)[0], function))
+    torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-5, atol=1e-7)
+
+
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
+def test_a_spectral_layer_has_no_fallback(dynamic):
+    def function(x, gains):
+        spectrum = torch.fft.rfft(x)
+        kept = torch.zeros_like(spectrum)
+        kept[:, :3] = spectrum[:, :3] / (torch.complex(*gains) ** 2 + 1)
+        mixed = torch.cat([kept, kept.exp().mean(0, keepdim=True)]).t()
+        return torch.fft.irfft(mixed, dim=0), mixed * x.shape[0], kept.conj().imag * 2
+
+    given = torch.randn(4, 8, requires_grad=True), torch.randn(2, 3, requires_grad=True)
+    check(function, *given, grad=True, dynamic=dynamic)
+
+
+def test_a_rotary_embedding_may_be_written_to_a_cache():
+    def function(cache, x, turns):
+        cache[:, 2:7] = rotary(x, turns)
+
+    turns = torch.polar(torch.ones(5, 4), torch.randn(5, 4))
+    check(function, torch.zeros(2, 9, 3, 8), torch.randn(2, 5, 3, 8), turns)
+
+
+def test_equal_results_have_their_own_memory():
+    x = torch.randn(3, 2)
+    fast, _ = compiled(lambda x: [torch.view_as_complex(y) for y in (x.clone(), x * 2, x * 2)])
+    assert len({y.data_ptr() for y in (x, *fast(x))}) == 4

@@ -124,7 +124,7 @@ def test_an_export_refuses_too(tmp_path):
 
 def test_unused_work_leaves_only_its_checks_in_training_too():
     def program(x, at):
-        _ = x[at].exp(), torch.special.airy_ai(x.detach()), x @ x
+        _ = x[at].exp(), x.detach().histogram().hist, x @ x
         return x.sin()
 
     x = torch.randn(4, 4, requires_grad=True)
@@ -156,7 +156,10 @@ HIDDEN = {
     "view of unused work": lambda x, at: (x.take(at).view(1, 1), x + 1)[1],
     "under vmap": lambda x, at: torch.vmap(lambda r: (r.index_select(0, at), r + 1)[1])(x[None]),
     "unused draw": lambda x, at: (torch.bernoulli(x.detach() * 2), x + 1)[1],
-    "unused fallback": lambda x, at: (F.embedding_bag(at[None], x[:, None]), x + 1)[1],
+    "unused fallback": lambda x, at: (
+        x.cfloat()[None].scatter(1, at[None], 2, reduce="add"),
+        x + 1,
+    )[1],
     "autograd function": lambda x, at: PicksAndForgets.apply(x, at),
     "wrong output size": lambda x, at: x[:1].repeat_interleave(at, output_size=4),
 }

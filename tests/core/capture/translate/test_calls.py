@@ -78,7 +78,7 @@ def test_complex_tensors_pass_through_fallbacks():
     def program(x):
         z = torch.view_as_complex(x + 1)
         x.mul_(2)
-        return torch.view_as_real(z * z) + x, z
+        return torch.view_as_real(z.atan()) + x, z
 
     assert fallbacks(check(program, torch.randn(5, 2), strict=False))
 
