@@ -51,12 +51,17 @@ def _may_overlap_itself(x: Layout) -> bool:
 
 def rewrite_writes(module: GraphModule, run: DryRun) -> list[Node]:
     """Rewrite the graph's writes, and give the inputs whose storage offsets it now depends on."""
+    for call in (call for call in run.calls if call.operator is aten.set_.default):
+        _wrap(call.node, lambda _, x: x.set_(x.new_empty(0)))  # That form takes no symbolic sizes.
+        call.node.graph.owning_module.recompile()  # type: ignore[union-attr]
     written = {x.storage for call in run.calls for x in call.written}
     if not written:
         return []
     inputs = module.graph.find_nodes(op="placeholder")
     for call in run.calls:
         is_foreach = call.operator.name().startswith("aten::_foreach_")
+        if is_foreach and call.written and call.node.graph is not module.graph:
+            _wrap(call.node, _ForEachThroughCopies().run)
         if is_foreach and _lists_overlap(call) and not _is_one_launch(call):
             _wrap(call.node, _one_by_one)
     for node in _losing_layouts(module, run):
@@ -162,6 +167,19 @@ class _ThroughCopies(DispatchMode):
         for clone, x in originals.values():
             self.write_back(x, clone)
         return tree_map_only(Tensor, lambda x: originals.get(id(x), (x, x))[1], results)
+
+
+class _ForEachThroughCopies(_ThroughCopies):
+    """In a branch or a loop's body, torch fails on an operator that writes to a list."""
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        _, name, overload = str(func).split(".")
+        if not (name.startswith("_foreach_") and name.endswith("_")):
+            return func(*args, **(kwargs or {}))
+        pure = getattr(getattr(aten, name.removesuffix("_")), overload)
+        for x, new in zip(args[0], pure(*args, **(kwargs or {})), strict=True):
+            x.copy_(new)
+        return None
 
 
 class _RepeatedViews(_ThroughCopies):

@@ -126,3 +126,34 @@ def test_an_update_through_overlapping_windows_runs_eagerly():
 
     with pytest.warns(polyfuse.PolyfuseWarning, match="windows that overlap"):
         assert polyfuse.compile(program)(torch.ones(7)).tolist() == program(torch.ones(7)).tolist()
+
+
+def test_foreach_operators_may_write_inside_a_branch():
+    def update(x, y):
+        parts = [x * 2, y * 2]
+        torch._foreach_add_(parts, [y, x], alpha=3)
+        torch._foreach_mul_([parts[0], parts[0]], [y, parts[0]])
+        return parts[0] + parts[1]
+
+    def function(x, y):
+        return torch.cond(x.sum() > 0, update, lambda x, y: x - y, (x, y))
+
+    check(function, torch.rand(3, 4), torch.randn(3, 4))
+
+
+def test_set_with_varying_sizes():
+    def emptied(x):
+        y = x * 2
+        y.set_()
+        return y + 1
+
+    def joined(x, y):
+        x.set_(y)
+        y.add_(1)
+        return x * 2
+
+    check(emptied, torch.randn(3, 4), dynamic=True)
+    fast = polyfuse.compile(joined, target="reference", dynamic=True, strict=True)
+    for length in 5, 7:
+        x, y = torch.zeros(3, 4), torch.ones(length)
+        assert fast(x, y).tolist() == [4] * length and x.tolist() == y.tolist() == [2] * length
