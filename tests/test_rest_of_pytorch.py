@@ -279,3 +279,10 @@ def test_autocast_training():
             loss = run(x)[:, :7].float().square().mean()
         gradients.append(torch.autograd.grad(loss, list(model.parameters())))
     assert_close(*gradients, rtol=3e-2, atol=3e-3)
+
+
+def test_a_function_may_be_first_called_inside_a_checkpoint():
+    x = torch.randn(3, requires_grad=True)
+    fast = polyfuse.compile(lambda x: x.sin() * x, target="reference")
+    y = torch.utils.checkpoint.checkpoint(fast, x, use_reentrant=False)
+    torch.testing.assert_close(torch.autograd.grad(y.sum(), x)[0], x.cos() * x + x.sin())

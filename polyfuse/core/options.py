@@ -25,6 +25,7 @@ class Options:
     checked: bool = False
     freezing: bool = False
     eager_random: bool = False
+    higher_order: bool = False
     memory_budget: int | float | None = None
     cache_dir: str | None = None
     build_jobs: int | None = None

@@ -28,6 +28,9 @@ from polyfuse.core.capture.dynamo.guards import guard_assumptions, guard_offsets
 from polyfuse.core.capture.dynamo.overlap import guard_overlap
 from polyfuse.core.capture.eager import refusals
 from polyfuse.core.capture.eager.dry_run import DryRun, dry_run
+from polyfuse.core.capture.higher_order import entry as higher_order
+from polyfuse.core.capture.higher_order.refusal import first_order_only
+from polyfuse.core.capture.higher_order.tracing import Operand, tracing
 from polyfuse.core.capture.rewrites import writes
 from polyfuse.core.capture.rewrites.flex import write_out_flex_attention
 from polyfuse.core.capture.rewrites.returned_views import return_views_apart
@@ -98,8 +101,10 @@ class Backend:
             cause = "when it writes to an expanded input, or to windows that overlap"
             entry.report_eager(cause, "clone that", self.options.strict)
             return module.forward
-        slot, found, cached = self._slot(module, example_inputs, run), None, []
-        with attempt("take a graph from the cache"):
+        any_order = self.options.higher_order and higher_order.needs_gradients(module)
+        slot = None if any_order else self._slot(module, example_inputs, run)
+        found, cached, obstacle = None, [], None
+        with attempt("take a graph from the cache"), first_order_only(None):
             if slot is not None and self.observer is None:
                 found = slot.take()
             elif slot is not None:  # An observer needs a fresh compile, and the cached one too.
@@ -112,11 +117,17 @@ class Backend:
         guard_offsets(module, example_inputs, run, writes.rewrite_writes(module, run))
         keep_unused(module, run, self.options.eager_random)
         with_views = return_views_apart(module, run)
+        if any_order:
+            try:
+                found = higher_order.compile_for_any_order(module, example_inputs, run, self._pure)
+            except higher_order.FirstOrderOnly as refusal:
+                (obstacle,) = refusal.args
         if found is None:
             simplify_softmaxes(module, run)
             slice_before_matmuls(module, run)
             with progress.doing("decomposing operators"), self._preparing(module, slot):
-                found = self._split_and_compile(module, example_inputs, slot, cached)
+                with first_order_only(obstacle):
+                    found = self._split_and_compile(module, example_inputs, slot, cached)
         function, mutated = found
         if not all(x.in_one_storage for x in guard_overlap(module, example_inputs, mutated)):
             cause = "when it writes to memory that two of its tensors share without being views"
@@ -204,6 +215,15 @@ class Backend:
         if slot is not None:
             slot.finish(shortcut is not None, mutated)
         return shortcut or wrapped, mutated
+
+    def _pure(self, module: GraphModule, operands: Sequence[Operand], kind: str) -> Runner:
+        """Compile an ATen graph that has no writes, and whose gradient is another's concern."""
+        with progress.doing(f"lowering the {kind} graph"), tracing() as mode, torch.no_grad():
+            given = [x.made(tracked=False) for x in operands]
+            table = decomposition_table(self.options)
+            graph, _ = aot_autograd.inference_graph(module, given, mode, table)
+        (program,), _, _ = self._compile(graph, "inference", (), None, frozenset())
+        return entry.boxed(program)
 
     def _compile(
         self,

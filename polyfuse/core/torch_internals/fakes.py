@@ -30,6 +30,14 @@ DataDependentBranch = symbolic_shapes.GuardOnDataDependentSymNode
 require = torch._check
 
 
+@contextlib.contextmanager
+def fresh_mode() -> Iterator[FakeMode]:
+    """A fake mode for fixed sizes, which owes nothing to any trace that is under way."""
+    mode = FakeMode(allow_non_fake_inputs=True, shape_env=symbolic_shapes.ShapeEnv())
+    with _guards.tracing(_guards.TracingContext(mode)), real_tensors(), mode:
+        yield mode
+
+
 def expression(number: Any) -> Any:
     """A symbolic number's formula, in SymPy."""
     return number.node.expr

@@ -17,7 +17,7 @@ from torch.fx import GraphModule, Interpreter, Node
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole, showing_expanded_operators
-from polyfuse.core.torch_internals import dispatcher, fakes
+from polyfuse.core.torch_internals import autograd, dispatcher, fakes
 from polyfuse.core.torch_internals.dispatcher import (
     DispatchMode,
     higher_order_name,
@@ -41,7 +41,7 @@ _ATOMS = {
     *_SYMBOLIC,
 }
 # Operators that only call a subgraph, each with the position of its first operand.
-_REGIONS = {"tag_activation_checkpoint": 1, "wrap": 1, "invoke_subgraph": 2}
+REGIONS = {"tag_activation_checkpoint": 1, "wrap": 1, "invoke_subgraph": 2}
 # Higher-order operators that are fully described by the calls inside them.
 _TRANSPARENT = ("cond", "while_loop", "autograd_function_apply")
 _LARGEST_CONSTANT = 1 << 16
@@ -123,6 +123,7 @@ def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompos
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
         stack.enter_context(dispatcher.restoring_dispatch_keys())
         stack.enter_context(torch.autograd.set_multithreading_enabled(False))
+        stack.enter_context(autograd.without_saved_tensor_hooks())
         stack.enter_context(fakes.discarding_new_sizes(fake_mode))
         stack.enter_context(keeping_operators_whole())
         stack.enter_context(showing_expanded_operators())
@@ -218,13 +219,13 @@ class _Walker(Interpreter):
 
     def call_function(self, target: Any, args: Any, kwargs: Any) -> Any:
         name = higher_order_name(target)
-        if name is not None and name not in _REGIONS:
+        if name is not None and name not in REGIONS:
             self._walk_subgraphs(args[1:] if name == "autograd_function_apply" else args)
         if name is None or name in _TRANSPARENT:
             return target(*args, **kwargs)
         self._recorder.run.uncacheable.append(name)
-        if name in _REGIONS:
-            return _Walker(args[0], self._recorder).run(*args[_REGIONS[name] :])
+        if name in REGIONS:
+            return _Walker(args[0], self._recorder).run(*args[REGIONS[name] :])
         example = nodes.example(self._recorder.node)
         return tree_map_only(torch.Tensor, lambda x: x.detach().clone(), example)
 
