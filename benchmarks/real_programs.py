@@ -37,12 +37,14 @@ def one_process_cases() -> dict[str, Case]:
     import encoders
     import extensions
     import generation
+    import higher_order
     import packed_documents
+    import recommender
     import stable_diffusion
     import training
 
     modules = [generation, encoders, stable_diffusion, changing_shapes]
-    modules += [training, packed_documents, extensions]
+    modules += [training, packed_documents, recommender, higher_order, extensions]
     return {name: case for module in modules for name, case in module.CASES.items()}
 
 

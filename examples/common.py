@@ -1,6 +1,8 @@
 """What the examples share: their command line, and the comparison with eager PyTorch."""
 
 import argparse
+import statistics
+import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -42,6 +44,22 @@ def agree(got: torch.Tensor, want: torch.Tensor, tolerance: float = 1e-4) -> flo
     error = float((got - want).abs().max() / want.abs().max())
     assert error <= tolerance, f"differs from eager by {error:.1e}, more than {tolerance:.0e}"
     return error
+
+
+def race(what: str, setup: Setup, run: Callable[[Any], Any], fast: Any, eager: Any) -> None:
+    """Print the median times of `run(fast)` and `run(eager)`, but not for tiny models."""
+    if setup.size == "tiny":
+        return
+    device, seconds = torch.get_device_module(setup.place), ([], [])
+    for _ in range(5 if setup.place.type == "cpu" else 30):
+        for model, times in zip((fast, eager), seconds, strict=True):
+            device.synchronize()
+            start = time.perf_counter()
+            run(model)
+            device.synchronize()
+            times.append(time.perf_counter() - start)
+    ours, theirs = (1000 * statistics.median(times) for times in seconds)
+    print(f"{what}: {ours:.1f} ms, against {theirs:.1f} ms in eager ({theirs / ours:.2f}x)")
 
 
 def command_line(cases: Cases, description: str | None) -> tuple[Setup, list[str]]:

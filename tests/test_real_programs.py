@@ -21,7 +21,7 @@ from common import Setup  # noqa: E402
 CASES = real_programs.one_process_cases()
 QUICK = "smollm2-static resnet data-dependent-sizes control-flow extensions".split()
 SLOW = "t5-growing stable-diffusion train-distilbert-checkpointed train-resnet-fp32".split()
-SLOW += ["packed-documents", "fifty-shapes"]
+SLOW += ["packed-documents", "fifty-shapes", "recommender", "gradient-penalty", "physics-informed"]
 
 
 def slow(*values):
