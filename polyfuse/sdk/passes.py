@@ -3,7 +3,7 @@
 from polyfuse.core.ir.builder import rewrite
 from polyfuse.core.ir.program import ONCE, Call, Program, Step
 from polyfuse.core.passes.add_prologues import add_prologues
-from polyfuse.core.passes.analysis.dataflow import Usage
+from polyfuse.core.passes.analysis.dataflow import Usage, swap_buffers
 from polyfuse.core.passes.context import Context, Pass
 from polyfuse.core.passes.freeze import once_call, unwritten_weights
 from polyfuse.core.passes.join_matmuls import join_matmuls
@@ -20,5 +20,6 @@ __all__ = [
     "join_matmuls",
     "once_call",
     "rewrite",
+    "swap_buffers",
     "unwritten_weights",
 ]

@@ -14,6 +14,7 @@ from dataclasses import replace
 
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.data_races import nest_data_race
+from polyfuse.core.ir.index import product
 from polyfuse.core.ir.kernel import Kernel, Loop, Store
 from polyfuse.core.ir.program import Program, Refusal, Step
 from polyfuse.core.ir.scalar import Load
@@ -150,7 +151,9 @@ def fused(first: Kernel, second: Kernel, context: Context) -> Kernel | str:
             continue
         if alignment.unrolls and (alignment.staged[0] or ours.buffer.root not in first.writes):
             continue
-        if _changes_direction(nests, alignment):
+        if _is_written_out(nests[0], ours, alignment):
+            alignment = replace(alignment, unrolls=True)
+        elif _changes_direction(nests, alignment):
             reason = "they walk memory in different directions"
             continue
         nest = join(*nests, alignment)
@@ -207,6 +210,12 @@ def runs_down_columns(nest: Loop) -> bool:
     stage = max(nest.stages, key=lambda loop: loop.extent.hint)
     weighted = [(access.address, footprint(access)) for access in stage.accesses]
     return fastest_axis([*nest.axes, *stage.axes], weighted) in nest.axes
+
+
+def _is_written_out(first: Loop, link: Access, alignment: Alignment) -> bool:
+    """Whether each of a row's stores has one iteration of the consumer, which can then follow it."""
+    stores = sum(isinstance(x, Store) and x.buffer.root is link.buffer.root for x in first.body)
+    return bool(alignment.staged[1]) and product(x.extent for x in alignment.staged[1]) == stores
 
 
 def _changes_direction(nests: tuple[Loop, Loop], alignment: Alignment) -> bool:

@@ -13,12 +13,10 @@ from typing import Any
 import numpy as np
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Axis, Compound, Index
-from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Store
+from polyfuse.core.ir.index import ZERO, Axis, Compound, Index
+from polyfuse.core.ir.kernel import Kernel, Loop, Reduce, Scan, Store, dependencies, indices
 from polyfuse.core.ir.operations import OPERATIONS
 from polyfuse.core.ir.scalar import IndexTest, Indirect, Load, Op, Value, conjuncts
-from polyfuse.core.ir.index import ZERO
-from polyfuse.core.ir.kernel import dependencies, indices
 from polyfuse.core.target import access
 from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.scans import split_scan

@@ -1,8 +1,9 @@
 """For `freezing`: lay weights out once in the order in which the matmul routine reads them.
 
 A matmul's right operand becomes `[panels, depth, width]`, with zeros past its last column. Halves
-that no unit multiplies are widened too. The copies are made by the call that `freeze` leaves at the
-start of the program.
+that no unit multiplies are widened too. Weights of any other type, or with a body, are read fastest
+along the depth, so those that lie across it are transposed as they are stored. The copies are made
+by the call that `freeze` leaves at the start of the program.
 """
 
 from __future__ import annotations
@@ -32,6 +33,7 @@ from polyfuse.sdk import (
     load,
     product,
     ravel,
+    row_major,
 )
 from polyfuse.sdk.passes import (
     ONCE,
@@ -41,9 +43,13 @@ from polyfuse.sdk.passes import (
     Step,
     once_call,
     rewrite,
+    swap_buffers,
     unwritten_weights,
 )
 from polyfuse.targets.cpu.matmuls import MULTIPLIED, panel_width
+from polyfuse.targets.cpu.packed_matmuls import PackedMatmul
+from polyfuse.targets.cpu.routing import has_routine
+from polyfuse.targets.cpu.source import routine_form
 from polyfuse.targets.cpu.toolchain import Isa
 from polyfuse.targets.cpu.units import FMA, unit_for
 
@@ -55,8 +61,6 @@ def pack_weights(program: Program, context: Context) -> Program:
     if not (weights := context.frozen):
         return program
     isa: Isa = context.target.isa  # type: ignore[attr-defined]
-    width = panel_width(isa.register_bytes)
-    widened = {dtype for dtype in MULTIPLIED if unit_for(dtype, isa.units) is FMA}
     steps, early = list(program.steps), Program((), (), ())
     kept: dict[Any, Buffer] = {}
     for call in [step for step in steps if isinstance(step, Call) and step.op == ONCE]:
@@ -64,7 +68,7 @@ def pack_weights(program: Program, context: Context) -> Program:
         early = call.args[0]
         kept = dict(zip(call.results, early.outputs, strict=True))
     given = unwritten_weights(program, weights)
-    packer = _Packer({**dict(zip(given, given, strict=True)), **kept}, width, widened)
+    packer = _Packer({**dict(zip(given, given, strict=True)), **kept}, isa)
     steps = [packer.repointed(step) for step in steps]
     if not packer.kernels:
         return program
@@ -76,8 +80,9 @@ def pack_weights(program: Program, context: Context) -> Program:
 class _Packer:
     """`fixed` maps each root that never changes to its name inside the call that is made once."""
 
-    def __init__(self, fixed: Mapping[Buffer, Buffer], width: int, dtypes: set[DType]) -> None:
-        self._fixed, self._width, self._dtypes = fixed, width, dtypes
+    def __init__(self, fixed: Mapping[Buffer, Buffer], isa: Isa) -> None:
+        self._fixed, self._isa, self._width = fixed, isa, panel_width(isa.register_bytes)
+        self._dtypes = {dtype for dtype in MULTIPLIED if unit_for(dtype, isa.units) is FMA}
         self._packed: dict[Hashable, Buffer] = {}
         self.kernels: list[Kernel] = []
         self.kept: dict[Buffer, Buffer] = {}
@@ -86,6 +91,8 @@ class _Packer:
         if not isinstance(step, Kernel) or len(step.nests) != 1:
             return step
         (nest,) = step.nests
+        if isinstance(form := routine_form(step, self._isa), PackedMatmul):
+            return self._along_depth(step, form)
         if (matmul := Matmul.of(nest)) is None or not isinstance(right := matmul.right, Load):
             return step
         if right.dtype.is_half and not isinstance(matmul.left, Load):
@@ -101,6 +108,41 @@ class _Packer:
         column, depth = ravel(columns), ravel(nest.stages[0].axes)
         at = column // self._width, depth, column % self._width
         return replace(step, nests=(rewrite(nest, _Repointer, matmul, self._panels(matrix), at),))
+
+    def _along_depth(self, kernel: Kernel, form: PackedMatmul) -> Kernel:
+        stored, depth = form.right.main_load, form.right.depth
+        if stored is None or form.right.along_depth or not has_routine(kernel, self._isa):
+            return kernel
+        old = stored.buffer
+        if old.root not in self._fixed or old.sizes or old.may_overlap:
+            return kernel
+        moves = [
+            (depth in x.symbols, not x.symbols.isdisjoint(form.right.axes)) for x in stored.index
+        ]
+        if (True, True) in moves:
+            return kernel
+        order = sorted(range(len(moves)), key=lambda d: (moves[d], -old.strides[d].hint))
+        new = self._transposed(old, order)
+        return swap_buffers(kernel, lambda buffer: new if buffer is old else buffer)
+
+    def _transposed(self, weights: Buffer, order: Sequence[int]) -> Buffer:
+        """A copy whose dimensions lie in this order, from the slowest."""
+        key = weights.root, weights.shape, weights.strides, weights.offset, weights.dtype, *order
+        if key not in self._packed:
+            name, shape = f"{weights.root.name}__lines{len(self._packed)}", weights.shape
+            builder = NestBuilder(extents := [shape[d] for d in order])
+            places = dict(zip(order, zip(builder.at, row_major(extents), strict=True), strict=True))
+            at, strides = zip(*(places[d] for d in range(len(order))), strict=True)
+            layout = shape, weights.strides, weights.offset, weights.dtype
+            source = self._fixed[weights.root].view(f"{name}__source", *layout)
+            builder.store(made := Buffer(name, weights.dtype, shape, strides), at, load(source, at))
+            self._keep(key, made, builder)
+        return self._packed[key]
+
+    def _keep(self, key: Hashable, made: Buffer, builder: NestBuilder) -> None:
+        self.kernels.append(Kernel(made.name, (builder.finish(),)))
+        self._packed[key] = replace(made, name=f"{made.name}__kept", role=Role.RESULT)
+        self.kept[self._packed[key]] = made
 
     def _as_matrix(self, right: Load, stage: Loop, columns: Sequence[Axis]) -> Buffer | None:
         """What is loaded as `[depth, columns]`, if it is fixed and evenly spaced."""
@@ -126,10 +168,8 @@ class _Packer:
         column, matrix = panel * self._width + lane, replace(matrix, name=f"{name}__source")
         weight = load(matrix, [k, column], at_least(columns - 1, column))
         builder.store(made, builder.at, weight.to(DType.F32))
-        self.kernels.append(Kernel(name, (builder.finish(),)))
-        self._packed[key] = result = replace(made, name=f"{name}__kept", role=Role.RESULT)
-        self.kept[result] = made
-        return result
+        self._keep(key, made, builder)
+        return self._packed[key]
 
 
 class _Repointer(Copier):

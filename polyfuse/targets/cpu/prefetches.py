@@ -66,7 +66,9 @@ class Prefetcher:
             return
         out = self._statements.out
         names = {k: f"{k}_later" for k in picked if k in needed}
-        later = self._later_steps(source, axis, needed)
+        row_bytes = 4 * max(lanes.axis.extent.hint if lanes.axis else 1, 1)
+        rows = min(tuning.PREFETCH_AHEAD_BYTES // row_bytes, tuning.MOST_GATHERED_ROWS)
+        later = self._later_steps(source, axis, needed, rows)
         parameters = ", ".join(f"i64 {moved}" for moved in later)
         out.line(f"i64 {', '.join(names.values())};")
         with out.block(f"[&]({parameters}) PF_LAMBDA {{", f"}}({', '.join(later.values())});"):
@@ -76,10 +78,12 @@ class Prefetcher:
                 out.line(f"{name} = {indirect};")
         self._upcoming[loop] = {indirect: variable(name) for indirect, name in names.items()}
 
-    def _later_steps(self, loop: Loop, axis: Axis, needed: list[Statement]) -> dict[Axis, str]:
+    def _later_steps(
+        self, loop: Loop, axis: Axis, needed: list[Statement], rows: int
+    ) -> dict[Axis, str]:
         """The axes at the prefetch distance. The end of a stage continues into the next row."""
         nest, extent = self._plan.nest, axis.extent
-        ahead = f"{axis} + {tuning.PREFETCH_GATHERED_ROWS * self._jammed(loop)}"
+        ahead = f"{axis} + {max(tuning.PREFETCH_GATHERED_ROWS * self._jammed(loop), rows)}"
         row = next((a for a in reversed(nest.axes) if a is not self._plan.rows.axis), None)
         if loop is nest or row is None or not extent.static or not _is_closed(needed):
             return {axis: f"min<i64>({ahead}, {scalar_index(extent - 1)})"}
@@ -177,11 +181,10 @@ class Prefetcher:
         stays = row_bytes <= tuning.PREFETCH_ROW_BYTES
         cached = {touch.buffer for stage in earlier for touch in stage.accesses if stays}
         for touch in loop.accesses:
-            if (
-                touch.buffer in cached
-                or not self._placement.is_plain(touch)
-                or touch.mask is not None
-            ):
+            if touch.buffer in cached or not self._placement.is_plain(touch):
+                continue
+            # A mask of whole vectors, as at an image's edge or on a bad index, mostly holds.
+            if touch.mask is not None and lanes.varies(touch.mask):
                 continue
             if typical_bytes(touch.buffer) >= tuning.PREFETCH_ABOVE_BYTES:
                 if lanes.pattern(touch) is Pattern.CONTIGUOUS:

@@ -151,8 +151,9 @@ class StatementWriter:
             text = f"load<{count}>({place.pointer()}, {where})"
         elif stride is None:
             shared, moving = split_index(place.address, lanes)
-            function = "gather_runs" if pattern is Pattern.RUNS else "gather"
-            text = f"{function}({place.pointer(shared)}, {vector_index(moving, lanes)}, {where})"
+            given = f"{place.pointer(shared)}, {vector_index(moving, lanes)}, {where}"
+            end = place.pointer(load.buffer.span)
+            text = f"gather_runs({given}, {end})" if pattern is Pattern.RUNS else f"gather({given})"
         elif pattern is Pattern.SHUFFLED:
             text = f"load_every<{count}, {stride}>({place.pointer()}, {where})"
         else:

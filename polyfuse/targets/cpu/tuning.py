@@ -37,6 +37,7 @@ PREFETCH_ABOVE_BYTES = 512 * KB  # a smaller buffer is likely to be in a core's 
 PREFETCH_AHEAD_BYTES = 4 * KB  # the hardware stops at each page
 PREFETCH_TILE_ROWS = 4  # how far ahead the plain accesses of a transposing tile are fetched
 PREFETCH_GATHERED_ROWS = 2  # and rows that an index picks, such as embeddings
+MOST_GATHERED_ROWS = 16  # if those are short
 PREFETCH_ROW_BYTES = 512 * KB  # a row up to this long is fetched while the one before is computed
 NONTEMPORAL_ABOVE_BYTES = 16 * MB  # a larger output gets non-temporal stores
 ODD_ROW_BYTES = 8 * KB  # so does a row this long that starts within a cache line

@@ -57,3 +57,21 @@ def test_halves_are_widened_as_they_are_packed():
 def test_other_operands_and_few_rows_are_left_alone(rows, weights):
     text = LINEAR.replace("16", rows)
     assert packed(text, weights) == ir(text)
+
+
+UNPACKING = """
+    program main(x: f32[2, 32], w: u8[16, 24]):
+      temporary y: f32[2, 24]
+      kernel linear:
+        parallel i0 < 2, i1 < 24:
+          contract j0 < 32:
+            v0 = dot(x[i0, j0], f32((i32(w[j0 // 2, i1]) >> index(4 * (j0 % 2), i32)) & 15))
+          y[i0, i1] = v0
+      return y
+"""
+
+
+def test_packed_weights_that_lie_across_the_depth_are_transposed_as_they_are():
+    assert "result w__lines0__kept: u8[16, 24] strides [1, 16]" in packed(UNPACKING, [1])
+    along = UNPACKING.replace("u8[16, 24]", "u8[16, 24] strides [1, 16]")
+    assert packed(along, [1]) == ir(along)

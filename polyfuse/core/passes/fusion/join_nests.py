@@ -80,7 +80,7 @@ def _match(first: _Side, second: _Side) -> list[tuple[Piece, Piece]]:
 class Alignment:
     """For each of two nests, the pieces that become the rows, and those that become a stage.
 
-    If it `unrolls`, neither nest has a stage, and the few iterations of one are written out.
+    If it `unrolls`, the few iterations of those last pieces are written out instead.
     """
 
     rows: tuple[list[Piece], list[Piece]]

@@ -202,24 +202,25 @@ PF_INLINE auto gather(const T* p, Offsets offsets, Where where) {
   return load_lanes<N>(p, offsets, as_bits<N>(where));
 }
 
-// A gather by offsets that are consecutive or equal in most vectors, as those of padding are.
+// A gather by offsets that lie close together in most vectors, as those of padding and resampling do.
+// All from `p + offsets[0]` up to `end` may be read.
 template <class T, class Offsets, class Where>
-PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where) {
+PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where, const T* end) {
   constexpr int N = lanes_of<Offsets>;
   const Offsets steps = offsets - offsets[0];
-  if (!any(steps != iota<Element<Offsets>, N>())) return load<N>(p + offsets[0], where);
 #if PF_AVX
   constexpr bool IS_PREFIX = same<Where, Full> || same<Where, Part>;
   if constexpr (IS_PREFIX && sizeof(T) == 4 && sizeof steps == REGISTER_BYTES && N * 4 == REGISTER_BYTES) {
-    // Repeated elements, as in upsampling, come from one short run.
-    const u32 active = as_bits<N>(where), last = steps[31 - __builtin_clz(active | 1)];
-    if (active && last < N && !(as_bits<N>(mask(bits_as<u32>(steps) > last)) & active)) {
-      Vec<T, N> v = load<N>(p + offsets[0], Part{int(last) + 1});
+    const u32 active = as_bits<N>(where), far = as_bits<N>(mask(bits_as<u32>(steps) >= u32(N)));
+    if (!PF_UNLIKELY(!active || far & active || end - (p + offsets[0]) < N)) {
+      Vec<T, N> v = load<N>(p + offsets[0], Full{});
       asm("vpermd %0, %1, %0" : "+v"(v) : "v"(steps));
-      return select(as_mask<N>(where), v, Vec<T, N>{});
+      if constexpr (same<Where, Full>) return v;
+      else return select(as_mask<N>(where), v, Vec<T, N>{});
     }
-  } else
+  }
 #endif
+  if (!any(steps != iota<Element<Offsets>, N>())) return load<N>(p + offsets[0], where);
   if constexpr (same<Where, Full>) {
     if (!any(steps != 0)) return splat<N>(p[offsets[0]]);
   }
