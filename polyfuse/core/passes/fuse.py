@@ -213,7 +213,7 @@ def runs_down_columns(nest: Loop) -> bool:
 
 
 def _is_written_out(first: Loop, link: Access, alignment: Alignment) -> bool:
-    """Whether each of a row's stores has one iteration of the consumer, which can then follow it."""
+    """Whether each of a row's stores has one iteration of the consumer, which can follow it."""
     stores = sum(isinstance(x, Store) and x.buffer.root is link.buffer.root for x in first.body)
     return bool(alignment.staged[1]) and product(x.extent for x in alignment.staged[1]) == stores
 

@@ -97,7 +97,7 @@ def _stride(address: Index, axis: Axis) -> int:
 def _moves(indirect: Indirect, axis: Axis) -> bool:
     """Whether a position changes at most steps of an axis, and not only with a quotient of it."""
     waiting: list[Any] = [indirect]
-    seen = {indirect}
+    seen: set[object] = {indirect}
     while waiting:
         item = waiting.pop()
         for index in indices(item):
