@@ -111,7 +111,10 @@ class StatementWriter:
         if (mode := _mode(store)) is not None:
             value = f"{mode}::join({element}, {value})"
         conditions = [] if store.mask is None else [self.name(store.mask)]
-        return _guarded(conditions, f"{element} = {value};", store)
+        text = (
+            f"store_any(&{element}, {value});" if store.mode == "any" else f"{element} = {value};"
+        )
+        return _guarded(conditions, text, store)
 
     def _vector(self, value: Value, lanes: Lanes) -> str:
         if isinstance(value, Op):
@@ -174,6 +177,8 @@ class StatementWriter:
             call = (
                 f"{'store_nontemporal' if place.nontemporal else 'store'}{mode}({place.pointer()}"
             )
+        elif stride == 0 and store.mode == "any":
+            call = f"store_any({place.pointer()}"
         elif stride is None:
             shared, moving = split_index(place.address, lanes)
             call = f"scatter{mode}({place.pointer(shared)}, {vector_index(moving, lanes)}"

@@ -47,6 +47,15 @@ struct Team {
   }
 };
 
+// A store that other threads may make to the same element, as they do to the record of a bad index.
+template <class T, class V> PF_INLINE void store_any(T* p, V value) {
+  T own = value;
+  __atomic_store(p, &own, __ATOMIC_RELAXED);
+}
+template <class T, class V, class Where> PF_INLINE void store_any(T* p, V v, Where where) {
+  if (const u32 bits = as_bits<lanes_of<V>>(where); PF_UNLIKELY(bits)) store_any(p, v[31 - __builtin_clz(bits)]);
+}
+
 // One thread's share of the points of a box, in row-major order.
 template <int RANK> struct Walk {
   i64 extent[RANK], at[RANK] = {}, left;
