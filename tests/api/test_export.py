@@ -70,10 +70,6 @@ def test_gives_eagers_results_at_other_sizes_as_built_or_rebuilt(tiny, options):
     assert loaded.rebuilt == bool(options)
     for sizes in [(3, 5), (1, 16), (7, 2), (2, 2)]:
         ids, keep = batch(*sizes)
-        if 1 in sizes and torch.__version__ < "2.12":  # Its own shape rules assume more than one.
-            with pytest.raises(ValueError, match=r"needs ids.shape\[0\] != 1"):
-                loaded(ids, scale=0.5, keep=keep)
-            continue
         got, want = loaded(ids, scale=0.5, keep=keep), model(ids, keep, 0.5)
         torch.testing.assert_close(got.logits, want.logits)
         torch.testing.assert_close(got["bounds"].high, want.bounds.high)
@@ -104,7 +100,7 @@ def test_other_hardware_rebuilds_from_ir_that_names_no_device(tiny, monkeypatch)
     loaded, inputs = polyfuse.load(path), (*batch(2, 4), 0.5)
     assert loaded.rebuilt
     torch.testing.assert_close(loaded(*inputs).logits, model(*inputs).logits)
-    text = archive.read(path).manifest["ir"]
+    text = archive.read(path).manifest["variants"][-1]["ir"]
     assert '"aten.scaled_dot_product_attention.default"(' in text and 'device("cpu")' not in text
 
 
@@ -217,12 +213,27 @@ def test_takes_a_torch_export_program_and_is_not_compiled_again(tmp_path):
         polyfuse.verify(loaded, x)
 
 
-def test_refuses_a_size_of_one_that_would_be_squeezed(tmp_path):
-    for function in (lambda x: x.squeeze() + 1, lambda x: x.squeeze(0) + 1):
-        loaded = round_trip(function, torch.ones(3, 4), tmp_path, dynamic=True)
-        assert loaded(torch.ones(2, 4)).shape == (2, 4)
-        with pytest.raises(ValueError, match=r"x has the shape \[1, 4\]"):
-            loaded(torch.ones(1, 4))
+def test_a_size_of_one_gets_a_variant_where_tracing_ruled_it_out(tmp_path):
+    def function(x, y):
+        return (x + y).squeeze() * torch.tensor([3.0 if x.shape[1] > 1 else 5.0]).sum()
+
+    loaded = round_trip(function, (torch.ones(3, 4), torch.ones(4)), tmp_path, dynamic=True)
+    for rows, columns in (2, 5), (1, 5), (2, 1), (1, 1):
+        x, y = torch.randn(rows, columns), torch.randn(columns)
+        torch.testing.assert_close(loaded(x, y), function(x, y))
+    with pytest.raises(ValueError, match=r"y has the shape \[3\] and x has the shape \[1, 5\]"):
+        loaded(torch.ones(1, 5), torch.ones(3))
+
+
+def test_a_size_of_one_that_the_model_refuses_gets_no_variant(tmp_path):
+    def function(x):
+        assert x.shape[0] > 1
+        return x.diff()
+
+    loaded = round_trip(function, torch.ones(4), tmp_path, dynamic=True)
+    assert torch.equal(loaded(torch.arange(3.0)), torch.ones(2))
+    with pytest.raises(ValueError, match=r"x has the shape \[1\], but the export needs"):
+        loaded(torch.ones(1))
 
 
 def test_a_dict_keeps_its_order_and_its_items(tmp_path):
@@ -286,7 +297,8 @@ def test_ignores_autocast_and_keeps_channels_last_and_freezing(tmp_path):
     model.to(memory_format=torch.channels_last)
     x = torch.randn(2, 3, 6, 6).contiguous(memory_format=torch.channels_last)
     loaded = round_trip(polyfuse.compile(model, freezing=True), x, tmp_path)
-    assert '"once"' in archive.read(tmp_path / "f.pf").manifest["built"]["image"]["executable"]
+    (variant,) = archive.read(tmp_path / "f.pf").manifest["variants"]
+    assert '"once"' in variant["built"]["image"]["executable"]
     with torch.autocast("cpu"):
         got = loaded(x.contiguous())
     torch.testing.assert_close(got, model(x), check_stride=True)
@@ -337,7 +349,7 @@ def test_a_kernel_that_was_built_plainly_is_not_stored(tmp_path):
 
     with registry.supplied("fussy", Fussy), pytest.warns(match="plainest form.*\nrefused"):
         polyfuse.export(torch.tanh, (torch.ones(4),), tmp_path / "model.pf", target="fussy")
-    assert archive.read(tmp_path / "model.pf").manifest["built"] is None
+    assert archive.read(tmp_path / "model.pf").manifest["variants"][0]["built"] is None
 
 
 def test_a_bad_index_in_a_function_names_no_line_of_polyfuse(tmp_path):
@@ -369,8 +381,8 @@ def test_a_damaged_or_newer_file_is_refused(tiny, tmp_path):
         (whole + b" ", "damaged"),
         (b"", "damaged"),
         (whole.replace(b"\x7fELF", b"\x7fELG"), "checksum"),
-        (whole.replace(b'"polyfuse": "2"', b'"polyfuse": "1"'), "checksum"),
-        (whole.replace(b'"polyfuse": "2"', b'"polyfuse": "3"'), "format 3"),
+        (whole.replace(b'"polyfuse": "3"', b'"polyfuse": "1"'), "checksum"),
+        (whole.replace(b'"polyfuse": "3"', b'"polyfuse": "4"'), "format 4"),
         (safetensors.torch.save({"w": torch.ones(1)}), "no exported program"),
     ]:
         path.write_bytes(content)

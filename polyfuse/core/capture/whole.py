@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -32,16 +32,20 @@ from polyfuse.core.torch_internals.modules import removing_exports_hooks
 # Torch 2.14's way to state a limit. These texts are shown to users.
 _OWN_MINIMUM = re.compile(r"^(L\[[^]]*\]) == torch\.sym_min\((\d+), \1\)$")
 _EXTENT = re.compile(r"L\['(\d+) (\d+)'\]")
+RESHAPED = "cannot export a model that reshapes or resizes {} in place; use a view of it instead"
 
 
 @dataclass(frozen=True)
 class WholeGraph:
-    """Each of `inputs` is an argument's number, or a weight's name and value."""
+    """Each of `inputs` is an argument's number, or a weight's name and value.
+
+    `written` are positions among them.
+    """
 
     module: GraphModule
     inputs: Sequence[int | tuple[str, Any]]
     results: int
-    written: frozenset[int]  # arguments
+    written: frozenset[int]
     device: torch.device
     options: Options
     fake_arguments: Sequence[torch.Tensor]
@@ -60,7 +64,7 @@ class WholeGraph:
 
     def shapes(self) -> list[list[int | None]]:
         """The arguments' shapes, with None for an extent that varies."""
-        return [[_static(extent) for extent in x.shape] for x in self.fake_arguments]
+        return self.shapes_at({})
 
     def conditions(self) -> list[str]:
         """All that tracing and lowering have assumed, in Python about `shapes[argument][dim]`."""
@@ -77,21 +81,42 @@ class WholeGraph:
         guards = [_OWN_MINIMUM.sub(r"\1 <= \2", guard) for guard in guards]
         return [_EXTENT.sub(r"shapes[\1][\2]", guard) for guard in guards]
 
+    def sizes(self) -> dict[Any, int]:
+        """The symbols that the arguments' extents are made of, each with its example's value."""
+        extents = [n for x in self.fake_arguments for n in x.shape if _static(n) is None]
+        formulas = {fakes.expression(extent): fakes.hint(extent) for extent in extents}
+        return {formula: value for formula, value in formulas.items() if formula.is_Symbol}
+
+    def shapes_at(self, values: Mapping[Any, int]) -> list[list[int | None]]:
+        """As `shapes`, with these values for some of the `sizes`."""
+
+        def known(extent: int | torch.SymInt) -> int | None:
+            if isinstance(extent, int):
+                return extent
+            formula = fakes.expression(extent).subs(values)
+            return int(formula) if formula.is_number else None
+
+        return [[*map(known, x.shape)] for x in self.fake_arguments]
+
 
 def trace(
     model: torch.nn.Module,
-    arguments: Sequence[torch.Tensor],
+    arguments: Mapping[str, torch.Tensor],
     dynamic: Sequence[Sequence[int]],
+    name_of: Callable[[str, Any], str],
     device: torch.device | None,
     options: Options,
 ) -> WholeGraph:
-    """`dynamic` has, for each argument, the dimensions that may vary."""
+    """`dynamic` has, for each argument, the dimensions that may vary.
+
+    `name_of` gives the user's name for a weight, from torch's name and the value.
+    """
     varying = tuple({d: Dim.AUTO(min=1) for d in dimensions} for dimensions in dynamic)
     with torch.no_grad(), fakes.any_sizes(), _for_any_batch(model), removing_exports_hooks():
         shapes = (varying,) if any(varying) else None
         try:
             exported = torch.export.export(
-                model, (*arguments,), dynamic_shapes=shapes, strict=False
+                model, (*arguments.values(),), dynamic_shapes=shapes, strict=False
             )
         except fakes.DataDependentBranch as error:
             raise PolyfuseError(
@@ -102,28 +127,64 @@ def trace(
         module, facts = _functional(exported.graph_module, examples, options)
         _guard_squeezes(exported.graph_module)
     state, numbers = {**exported.state_dict, **exported.constants}, iter(range(len(arguments)))
-    inputs = [
-        next(numbers)
-        if spec.kind is InputKind.USER_INPUT
-        else (str(spec.target), state[str(spec.target)])
-        for spec in exported.graph_signature.input_specs
-    ]
-    if len(module.graph.find_nodes(op="placeholder")) != len(inputs) or facts.has_effects:
-        raise PolyfuseError(
-            "cannot export a model that writes to tensors which share memory, that has tensor "
-            "subclasses, or that uses operators with side effects"
-        )
-    if facts.writes_outside_graph:
-        raise PolyfuseError("cannot export a model that reshapes an input or a buffer in place")
+    inputs: list[int | tuple[str, Any]] = []
+    named: list[tuple[str, Any]] = []  # the fake tensors
+    for spec, example in zip(exported.graph_signature.input_specs, examples, strict=True):
+        if spec.kind is InputKind.USER_INPUT:
+            inputs.append(number := next(numbers))
+            named.append(([*arguments][number], example))
+        else:  # AOTAutograd has put a tensor subclass's plain tensors in its place.
+            name = name_of(str(spec.target), value := state[str(spec.target)])
+            inputs += _plain_parts(name, value)
+            named += _plain_parts(name, example)
+    _refuse_what_needs_wrappers(exported.graph_module, module, facts, named)
     return WholeGraph(
         module,
         inputs,
         facts.outputs,
-        frozenset(x for n in facts.written if isinstance(x := inputs[n], int)),
+        frozenset(facts.written),
         main_device(module, device),
         options,
-        [fake for x, fake in zip(inputs, examples, strict=True) if isinstance(x, int)],
+        [fake for x, (_, fake) in zip(inputs, named, strict=True) if isinstance(x, int)],
     )
+
+
+def _plain_parts(name: str, value: Any) -> list[tuple[str, Any]]:
+    """A weight, or the tensors inside it if it is a subclass such as torchao's, with names."""
+    if not hasattr(value, "__tensor_flatten__"):
+        return [(name, value)]
+    inner = value.__tensor_flatten__()[0]
+    return [part for key in inner for part in _plain_parts(f"{name}.{key}", getattr(value, key))]
+
+
+def _refuse_what_needs_wrappers(
+    traced: GraphModule,
+    functional: GraphModule,
+    facts: aot_autograd.GraphFacts,
+    inputs: Sequence[tuple[str, Any]],
+) -> None:
+    """An export holds only the graph, without what AOTAutograd would do before and after it."""
+    for node in functional.graph.nodes if facts.has_effects else ():
+        if (operator := nodes.wrapped_operator(node)) is not None:
+            raise PolyfuseError(
+                f"cannot export {operator}, which has a side effect; call it outside the model"
+            )
+    if facts.inputs != len(inputs):  # Those that share memory have become one.
+        writes = (x for node in traced.graph.nodes for x in nodes.written_arguments(node))
+        memories = [nodes.storage_of(nodes.example(x)) for x in writes]
+        users = [[name for name, x in inputs if nodes.storage_of(x) == at] for at in memories]
+        shared = next((" and ".join(names) for names in users if len(names) > 1), "tensors")
+        raise PolyfuseError(
+            f"cannot export a write to {shared}, which share memory; register only one of them, "
+            "and take the others from it in `forward`"
+        )
+    for at in facts.written_outside_graph:
+        raise PolyfuseError(RESHAPED.format(inputs[at][0]))
+    for result in map(nodes.example, nodes.returned(traced)):
+        if hasattr(result, "__tensor_flatten__"):
+            raise PolyfuseError(
+                f"cannot export a result that is a {type(result).__name__}; return plain tensors"
+            )
 
 
 @contextlib.contextmanager

@@ -18,7 +18,7 @@ import torch
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.export.contents import CHUNK_BYTES, Contents
 
-FORMAT = 2
+FORMAT = 3
 _OWN = "polyfuse/"
 _ALIGNMENT = 64
 _LONGEST_HEADER = 100_000_000  # safetensors' own limit
@@ -54,7 +54,7 @@ def write(archive: Archive, path: str | os.PathLike[str]) -> None:
     partial = path.with_name(f".{uuid.uuid4().hex}.partial")
     try:
         with open(partial, "x+b") as file:
-            file.writelines(_safetensors(tensors, facts))
+            file.writelines(safetensors(tensors, facts))
             _sign(file)
         os.replace(partial, path)
     except OSError as error:
@@ -63,7 +63,7 @@ def write(archive: Archive, path: str | os.PathLike[str]) -> None:
         partial.unlink(missing_ok=True)
 
 
-def _safetensors(tensors: Mapping[str, torch.Tensor], facts: dict[str, str]) -> Iterable[Any]:
+def safetensors(tensors: Mapping[str, torch.Tensor], facts: dict[str, str]) -> Iterable[Any]:
     """Lay the file out here: weights are used in place, and safetensors aligns to only 8 bytes."""
     header: dict[str, Any] = {"__metadata__": facts}
     # With the most aligned lengths first, each tensor's offset is as aligned as its length.

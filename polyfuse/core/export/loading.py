@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -12,8 +14,8 @@ import torch
 from polyfuse.core.build import builds, forks
 from polyfuse.core.driver import serialise
 from polyfuse.core.errors import BuildError, TargetError
-from polyfuse.core.export import archive, neutral, structure
-from polyfuse.core.export.signature import Signature
+from polyfuse.core.export import archive, structure
+from polyfuse.core.export.signature import Shapes, Signature
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry, resets
@@ -21,6 +23,8 @@ from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime import operators, serialised
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Runner
+
+_SHAPES_REMEMBERED = 256
 
 
 def built_for(selected: Selected) -> list[str]:
@@ -42,19 +46,53 @@ def load(
     It runs on the device and the target that it was exported for, unless others are named. The
     other options are those of `compile`.
     """
-    stored = archive.read(path)
+    stored = read(path)
     manifest = stored.manifest
     chosen = Options.resolve({**manifest["options"], "target": target, **options})
     place, name = _place(device, chosen.target, manifest)
     selected = registry.select_to_load(name, place)
-    slots = manifest["inputs"]
-    use = Use(stable=frozenset(n for n, slot in enumerate(slots) if isinstance(slot, dict)))
-    run = _restored(stored, selected, chosen, use)
-    rebuilt = run is None
-    run = run or _rebuilt(manifest, registry.select(name, place), place, chosen, use)
+    state, variants = state_of(manifest), []
+    for facts in manifest["variants"]:
+        use = use_of(facts["inputs"], state)
+        run = _restored(facts["built"], stored.artifacts, selected, chosen, use)
+        rebuilt = run is None
+        run = run or _rebuilt(facts["ir"], registry.select(name, place), place, chosen, use)
+        signature = Signature(facts["signature"], place)
+        variants.append(_Variant(run, signature, facts["inputs"], facts["result"], rebuilt))
     with torch.inference_mode(False):
-        weights = _weights(slots, stored.weights, place)
-    return Exported(run, manifest, weights, place, selected, rebuilt)
+        weights = weights_of(stored, place)
+        initial = {name: None if name in manifest["zeros"] else weights[name] for name in state}
+        weights |= {name: _copy(x) for name, x in initial.items() if x is not None}
+    return Exported(variants, weights, initial, place, selected)
+
+
+def read(path: str | os.PathLike[str]) -> archive.Archive:
+    """The file, with the manifest of the present format."""
+    stored = archive.read(path)
+    if "variants" in (old := stored.manifest):
+        return stored
+    program = parse(old["ir"])
+    written = {root for step in program.steps for root in step.writes}
+    inputs = [
+        slot | {"written": item in written} if isinstance(slot, dict) else slot
+        for slot, item in zip(old["inputs"], program.inputs, strict=True)
+    ]
+    return replace(stored, manifest=old | {"variants": [old | {"inputs": inputs}], "zeros": {}})
+
+
+def _weight_slots(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
+    return [s for variant in manifest["variants"] for s in variant["inputs"] if isinstance(s, dict)]
+
+
+def state_of(manifest: Mapping[str, Any]) -> set[str]:
+    """The names of the weights that a call may write to."""
+    return {slot["name"] for slot in _weight_slots(manifest) if slot["written"]}
+
+
+def use_of(slots: Sequence[Any], state: Collection[str]) -> Use:
+    """`freezing` would take state for a constant where only another variant writes to it."""
+    weights = [(at, slot) for at, slot in enumerate(slots) if isinstance(slot, dict)]
+    return Use(stable=frozenset(at for at, x in weights if x["written"] or x["name"] not in state))
 
 
 def _place(
@@ -73,9 +111,8 @@ def _place(
 
 
 def _restored(
-    stored: archive.Archive, selected: Selected, options: Options, use: Use
+    built: Any, stored: Sequence[bytes], selected: Selected, options: Options, use: Use
 ) -> Runner | None:
-    built = stored.manifest["built"]
     same = built and built["for"] == built_for(selected)
     if not same or options.checked or (options.tunes and not built["tuned"]):
         return None
@@ -83,7 +120,7 @@ def _restored(
     if built["device"] != str(selected.target.device):
         return None
     sources = serialised.sources_of(built["image"])
-    artifacts = [stored.artifacts[number] for number in built["artifacts"]]
+    artifacts = [stored[number] for number in built["artifacts"]]
     try:
         launchers = builds.load_all(selected.target, sources, artifacts, options)
     except (BuildError, TargetError):  # such as for an older C library, or an older driver
@@ -92,25 +129,60 @@ def _restored(
 
 
 def _rebuilt(
-    manifest: Mapping[str, Any], selected: Selected, place: torch.device, options: Options, use: Use
+    ir: str, selected: Selected, place: torch.device, options: Options, use: Use
 ) -> Runner:
-    from polyfuse.core.driver.compiler import compile_program  # It is slow to import.
+    # These are slow to import.
+    from polyfuse.core.driver.compiler import compile_program
+    from polyfuse.core.export.relowering import for_target
 
-    program = neutral.placed(parse(manifest["ir"]), selected, place)
+    program = for_target(parse(ir), selected, place, options)
     return compile_program(program, selected, options, use).run
 
 
-def _weights(
-    slots: Sequence[Any], stored: Mapping[str, torch.Tensor], place: torch.device
-) -> list[Any]:
-    """The program's inputs, with None for each argument."""
+def weights_of(stored: archive.Archive, place: torch.device) -> dict[str, torch.Tensor]:
+    """By name, each with the strides that the programs were compiled for."""
     tensors: dict[str, torch.Tensor] = {}
-    for slot in (slot for slot in slots if isinstance(slot, dict)):
-        if (name := slot["name"]) not in tensors:
-            tensor = stored[name].to(slot["device"] or place)
-            layout = tensor.shape, slot["strides"], tensor.dtype
-            tensors[name] = operators.conform(tensor, *layout, 1, name)
-    return [tensors[slot["name"]] if isinstance(slot, dict) else None for slot in slots]
+    for slot in _weight_slots(stored.manifest):
+        if (name := slot["name"]) in tensors:
+            continue
+        device = slot["device"] or place
+        if zeros := stored.manifest["zeros"].get(name):
+            tensor = torch.zeros(
+                zeros["shape"], dtype=getattr(torch, zeros["dtype"]), device=device
+            )
+        else:
+            tensor = stored.weights[name].to(device)
+        layout = tensor.shape, slot["strides"], tensor.dtype
+        tensors[name] = operators.conform(tensor, *layout, 1, name)
+    return tensors
+
+
+def _copy(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.new_empty_strided(tensor.shape, tensor.stride()).copy_(tensor)
+
+
+@dataclass(frozen=True, eq=False)
+class _Variant:
+    """The program for some of the shapes. Each of `slots` is an argument's number, or a weight."""
+
+    run: Runner
+    signature: Signature
+    slots: Sequence[Any]
+    result: structure.Node
+    rebuilt: bool
+
+    @functools.cached_property
+    def arguments(self) -> list[tuple[int, int]]:
+        return [(at, slot) for at, slot in enumerate(self.slots) if isinstance(slot, int)]
+
+
+def _chosen(variants: Sequence[_Variant], shapes: Shapes) -> _Variant:
+    """The first that takes these shapes. Failing that, the nearest one says what is wrong."""
+    for variant in variants:
+        if variant.signature.misfit(shapes) is None:
+            return variant
+    nearest = next((x for x in variants if x.signature.has_fixed_sizes(shapes)), variants[-1])
+    raise ValueError(nearest.signature.misfit(shapes))
 
 
 class Exported:
@@ -121,33 +193,53 @@ class Exported:
 
     def __init__(
         self,
-        run: Runner,
-        manifest: Mapping[str, Any],
-        weights: list[Any],
+        variants: Sequence[_Variant],
+        weights: Mapping[str, torch.Tensor],
+        initial: Mapping[str, torch.Tensor | None],
         device: torch.device,
         selected: Selected,
-        rebuilt: bool,
     ) -> None:
-        self.device, self.target, self.rebuilt = device, selected.name, rebuilt
-        self._selected = selected
-        self._run, self._weights, self._result = run, weights, manifest["result"]
-        self._signature = Signature(manifest["signature"], device)
-        self._places = [(n, s) for n, s in enumerate(manifest["inputs"]) if isinstance(s, int)]
+        """`initial` has the first values of the weights that are state, with None for zeros."""
+        self.device, self.target = device, selected.name
+        self.rebuilt = any(variant.rebuilt for variant in variants)
+        self._variants, self._weights, self._initial = variants, weights, initial
+        self._selected, self._signature = selected, variants[-1].signature
+        self._choose = functools.lru_cache(_SHAPES_REMEMBERED)(functools.partial(_chosen, variants))
+        self._inputs = {
+            variant: [weights[x["name"]] if isinstance(x, dict) else None for x in variant.slots]
+            for variant in variants
+        }
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         given = self._signature.tensors(args, kwargs)
+        variant = self._choose(tuple([tensor.shape for tensor in given]))
+        variant.signature.check_memory(given)
         resets.release_at_next_reset(self._selected.target)
         with torch.no_grad(), self._without_autocast():
-            tensors = self._signature.laid_out(given)
-            inputs = list(self._weights)
-            for place, number in self._places:
+            tensors = variant.signature.laid_out(given)
+            inputs = list(self._inputs[variant])
+            for place, number in variant.arguments:
                 inputs[place] = tensors[number]
-            outputs = self._run(inputs)
-            for number in self._signature.written:
+            outputs = variant.run(inputs)
+            for number in variant.signature.written:
                 if tensors[number] is not given[number]:
                     given[number].copy_(tensors[number])
                 torch.autograd.graph.increment_version(given[number])
-        return structure.build(self._result, outputs)
+        return structure.build(variant.result, outputs)
+
+    def reset(self) -> None:
+        """Give the state, such as a KV cache, the values that it was exported with."""
+        for name, first in self._initial.items():
+            if first is None:
+                self._weights[name].zero_()
+            else:
+                self._weights[name].copy_(first)
+
+    def clone(self) -> Exported:
+        """A program that shares the weights and the kernels, and has a copy of the state."""
+        with torch.inference_mode(False):
+            weights = {**self._weights, **{x: _copy(self._weights[x]) for x in self._initial}}
+        return Exported(self._variants, weights, self._initial, self.device, self._selected)
 
     def _without_autocast(self) -> contextlib.AbstractContextManager[object]:
         """Turn autocast off, since the export fixed the dtypes."""

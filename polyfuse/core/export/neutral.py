@@ -17,12 +17,12 @@ from polyfuse.core.torch_internals.dispatcher import schema_of
 
 # A stored program's placeholder for the device that it is loaded on.
 OWN_DEVICE = torch.device("meta")
-_ATTENTION = "aten.scaled_dot_product_attention.default"
+ATTENTION = "aten.scaled_dot_product_attention.default"
 _ATTENTION_KERNELS = "aten._scaled_dot_product_"
 
 
 def neutral(program: Program, device: torch.device) -> Program:
-    return _with_calls(program, lambda call: _moved(_any_attention(call), device, OWN_DEVICE))
+    return _with_calls(program, lambda call: _moved(any_attention(call), device, OWN_DEVICE))
 
 
 def placed(program: Program, selected: Selected, device: torch.device) -> Program:
@@ -56,7 +56,7 @@ def _moved(call: Call, old: torch.device, new: torch.device) -> Call:
     return replace(call, args=map_leaves(call.args, moved), kwargs=map_leaves(call.kwargs, moved))
 
 
-def _any_attention(call: Call) -> Call:
+def any_attention(call: Call) -> Call:
     """Tracing picks one device's kernel for attention; leave the choice to the time of the call."""
     if not call.op.startswith(_ATTENTION_KERNELS) or any(call.results[1:]):
         return call
@@ -67,4 +67,4 @@ def _any_attention(call: Call) -> Call:
     mask = given.get("attn_mask", given.get("attn_bias"))
     args = query, key, value, mask, given.get("dropout_p", 0.0), given.get("is_causal", False)
     kwargs = ("scale", given.get("scale")), ("enable_gqa", query.shape[1] != key.shape[1])
-    return replace(call, op=_ATTENTION, args=args, kwargs=kwargs, results=call.results[:1])
+    return replace(call, op=ATTENTION, args=args, kwargs=kwargs, results=call.results[:1])

@@ -5,7 +5,7 @@ from __future__ import annotations
 import inspect
 import os
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -13,47 +13,19 @@ import torch
 from polyfuse.core.build import builds
 from polyfuse.core.capture import whole
 from polyfuse.core.driver import serialise
-from polyfuse.core.driver.compiler import CompiledProgram, compile_program
+from polyfuse.core.driver.compiler import compile_program
 from polyfuse.core.errors import PolyfuseError
-from polyfuse.core.export import archive, effects, loading, neutral, structure
-from polyfuse.core.export.strides import StrideWatch
+from polyfuse.core.export import archive, loading, neutral, structure
+from polyfuse.core.export.tracing import Tracer
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options, suggestion
 from polyfuse.core.plugins import registry
+from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
-from polyfuse.core.torch_internals.aot_autograd import note_lines_of
 
 Dynamic = bool | Mapping[str, int | Collection[int]]
-
-
-class _Flat(torch.nn.Module):
-    """The model as a function of a flat list of tensors. It also records what the graph omits."""
-
-    def __init__(self, model: Callable[..., Any], given: tuple[Any, Any]) -> None:
-        super().__init__()
-        self.model = model
-        forms: list[structure.Node] = []
-        dependences: list[str | None] = []
-
-        def call(*tensors: torch.Tensor) -> tuple[Any, ...]:
-            args, kwargs = structure.refill(given, iter(tensors))
-            leaves: dict[str, Any] = {}
-            with effects.watched(self.model, args, kwargs), StrideWatch() as strides:
-                result = self.model(*args, **kwargs)
-            dependences.append(strides.dependence())
-            forms.append(structure.describe("the result", result, leaves))
-            return tuple(leaves.values())
-
-        # In closures, because tracing restores a module's attributes when it ends.
-        self.call, self.result = call, lambda: forms[-1]
-        self.stride_dependence = lambda: dependences[-1]
-
-    def run(self, *tensors: torch.Tensor) -> tuple[Any, ...]:
-        return self.call(*tensors)
-
-    forward = run  # Tracing takes any frame named "forward" for a line of the user's.
 
 
 def save(
@@ -69,46 +41,81 @@ def save(
     named = dict(zip(positional, args, strict=False), **kwargs)
     leaves: dict[str, torch.Tensor] = {}
     arguments = {name: structure.describe(name, value, leaves) for name, value in named.items()}
-    orders = [_order(tensor) for tensor in leaves.values()]
-    examples = [_example(x, order) for x, order in zip(leaves.values(), orders, strict=True)]
-    flat = _Flat(model, (args, kwargs))
     varying = _dynamic_dimensions(dynamic, leaves)
-    note_lines_of(model)
-    graph = whole.trace(flat, examples, varying, device, options)
-    device, selected = graph.device, registry.select(options.target, graph.device)
-
-    stored, constants = graph.lowered(None)
-    _refuse_nameless(stored)
-    program, own_constants = graph.lowered(selected.target)
+    tracer = Tracer(model, (args, kwargs), leaves, device, options)
+    general = tracer.trace([tensor.shape for tensor in leaves.values()], varying)
+    device = general.graph.device
+    selected = registry.select(options.target, device)
+    lowered = {general: _Lowered.of(general.graph, selected)}  # Lowering adds conditions too.
     if dynamic is not True:
-        _require_varying(dict(zip(leaves, varying, strict=True)), graph)
-    weights = frozenset(at for at, item in enumerate(graph.inputs) if not isinstance(item, int))
-    unchecked = replace(options, checked=False)  # That is for `load` to ask for.
-    compiled = compile_program(program, selected, unchecked, Use(stable=weights))
-    fits = list(map(id, own_constants)) == list(map(id, constants)) and serialise.is_savable(
-        compiled
-    )
-    built, artifacts = _built(compiled) if fits else (None, [])
+        _require_varying(dict(zip(leaves, varying, strict=True)), general.graph)
+    traces = tracer.variants(general)
+    lowered = {x: lowered.get(x) or _Lowered.of(x.graph, selected) for x in traces}
 
-    constant_inputs = [(f"constant.{number}", tensor) for number, tensor in enumerate(constants)]
-    slots, values = _slots([*graph.inputs, *constant_inputs], device)
+    weights, artifacts = _Weights(device), list[bytes]()
+    slots = [weights.slots(x.graph, lowered[x].constants) for x in traces]
+    state = {s["name"] for some in slots for s in some if isinstance(s, dict) and s["written"]}
+    variants = [
+        {
+            "signature": {
+                "positional": positional,
+                "arguments": arguments,
+                "tensors": _tensor_facts(leaves, tracer.orders, traced.graph),
+                "conditions": traced.graph.conditions(),
+                "stride_dependence": traced.stride_dependence,
+            },
+            "inputs": inputs,
+            "result": traced.result,
+            "ir": to_text(neutral.neutral(lowered[traced].stored, device)),
+            "built": lowered[traced].built(options, loading.use_of(inputs, state), artifacts),
+        }
+        for traced, inputs in zip(traces, slots, strict=True)
+    ]
     manifest = {
-        "signature": {
-            "positional": positional,
-            "arguments": arguments,
-            "tensors": _tensor_facts(dict(zip(leaves, examples, strict=True)), orders, graph),
-            "conditions": graph.conditions(),
-            "stride_dependence": flat.stride_dependence(),
-        },
-        "inputs": slots,
-        "result": flat.result(),
-        "ir": to_text(neutral.neutral(stored, device)),
+        "variants": variants,
+        "zeros": weights.take_zeros(state),
         "device": device.type,
         "target": selected.name,
         "options": {"mode": options.mode, "freezing": options.freezing},
-        "built": built,
     }
-    archive.write(archive.Archive(manifest, artifacts, values), path)
+    archive.write(archive.Archive(manifest, artifacts, weights.tensors), path)
+
+
+@dataclass(frozen=True)
+class _Lowered:
+    """`stored` suits any target. `own` is for the selected one, if it takes the same constants."""
+
+    selected: Selected
+    stored: Program
+    constants: Sequence[Any]
+    own: Program | None
+
+    @staticmethod
+    def of(graph: whole.WholeGraph, selected: Selected) -> _Lowered:
+        stored, constants = graph.lowered(None)
+        _refuse_nameless(stored)
+        own, own_constants = graph.lowered(selected.target)
+        fits = list(map(id, own_constants)) == list(map(id, constants))
+        return _Lowered(selected, stored, constants, own if fits else None)
+
+    def built(self, options: Options, use: Use, artifacts: list[bytes]) -> dict[str, Any] | None:
+        """The compiled program, if it can be stored. Its new artifacts join the others."""
+        if self.own is None:
+            return None
+        selected, options = self.selected, replace(options, checked=False)  # `load` may ask for it.
+        compiled = compile_program(self.own, selected, options, use)
+        if not serialise.is_savable(compiled):
+            return None
+        saved = serialise.serialised(compiled)
+        own = builds.artifacts(selected, serialised.sources_of(saved), options)
+        artifacts[:] = dict.fromkeys([*artifacts, *own])
+        return {
+            "for": loading.built_for(selected),
+            "device": str(selected.target.device),
+            "tuned": options.tunes,
+            "image": saved,
+            "artifacts": [artifacts.index(artifact) for artifact in own],
+        }
 
 
 def _require_varying(varying: Mapping[str, list[int]], graph: whole.WholeGraph) -> None:
@@ -125,15 +132,15 @@ def _tensor_facts(
     examples: Mapping[str, torch.Tensor], orders: list[list[int]], graph: whole.WholeGraph
 ) -> list[dict[str, Any]]:
     """What each tensor argument is checked against at a call."""
-    shapes = graph.shapes()
+    shapes, written = graph.shapes(), [graph.inputs[at] for at in graph.written]
     return [
         {
             "name": name,
-            "dtype": str(example.dtype).removeprefix("torch."),
+            "dtype": _dtype_name(example),
             "shape": shapes[number],
             "order": orders[number],
             "device": _elsewhere(example, graph.device),
-            "written": number in graph.written,
+            "written": number in written,
         }
         for number, (name, example) in enumerate(examples.items())
     ]
@@ -159,21 +166,6 @@ def _positional_names(
         elif parameter.kind in (parameter.POSITIONAL_ONLY, parameter.POSITIONAL_OR_KEYWORD):
             names.append(name)
     return names
-
-
-def _order(tensor: torch.Tensor) -> list[int]:
-    """The dimensions from slowest to fastest, as the program will expect them in memory."""
-    if tensor.layout is not torch.strided or tensor.is_nested:
-        raise TypeError("an exported program takes only dense tensors")
-    dimensions = list(range(tensor.dim()))
-    order = sorted(dimensions, key=lambda dimension: -tensor.stride()[dimension])
-    is_dense = not tensor.is_contiguous() and tensor.permute(order).is_contiguous()
-    return order if is_dense else dimensions
-
-
-def _example(tensor: torch.Tensor, order: list[int]) -> torch.Tensor:
-    """A fresh dense tensor like this one: tracing would bake in gaps, offsets and aliasing."""
-    return torch.empty_permuted(tensor.shape, order, dtype=tensor.dtype, device=tensor.device)
 
 
 def _dynamic_dimensions(dynamic: Dynamic, tensors: Mapping[str, torch.Tensor]) -> list[list[int]]:
@@ -203,46 +195,58 @@ def _dynamic_dimensions(dynamic: Dynamic, tensors: Mapping[str, torch.Tensor]) -
 def _refuse_nameless(program: Program) -> None:
     for call in (step for step in program.steps if isinstance(step, Call)):
         if call.is_opaque:
-            raise PolyfuseError(f"cannot export {call.origin}: it can only be run through Python")
+            raise PolyfuseError(
+                f"cannot export {call.origin}: it can only be run through Python; write it in "
+                "PyTorch's operators, or as a custom operator that returns its results"
+            )
         for operand in call.operands:
             if isinstance(operand, Program):
                 _refuse_nameless(operand)
 
 
-def _built(compiled: CompiledProgram) -> tuple[dict[str, Any], list[bytes]]:
-    selected, saved = compiled.selected, serialise.serialised(compiled)
-    artifacts = builds.artifacts(selected, serialised.sources_of(saved), compiled.options)
-    distinct = list(dict.fromkeys(artifacts))
-    return {
-        "for": loading.built_for(selected),
-        "device": str(selected.target.device),
-        "tuned": compiled.options.tunes,
-        "image": saved,
-        "artifacts": [distinct.index(artifact) for artifact in artifacts],
-    }, distinct
+class _Weights:
+    """The tensors that the file stores, by name. Tied ones are kept once."""
 
+    def __init__(self, device: torch.device) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._device = device
+        self._names: dict[tuple[Any, ...], str] = {}
 
-def _slots(
-    inputs: Sequence[int | tuple[str, Any]], device: torch.device
-) -> tuple[list[Any], dict[str, torch.Tensor]]:
-    """Where each of the program's inputs comes from, and the weights. Tied ones are kept once."""
-    slots: list[Any] = []
-    weights: dict[str, torch.Tensor] = {}
-    names: dict[tuple[Any, ...], str] = {}
-    for item in inputs:
-        if isinstance(item, int):
-            slots.append(item)
-            continue
-        name, tensor = item
-        if type(tensor) not in (torch.Tensor, torch.nn.Parameter) or tensor.layout != torch.strided:
-            raise PolyfuseError(f"cannot export {name}: it is not a plain, dense tensor")
+    def slots(self, graph: whole.WholeGraph, constants: Sequence[Any]) -> list[Any]:
+        """Where each of a program's inputs comes from."""
+        inputs = [*graph.inputs, *((f"constant.{n}", x) for n, x in enumerate(constants))]
+        return [
+            item if isinstance(item, int) else self._slot(*item) | {"written": at in graph.written}
+            for at, item in enumerate(inputs)
+        ]
+
+    def _slot(self, name: str, tensor: Any) -> dict[str, Any]:
+        if type(tensor) not in (torch.Tensor, torch.nn.Parameter):
+            raise PolyfuseError(
+                f"cannot export {name}, a {type(tensor).__name__} that does not say which plain "
+                "tensors it holds; replace it by those, or give its class __tensor_flatten__"
+            )
+        if tensor.layout != torch.strided:
+            raise PolyfuseError(f"cannot export {name}, which is not dense; use its to_dense()")
         identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
-        name = names.setdefault(identity, name.removeprefix("model."))
-        weights[name] = tensor
-        slots.append(
-            {"name": name, "strides": tensor.stride(), "device": _elsewhere(tensor, device)}
-        )
-    return slots, weights
+        if identity not in self._names:
+            while name in self.tensors:  # Each trace numbers its own constants.
+                name += "'"
+            self._names[identity], self.tensors[name] = name, tensor
+        place = _elsewhere(tensor, self._device)
+        return {"name": self._names[identity], "strides": tensor.stride(), "device": place}
+
+    def take_zeros(self, names: Collection[str]) -> dict[str, Any]:
+        """Leave out those of these that are all zeros, as an empty cache is, and describe them."""
+        zeros = {}
+        for name, tensor in [*self.tensors.items()]:
+            if name in names and not tensor.detach().contiguous().view(-1).view(torch.uint8).any():
+                zeros[name] = {"dtype": _dtype_name(tensor), "shape": self.tensors.pop(name).shape}
+        return zeros
+
+
+def _dtype_name(tensor: torch.Tensor) -> str:
+    return str(tensor.dtype).removeprefix("torch.")
 
 
 def _elsewhere(tensor: torch.Tensor, device: torch.device) -> str | None:

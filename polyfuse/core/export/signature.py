@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
 import re
@@ -17,7 +16,8 @@ from polyfuse.core.export import structure
 # In a condition, dimension `d` of tensor argument `t` is spelt `shapes[t][d]`.
 _EXTENT = re.compile(r"shapes\[(\d+)\]\[(\d+)\]")
 _AT_MOST = re.compile(r"^(.+) == min\((\d+), \1\)$")  # What slicing a table leaves.
-_SHAPES_REMEMBERED = 256
+
+Shapes = Sequence[Sequence[int]]
 
 
 def _is_dense(tensor: torch.Tensor, order: Sequence[int]) -> bool:
@@ -44,15 +44,12 @@ class Signature:
         self._dtypes = [getattr(torch, tensor["dtype"]) for tensor in self._tensors]
         self._devices = [torch.device(tensor["device"] or device) for tensor in self._tensors]
         self.written = [number for number, tensor in enumerate(self._tensors) if tensor["written"]]
-        self._check_shapes = functools.lru_cache(_SHAPES_REMEMBERED)(
-            functools.partial(_check_shapes, self._tensors, self._conditions)
-        )
 
     def __str__(self) -> str:
         return ", ".join(f"{t['name']}: {t['dtype']}{_shape(t['shape'])}" for t in self._tensors)
 
     def tensors(self, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[torch.Tensor]:
-        """The tensors among the arguments, if the arguments fit."""
+        """The tensors among the arguments, if all fits but perhaps their shapes and memory."""
         given = dict(zip(self._positional, args, strict=False), **kwargs)
         if len(given) != len(args) + len(kwargs) or given.keys() != self._arguments.keys():
             got = [*(self._positional + ["another"] * len(args))[: len(args)], *kwargs]
@@ -65,13 +62,31 @@ class Signature:
             structure.match(name, node, given[name], found)
         for number, tensor in enumerate(found):
             self._check_kind(number, tensor)
-        self._check_shapes(tuple([tensor.shape for tensor in found]))
+        return found
+
+    def check_memory(self, tensors: Sequence[torch.Tensor]) -> None:
         if self._stride_dependence:
-            for number, tensor in enumerate(found):
+            for number, tensor in enumerate(tensors):
                 self._check_strides(number, tensor)
         for number in self.written:
-            self._check_apart(number, found)
-        return found
+            self._check_apart(number, tensors)
+
+    def has_fixed_sizes(self, shapes: Shapes) -> bool:
+        return admits([tensor["shape"] for tensor in self._tensors], (), shapes)
+
+    def misfit(self, shapes: Shapes) -> str | None:
+        """Why the program does not take tensors of these shapes, if it does not."""
+        names = [tensor["name"] for tensor in self._tensors]
+        for facts, shape in zip(self._tensors, shapes, strict=True):
+            if not admits([facts["shape"]], (), [shape]):
+                wanted = _shape(facts["shape"])
+                return f"the argument {facts['name']} must have the shape {wanted}, not {[*shape]}"
+        for condition in self._conditions:
+            if not _holds(condition, shapes):
+                named = dict.fromkeys(int(number) for number, _ in _EXTENT.findall(condition))
+                given = " and ".join(f"{names[n]} has the shape {[*shapes[n]]}" for n in named)
+                return f"the argument {given}, but the export needs {in_words(condition, names)}"
+        return None
 
     def laid_out(self, tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
         pairs = zip(tensors, self._tensors, strict=True)
@@ -116,26 +131,24 @@ class Signature:
                 )
 
 
-def _check_shapes(
-    tensors: Sequence[Mapping[str, Any]], conditions: Sequence[str], shapes: Sequence[torch.Size]
-) -> None:
-    for facts, shape in zip(tensors, shapes, strict=True):
-        pairs = zip(facts["shape"], shape, strict=False)
-        if len(shape) != len(facts["shape"]) or any(want not in (None, got) for want, got in pairs):
-            raise ValueError(
-                f"the argument {facts['name']} must have the shape {_shape(facts['shape'])}, "
-                f"not {list(shape)}"
-            )
-    for condition in conditions:
-        if not _holds(condition, shapes):
-            named = dict.fromkeys(int(number) for number, _ in _EXTENT.findall(condition))
-            given = [f"{tensors[n]['name']} has the shape {list(shapes[n])}" for n in named]
-            need = _EXTENT.sub(lambda m: f"{tensors[int(m[1])]['name']}.shape[{m[2]}]", condition)
-            need = _AT_MOST.sub(r"\1 <= \2", need)
-            raise ValueError(f"the argument {' and '.join(given)}, but the export needs {need}")
+def admits(
+    wanted: Sequence[Sequence[int | None]], conditions: Sequence[str], shapes: Shapes
+) -> bool:
+    """Whether the shapes have the wanted extents, where None is any, and meet the conditions."""
+    for extents, shape in zip(wanted, shapes, strict=True):
+        pairs = zip(extents, shape, strict=False)
+        if len(extents) != len(shape) or any(want not in (None, got) for want, got in pairs):
+            return False
+    return all(_holds(condition, shapes) for condition in conditions)
 
 
-def _holds(condition: str, shapes: Sequence[torch.Size]) -> bool:
+def in_words(condition: str, names: Sequence[str]) -> str:
+    """A condition as a user would write it, with the arguments' names."""
+    need = _EXTENT.sub(lambda m: f"{names[int(m[1])]}.shape[{m[2]}]", condition)
+    return _AT_MOST.sub(r"\1 <= \2", need)
+
+
+def _holds(condition: str, shapes: Shapes) -> bool:
     try:
         return bool(eval(condition, {"shapes": shapes, "math": math, "torch": torch}))
     except ZeroDivisionError:

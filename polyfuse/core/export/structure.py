@@ -17,6 +17,10 @@ import torch
 Node = list[Any]
 _LITERALS = (type(None), bool, int, float, str)
 _COMPUTED = (torch.Tensor, torch.SymInt, torch.SymFloat, torch.SymBool)
+KEEPING_A_CACHE = (
+    "To keep one inside the program, use the static cache: wrap the model in "
+    "transformers.integrations.executorch.TorchExportableModuleWithStaticCache"
+)
 
 
 class Fields(dict[str, Any]):
@@ -46,6 +50,11 @@ class Fields(dict[str, Any]):
         return tuple(super().values())
 
 
+def is_cache(value: Any) -> bool:
+    """Whether it is one of the KV caches of `transformers`, or a layer of one."""
+    return any(cls.__module__ == "transformers.cache_utils" for cls in type(value).__mro__)
+
+
 def _parts(value: Any) -> tuple[str, dict[Any, Any]] | None:
     if isinstance(value, Mapping):
         return ("fields" if dataclasses.is_dataclass(value) else "dict"), dict(value)
@@ -63,6 +72,11 @@ def describe(name: str, value: Any, leaves: dict[str, Any]) -> Node:
         return ["tensor", len(leaves) - 1]
     if type(value) in _LITERALS:
         return ["value", value]
+    if is_cache(value):
+        raise TypeError(
+            f"{name} is a {type(value).__name__}, but an exported program takes and gives only "
+            f"tensors. To do without a cache, pass use_cache=False. {KEEPING_A_CACHE}"
+        )
     found = _parts(value)
     if found is None or not all(type(key) in _LITERALS for key in found[1]):
         raise TypeError(
@@ -79,6 +93,14 @@ def describe(name: str, value: Any, leaves: dict[str, Any]) -> Node:
 
 def _path(name: str, kind: str, key: Any) -> str:
     return f"{name}.{key}" if kind == "fields" else f"{name}[{key!r}]"
+
+
+def paths(name: str, node: Node) -> list[str]:
+    """The paths that reach a node's tensors, in their order."""
+    kind, content, *_ = node
+    if kind in ("tensor", "value"):
+        return [name] if kind == "tensor" else []
+    return [path for key, part in content for path in paths(_path(name, kind, key), part)]
 
 
 def refill(value: Any, leaves: Any) -> Any:

@@ -60,9 +60,9 @@ class GraphFacts:
         return bool(self._metadata.tokens)
 
     @property
-    def writes_outside_graph(self) -> bool:
-        """Whether the wrappers change an input after the graph has run, as by reshaping it."""
-        return bool(self._metadata.num_mutated_inp_runtime_indices)
+    def written_outside_graph(self) -> list[int]:
+        """The inputs that the wrappers change after the graph has run, as by reshaping them."""
+        return list(self._metadata.mutated_inp_runtime_indices)
 
     @property
     def needs_wrappers(self) -> bool:

@@ -203,5 +203,5 @@ def test_an_exported_program_does_without_it_too(make_mask, device, tmp_path):
     with registry.supplied("choosy", ChoosyCpu):
         polyfuse.export(program, tuple(inputs), path, target=target_for(device), strict=True)
         assert_same(polyfuse.load(path)(*inputs), program(*inputs))
-    (call,) = attention_calls(parse(archive.read(path).manifest["ir"]))
+    (call,) = attention_calls(parse(archive.read(path).manifest["variants"][-1]["ir"]))
     assert not has_mask(call)
