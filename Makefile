@@ -19,7 +19,7 @@ CASES := tests/cases/replay.py tests/cases/open_cases.py tests/cases/found_cases
 RACE := $(BIN)/python benchmarks/yardstick/race.py
 HEAVY := benchmarks/yardstick/heavy.py
 
-.PHONY: demo setup test test-slow test-torch-versions test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu lint models bench bench-gpu bench-xpu
+.PHONY: demo setup test test-slow test-torch-versions test-oldest conform test-five-failures test-no-false-alarm test-gpu test-xpu test-intel-gpu test-sanitizers lint models c-examples bench bench-gpu bench-xpu
 
 demo: $(VENV)/.demo
 	$(BIN)/python examples/demo.py
@@ -60,6 +60,9 @@ test-five-failures: setup
 test-no-false-alarm: setup
 	$(PYTEST) tests/core/diagnose/verify/check_no_false_alarm.py --durations=0 $(ARGS)
 
+test-sanitizers: setup
+	$(PYTEST) tests/targets/cpu/c_library/test_driver.py $(ARGS)
+
 test-gpu: setup
 	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
 	$(PYTEST) -m gpu $(ARGS)
@@ -87,6 +90,9 @@ lint: setup
 
 models: setup
 	$(BIN)/python benchmarks/real_programs.py $(ARGS)
+
+c-examples: setup
+	$(MAKE) -C examples/c check PYTHON=$(abspath $(BIN))/python $(ARGS)
 
 bench: setup
 	$(BIN)/python benchmarks/cpu.py kernels models

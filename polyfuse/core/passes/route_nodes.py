@@ -17,7 +17,8 @@ def route_nodes(program: Program, context: Context) -> Program:
     results: list[Buffer] = []
     for step in program.steps:
         if isinstance(step, Call) and step.definition is not None:
-            if (route := context.target.route(step.definition)) is not Route.GENERATE:
+            route = context.target.route(step.definition)
+            if route is not Route.GENERATE and context.capabilities.has_library:
                 # Together with the work that follows it, the definition may yet win.
                 is_kept = route is Route.RACE or context.is_faster
                 steps.append(step if is_kept else replace(step, definition=None))

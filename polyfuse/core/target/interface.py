@@ -80,6 +80,8 @@ class Capabilities:
     # A stage may accumulate into an element for each of its own iterations, across all rows,
     # about as fast as it can store, and with the same bits on every run.
     sums_across_rows: bool = False
+    # PyTorch's library is there when the program runs. If not, every node is generated.
+    has_library: bool = True
 
     def __new__(cls, **fields: Any) -> Capabilities:
         if gone := sorted(_REPLACED_BY_HOOKS.keys() & fields):
@@ -306,6 +308,10 @@ class Target(abc.ABC):
 
     def replayer(self, run: Runner, facts: ReplayFacts) -> Runner | None:
         """For `reduce-overhead`: a function like `run` that replays its recorded launches."""
+        return None
+
+    def library_writer(self) -> Any:
+        """For `polyfuse build`: a `LibraryWriter`, if the target has one. See `sdk.c_library`."""
         return None
 
 

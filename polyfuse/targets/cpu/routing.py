@@ -25,12 +25,12 @@ _FEW_ROWS_ON_TILES = 32
 def multiplied_types(isa: Isa) -> frozenset[DType]:
     """The routines' dtypes; none if lower precision lets the library use its faster bf16 units."""
     is_exact = torch.backends.mkldnn.matmul.fp32_precision != "bf16"  # type: ignore[attr-defined]
-    return MULTIPLIED if isa is not PORTABLE and is_exact else frozenset()
+    return MULTIPLIED if isa is not PORTABLE and (is_exact or not isa.has_library) else frozenset()
 
 
 def generated_types(isa: Isa) -> frozenset[DType]:
     """`multiplied_types`, less the halves that oneDNN has here. On other halves torch is slow."""
-    return multiplied_types(isa) - _halves_of_the_library()
+    return multiplied_types(isa) - (_halves_of_the_library() if isa.has_library else set())
 
 
 def _halves_of_the_library() -> set[DType]:

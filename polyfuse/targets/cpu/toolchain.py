@@ -46,13 +46,15 @@ _LINK_FLAGS = ("-shared", *(("-undefined", "dynamic_lookup") if sys.platform == 
 class Isa:
     """An instruction set. The flags name its features, so a build runs on any CPU with them.
 
-    Only the kernels that name one of the `units` need it.
+    Only the kernels that name one of the `units` need it. `has_library` is False for a C library,
+    whose kernels must not depend on what the PyTorch that built them can do.
     """
 
     name: str
     register_bytes: int
     flags: tuple[str, ...] = ()
     units: tuple[Unit, ...] = ()
+    has_library: bool = True
 
 
 PORTABLE = Isa("portable", 16)
@@ -82,6 +84,12 @@ def native_isa() -> Isa:
 def unit_name(routine: str) -> str:
     """That of the unit which a routine runs on."""
     return FMA.name if routine == F32_ROUTINES else routine.removeprefix(ATTENTION_ON)
+
+
+def routine_file(routine: str) -> Path:
+    if routine == F32_ROUTINES:
+        return ROUTINES
+    return _ATTENTION if routine.startswith(ATTENTION_ON) else _PACKED_MATMUL
 
 
 def find_compiler() -> list[str]:
@@ -137,22 +145,26 @@ class Toolchain:
         plain: bool = False,
     ) -> bytes:
         """A shared library of these kernels, the runtime and the routines that they call."""
-        flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}"]
-        (workshop.folder / "kernels.cpp").write_text("\n".join(texts))
-        workshop.run([*self.compiler, *flags, *["-O0"] * plain, "-c", "kernels.cpp"])
-        objects = ["kernels.o", *self.support(routines, workshop)]
+        objects = [
+            self.compile(texts, workshop, ["-O0"] * plain).name,
+            *self.support(routines, workshop),
+        ]
         workshop.run([*self.compiler, *_LINK_FLAGS, *objects, "-o", "kernels.so"])
         return (workshop.folder / "kernels.so").read_bytes()
+
+    def compile(self, texts: Sequence[str], workshop: Workshop, more: Sequence[str]) -> Path:
+        """One object file of these texts, with `more` flags."""
+        flags = [*KERNEL_FLAGS, *self.isa.flags, f"-I{INCLUDE}"]
+        (workshop.folder / "kernels.cpp").write_text("\n".join(texts))
+        workshop.run([*self.compiler, *flags, *more, "-c", "kernels.cpp"])
+        return workshop.folder / "kernels.o"
 
     def support(self, routines: Collection[str], workshop: Workshop) -> list[str]:
         """The object files that kernels are linked with."""
         objects = [self._object("runtime", _RUNTIME, [*_COMMON_FLAGS, "-O1"], workshop)]
         for name in sorted(routines):
-            unit = unit_name(name)
-            source = _PACKED_MATMUL if name == unit else _ATTENTION
-            source = ROUTINES if name == F32_ROUTINES else source
-            flags = [*KERNEL_FLAGS, *self.isa.flags, f"-DPF_UNIT={unit}"]
-            objects.append(self._object(name, source, flags, workshop))
+            flags = [*KERNEL_FLAGS, *self.isa.flags, f"-DPF_UNIT={unit_name(name)}"]
+            objects.append(self._object(name, routine_file(name), flags, workshop))
         return objects
 
     def _object(self, name: str, source: Path, flags: Sequence[str], workshop: Workshop) -> str:

@@ -1,43 +1,21 @@
 // Calls kernels from Python, on the threads of the OpenMP runtime that torch has loaded.
 #pragma once
-#include <sched.h>
-
+#include "barrier.h"
 #include "python.h"
 #include "threads.h"
 
 namespace pf {
 
-constexpr int SPINS_BEFORE_YIELDING = 2000;
 constexpr Bytes SMALLEST_SCRATCH = 64 << 10;
 
-struct Region : TeamServices {
-  Body body;
+struct Region : Barrier {
+  alignas(64) Body body;
   const Word* arguments;
   int most_threads = 1;
   Scratch* kept = nullptr;
-  alignas(64) int arrived = 0;
-  int round = 0;
 };
 
 static PyObject* out_of_memory;  // the exception's class
-
-// OpenMP's own barrier would wait for the threads that have no part in a small kernel.
-static void wait_for_all(TeamServices* services, int size) {
-  auto* region = static_cast<Region*>(services);
-  const int round = __atomic_load_n(&region->round, __ATOMIC_ACQUIRE);
-  if (__atomic_add_fetch(&region->arrived, 1, __ATOMIC_ACQ_REL) == size) {
-    __atomic_store_n(&region->arrived, 0, __ATOMIC_RELAXED);
-    __atomic_store_n(&region->round, round ^ 1, __ATOMIC_RELEASE);
-    return;
-  }
-  for (int spins = 0; __atomic_load_n(&region->round, __ATOMIC_ACQUIRE) == round;) {
-    if (spins == SPINS_BEFORE_YIELDING) sched_yield();
-    else ++spins;
-#if defined(__x86_64__)
-    __builtin_ia32_pause();
-#endif
-  }
-}
 
 static void take_part(void* data) {
   auto* region = static_cast<Region*>(data);
@@ -80,7 +58,7 @@ static void run_region(Region& region) {
 static bool run(const Entry& entry, const Word* arguments) {
   const long long useful = entry.threads(arguments);
   const int wanted = useful > 1 && threads.parallel ? threads.wanted() : 1;
-  Region region{{wait_for_all, nullptr, scratch_of}, entry.body, arguments};
+  Region region{{{wait_for_all, nullptr, scratch_of}}, entry.body, arguments};
   if (wanted > 1 && can_have_team(wanted)) region.most_threads = useful < wanted ? useful : wanted;
   if (!entry.scratch) return run_region(region), true;
   if (!(region.kept = idle_scratch.take(wanted))) return false;

@@ -1,0 +1,47 @@
+"""Make a C library of an exported model, which needs neither Python nor PyTorch.
+
+It writes libNAME.so, NAME.h and NAME.weights.
+"""
+
+from __future__ import annotations
+
+import argparse
+import re
+from pathlib import Path
+
+from polyfuse.core.errors import PolyfuseError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("file", type=Path, help="a file from polyfuse.export")
+    parser.add_argument("-o", "--output", type=Path, required=True, metavar="FOLDER")
+    parser.add_argument(
+        "--name", help="the start of the files' and the functions' names (default: the file's)"
+    )
+    parser.add_argument(
+        "--only",
+        action="append",
+        default=[],
+        metavar="KIND",
+        help="build for this kind of hardware alone, such as avx2; it may be repeated",
+    )
+    parser.add_argument("--target", help="the target that writes it (default: that of the CPU)")
+
+
+def run(arguments: argparse.Namespace) -> int:
+    name = arguments.name or re.sub(r"\W+", "_", arguments.file.stem, flags=re.ASCII)
+    if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
+        raise PolyfuseError(f"{name!r} cannot start the name of a C function; choose a --name")
+
+    from polyfuse.core.build import progress
+    from polyfuse.core.export import c_library
+
+    given = arguments.file, arguments.output, name, arguments.target, arguments.only
+    try:
+        with progress.doing("building"):
+            files = c_library.build(*given)
+    except OSError as error:
+        raise PolyfuseError(str(error)) from None
+    for file in files:
+        print(f"{file}  {file.stat().st_size / 1e6:.2f} MB")
+    return 0

@@ -1,0 +1,95 @@
+"""Lowerings for what the CPU target would otherwise leave to PyTorch's library."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
+import torch
+
+from polyfuse.sdk import Value
+from polyfuse.sdk.c_library import Call
+from polyfuse.sdk.lowering import (
+    Coordinates,
+    Graph,
+    Reduction,
+    Settings,
+    Tensor,
+    Unsupported,
+    all_of,
+    in_range,
+    integer_matmul,
+    rows_in_groups,
+    widened,
+)
+
+aten = torch.ops.aten
+Lowerings = Mapping[Any, Callable[..., Any]]
+
+
+def without_library(usual: Lowerings) -> Lowerings:
+    return {
+        **usual,
+        aten.convolution.default: partial(_convolution, usual[aten.convolution.default]),
+        aten._int_mm.default: integer_matmul,
+        aten._grouped_mm.default: _grouped_matmul,
+    }
+
+
+def _grouped_matmul(
+    graph: Graph,
+    a: Tensor,
+    b: Tensor,
+    ends: Tensor | None = None,
+    bias: Tensor | None = None,
+    out_dtype: torch.dtype | None = None,
+) -> Tensor:
+    if bias is not None:
+        raise Unsupported("only the library knows what to make of a bias")
+    return rows_in_groups(graph, a, b, ends)
+
+
+def _convolution(usual: Callable[..., Tensor], graph: Graph, *arguments: Any) -> Tensor:
+    mark = len(graph.steps)
+    result = usual(graph, *arguments)
+    if not any(isinstance(s, Call) and s.definition is None for s in graph.steps[mark:]):
+        return result
+    del graph.steps[mark:]
+    x, weight, bias, *rest = arguments
+    return _in_loops(graph, x, weight, bias, Settings(*rest))
+
+
+def _in_loops(
+    graph: Graph, x: Tensor, weight: Tensor, bias: Tensor | None, settings: Settings
+) -> Tensor:
+    """Any convolution, as a sum over the channels of a group and the taps."""
+    shape, rank = graph.result.shape, x.rank
+    channels, filters = x.shape[1] // settings.groups, shape[1] // settings.groups
+
+    def term(at: Coordinates) -> Value:
+        (image, filter_, *place), (member, *taps) = at[:rank], at[rank:]
+        channel = filter_ // filters * channels + member
+        source, tests = [], []
+        sides = zip(place, taps, settings.geometry(rank), x.shape[2:], strict=True)
+        for i, tap, (stride, padding, dilation), extent in sides:
+            if settings.transposed:
+                reach = i + padding - tap * dilation
+                source.append(reach // stride)
+                tests.append(in_range(reach % stride, 0, 1))
+            else:
+                source.append(i * stride - padding + tap * dilation)
+            tests.append(in_range(source[-1], 0, extent))
+        pair = (channel, filter_ % filters) if settings.transposed else (filter_, member)
+        inside = all_of(tests)
+        pixel, factor = (
+            x.load([image, channel, *source], inside),
+            weight.load([*pair, *taps], inside),
+        )
+        return widened(pixel) * widened(factor)
+
+    whole = (*shape, channels, *weight.shape[2:])
+    total = Reduction(graph, whole, range(rank, len(whole)), keepdim=False).of("add", x.dtype, term)
+    if bias is None:
+        return graph.pointwise(shape, total.load, x.dtype)
+    return graph.pointwise(shape, lambda at: total[at] + bias[at[1:2]].to(total.dtype), x.dtype)
