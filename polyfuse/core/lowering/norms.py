@@ -7,6 +7,7 @@ from typing import Any
 
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import product
+from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.scalar import Value, const
 from polyfuse.core.lowering.common import (
     Element,
@@ -195,8 +196,12 @@ def group_norm(
 
 def _may_be_channels_last(graph: Graph, x: Tensor) -> bool:
     """Whether `x` is channels-last, or the passes may make it so to suit a convolution."""
-    layout = x.layout()
-    already = x.rank > 2 and layout is not None and layout[0][1] == 1
+    layout, sources = x.layout(), list[Point]()
+    # On a GPU, eager first makes a contiguous copy, which the passes will inline.
+    if graph.steps and isinstance(last := graph.steps[-1], Kernel) and x.buffer in last.writes:
+        sources += [source.strides for source in last.buffers if source.shape == x.shape]
+    sources += [layout[0]] if layout is not None else []
+    already = x.rank > 2 and any(strides[1] == 1 for strides in sources)
     return already or (x.rank == 4 and "channels_last" in graph.shared)
 
 

@@ -38,6 +38,9 @@ def _powers(graph: Graph, x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
     if longest is None or rows.count.hint <= longest:
         top = rows.of("max", dtype, x.load)
         powers = graph.pointwise(x.shape, lambda at: exp(x[at] - top[at]))
+        if rows.count.static is None and not graph.on_host:
+            # Registers cannot keep such a row, and a GPU computes it again faster than it stores it.
+            return top, powers, rows.of("add", dtype, lambda at: exp(x[at] - top[at]))
         return top, powers, rows.of("add", dtype, powers.load)
     # Two passes would have met inf - inf if the maximum is infinite.
     top, total = rows.reduce(

@@ -1,4 +1,4 @@
-"""The length of a nest's vectors, and rewrites that cut long, unaligned rows into whole ones."""
+"""The length of a nest's vectors, and rewrites that give its loops other forms."""
 
 from __future__ import annotations
 
@@ -25,6 +25,7 @@ from polyfuse.sdk import (
 
 VECTOR_BYTES = 16
 _LONG_RUN = 1024
+_JAMMED, _LONGEST_JAMMED = 8, 64  # steps; statements
 
 
 def _start(rows: Sequence[Axis]) -> Copier:
@@ -41,6 +42,31 @@ def sink_last_axis(nest: Loop) -> Loop:
         copier.symbols[last] = at
         copier.copy(nest.body)
     return copier.builder.finish()
+
+
+def jam_first_axis(nest: Loop) -> Loop | None:
+    """A nest that takes several steps of its first axis at once, if those share their positions.
+
+    The channels of a resampled image do. As a dimension of the tile they would get lanes of their
+    own, since Triton cannot tell that the pixels are neighbours.
+    """
+    if nest.stages or len(nest.axes) < 2 or len(nest.body) > _LONGEST_JAMMED:
+        return None
+    (first, *others), varying = nest.axes, access.dependence(nest)
+    positions = [varying[x] for x in nest.body if isinstance(x, Indirect)]
+    is_shared = any(others[-1] in axes for axes in positions) and not any(
+        first in x for x in positions
+    )
+    if not is_shared or first.extent.hint < 2 * _JAMMED:
+        return None
+    if any(isinstance(x, Store) and x.mode != "set" for x in nest.accesses):
+        return None
+    builder = NestBuilder([ceil_divide(first.extent, _JAMMED), *(x.extent for x in others)])
+    for step in range(_JAMMED):
+        at = builder.at[0] * _JAMMED + step
+        places = {first: at, **dict(zip(others, builder.at[1:], strict=True))}
+        Copier(builder, places, at_least(first.extent - 1, at)).copy(nest.body)
+    return builder.finish()
 
 
 def ragged_run(loop: Loop, outer: Sequence[Axis]) -> tuple[Index, int] | None:

@@ -70,7 +70,7 @@ class Space:
         """Flat axes waste no lanes, but cost divisions."""
         flat = collapse_stages(nest, nest.stages)
         forms = [flat] if nest.locals or self.sums or flat is nest else [flat, nest]
-        forms += filter(None, [unroll_residues(nest)])
+        forms += filter(None, [unroll_residues(nest), rewrites.jam_first_axis(nest)])
         for form in forms:
             counts = {1, min(2, len(form.axes)), len(form.axes)} - {0}
             yield from (collapse_rows(form, count) for count in sorted(counts))

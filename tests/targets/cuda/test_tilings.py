@@ -64,6 +64,12 @@ kernel enlarge(x: f32[{rows}, 9]) -> (y: f32[2*{rows} - 1, {n}]):
   parallel i < 2*{rows} - 1, j < {n}:
     y[i, j] = x[i // 2, j // 2] + f32(j % 2)
 """
+RESAMPLE = """
+kernel resample(x: f32[{rows}, 9]) -> (y: f32[{rows}, 14]):
+  parallel i < {rows}, j < 14:
+    k = position(i32(f32(j) * 0.6), 9)
+    y[i, j] = x[i, k]
+"""
 SHORT_ROWS = """
 kernel rows(x: f16[{rows}, 3], w: f16[{rows}]) -> (y: f16[{rows}, 3], z: bool[{rows}, 2]):
   parallel i < {rows}:
@@ -84,6 +90,7 @@ KERNELS = {
     "window": WINDOW.format(rows=7),
     "even residues": ENLARGE.format(rows=5, n=18),
     "odd residues": ENLARGE.format(rows=5, n=17),
+    "jammed rows": RESAMPLE.format(rows=19),
     "short rows": SHORT_ROWS.format(rows=77),
 }
 
