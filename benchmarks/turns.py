@@ -30,7 +30,7 @@ import workloads
 
 import polyfuse
 
-ROUNDS, ROUND_SECONDS = 7, 0.05
+ROUNDS, ROUND_SECONDS = 7, 0.025
 DRAIN_SECONDS = 0.1  # for the kernels that the others had already queued
 LONGEST_TURN_SECONDS = 60
 PROFILED_KERNELS = 16

@@ -39,7 +39,7 @@ def _powers(graph: Graph, x: Tensor, dim: int) -> tuple[Tensor, Tensor, Tensor]:
         top = rows.of("max", dtype, x.load)
         powers = graph.pointwise(x.shape, lambda at: exp(x[at] - top[at]))
         if rows.count.static is None and not graph.on_host:
-            # Registers cannot keep such a row, and a GPU computes it again faster than it stores it.
+            # Registers cannot keep such a row, and on a GPU a store costs more than exp does.
             return top, powers, rows.of("add", dtype, lambda at: exp(x[at] - top[at]))
         return top, powers, rows.of("add", dtype, powers.load)
     # Two passes would have met inf - inf if the maximum is infinite.
