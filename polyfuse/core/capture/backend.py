@@ -223,7 +223,10 @@ class Backend:
             table = decomposition_table(self.options)
             graph, _ = aot_autograd.inference_graph(module, given, mode, table)
         (program,), _, _ = self._compile(graph, "inference", (), None, frozenset())
-        return entry.boxed(program)
+        run = entry.boxed(program)
+        # AOTAutograd orders effects, such as the checks of `linalg.inv`, by passing tokens along.
+        tokens = [None] * (len(graph.graph.find_nodes(op="placeholder")) - len(operands))
+        return (lambda inputs: run(tokens + inputs)[len(tokens) :]) if tokens else run
 
     def _compile(
         self,

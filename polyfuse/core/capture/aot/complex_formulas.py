@@ -97,8 +97,12 @@ def _divide(a: Pair, b: Pair) -> Pair:
     return Pair(by_zero.choose(a.re / abs(b.re), re), by_zero.choose(a.im / abs(b.re), im))
 
 
+def _one(like: Pair) -> Pair:
+    return Pair(like.re(aten.ones_like.default), like.re(aten.zeros_like.default))
+
+
 def _reciprocal(z: Pair) -> Pair:
-    return _divide(Pair(z.re(aten.ones_like.default), z.re(aten.zeros_like.default)), z)
+    return _divide(_one(z), z)
 
 
 def magnitude(z: Pair) -> Real:
@@ -212,6 +216,7 @@ FORMULAS: dict[Any, Callable[..., Pair | Real]] = {
 }
 # The exponents for which eager has a formula of its own.
 POWERS: dict[Any, Callable[[Pair], Pair]] = {
+    0: _one,
     1: lambda z: z,
     2: lambda z: multiply(z, z),
     3: lambda z: multiply(multiply(z, z), z),

@@ -12,7 +12,7 @@ import functools
 import operator
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeGuard
 
 import torch
@@ -46,7 +46,7 @@ class _Gradient:
 
 
 class Differentiable:
-    """Raises NotImplementedError if one of the graph's operators has no derivative."""
+    """Raises RuntimeError if an operator has no derivative, or one that cannot be traced."""
 
     def __init__(
         self, trace: Trace, operands: Sequence[Operand], compiler: Compiler, kind: str
@@ -87,6 +87,8 @@ class Differentiable:
         def is_saved(node: Node) -> bool:
             if node.op != "call_function" or not is_tensor(node) or nodes.viewed(node) is not node:
                 return False
+            if any(isinstance(n, torch.SymInt) for n in example(node).shape):
+                return False  # The data decide its size.
             is_constant = not _producer(node).all_input_nodes
             return not is_constant and (node in stored or not is_elementwise(node))
 
@@ -159,7 +161,14 @@ class Differentiable:
         tracked = torch.is_grad_enabled()
         key = wanted, tracked, *[(n, x.stride(), x.requires_grad) for n, x in seeds.items()]
         if (gradient := self._gradients.get(key)) is None:
-            gradient = self._gradients[key] = self._gradient(saved, seeds, wanted, tracked)
+            try:
+                gradient = self._gradient(saved, seeds, wanted, tracked)
+            except RuntimeError as error:  # Eager would raise only if a second pass came.
+                if not tracked:
+                    raise
+                gradient = self._gradient(saved, seeds, wanted, tracked=False)
+                gradient = replace(gradient, obstacle=untraceable(error))
+            self._gradients[key] = gradient
         given = [*[saved[n] for n in gradient.reads], *seeds.values()]
         results = gradient.function(*given)
         if gradient.obstacle is not None:
@@ -180,15 +189,16 @@ class Differentiable:
         operands = [*(operands[n] for n in reads), *given]
         trace = Trace(trace.module, trace.requires_grad[: len(gives)], trace.obstacle)
         obstacle = trace.obstacle if tracked else None
-        if any(trace.requires_grad) and obstacle is None:
-            try:
-                return _Gradient(
-                    Differentiable(trace, operands, self._compiler, "backward"), reads, gives
-                )
-            except RuntimeError as error:  # Eager raises this only if a second pass comes.
-                obstacle = f"an operator that has no second derivative ({error})"
+        if tracked and any(trace.requires_grad) and obstacle is None:
+            function = Differentiable(trace, operands, self._compiler, "backward")
+            return _Gradient(function, reads, gives)
         run = compiled_later(trace.module, operands, self._compiler, "backward")
         return _Gradient(lambda *given: run([*given]), reads, gives, obstacle)
+
+
+def untraceable(error: Exception) -> str:
+    cause = str(error).partition("\n")[0]
+    return f"an operator with no second derivative that can be traced ({cause})"
 
 
 def compiled_later(

@@ -12,7 +12,7 @@ from torch.fx import GraphModule, Node
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.eager.dry_run import REGIONS, DryRun
 from polyfuse.core.capture.higher_order import tracing
-from polyfuse.core.capture.higher_order.differentiable import Compiler, Differentiable
+from polyfuse.core.capture.higher_order.differentiable import Compiler, Differentiable, untraceable
 from polyfuse.core.capture.higher_order.tracing import Inliner, Operand
 from polyfuse.core.capture.nodes import example, storage_of
 from polyfuse.core.torch_internals import fakes
@@ -41,6 +41,8 @@ def compile_for_any_order(
     memories = [storage_of(x) for x in inputs]
     if any(memories.count(memories[n]) > 1 for n in written):
         raise FirstOrderOnly("a write to an input that shares memory with another")
+    if any(inputs[n].requires_grad and inputs[n].is_leaf for n in written):
+        raise FirstOrderOnly("a write to a parameter")
     numbers = _fix_numbers(module)
     places = [n for n, x in enumerate(inputs) if isinstance(x, Tensor)]
     constants: list[Any] = []  # the outputs, with an ellipsis for each tensor
@@ -68,7 +70,10 @@ def compile_for_any_order(
     trace = tracing.traced(pure, operands)
     if trace.obstacle is not None or not any(trace.requires_grad):
         raise FirstOrderOnly(trace.obstacle)
-    graph = Differentiable(trace, operands, compiler, "forward")
+    try:
+        graph = Differentiable(trace, operands, compiler, "forward")
+    except RuntimeError as error:
+        raise FirstOrderOnly(untraceable(error)) from error
 
     def function(*arguments: Any) -> list[Any]:
         given = list(arguments)

@@ -24,6 +24,12 @@ from polyfuse.core.torch_internals import autograd, dispatcher, fakes
 from polyfuse.core.torch_internals.dispatcher import DispatchMode, higher_order_name, schema_of
 from polyfuse.core.torch_internals.tensors import tree_leaves, tree_map_only
 
+_REGION_WRITES = {
+    aten.slice_scatter.default: aten.slice.Tensor,
+    aten.select_scatter.default: aten.select.int,
+    aten.diagonal_scatter.default: aten.diagonal.default,
+}
+
 
 @dataclass(frozen=True)
 class Operand:
@@ -65,6 +71,10 @@ class Inliner(Interpreter):
             return Inliner(args[0]).run(*args[REGIONS[name] :])
         if target is aten.copy.default:  # Only the form that writes has a derivative.
             return torch.empty_like(args[0]).copy_(args[1])
+        if target in _REGION_WRITES and args[0].is_complex():  # Likewise for complex numbers.
+            whole = args[0].clone()
+            _REGION_WRITES[target](whole, *args[2:], **kwargs).copy_(args[1])
+            return whole
         return target(*args, **kwargs)
 
 
@@ -99,6 +109,8 @@ def traced(function: Callable[..., Sequence[Tensor]], operands: Sequence[Operand
                 module = autograd.make_fx(lambda *given: pure(*given))(
                     *[x.made(tracked=False) for x in operands]
                 )
+    for node in module.graph.nodes:  # The next trace names its own data-dependent sizes.
+        node.meta.pop("unbacked_bindings", None)
     remove_dead(module)
     obstacle = connections.obstacle or _custom_function(outputs)
     return Trace(module, [x.requires_grad for x in outputs], obstacle)
@@ -132,6 +144,7 @@ class _Connections(DispatchMode):
         super().__init__()
         self.obstacle: str | None = None
         self._loose: dict[int, Tensor] = {}
+        self._views: dict[int, Tensor] = {}
         self._tracked: dict[int | None, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -145,6 +158,8 @@ class _Connections(DispatchMode):
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         self._tracked.update({storage_of(x): x for x in tensors if x.requires_grad})
         written = _written(func, args, kwargs)
+        if is_aten and not is_recorded and len(written) == 1 and self._is_whole(*written):
+            return _straight_through(lambda: func(*args, **kwargs), *written)
         if any(map(self._is_unrecorded, written)):
             self.obstacle = f"{func}, a write that autograd does not record"
 
@@ -160,10 +175,22 @@ class _Connections(DispatchMode):
             made = [x for x in tree_leaves(results) if isinstance(x, Tensor)]
             self._loose.update({id(x): x for x in made})
             self._tracked.update({storage_of(x): x for x in made if not is_detach})
+        if func.is_view:
+            self._views.update({id(x): x for x in tree_leaves(results)})
         return results
+
+    def _is_whole(self, x: Tensor) -> bool:
+        return x.requires_grad and x.is_floating_point() and id(x) not in self._views
 
     def _is_unrecorded(self, x: Tensor) -> bool:
         return storage_of(x) in self._tracked and not (x.requires_grad and torch.is_grad_enabled())
+
+
+def _straight_through(write: Callable[[], Any], x: Tensor) -> Tensor:
+    """A write under `no_grad` changes a value and not its gradient, as in `cosine_similarity`."""
+    zero = (aten.detach.default(x) - x).nan_to_num(0)
+    write()
+    return x.copy_(aten.detach.default(x) - zero)
 
 
 def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:

@@ -68,6 +68,9 @@ FUNCTIONS = {
 MORE = {
     "kinks": lambda x, w: F.leaky_relu(x @ w).abs() * x.amax(-1, keepdim=True) * x.norm(),
     "custom operator": lambda x, w: cube(x @ w) * cube(x.detach()).sum(),
+    "inverse": lambda x, w: torch.linalg.inv(x.t() @ x + torch.eye(4)) @ w,
+    "spectrum": lambda x, w: torch.fft.irfft(torch.fft.rfft(x) ** 2) @ w,
+    "cosine": lambda x, w: F.cosine_similarity(x, x * w[:, 0], eps=1.5),
     "gathers": lambda x, w: F.gelu(x[torch.tensor([0, 0, 2])] @ w).cumsum(0).log_softmax(1),
     "checkpoint": lambda x, w: checkpoint(lambda x: (x @ w).sin(), x, use_reentrant=False) ** 2,
     "convolution": lambda x, w: F.max_pool2d(F.conv2d(x[None], w[None, None, :2]).tanh(), 2, 1),
