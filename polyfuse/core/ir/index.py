@@ -598,6 +598,8 @@ def nonnegative(index: Index, depth: int = _PROOF_DEPTH) -> bool:
     if math.isfinite(low) and not any(isinstance(atom, Compound) for atom in atoms):
         if all(atom.interval[1] < math.inf for atom in index.atoms()):
             return False  # Static and affine, so the interval was exact.
+    if len(atoms) > 1 and _has_counterexample(index):
+        return False
     # Outermost first: what an atom is replaced by may cancel against the simpler ones.
     atom = max(atoms, key=lambda a: (a.varies, isinstance(a, Compound), len(a.text)))
     factor, rest = index.split(atom)
@@ -631,6 +633,19 @@ def nonnegative(index: Index, depth: int = _PROOF_DEPTH) -> bool:
         return holds_at(top // atom.right)
     edge = atom.interval[0 if rising else 1]
     return math.isfinite(edge) and holds_at(int(edge))
+
+
+def _has_counterexample(index: Index) -> bool:
+    """Whether it is negative at the first or the last iteration, for the typical sizes.
+
+    The search for a proof of what is false takes exponential time in nested divisions.
+    """
+    sizes = {x.name: x.hint for x in index.symbols if isinstance(x, Size)}
+    lasts = {x.name: x.extent.hint - 1 for x in index.symbols if isinstance(x, Axis)}
+    is_possible = all(x.hint >= x.interval[0] for x in index.symbols if isinstance(x, Size))
+    if not is_possible or len(sizes | lasts) < len(index.symbols) or min(lasts.values(), default=0) < 0:
+        return False
+    return any(index.evaluate(sizes | axes) < 0 for axes in (dict.fromkeys(lasts, 0), lasts))
 
 
 def _largest(index: Index) -> Index | None:
