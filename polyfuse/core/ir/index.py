@@ -643,7 +643,11 @@ def _has_counterexample(index: Index) -> bool:
     sizes = {x.name: x.hint for x in index.symbols if isinstance(x, Size)}
     lasts = {x.name: x.extent.hint - 1 for x in index.symbols if isinstance(x, Axis)}
     is_possible = all(x.hint >= x.interval[0] for x in index.symbols if isinstance(x, Size))
-    if not is_possible or len(sizes | lasts) < len(index.symbols) or min(lasts.values(), default=0) < 0:
+    if (
+        not is_possible
+        or len(sizes | lasts) < len(index.symbols)
+        or min(lasts.values(), default=0) < 0
+    ):
         return False
     return any(index.evaluate(sizes | axes) < 0 for axes in (dict.fromkeys(lasts, 0), lasts))
 
