@@ -20,6 +20,7 @@ from polyfuse.sdk import (
     Dot,
     DType,
     Index,
+    Indirect,
     Kernel,
     Load,
     Loop,
@@ -112,6 +113,11 @@ class _Packer:
     def _along_depth(self, kernel: Kernel, form: PackedMatmul) -> Kernel:
         stored, depth = form.right.main_load, form.right.depth
         if stored is None or form.right.along_depth or not has_routine(kernel, self._isa):
+            return kernel
+        # Across the columns, a scale that each term picks is one vector. Along the depth it is not.
+        picked = {x for x in form.stage.body if isinstance(x, Indirect)}
+        addresses = [x.address.symbols for x in form.right.body if isinstance(x, Load)]
+        if any(x & picked and not x.isdisjoint(form.right.axes) for x in addresses):
             return kernel
         old = stored.buffer
         if old.root not in self._fixed or old.sizes or old.may_overlap:

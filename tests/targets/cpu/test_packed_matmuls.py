@@ -221,3 +221,21 @@ def test_plain_weights_are_read_in_place_for_any_number_of_rows(target, threads,
         threads(count % 3 + 1)
         assert torch.equal(fast(given, w), linear(given, w[:, 2:]))
     assert all(map(routines, programs))
+
+
+@pytest.mark.parametrize(
+    ("name", "is_transposed"),
+    [
+        ("words_down_columns", True),
+        pytest.param("words_across_columns", True, marks=pytest.mark.slow),
+        pytest.param("words_with_shuffled_groups", False, marks=pytest.mark.slow),
+    ],
+)
+def test_frozen_weights_are_laid_along_the_depth_where_that_is_faster(name, is_transposed):
+    stored, weights = PACKINGS[name](264, 1152, HALF)
+    layer = torch.nn.ParameterList(torch.nn.Parameter(x, requires_grad=False) for x in stored)
+    fast, programs = compiled(lambda x: F.linear(x, weights(*layer)), "cpu", freezing=True)
+    x = small(2, 1152)
+    assert torch.equal(fast(x), linear(x, weights(*stored)))
+    read = [buffer.name for buffer in programs[0].program.steps[-1].reads]
+    assert any("__lines" in name for name in read) == is_transposed
