@@ -10,8 +10,9 @@ from dataclasses import replace
 import torch
 
 from polyfuse.core.ir.dtypes import DType, Number
-from polyfuse.core.ir.index import Index, as_index, maximum, minimum
-from polyfuse.core.ir.scalar import TRUE, Const, Value, const, select
+from polyfuse.core.ir.index import Index, Size, as_index, maximum, minimum
+from polyfuse.core.ir.program import CallKind
+from polyfuse.core.ir.scalar import TRUE, Const, Value, apply, const, select
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.registry import Unsupported
 from polyfuse.core.lowering.tensor import Point, Spec, Tensor
@@ -128,6 +129,13 @@ def conformed(graph: Graph, x: Tensor, which: int = 0) -> Tensor:
 
 def filled(graph: Graph, shape: Sequence[Int], value: Value) -> Tensor:
     return graph.pointwise(shape, lambda at: value)
+
+
+def read_size(graph: Graph, value: Value, hint: int) -> Index:
+    """An integer from the data as a size, for which the host waits. A negative one gives 0."""
+    size, number = Size(graph.name("size"), 0, hint), filled(graph, (), apply("max", value, 0))
+    graph.library("aten.item.default", [number], results=[size], kind=CallKind.HOST)
+    return size.index
 
 
 @contextmanager

@@ -5,9 +5,18 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass
 
+from polyfuse.core.ir.buffer import Role
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Index, as_index
-from polyfuse.core.ir.scalar import TRUE, Value, apply, at_least, const, index_value, select
+from polyfuse.core.ir.scalar import (
+    TRUE,
+    Value,
+    apply,
+    at_least,
+    const,
+    index_value,
+    select,
+)
 from polyfuse.core.lowering.common import (
     Element,
     Int,
@@ -27,6 +36,7 @@ from polyfuse.core.lowering.tensor import Point, Tensor
 
 I32, I64 = DType.I32, DType.I64
 _SUM, _MEAN, _MAX = range(3)
+_POOLING = aten._embedding_bag_forward_only.default
 
 
 @dataclass(frozen=True)
@@ -80,13 +90,13 @@ def _require_offsets(graph: Graph, offsets: Tensor, entries: Index) -> None:
         require_ascending(graph, offsets)
 
 
-def _drops_tail(graph: Graph, table: Tensor, mode: int, padding: Int) -> bool:
-    """Whether entries past a final offset are left out, or join the last bag. Kernels differ."""
+def _has_vector_kernel(graph: Graph, table: Tensor, mode: int, padding: Int) -> bool:
+    """Whether eager uses FBGEMM. Only that leaves out any entries past a final offset."""
     is_plain = table.dtype is not DType.F64 and graph.operator.arguments[table].strides[1] == 1
     return graph.on_host and is_plain and mode != _MAX and padding == -1
 
 
-@lowers(aten._embedding_bag.default, aten._embedding_bag_forward_only.default)
+@lowers(aten._embedding_bag.default, _POOLING)
 def embedding_bag(
     graph: Graph,
     table: Tensor,
@@ -107,11 +117,13 @@ def embedding_bag(
     (count,), (bags, width) = indices.shape, graph.result.shape
     _require_offsets(graph, offsets, count)
     rows = Positions(indices, table.shape[0])
-    starts = offsets if _drops_tail(graph, table, mode, padding) else _front(offsets, bags)
+    has_vector_kernel = _has_vector_kernel(graph, table, mode, padding)
+    starts = offsets if has_vector_kernel else _front(offsets, bags)
     numbers = segment_of_each_row(graph, starts, count)
     entries = _Entries(rows, Positions(numbers, bags), padding)
-    used = graph.pointwise([count], lambda at: select(entries.counts(at), indices[at], 0))
-    graph.check_indices(used if has_last_offset else indices, 0, rows.extent, "the embedding table")
+    end = _span(starts, count, bags - 1)[1] if bags != 0 else const(0, I64)
+    used = graph.pointwise([count], lambda at: select(index_value(at[0]) < end, indices[at], 0))
+    graph.check_indices(used, 0, rows.extent, "the embedding table")
     sizes, zero = _sizes(graph, entries, offsets), const(0, table.dtype.arithmetic)
 
     def term(at: Point) -> Value:
@@ -131,22 +143,35 @@ def embedding_bag(
 
     if mode == _MAX:
         pooled, chosen = _maxima(graph, entries, table)
+    elif has_vector_kernel and graph.capabilities.ordered_scatter:
+        # A scatter that keeps its order has one thread, and is several times slower than FBGEMM.
+        out = graph.empty(graph.result.shape, table.dtype, role=Role.RESULT)
+        given = table, indices, offsets, False, mode, False, weights, has_last_offset
+        graph.library(str(_POOLING), given, results=[out, None, None, None])
+        pooled, chosen = Tensor.of(out), result(graph, size, 3)
     else:
         totals = entries.joined(graph, "add", zero, term, width)
         pooled, chosen = result(graph, finished), result(graph, size, 3)
     return [pooled, result(graph, bag, 1), result(graph, size, 2), chosen]
 
 
+def _span(starts: Tensor, count: Index, bag: Index) -> tuple[Value, Value]:
+    """Where a bag's entries start and end."""
+    has_next = at_least(starts.shape[0] - 2, bag)
+    first, end = starts.load([bag], at_least(bag, 0)), starts.load([bag + 1], has_next)
+    return first.to(I64), select(has_next, end.to(I64), index_value(count))
+
+
+def _length(starts: Tensor, count: Index, bag: Index) -> Value:
+    first, end = _span(starts, count, bag)
+    return end - first
+
+
 def _sizes(graph: Graph, entries: _Entries, offsets: Tensor) -> Tensor:
     if entries.padding != -1:
         return entries.joined(graph, "add", const(0, I32), lambda at: const(1, I32))
-
-    def size(at: Point) -> Value:
-        has_next = at_least(entries.bags.extent - 2, at[0])
-        end = offsets.load([at[0] + 1], has_next).to(I64)
-        return select(has_next, end, index_value(entries.count)) - offsets[at].to(I64)
-
-    return graph.pointwise([entries.bags.extent], size)
+    starts = _front(offsets, bags := entries.bags.extent)
+    return graph.pointwise([bags], lambda at: _length(starts, entries.count, at[0]))
 
 
 def _maxima(graph: Graph, entries: _Entries, table: Tensor) -> tuple[Tensor, Tensor]:

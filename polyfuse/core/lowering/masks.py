@@ -7,10 +7,9 @@ from functools import partial, reduce
 from typing import Any
 
 from polyfuse.core.ir.dtypes import DType
-from polyfuse.core.ir.index import Index, Size, maximum, unravel
-from polyfuse.core.ir.program import CallKind
+from polyfuse.core.ir.index import Index, maximum, unravel
 from polyfuse.core.ir.scalar import Value, as_position, const, index_value, select
-from polyfuse.core.lowering.common import all_of, aten, filled, result
+from polyfuse.core.lowering.common import all_of, aten, filled, read_size, result
 from polyfuse.core.lowering.graph import Graph
 from polyfuse.core.lowering.reduction_loops import Reduction
 from polyfuse.core.lowering.registry import Unsupported, lowers
@@ -83,12 +82,11 @@ def without_masks(
     count = next(fixed, None) if count is None else count
     fits = all_of(n.eq(1) | n.eq(joint) for n in lengths)
     fits = fits if count is None else fits & joint.eq(index_value(count))
-    found = Size(graph.name("count"), None, 1024 if count is None else count.hint)
-    outcome = filled(graph, (), select(fits, joint, -1))
-    graph.library("aten.item.default", [outcome], results=[found], kind=CallKind.HOST)
+    # One more than the count, so that 0 can say that they do not fit.
+    found = read_size(graph, select(fits, joint + 1, 0), 1024 if count is None else count.hint) - 1
     message = "shape mismatch: indexing tensors could not be broadcast together"
-    graph.require_size(found.index, IndexError, message)
-    length = maximum(found.index, 0) if count is None else count
+    graph.require_size(found, IndexError, message)
+    length = maximum(found, 0) if count is None else count
 
     def columns(mask: Tensor, own: Value) -> Iterator[Tensor]:
         for column in selected(graph, mask, length):

@@ -36,6 +36,19 @@ def test_bags_and_their_gradients(target):
     check(bags, table(), INDICES, OFFSETS, weights, grad=True, target=target)
 
 
+@pytest.mark.parametrize("target", TARGETS)
+def test_one_bag_may_be_far_longer_than_the_others(target):
+    def bags(rows, indices, offsets, weights):
+        settings = {"mode": "sum", "per_sample_weights": weights, "padding_idx": 2}
+        return F.embedding_bag(indices, rows, offsets), F.embedding_bag(
+            indices, rows, offsets, **settings
+        )
+
+    offsets = torch.tensor([0, 1, 1, 2, 27, 28, 28, 29])
+    given = torch.randn(5, 3), torch.randint(5, (30,)), offsets, torch.randn(30)
+    check(bags, *given, target=target, dynamic=True)
+
+
 @slow
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float64, torch.float16])
 @pytest.mark.parametrize("offsets", [[0, 2, 6], [0, 8, 8], [0]])
