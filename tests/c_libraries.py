@@ -5,7 +5,7 @@ import ctypes as c
 import torch
 
 import polyfuse
-from polyfuse.core.export import c_library
+from polyfuse import cli
 from polyfuse.targets.cpu.c_library.targets import instruction_sets
 
 QUICKEST = [next(iter(instruction_sets()))]
@@ -15,7 +15,13 @@ Extents = c.POINTER(c.c_int64)
 
 def built(model, inputs, folder, name="f", only=QUICKEST, **keywords):
     polyfuse.export(model, inputs, folder / "f.pf", target="reference", **keywords)
-    c_library.build(folder / "f.pf", folder, name, only=only)
+    build(folder / "f.pf", folder, name, only)
+
+
+def build(file, folder, name="f", only=QUICKEST):
+    assert not cli.main(
+        ["build", str(file), f"-o{folder}", f"--name={name}", *(f"--only={x}" for x in only)]
+    )
 
 
 def struct(**fields):

@@ -7,9 +7,11 @@ from __future__ import annotations
 
 import argparse
 import re
+from dataclasses import replace
 from pathlib import Path
 
 from polyfuse.core.errors import PolyfuseError
+from polyfuse.core.options import Options
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,11 +34,21 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.name or re.sub(r"\W+", "_", arguments.file.stem, flags=re.ASCII)
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise PolyfuseError(f"{name!r} cannot start the name of a C function; choose a --name")
+    try:
+        options = Options.resolve()
+    except ValueError as error:
+        raise PolyfuseError(str(error)) from None
 
     from polyfuse.core.build import progress
     from polyfuse.core.export import c_library
 
-    given = arguments.file, arguments.output, name, arguments.target, arguments.only
+    given = (
+        arguments.file,
+        arguments.output,
+        name,
+        arguments.only,
+        replace(options, target=arguments.target),
+    )
     try:
         with progress.doing("building"):
             files = c_library.build(*given)

@@ -8,6 +8,7 @@ import pytest
 import safetensors.torch
 import torch
 import transformers
+from c_libraries import Library, build
 from torch import nn
 from torch.testing._internal.two_tensor import TwoTensor
 from transformers.integrations.executorch import TorchExportableModuleWithStaticCache
@@ -70,6 +71,25 @@ def test_a_clone_goes_on_alone_and_a_reset_forgets(chat):
     torch.testing.assert_close(second(**tokens(7, 1)), chat[1][:, 7:8], rtol=1e-4, atol=1e-4)
     own = [name for name, x in second._weights.items() if x is not first._weights[name]]
     assert sorted(own) == ["cumulative_length_0", "key_cache_0", "value_cache_0"]
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_conversations_on_a_gpu_and_in_a_c_library_of_that_file(chat, tmp_path, mode):
+    def on_gpu(first, count):
+        return {name: x.cuda() for name, x in tokens(first, count).items()}
+
+    wrapped = TorchExportableModuleWithStaticCache(llama().cuda(), batch_size=1, max_cache_len=16)
+    first = round_trip(wrapped, on_gpu(0, 5), tmp_path, dynamic=True, target="cuda", mode=mode)
+    first(**on_gpu(0, 4))
+    build(tmp_path / "f.pf", tmp_path)
+    (library := Library(tmp_path))(*tokens(0, 4).values())
+    conversations = first, first.clone(), first.clone()
+    for at in range(4, 12):
+        answers = [each(**on_gpu(at, 1)).cpu() for each in conversations]
+        for got in (*answers, *library(*tokens(at, 1).values())):
+            torch.testing.assert_close(got, chat[1][:, at : at + 1], rtol=1e-3, atol=1e-3)
 
 
 class Chat(nn.Module):

@@ -44,19 +44,19 @@ from polyfuse.core.target.interface import Source, Target
 
 
 def build(
-    path: Path, folder: Path, name: str, target: str | None = None, only: Collection[str] = ()
+    path: Path, folder: Path, name: str, only: Collection[str], options: Options
 ) -> list[Path]:
     """Write the library's files into the folder, and list them. A failure changes none.
 
     `only` limits the kinds of hardware that it is built for.
     """
-    selected = registry.select(target, HOST)
+    selected = registry.select(options.target, HOST)
     if (writer := selected.target.library_writer()) is None:
         raise TargetError(f"the {selected.name!r} target cannot write a C library; 'cpu' can")
     stored = loading.read(path)
     facts = stored.manifest["variants"]
-    fixed = {"mode": "default", "strict": True, "checked": False}
-    options = Options.resolve(stored.manifest["options"] | fixed)
+    freezing = stored.manifest["options"]["freezing"]
+    options = replace(options, mode="default", strict=True, checked=False, freezing=freezing)
     parsed = [parse(variant["ir"]) for variant in facts]
     targets = _targets(writer, parsed, only)
     chosen = {x: Selected(selected.name, x, selected.status) for x in targets.values()}

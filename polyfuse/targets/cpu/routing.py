@@ -6,7 +6,7 @@ import math
 
 import torch
 
-from polyfuse.sdk import BlockAttention, DType, Index, Kernel, Matmul, loaded, maximum, product
+from polyfuse.sdk import BlockAttention, DType, Index, Kernel, Matmul, loaded, product
 from polyfuse.targets.cpu.attention import FEW_QUERIES, steps_of
 from polyfuse.targets.cpu.matmuls import MULTIPLIED, RoutineMatmul
 from polyfuse.targets.cpu.packed_matmuls import PackedMatmul
@@ -20,6 +20,8 @@ _FEWEST_MULTIPLICATIONS = 1 << 18
 # With more rows, writing the weights out costs little beside multiplying them on vectors.
 _MOST_ROWS_ON_VECTORS = 128
 _FEW_ROWS_ON_TILES = 32
+# Plain loops unpack weights over this many times slower than the routine, so a body counts as rows.
+_ROWS_FOR_A_BODY = 16
 
 
 def multiplied_types(isa: Isa) -> frozenset[DType]:
@@ -71,8 +73,7 @@ def _packing_pays(form: PackedMatmul, isa: Isa) -> bool:
     batches, rows, columns, depth = form.matmul.extents
     if form.unit is FMA and form.matmul.left.dtype not in multiplied_types(isa):
         return False
-    # One row counts as two, since its weights would otherwise be written out.
-    if not is_large(batches, maximum(rows, 2) if form.has_body else rows, columns, depth):
+    if not is_large(batches, rows + _ROWS_FOR_A_BODY * form.has_body, columns, depth):
         return False
     if form.has_body:
         return form.unit.has_tiles or rows.hint <= _MOST_ROWS_ON_VECTORS

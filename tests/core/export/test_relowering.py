@@ -61,3 +61,19 @@ def test_attention_that_was_stored_without_its_node_gets_one(tmp_path, target):
     found = kinds(rebuilt_steps(program.with_steps(as_from_a_gpu), target))
     assert found == kinds(rebuilt_steps(program, target))
     assert target != "cpu" or found == [["Attention", "Contraction"]]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("target", ["cpu", "cuda"])
+def test_whatever_a_target_lowers_in_its_own_way_gives_eagers_results(tmp_path, target):
+    def function(x, image, filters):
+        codes = (x[:, :32] * 9).to(torch.int8)
+        halves = x.half()[:, :37] @ x.half()[:, :37].t()
+        sorts = x.sort().values, x.argsort(stable=True), *x.sort(0, descending=True)
+        convolved = F.conv2d(image, filters, x[0, :4]), F.conv_transpose2d(image, filters)
+        return torch._int_mm(codes, codes.t()), halves, *sorts, *convolved
+
+    inputs = torch.randn(24, 40), torch.randn(2, 4, 6, 6), torch.randn(4, 4, 3, 3)
+    stored(function, inputs, tmp_path)
+    got = polyfuse.load(tmp_path / "f.pf", target=target)(*inputs)
+    torch.testing.assert_close(got, function(*inputs), rtol=1e-3, atol=1e-3, check_stride=True)

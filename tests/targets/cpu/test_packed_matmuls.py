@@ -89,6 +89,14 @@ def test_weights_are_unpacked_inside_the_matmul(target, name, threads):
     assert largest_written(program) < columns * depth / 4
 
 
+@each("avx2")
+def test_small_weights_that_meet_one_row_are_unpacked_by_the_routine(target):
+    stored, weights = PACKINGS["nibbles"](128, 256, HALF)
+    fast, programs = compiled(lambda x, *stored: F.linear(x, weights(*stored)), target)
+    assert torch.equal(fast(x := small(1, 256), *stored), linear(x, weights(*stored)))
+    assert routines(*programs) == ["fma"]
+
+
 @each("amx", "avx2", slow=["dot", "fma"])
 @pytest.mark.parametrize("dtype", [HALF, torch.float16, torch.float32])
 def test_each_weight_is_rounded_as_in_eager(target, dtype):

@@ -5,9 +5,7 @@ import subprocess
 from pathlib import Path
 
 import pytest
-from c_libraries import QUICKEST
-
-from polyfuse.core.export import c_library
+from c_libraries import build
 
 EXAMPLES = Path(__file__).parents[4] / "examples"
 
@@ -19,7 +17,7 @@ def test_a_c_program_gives_eagers_answer(tmp_path, monkeypatch, name):
     example = models["EXAMPLES"][name](models["Setup"](target="reference"), tmp_path)
     # What the Makefile would do in two more processes.
     example.export()
-    c_library.build(example.file, example.folder, name, only=QUICKEST)
+    build(example.file, example.folder, name)
     program = example.folder / example.command[0]
     make = "make", "-C", EXAMPLES / "c", f"OUT={tmp_path}", "PYTHON=false", "CFLAGS=-Wall -Werror"
     subprocess.run([*make, program], check=True)
