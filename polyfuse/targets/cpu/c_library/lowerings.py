@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from polyfuse.sdk import Value
+from polyfuse.sdk import DType, Value
 from polyfuse.sdk.c_library import Call
 from polyfuse.sdk.lowering import (
     Coordinates,
@@ -32,9 +32,19 @@ def without_library(usual: Lowerings) -> Lowerings:
     return {
         **usual,
         aten.convolution.default: partial(_convolution, usual[aten.convolution.default]),
-        aten._int_mm.default: integer_matmul,
+        aten._int_mm.default: _integer_matmul,
         aten._grouped_mm.default: _grouped_matmul,
     }
+
+
+def _integer_matmul(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
+    """Unsigned bytes, which torchao uses on some processors, are signed ones plus 128."""
+    if a.dtype is not DType.U8:
+        return integer_matmul(graph, a, b)
+    signed = graph.pointwise(a.shape, lambda at: a[at].to(DType.I32) - 128, DType.I8)
+    products = integer_matmul(graph, signed, b)
+    sums = Reduction(graph, b.shape, [0]).of("add", DType.I32, b.load)
+    return graph.pointwise(products.shape, lambda at: products[at] + sums[at] * 128)
 
 
 def _grouped_matmul(

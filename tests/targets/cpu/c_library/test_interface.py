@@ -238,7 +238,10 @@ def test_generates_every_kind_of_convolution_and_matmul(tmp_path):
     def function(x):
         x64, whole = x[0].double(), (x[0, 0] * 9).long()
         attended = F.scaled_dot_product_attention(x, x, x), x64 @ x64, whole @ whole
-        return [*(layer(x) for layer in layers), *attended]
+        results = [*(layer(x) for layer in layers), *attended]
+        if torch.__version__ >= "2.13":  # It takes unsigned bytes.
+            results.append(torch._int_mm(whole.to(torch.uint8), whole.to(torch.int8)))
+        return results
 
     built(function, x := torch.randn(2, 4, 7, 7), tmp_path)
     torch.testing.assert_close(Library(tmp_path)(x), function(x))
