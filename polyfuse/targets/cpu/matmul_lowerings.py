@@ -24,7 +24,7 @@ def matmul_lowerings(isa: Isa) -> Mapping[Any, Callable[..., Any]]:
     if (unit := unit_for(DType.I8, isa.units)) is not None:
         found[aten._int_mm.default] = partial(_integer_matmul, unit)
     if multiplied_types(isa):
-        found[aten._grouped_mm.default] = _grouped_matmul
+        found[aten._grouped_mm.default] = partial(_grouped_matmul, isa)
     return found
 
 
@@ -36,6 +36,7 @@ def _integer_matmul(unit: Unit, graph: Graph, a: Tensor, b: Tensor) -> Tensor:
 
 
 def _grouped_matmul(
+    isa: Isa,
     graph: Graph,
     a: Tensor,
     b: Tensor,
@@ -45,7 +46,8 @@ def _grouped_matmul(
 ) -> Tensor:
     if bias is not None:
         raise Unsupported("only the library knows what to make of a bias")
-    _require_large(graph, a)
+    if isa.has_library:
+        _require_large(graph, a)
     return rows_in_groups(graph, a, b, ends)
 
 

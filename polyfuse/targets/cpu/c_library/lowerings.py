@@ -16,11 +16,9 @@ from polyfuse.sdk.lowering import (
     Reduction,
     Settings,
     Tensor,
-    Unsupported,
     all_of,
     in_range,
     integer_matmul,
-    rows_in_groups,
     widened,
 )
 
@@ -33,7 +31,6 @@ def without_library(usual: Lowerings) -> Lowerings:
         **usual,
         aten.convolution.default: partial(_convolution, usual[aten.convolution.default]),
         aten._int_mm.default: _integer_matmul,
-        aten._grouped_mm.default: _grouped_matmul,
     }
 
 
@@ -45,19 +42,6 @@ def _integer_matmul(graph: Graph, a: Tensor, b: Tensor) -> Tensor:
     products = integer_matmul(graph, signed, b)
     sums = Reduction(graph, b.shape, [0]).of("add", DType.I32, b.load)
     return graph.pointwise(products.shape, lambda at: products[at] + sums[at] * 128)
-
-
-def _grouped_matmul(
-    graph: Graph,
-    a: Tensor,
-    b: Tensor,
-    ends: Tensor | None = None,
-    bias: Tensor | None = None,
-    out_dtype: torch.dtype | None = None,
-) -> Tensor:
-    if bias is not None:
-        raise Unsupported("only the library knows what to make of a bias")
-    return rows_in_groups(graph, a, b, ends)
 
 
 def _convolution(usual: Callable[..., Tensor], graph: Graph, *arguments: Any) -> Tensor:

@@ -239,7 +239,10 @@ def test_generates_every_kind_of_convolution_and_matmul(tmp_path):
         x64, whole = x[0].double(), (x[0, 0] * 9).long()
         attended = F.scaled_dot_product_attention(x, x, x), x64 @ x64, whole @ whole
         results = [*(layer(x) for layer in layers), *attended]
-        if torch.__version__ >= "2.13":  # It takes unsigned bytes.
+        if torch.__version__ >= "2.13":  # It has these on the CPU.
+            experts = F.pad(x[0].mul(3).round(), (0, 1, 0, 1)).bfloat16()
+            ends = torch.tensor([1, 1, 5, 8], dtype=torch.int32)
+            results.append(torch._grouped_mm(experts[0], experts.mT, ends))
             results.append(torch._int_mm(whole.to(torch.uint8), whole.to(torch.int8)))
         return results
 
