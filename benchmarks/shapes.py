@@ -21,7 +21,6 @@ import turns
 HERE = Path(__file__).parent
 FILES = {"sweep": HERE / "yardstick" / "sweep.py", "families": HERE / "families.py"}
 SEEDS = [200, 201, 202, 203, 204]
-CONTENDERS = *tables.contenders(""), turns.DYNAMIC
 
 
 def table(rows: list[tuple[str, list[float]]], hardware: str) -> str:
@@ -59,12 +58,16 @@ def main() -> int:
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     parser.add_argument("--only", default="", help="families, separated by commas")
+    parser.add_argument(
+        "--changed", action="store_true", help="time dynamic sizes as if all of them had changed"
+    )
     parser.add_argument("--save", type=Path, help="write JSON here, and not docs/performance.md")
     args = parser.parse_args()
     if args.device == "cuda" and not torch.cuda.is_available():
         parser.error("torch finds no CUDA device")
+    contenders = *tables.contenders(""), turns.CHANGED if args.changed else turns.DYNAMIC
     jobs = [
-        turns.Job(args.device, "kernels", name, CONTENDERS, FILES[suite], seed)
+        turns.Job(args.device, "kernels", name, contenders, FILES[suite], seed)
         for suite in args.suites
         for seed in args.seeds
         for name in turns.suite("kernels", FILES[suite], seed)
@@ -84,7 +87,7 @@ def main() -> int:
         return 1
     for suite, rows in filter(lambda item: item[1], suites.items()):
         print(text := table(rows, tables.hardware(args.device)))
-        if args.seeds == SEEDS and not (args.save or args.only):
+        if args.seeds == SEEDS and not (args.save or args.only or args.changed):
             tables.replace_block(f"{args.device} {suite}", text)
     return 0
 

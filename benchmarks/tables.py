@@ -80,7 +80,10 @@ def publish(results: Results) -> None:
 
 def replace_block(name: str, text: str) -> None:
     pattern = _BLOCK.format(re.escape(name))
-    PAGE.write_text(re.sub(pattern, lambda m: m[1] + text + m[3], PAGE.read_text(), flags=re.S))
+    page, count = re.subn(pattern, lambda m: m[1] + text + m[3], PAGE.read_text(), flags=re.S)
+    if not count:
+        print(f"{PAGE.name} has no table for {name}", file=sys.stderr)
+    PAGE.write_text(page)
 
 
 def _rows(page: str, block: str) -> list[tuple[str, list[float]]]:

@@ -34,7 +34,8 @@ ROUNDS, ROUND_SECONDS = 7, 0.025
 DRAIN_SECONDS = 0.1  # for the kernels that the others had already queued
 LONGEST_TURN_SECONDS = 60
 PROFILED_KERNELS = 16
-DYNAMIC = "polyfuse:dynamic"  # a contender, with `dynamic=True`
+# Contenders with `dynamic=True`, and as Polyfuse is once every size has changed.
+DYNAMIC, CHANGED = "polyfuse:dynamic", "polyfuse:changed"
 
 
 @dataclass(frozen=True)
@@ -85,10 +86,14 @@ def suite(kind: str, file: Path | None, seed: int | None = None) -> dict[str, wo
 
 
 def runner_of(contender: str, builder: workloads.Builder, device: str) -> race.Runner:
-    if contender != DYNAMIC:
+    if contender not in (DYNAMIC, CHANGED):
         return race.Runner(contender, builder, device)
-    runner = race.Runner("eager", builder, device)
-    runner.program = polyfuse.compile(runner.work.program, dynamic=True, strict=True)
+    runner, dynamic = race.Runner("eager", builder, device), contender == DYNAMIC or None
+    for x in runner.work.inputs if contender == CHANGED else ():
+        torch._dynamo.maybe_mark_dynamic(x, [*range(x.dim())])
+    # With the static contender's very settings, it would be given that one's compiled code.
+    options = {"dynamic": dynamic, "strict": True, "fullgraph": True}
+    runner.program = polyfuse.compile(runner.work.program, **options)
     return runner
 
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from polyfuse.core.ir.kernel import Kernel, Store
+from polyfuse.core.ir.kernel import Kernel
 from polyfuse.core.ir.program import Call, Program, Step
 from polyfuse.core.passes.analysis.step_graph import REACH, Node, StepGraph, writes_input
 from polyfuse.core.passes.context import Context
@@ -50,10 +50,8 @@ def _merged(graph: StepGraph, batch: Node, node: Node, reach: int, context: Cont
 
 
 def _can_be_batched(kernel: Kernel, context: Context) -> bool:
-    """A scatter that only overwrites is like any store, unless its target keeps it in order."""
-    modes = ("set",) if context.capabilities.ordered_scatter else ("set", "last")
-    plain = all(a.mode in modes for a in kernel.accesses if isinstance(a, Store))
-    return plain and all(not x.stages or Matmul.all_of(x, prologue=True) for x in kernel.nests)
+    has_no_stage = (not x.stages or Matmul.all_of(x, prologue=True) for x in kernel.nests)
+    return context.has_plain_stores(kernel) and all(has_no_stage)
 
 
 def _result_bytes(step: Step) -> int:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.kernel import Kernel, Store
 from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import fingerprint, flatten
@@ -46,6 +46,11 @@ class Context:
     @cached_property
     def capabilities(self) -> Capabilities:
         return self.target.capabilities()
+
+    def has_plain_stores(self, kernel: Kernel) -> bool:
+        """A scatter that only overwrites is like any store, unless its target keeps it in order."""
+        modes = ("set",) if self.capabilities.ordered_scatter else ("set", "last")
+        return all(x.mode in modes for x in kernel.accesses if isinstance(x, Store))
 
     def estimate(self, kernel: Kernel) -> float | None:
         """The target's estimate of a kernel's seconds. A model's layers repeat their kernels."""

@@ -27,21 +27,13 @@ def join_matmuls(program: Program, context: Context) -> Program:
     joined: dict[Step, Step] = {}
     gone: set[Step] = set()
     for position, step in enumerate(program.steps):
-        if not isinstance(step, Kernel) or not _stores_suit(step, context):
+        if not isinstance(step, Kernel) or not context.has_plain_stores(step):
             continue
         if offer := _offer(program, usage, position, step):
             if _is_better(offer, context):
                 joined[step] = offer.kernel
                 gone.update(offer.steps[:-1])
     return program.with_steps([joined.get(s, s) for s in program.steps if s not in gone])
-
-
-def _stores_suit(kernel: Kernel, context: Context) -> bool:
-    return _modes(kernel) <= ({"set"} if context.capabilities.ordered_scatter else {"set", "last"})
-
-
-def _modes(kernel: Kernel) -> set[str]:
-    return {x.mode for x in kernel.accesses if isinstance(x, Store)}
 
 
 def _is_better(offer: Offer, context: Context) -> bool:
@@ -58,7 +50,7 @@ def _offer(program: Program, usage: Usage, position: int, kernel: Kernel) -> Off
         return None
     loads = (x for x in nest.accesses if isinstance(x, Load))
     found = {x: m for x in loads if (m := _matmul_of(program, usage, x.buffer, position))}
-    is_lone = len(found) == 1 and "last" in _modes(kernel)
+    is_lone = len(found) == 1 and any(getattr(x, "mode", None) == "last" for x in nest.accesses)
     if not (len(found) == 2 or is_lone) or not _walks_rows(nest, found):
         return None
     results = list(dict.fromkeys(x.buffer for x in found))

@@ -92,8 +92,8 @@ class RestoredProgram:
         program = Program(tuple(inputs), listing.steps, listing.outputs[0])
         steps = [_as_launch(call) if call.op == LAUNCH else call for call in calls]
         sites = [FaultSite(what, at and Origin(*at), kind) for what, at, kind in saved["sites"]]
-        self._linker = Linker(target, options, sites, use)
-        self._executable = self._linker.executable(
+        self.linker = Linker(target, options, sites, use)
+        self._executable = self.linker.executable(
             program, steps, saved["alignment"], listing.outputs[1], record
         )
         inner = [x for call in calls for x in call.operands if isinstance(x, Program)]
@@ -106,15 +106,15 @@ class RestoredProgram:
         run = self._function(self._launchers)
         if options.replays:
             run = replayed(run, program, use, target, [])
-        self.run: Runner = self._linker.reporting_faults(run)
+        self.run: Runner = self.linker.reporting_faults(run)
 
     def profiled(self) -> Runner:
         """A function like `run` that tells `torch.profiler` the name of each kernel."""
         named = list(map(named_for_profiler, self._names, self._launchers))
-        return self._linker.reporting_faults(self._function(named))
+        return self.linker.reporting_faults(self._function(named))
 
     def _function(self, launchers: Sequence[Launcher]) -> Runner:
-        return self._linker.function(
+        return self.linker.function(
             self._executable,
             launchers,
             self._replacements,

@@ -29,12 +29,18 @@ def shortcut(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any
     usual = getattr(context, "_forward_cls", None)
     if usual is None or usual.__module__ != runtime_wrappers.__name__:
         return None
+    # An input that is handed back keeps the node of the graph that made it, which is another.
+    if any(
+        outputs[at].grad_fn is not context or outputs[at] is x for at in followed for x in inputs
+    ):
+        return None
     metadata, wanted = usual.metadata, tuple(getattr(x, "requires_grad", False) for x in inputs)
     is_plain = (
         not GraphFacts(metadata).has_aliases_or_effects
         and usual.maybe_subclass_metadata is None
         and not metadata.is_rng_op_functionalized
         and not metadata.num_backward_tokens
+        and not runtime_wrappers._should_disable_saved_tensors_hooks()  # They are in the graph.
         and len(metadata.subclass_tangent_meta) == len(followed)
         and context.needs_input_grad == wanted  # The wrappers detach an input that gets none.
         and vars(context).keys() == _KEPT

@@ -44,8 +44,14 @@ def boxed_variants(
     programs: Sequence[CompiledProgram | RestoredProgram], conditions: Sequence[Condition]
 ) -> Runner:
     """The same for a program and any variant, which serves the calls that meet the conditions."""
-    general, *variants = map(boxed, programs)
-    run = choosing(conditions, variants[0], general) if variants else general
+    if len(programs) == 1:
+        return boxed(programs[0])
+    # A call raises a bad index that the last call met, whichever of the two that ran.
+    general, special = (
+        other.linker.reporting_faults(boxed(own))
+        for own, other in zip(programs, reversed(programs), strict=True)
+    )
+    run = choosing(conditions, special, general)
     mark_boxed(run)
     return run
 

@@ -98,3 +98,24 @@ def test_a_graph_with_aliased_results_keeps_the_wrappers():
         return y, y[0]
 
     assert not is_direct(warmed(aliasing)(*inputs())[0])
+
+
+@pytest.mark.parametrize("hand_back", [torch.Tensor.float, torch.nn.Dropout(0.0), lambda x: x[:]])
+def test_a_graph_that_hands_its_input_back_is_not_taken_for_the_one_before(hand_back):
+    first, second = compiled(lambda x: x.sin())[0], compiled(lambda x: hand_back(x))[0]
+    for _ in range(3):
+        x = torch.randn(4, requires_grad=True)
+        torch.testing.assert_close(second(first(x)), x.sin())
+
+
+def test_hooks_that_are_traced_into_the_graph_run_once():
+    pack, unpack = (torch.fx.symbolic_trace(f) for f in (lambda x: x.double(), lambda x: x.float()))
+
+    def layers(x, w):
+        return ((x @ w).sin() @ w).sin().sum()
+
+    fast, given = compiled(layers)[0], [torch.randn(4, 4, requires_grad=True) for _ in range(2)]
+    for _ in range(3):
+        with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
+            got = torch.autograd.grad(fast(*given), given)
+        torch.testing.assert_close(got, torch.autograd.grad(layers(*given), given))
