@@ -15,9 +15,8 @@ from torch import Tensor
 from torch.fx import GraphModule
 from torch.nn.functional import scaled_dot_product_attention
 
-from polyfuse.sdk.rewrites import example, known_values, version_of
+from polyfuse.sdk.rewrites import ATTENTION, example, known_values, version_of
 
-ATTENTION = scaled_dot_product_attention, torch.ops.aten.scaled_dot_product_attention.default
 # A mask value at or below this gives a key a weight of zero.
 _HIDING = -3e38
 
