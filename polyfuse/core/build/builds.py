@@ -39,20 +39,15 @@ def build_all(
         for source in sources:
             log.debug("Kernel %s:\n%s", source.name, source.text)
     keys = _keys(selected, sources)
-    known = selected.launchers
-    wanted = {
-        k: s for k, s in zip(keys, sources, strict=True) if (options.cache_dir, k) not in known
+    known, folder = selected.launchers, options.cache_dir
+    found: dict[str, Launcher | BuildError] = {
+        key: launcher for key in keys if (launcher := known.get((folder, key))) is not None
     }
-    failures: dict[str, BuildError] = {}
-    if wanted:
-        cache = Cache(options.cache_dir)
-        outcomes = _obtain(selected, wanted, cache, options)
-        for key, result in _load(selected.target, wanted, outcomes, cache).items():
-            if isinstance(result, BuildError):
-                failures[key] = result
-            else:
-                known[options.cache_dir, key] = result
-    return [failures.get(key) or known[options.cache_dir, key] for key in keys]
+    if wanted := {k: source for k, source in zip(keys, sources, strict=True) if k not in found}:
+        cache = Cache(folder)
+        found |= _load(selected.target, wanted, _obtain(selected, wanted, cache, options), cache)
+        known.update({(folder, k): x for k, x in found.items() if not isinstance(x, BuildError)})
+    return [found[key] for key in keys]
 
 
 @contextlib.contextmanager

@@ -6,8 +6,10 @@ import contextlib
 import os
 import threading
 import warnings
-from collections.abc import Iterator
+from collections.abc import Iterator, MutableMapping
 from dataclasses import dataclass, field
+from functools import cached_property
+from weakref import WeakValueDictionary
 
 import torch
 
@@ -31,8 +33,11 @@ class Selected:
     name: str
     target: Target
     status: Status
-    launchers: dict[tuple[str | None, str], Launcher] = field(default_factory=dict, repr=False)
     hangs: dict[tuple[str, float], BuildError] = field(default_factory=dict, repr=False)
+
+    @cached_property
+    def launchers(self) -> MutableMapping[tuple[str | None, str], Launcher]:
+        return WeakValueDictionary() if self.target.capabilities().unloads else {}
 
 
 class Registry:

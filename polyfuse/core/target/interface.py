@@ -82,6 +82,8 @@ class Capabilities:
     sums_across_rows: bool = False
     # PyTorch's library is there when the program runs. If not, every node is generated.
     has_library: bool = True
+    # A launcher frees its kernel's memory, so the core keeps none that no program uses.
+    unloads: bool = False
 
     def __new__(cls, **fields: Any) -> Capabilities:
         if gone := sorted(_REPLACED_BY_HOOKS.keys() & fields):
