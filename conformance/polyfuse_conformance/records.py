@@ -34,6 +34,21 @@ class Outcome:
 
 
 @dataclass(frozen=True)
+class Speed:
+    """The bytes a second of a family of kernels and of a copy, or the `problem` in timing them."""
+
+    rate: float = 0.0
+    copy_rate: float = 0.0
+    problem: str = ""
+
+    def __str__(self) -> str:
+        if self.problem or not self.copy_rate:
+            return f"not measured: {self.problem}"
+        share, rates = self.rate / self.copy_rate, (self.rate / 1e9, self.copy_rate / 1e9)
+        return f"{share:.0%} of a copy's speed ({rates[0]:,.1f} of {rates[1]:,.1f} GB/s)"
+
+
+@dataclass(frozen=True)
 class Settings:
     """The settings of one run. `cases` are patterns of names, and `shard` counts from 1."""
 
@@ -49,6 +64,7 @@ class Settings:
     waivers: str | None = None
     report: str | None = None
     resume: bool = False
+    speed: bool = False
 
     def wants(self, name: str) -> bool:
         return not self.cases or any(fnmatchcase(name, pattern) for pattern in self.cases)

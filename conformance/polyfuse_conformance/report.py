@@ -16,7 +16,7 @@ from xml.etree import ElementTree
 import jinja2
 
 from polyfuse.core.errors import PolyfuseError
-from polyfuse_conformance.records import LEVELS, PASSES, SUITE_VERSION, Status, must_pass
+from polyfuse_conformance.records import LEVELS, PASSES, SUITE_VERSION, Speed, Status, must_pass
 
 FORMAT_VERSION = 1
 _WORST_FIRST = (Status.FAILED, Status.WAIVED, Status.FALLBACK, Status.SKIPPED, Status.UNSUPPORTED)
@@ -42,6 +42,7 @@ class Report:
     results: dict[str, Result] = field(default_factory=dict)
     waivers: dict[str, str] = field(default_factory=dict)
     suite: int = SUITE_VERSION  # the version that was run, whose list decides the verdict
+    speeds: dict[str, Speed] = field(default_factory=dict)  # by family of kernels
 
     @staticmethod
     def load(place: str | Path) -> Report:
@@ -53,7 +54,12 @@ class Report:
             if content["version"] != FORMAT_VERSION or suite not in range(1, SUITE_VERSION + 1):
                 raise PolyfuseError(f"{path} is from another version of the suite")
             results = {name: Result.of(fields) for name, fields in content["results"].items()}
-            return Report(dict(content["environment"]), results, dict(content["waivers"]), suite)
+            speeds = {
+                family: Speed(float(x["rate"]), float(x["copy_rate"]), str(x["problem"]))
+                for family, x in content.get("speeds", {}).items()
+            }
+            environment, waivers = dict(content["environment"]), dict(content["waivers"])
+            return Report(environment, results, waivers, suite, speeds)
         except OSError as error:
             raise PolyfuseError(f"cannot read the report {path}: {error.strerror}") from None
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
@@ -89,6 +95,7 @@ class Report:
             yield f"{level}: {', '.join(f'{count} {status}' for status, count in row.items())}"
         if coverage := self.coverage:
             yield coverage
+        yield from (f"{family}: {speed}" for family, speed in self.speeds.items())
         facts = self.environment
         yield f"{facts.get('target')} ({facts.get('runs')}): {self.verdict}"
 
@@ -144,6 +151,7 @@ def merged(reports: Sequence[Report]) -> Report:
         failures = {name: whole.results[name] for name in whole.failed}
         whole.results |= report.results | failures
         whole.waivers |= report.waivers
+        whole.speeds |= report.speeds
     return whole
 
 

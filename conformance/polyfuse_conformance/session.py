@@ -37,11 +37,14 @@ def conform(settings: Settings, pytest_arguments: Sequence[str] = ()) -> int:
             raise PolyfuseError("no case is selected")
         recorder = _Recorder(report, journal, worker)
         code = _run_pytest(settings, names, recorder, pytest_arguments) if names else 0
+        if settings.speed and code in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED):
+            report.speeds = worker.speeds()
     print(*report.summary(), sep="\n")
     if settings.report:
         report.save(Path(settings.report))
         print(f"report: {Path(settings.report, 'report.html')}")
-    return 1 if report.failed else 2 if code else 0
+    is_untimed = any(speed.problem for speed in report.speeds.values())
+    return 1 if report.failed or is_untimed else 2 if code else 0
 
 
 def _chosen(settings: Settings, quick: Mapping[str, bool]) -> list[str]:

@@ -16,7 +16,7 @@ from typing import Any
 
 from polyfuse.core.build.children import Child
 from polyfuse.core.errors import PolyfuseError
-from polyfuse_conformance.records import Outcome, Settings, Status
+from polyfuse_conformance.records import Outcome, Settings, Speed, Status
 
 # Dynamo, drivers and loaded kernels keep memory that only a new process gives back.
 _CASES_FOR_ONE_PROCESS = 800
@@ -63,6 +63,19 @@ class Worker:
         except _Died as death:
             return Outcome(Status.FAILED, str(death))
         return outcome
+
+    def speeds(self) -> dict[str, Speed]:
+        """That of each family of kernels, from a fresh process."""
+        self.close()
+        found = {}
+        for family in self._ask(_STARTING_SECONDS, "families"):
+            try:
+                found[family] = self._ask(self._settings.timeout, "time", family)
+            except _Died as death:
+                found[family] = Speed(problem=str(death))
+            if found[family].problem:
+                self._close_if_broken()
+        return found
 
     def close(self) -> None:
         if self._running is not None:
@@ -134,6 +147,7 @@ def _serve(connection: Connection) -> None:
         gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
         tested.report_progress = lambda: connection.send(_PROGRESS)
         connection.send("")
+        meter = None
         while True:
             answer: Any = None
             match connection.recv():
@@ -143,9 +157,21 @@ def _serve(connection: Connection) -> None:
                     catalogue.build_ahead([cases[name] for name in names], tested)
                 case ("run", name):
                     answer = catalogue.run(cases[name], tested)
+                case ("families",):
+                    answer = list(_speed().FAMILIES)
+                case ("time", family):
+                    meter = meter or _speed().Meter(tested)
+                    answer = meter.measure(family)
                 case ("is usable",):
                     answer = tested.is_usable()
             connection.send(answer)
+
+
+def _speed() -> Any:
+    """Imported only when wanted, because Dynamo takes seconds to import."""
+    from polyfuse_conformance import speed
+
+    return speed
 
 
 def _main() -> None:

@@ -28,6 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--kernels", type=_count, default=200, metavar="N", help="random kernels (default: 200)")
     add("--graphs", type=_count, default=30, metavar="N", help="random graphs (default: 30)")
     add("--all-samples", action="store_true", help="every sample of an operator, not three")
+    add("--speed", action="store_true", help="also time each family of kernels against a copy")
     add("--timeout", type=_count, default=300, metavar="SECONDS", help="for a case (default: 300)")
     add("-k", metavar="EXPRESSION", help="as in pytest: select by words in the name")
     add("-x", action="store_true", help="as in pytest: stop at the first failure")
@@ -55,7 +56,7 @@ def run(arguments: argparse.Namespace) -> int:
         print(*whole.summary(), sep="\n")
         return int(bool(whole.failed))
     same = "target device quick shard kernels graphs all_samples timeout waivers report resume"
-    given = {name: getattr(arguments, name) for name in same.split()}
+    given = {name: getattr(arguments, name) for name in (*same.split(), "speed")}
     for_pytest = ["-x"] * arguments.x + ["-vv"] * arguments.v
     for_pytest += [f"-k={arguments.k}"] if arguments.k else []
     for_pytest += [f"-n={arguments.n}", "--dist=loadgroup"] if arguments.n else []

@@ -8,6 +8,8 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
+from polyfuse_conformance.records import Speed
+from polyfuse_conformance.report import Report, merged
 
 from polyfuse.cli import main
 
@@ -123,3 +125,24 @@ def test_a_damaged_report_is_refused(tmp_path, capsys, text):
     (tmp_path / "report.json").write_text(text)
     assert main(["conform", "--compare", str(tmp_path), str(tmp_path)]) == 2
     assert "report.json" in capsys.readouterr().err
+
+
+def test_speeds_are_saved_merged_and_shown(tmp_path):
+    speeds = {"<b>scan</b>": Speed(3e9, 4e9), "gather": Speed(problem="it crashed")}
+    Report({"target": "t"}, speeds=speeds).save(tmp_path / "timed")
+    Report({"target": "t"}).save(tmp_path / "untimed")
+    whole = merged([Report.load(tmp_path / name) for name in ("timed", "untimed")])
+    assert whole.speeds == speeds
+    assert "<b>scan</b>: 75% of a copy's speed (3.0 of 4.0 GB/s)" in whole.summary()
+    page = (tmp_path / "timed/report.html").read_text()
+    assert "&lt;b&gt;scan" in page and "not measured: it crashed" in page
+
+
+@pytest.mark.slow
+def test_speed_times_every_family(tmp_path):
+    code, printed = conform(
+        "--target", "cpu", "--case", "ir/scalar/add/f32", "--speed", "--report", tmp_path
+    )
+    speeds = Report.load(tmp_path).speeds
+    assert code == 0 and len(speeds) == 15, printed
+    assert all(speed.rate > 0 and speed.copy_rate > 0 for speed in speeds.values())
