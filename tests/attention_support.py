@@ -13,6 +13,7 @@ from polyfuse.targets.cpu.toolchain import PORTABLE, native_isa
 INF = float("inf")
 OWN_CPU = pytest.mark.skipif(native_isa() is PORTABLE, reason="the library multiplies here")
 TRITON = pytest.mark.skipif(not importlib.util.find_spec("triton"), reason="no Triton")
+SYCL = pytest.mark.skipif(not importlib.util.find_spec("dpctl"), reason="no dpctl")
 GPU = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="no GPU")]
 WARNINGS = pytest.mark.filterwarnings(
     "error::polyfuse.PolyfuseWarning",
@@ -24,6 +25,7 @@ PLACES = [
     pytest.param(("cpu", "cpu", torch.bfloat16), id="cpu-bf16", marks=[OWN_CPU, pytest.mark.slow]),
     pytest.param(("reference", "cpu", torch.float32), id="reference", marks=pytest.mark.slow),
     pytest.param(("cuda", "cpu", torch.bfloat16), id="triton", marks=[TRITON, pytest.mark.slow]),
+    pytest.param(("xpu", "cpu", torch.bfloat16), id="xpu", marks=[SYCL, pytest.mark.slow]),
     pytest.param(("cuda", "cuda", torch.bfloat16), id="gpu-bf16", marks=GPU),
     pytest.param(("cuda", "cuda", torch.float16), id="gpu-f16", marks=GPU),
     pytest.param(("cuda", "cuda", torch.float32), id="gpu-f32", marks=GPU),

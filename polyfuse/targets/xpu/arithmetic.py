@@ -5,7 +5,7 @@ Halves are held as their 16 bits. A scalar operand beside a vector stands for al
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from polyfuse.sdk import (
     Combiner,
@@ -19,7 +19,7 @@ from polyfuse.sdk import (
 )
 from polyfuse.targets.xpu.exponential import exp_f32
 from polyfuse.targets.xpu.function import Function
-from polyfuse.targets.xpu.grammar import OpenCL
+from polyfuse.targets.xpu.grammar import Capability, OpenCL
 from polyfuse.targets.xpu.module import BOOL, I8, I32, Id, Type
 
 DERIVED_OPERATIONS = frozenset({"mulhi", "expm1", "log1p"})
@@ -54,8 +54,8 @@ def memory_type(dtype: DType, width: int = 1) -> Type:
 
 
 class Arithmetic:
-    def __init__(self, function: Function, own_exp: bool) -> None:
-        self.function, self._own_exp = function, own_exp
+    def __init__(self, function: Function, is_cpu: bool, converts_bf16: bool) -> None:
+        self.function, self.is_cpu, self._converts_bf16 = function, is_cpu, converts_bf16
 
     def constant(self, constant: Const) -> Id:
         value = constant.dtype.encode(constant.value) if constant.dtype.is_half else constant.value
@@ -74,6 +74,9 @@ class Arithmetic:
         if condition is None:
             return if_true
         return self.instruction("Select", condition, if_true, if_false)
+
+    def or_zero(self, condition: Id | None, value: Id) -> Id:
+        return self.select(condition, value, self.like(value, 0))
 
     def both(self, first: Id | None, second: Id | None) -> Id | None:
         """The conjunction of two masks, where None is no mask."""
@@ -99,6 +102,11 @@ class Arithmetic:
             args = [self.evaluate(arg, known) for arg in expression.args]
             known[expression] = self.operation(expression, args)
         return known[expression]
+
+    def formula(self, function: Callable[..., Value], dtype: DType, *args: Id) -> Id:
+        """The IR expression that `function` makes of arguments of this type."""
+        known: dict[Value, Id] = {Slot(dtype): arg for arg in args}
+        return self.evaluate(function(*known), known)
 
     def identity(self, combiner: Combiner) -> list[Id]:
         return [self.constant(constant) for constant in combiner.identity]
@@ -134,7 +142,7 @@ class Arithmetic:
             return self.instruction(direct[op], *args, result=result)
         if op in ("min", "max"):
             return self._extreme(op, dtype, *args)
-        if op == "exp" and dtype is DType.F32 and self._own_exp:
+        if op == "exp" and dtype is DType.F32 and self.is_cpu:
             return self.evaluate(_EXP, {_WIDE: args[0]})
         if op == "rem" and dtype.is_float:
             return self._remainder(dtype, *args)
@@ -146,6 +154,11 @@ class Arithmetic:
         if op in ("shl", "shr"):
             return self._shift(op, dtype, *args)
         return self._divide(op, dtype, *args)
+
+    def multiply_add(self, dtype: DType, a: Id, b: Id, total: Id) -> Id:
+        if dtype.is_float:
+            return self.apply("fma", dtype, a, b, total)
+        return self.apply("add", dtype, self.apply("mul", dtype, a, b), total)
 
     def _logic(self, op: str, *args: Id) -> Id:
         if op in ("and", "or"):
@@ -200,6 +213,13 @@ class Arithmetic:
         result = self.instruction(name, a, self.select(traps, self.like(b, 1), b))
         return result if op == "rem" else self.select(traps, self.apply("mul", dtype, a, b), result)
 
+    def small_to_float(self, integer: Id, offset: float) -> Id:
+        """Its f32 plus a whole offset, with no conversion: its bits are the last of 2^23."""
+        word = self.resize(integer, I32, signed=False)
+        word = self.apply("or", DType.I32, word, self.like(word, DType.F32.encode(2.0**23)))
+        raised = self.bitcast(word, value_type(DType.F32))
+        return self.apply("add", DType.F32, raised, self.like(raised, offset - 2.0**23))
+
     def bitcast(self, value: Id, type: Type) -> Id:
         if value.type.times(1) == type:
             return value
@@ -215,6 +235,9 @@ class Arithmetic:
         type, half = value_type(result), Type("float", 16)
         if source is DType.BF16:
             return self.evaluate(_FROM_BF16, {_BITS: value})
+        if result is DType.BF16 and self._converts_bf16:
+            self.function.module.capabilities.add(Capability.BFloat16ConversionINTEL)
+            return self.instruction("ConvertFToBF16INTEL", value, result=type)
         if result is DType.BF16:
             return self.evaluate(_TO_BF16, {_WIDE: value})
         if source is DType.F16:

@@ -32,6 +32,7 @@ class Function:
         self._variables: list[Instruction] = []
         self._body: list[Instruction] = []
         self._built_ins: dict[BuiltIn, Id] = {}
+        self._imports: dict[str, Id] = {}
         self._known: dict[Hashable, Id] = {}
         self._depth = 1
         self._local = self.module.fresh(I8, Storage.Workgroup, "local")
@@ -57,13 +58,31 @@ class Function:
     def comment(self, text: object) -> None:
         self.do("", str(text))
 
-    def parameter(self, name: str, type: Type, storage: Storage | None = None) -> Id:
+    def parameter(
+        self, name: str, type: Type, storage: Storage | None = None, no_alias: bool = False
+    ) -> Id:
         result = self.module.fresh(type, storage, name)
         declared = self.module.type(type, storage)
         self._parameters.append(Instruction("FunctionParameter", (), result, declared, 1))
-        if storage is not None:
+        if no_alias:
             self.module.decorate(result, Decoration.FuncParamAttr, grammar.NO_ALIAS)
         return result
+
+    def call(self, name: str, type: Type, *args: Id) -> Id:
+        """The result of one of the driver's functions, named as OpenCL C mangles it."""
+        module = self.module
+        if (callee := self._imports.get(name)) is None:
+            callee = self._imports[name] = module.fresh(name=name.lstrip("_Z0123456789"))
+            result, *types = (module.type(x) for x in (type, *(arg.type for arg in args)))
+            signature = module.declare("signature", "TypeFunction", result, *types)
+            module.code += [
+                Instruction("Function", (grammar.NO_CONTROL, signature), callee, result),
+                *(Instruction("FunctionParameter", (), module.fresh(), x, 1) for x in types),
+                Instruction("FunctionEnd"),
+            ]
+            module.decorate(callee, Decoration.LinkageAttributes, name, grammar.IMPORT)
+            module.capabilities.add(Capability.Linkage)
+        return self.pure("FunctionCall", type, callee, *args)
 
     def built_in(self, which: BuiltIn) -> Id:
         """The first component of a built-in input."""
@@ -97,6 +116,8 @@ class Function:
         return self.pure(op, value.type.times(1), value, lane)
 
     def vector(self, lanes: Sequence[Id]) -> Id:
+        if len(lanes) == 1:
+            return lanes[0]
         result = self.module.undefined(lanes[0].type.times(len(lanes)))
         for position, lane in enumerate(lanes):
             result = self.pure("CompositeInsert", result.type, lane, result, position)
@@ -126,9 +147,12 @@ class Function:
         memory = self.pure("Bitcast", I8, self._local, storage=Storage.Workgroup)
         return self.pointing(self.offset(memory, self.module.constant(I32, start)), type)
 
-    def release_local_arrays(self) -> None:
-        """Let later arrays reuse the memory: no work-group runs both."""
-        self._local_used = 0
+    @contextmanager
+    def local_scope(self) -> Iterator[None]:
+        """Later arrays reuse the memory of those that are made inside."""
+        used = self._local_used
+        yield
+        self._local_used = used
 
     def offset(self, pointer: Id, elements: Id) -> Id:
         if elements.value == 0:
@@ -190,24 +214,39 @@ class Function:
                 body()
         self._start(after)
 
-    def choose(
-        self, condition: Id, type: Type, then: Callable[[], Id], other: Callable[[], Id]
-    ) -> Id:
+    def choose(self, condition: Id, then: Callable[[], Id], other: Callable[[], Id]) -> Id:
         """The value of whichever branch runs."""
-        result = self.variable("chosen", type)
-        self.either(
-            condition, lambda: self.write(result, then()), lambda: self.write(result, other())
+        return self.choose_all(condition, lambda: [then()], lambda: [other()])[0]
+
+    def choose_all(
+        self, condition: Id, then: Callable[[], Sequence[Id]], other: Callable[[], Sequence[Id]]
+    ) -> list[Id]:
+        results: list[Id] = []
+
+        def keep(values: Sequence[Id]) -> None:
+            results[:] = results or [self.variable("chosen", value.type) for value in values]
+            for result, value in zip(results, values, strict=True):
+                self.write(result, value)
+
+        self.either(condition, lambda: keep(then()), lambda: keep(other()))
+        return [self.read(result) for result in results]
+
+    def or_zero(self, condition: Id | None, type: Type, then: Callable[[], Id]) -> Id:
+        """The value of code that runs only if `condition` holds, or is None."""
+        if condition is None:
+            return then()
+        return self.choose(
+            condition, lambda: self.splat(then(), type.width), lambda: self.module.constant(type, 0)
         )
-        return self.read(result)
 
     @contextmanager
-    def repeat(self, condition: Callable[[], Id], cold: bool = False) -> Iterator[None]:
-        """A `while` loop. A `cold` one is not worth unrolling."""
+    def repeat(self, condition: Callable[[], Id], rolled: bool = False) -> Iterator[None]:
+        """A `while` loop. Compilers are told not to unroll a `rolled` one."""
         head, body, again, after = self._labels("loop", "body", "next", "end_loop")
         self.do("Branch", head)
         self._start(head)
         going = condition()
-        self.do("LoopMerge", after, again, grammar.DONT_UNROLL if cold else grammar.NO_CONTROL)
+        self.do("LoopMerge", after, again, grammar.DONT_UNROLL if rolled else grammar.NO_CONTROL)
         self.do("BranchConditional", going, body, after)
         with self._block(body, again):
             yield
@@ -216,11 +255,11 @@ class Function:
         self._start(after)
 
     @contextmanager
-    def count(self, start: Id, stop: Id, step: int = 1, cold: bool = False) -> Iterator[Id]:
+    def count(self, start: Id, stop: Id, step: int = 1, rolled: bool = False) -> Iterator[Id]:
         """A loop over `range(start, stop, step)`."""
         counter = self.variable("counter", start.type)
         self.write(counter, start)
-        with self.repeat(lambda: self.pure("SLessThan", BOOL, self.read(counter), stop), cold):
+        with self.repeat(lambda: self.pure("SLessThan", BOOL, self.read(counter), stop), rolled):
             current = self.read(counter)
             yield current
             increment = self.module.constant(start.type, step)

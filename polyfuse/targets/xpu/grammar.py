@@ -13,7 +13,8 @@ OPCODES = {
     "TypeInt": 21, "TypeFloat": 22, "TypeVector": 23, "TypeArray": 28, "TypePointer": 32,
     "TypeFunction": 33, "ConstantTrue": 41, "ConstantFalse": 42, "Constant": 43,
     "ConstantComposite": 44, "Function": 54, "FunctionParameter": 55, "FunctionEnd": 56,
-    "Variable": 59, "Load": 61, "Store": 62, "PtrAccessChain": 67, "Decorate": 71,
+    "FunctionCall": 57, "Variable": 59, "Load": 61, "Store": 62, "PtrAccessChain": 67,
+    "Decorate": 71,
     "VectorExtractDynamic": 77, "VectorShuffle": 79, "CompositeExtract": 81, "CompositeInsert": 82,
     "ConvertFToU": 109, "ConvertFToS": 110, "ConvertSToF": 111, "ConvertUToF": 112, "UConvert": 113,
     "SConvert": 114, "FConvert": 115, "Bitcast": 124, "SNegate": 126, "FNegate": 127, "IAdd": 128,
@@ -27,6 +28,7 @@ OPCODES = {
     "ControlBarrier": 224, "AtomicLoad": 227, "AtomicCompareExchange": 230, "AtomicIAdd": 234,
     "AtomicSMin": 236, "AtomicSMax": 238, "LoopMerge": 246, "Label": 248, "Branch": 249,
     "BranchConditional": 250, "Return": 253, "SubgroupShuffleINTEL": 5571, "AtomicFAddEXT": 6035,
+    "ConvertFToBF16INTEL": 6116,
 }
 
 # The extended instruction set "OpenCL.std".
@@ -51,11 +53,13 @@ class Capability(IntEnum):
     SubgroupDispatch = 58
     SubgroupShuffleINTEL = 5568
     AtomicFloat32AddEXT = 6033
+    BFloat16ConversionINTEL = 6115
 
 
 EXTENSIONS = {
     Capability.SubgroupShuffleINTEL: "SPV_INTEL_subgroups",
     Capability.AtomicFloat32AddEXT: "SPV_EXT_shader_atomic_float_add",
+    Capability.BFloat16ConversionINTEL: "SPV_INTEL_bfloat16_conversion",
 }
 
 

@@ -55,6 +55,16 @@ class Indexing:
     def less(self, left: Index | int, right: Index | int) -> Id:
         return self.arithmetic.apply("lt", self.dtype, self(left), self(right))
 
+    def inside(self, position: Index, limit: Index | int) -> Id | None:
+        """As `less`, but None if it is sure to hold."""
+        return None if nonnegative(limit - position - 1) else self.less(position, limit)
+
+    def test(self, index: Index, width: int) -> Id:
+        """Whether `index >= 0`."""
+        # Dividing keeps the sign, and drops the lane if the test changes only between vectors.
+        coarse = index if self.is_uniform(index) else index // width
+        return self.less(-1, coarse if self.is_uniform(coarse) else index)
+
     def extreme(self, op: str, left: Index | int, right: Index | int) -> Index:
         """The "min" or the "max" of two indices, which must not come out negative."""
         left, right = as_index(left), as_index(right)
@@ -64,12 +74,14 @@ class Indexing:
         return self.symbol(self.arithmetic.apply(op, self.dtype, self(left), self(right)))
 
     @contextmanager
-    def count(self, start: Index | int, stop: Index | int, step: int = 1) -> Iterator[Index]:
+    def count(
+        self, start: Index | int, stop: Index | int, step: int = 1, rolled: bool = False
+    ) -> Iterator[Index]:
         """A loop over `range(start, stop, step)`. One of a single iteration dissolves."""
         if (length := (as_index(stop) - start).static) is not None and 0 < length <= step:
             yield as_index(start)
             return
-        with self.function.count(self(start), self(stop), step) as current:
+        with self.function.count(self(start), self(stop), step, rolled) as current:
             yield self.symbol(current)
 
     def _chain(self, op: str, parts: list[Id]) -> Id:

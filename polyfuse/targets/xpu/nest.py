@@ -2,15 +2,28 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from functools import partial
 
-from polyfuse.sdk import Buffer, Index, Load, Loop, Reduce, Role, Scan, Statement, Store
+from polyfuse.sdk import (
+    Buffer,
+    Dot,
+    Index,
+    Load,
+    Loop,
+    Op,
+    Reduce,
+    Role,
+    Scan,
+    Statement,
+    Store,
+    sums_across_rows,
+)
 from polyfuse.targets.xpu.arithmetic import memory_type
 from polyfuse.targets.xpu.indexing import ZERO
-from polyfuse.targets.xpu.layout import Layout, Space
+from polyfuse.targets.xpu.layout import Layout, Space, transposed_loads
 from polyfuse.targets.xpu.module import Id
-from polyfuse.targets.xpu.reductions import State, States, Team, reduce_vector, scan_vector
+from polyfuse.targets.xpu.reductions import State, States, WorkGroup, reduce_vector, scan_vector
 from polyfuse.targets.xpu.statements import Point, Statements
 from polyfuse.targets.xpu.vector_accesses import Array
 from polyfuse.targets.xpu.walking import Visit, Walker
@@ -22,84 +35,157 @@ Totals = dict[Reduce | Scan, States]
 
 
 class NestEmitter:
-    def __init__(self, statements: Statements, nest: Loop, layout: Layout, team: Team) -> None:
-        self.statements, self.nest, self.layout, self.team = statements, nest, layout, team
+    def __init__(
+        self, statements: Statements, nest: Loop, layout: Layout, group: WorkGroup
+    ) -> None:
+        self.statements, self.nest, self.layout = statements, nest, layout
         self.index, self.arithmetic = statements.index, statements.arithmetic
         self.function, self.walker = self.index.function, Walker(self.index)
+        self.team = group.team(layout.team_size, layout.across_rows)
+        self.rows, self.spaces = Space(nest.axes, layout.rows), layout.spaces(nest)
+        self._sums = sums_across_rows(nest) if layout.workers else {}
+        # For local arrays and sums that are in registers, a variable for each step of the stage.
+        self._held: dict[Buffer, list[Id]] = {}
+        statements.registers = {}
+        self._turn = ZERO  # of a scan's loop
 
     def emit(self, group: Index) -> None:
-        index, layout, rows = self.index, self.layout, self.layout.rows
+        index, layout = self.index, self.layout
         self._place_local_arrays()
         if layout.tile:
             self._tile(group)
         elif layout.in_strips:
             self._strip(group)
-        elif layout.teams * self.team.size == 1:
+        elif layout.workers:
+            self._work_through_rows(group)
+        elif layout.group_size == 1:
             start = group * layout.run
-            stop = index.extreme("min", start + layout.run, rows.units)
-            self.walker.through(rows, start, stop, 1, Point(), self._row)
+            stop = index.extreme("min", start + layout.run, self.rows.units)
+            self.walker.through(self.rows, start, stop, 1, Point(), self._row)
         else:
-            unit = index.symbol(group * layout.teams + self.team.number)
-            exact = rows.units % layout.teams == 0
-            guard = None if exact else index.less(unit, rows.units)
-            if self.team.size > 1:
-                # A team with no row still runs the code, masked, to reach every barrier.
-                self.walker.at(rows, unit, Point().guarded(guard), self._row, converged=True)
-            else:
-                with self.function.when(guard):
-                    self.walker.at(rows, unit, Point(), self._row)
+            self._rows_from(group * layout.teams)
+
+    def _rows_from(self, first: Index) -> None:
+        """A unit of rows for each team."""
+        index, rows = self.index, self.rows
+        unit = index.symbol(first + self.team.number)
+        guard = None if rows.units % self.layout.teams == 0 else index.less(unit, rows.units)
+        if self.team.size > 1:
+            # A team with no row still runs the code, masked, to reach every barrier.
+            self.walker.at(rows, unit, Point().guarded(guard), self._row, converged=True)
+        else:
+            with self.function.when(guard):
+                self.walker.at(rows, unit, Point(), self._row)
+
+    def _work_through_rows(self, group: Index) -> None:
+        """Each team sums its share of the rows, and stores that in its own row of the scratch."""
+        layout, statements = self.layout, self.statements
+        for store, stage in self._sums.items():
+            for variable in self._hold(store.buffer, stage):
+                self.function.write(variable, self.arithmetic.like(variable, 0))
+        with self.index.count(group * layout.teams, self.rows.units, layout.workers) as first:
+            self._rows_from(first)
+            if self.team.size > self.team.cluster or self.nest.locals:
+                self.function.barrier()  # The next row writes the same local memory.
+
+        def flush(store: Store, point: Point) -> None:
+            row = (group * layout.teams + self.team.number) * self._sums[store].extent
+            total = self.function.read(statements.registers[store.buffer])
+            address = row + store.address.substitute(point.spread)
+            statements.accesses.store(statements.arrays[store.buffer], address, total, point.lanes)
+
+        for store, stage in self._sums.items():
+            self._sweep_held(self.spaces[stage], Point(), partial(flush, store))
+
+    def _hold(self, buffer: Buffer, stage: Loop) -> list[Id]:
+        space = self.spaces[stage]
+        type = memory_type(buffer.dtype, max(space.width, self.rows.width))
+        steps = range(self.layout.held_steps(space) or 0)
+        self._held[buffer] = [self.function.variable(buffer.name, type) for _ in steps]
+        return self._held[buffer]
 
     def _local_array(self, buffer: Buffer, length: int) -> Array:
         pointer = self.function.local_array(memory_type(buffer.dtype), length)
         return Array(pointer, buffer.dtype, alignment=64)
 
     def _place_local_arrays(self) -> None:
-        teams, width = self.layout.teams, self.layout.rows.width
-        lane = self.index.lane(width).index if width > 1 else ZERO
+        teams, width = self.layout.teams, self.rows.width
+        _, lane = self.walker.lanes(width)
         for buffer in self.nest.locals:
+            if self.layout.keeps_locals_in_registers(self.nest):
+                self._hold(buffer, next(stage for stage in self.spaces if buffer in stage.locals))
+                continue
             array = self._local_array(buffer, buffer.numel.constant * teams * width)
             for access in self.nest.accesses:
                 if access.buffer is buffer:
-                    if self.layout.across_rows:
-                        address = (access.address * teams + self.team.number) * width + lane
+                    if self.layout.across_rows or self.team.size == 1:
+                        place = access.address * teams + self.team.number
                     else:
-                        address = self.team.number * buffer.numel + access.address
-                    self.statements.redirect[access] = array, address
+                        place = self.team.number * buffer.numel + access.address
+                    self.statements.redirect[access] = array, place * width + lane
 
     def _row(self, point: Point) -> None:
         """Every member runs the row's own statements, but only the first stores."""
-        team, pending = self.team, _Unordered(self.nest)
+        team, pending = self.team, _Unordered(self.spaces, self._held)
+        straight: list[Statement] = []
+
+        def flush() -> None:
+            self.statements.run(straight, point)
+            straight.clear()
+
         for statement in self.nest.body:
             if team.size > 1 and pending.conflicts_with(statement):
+                flush()
                 self.function.barrier(global_memory=True)
             if isinstance(statement, Loop):
+                flush()
                 self._stage(statement, point)
             elif isinstance(statement, Store) and team.size > 1:
+                flush()
                 first = self.arithmetic.both(point.lanes.guard, self.index.less(team.member, 1))
                 self.statements.run([statement], point.guarded(first))
             else:
-                self.statements.run([statement], point)
+                straight.append(statement)
+        flush()
 
     def _stage(self, stage: Loop, point: Point) -> None:
-        space, team = self.layout.stage(stage), self.team
-        width = max(space.width, point.lanes.width)
-        totals = self._totals(stage, Reduce, width)
+        space, team = self.spaces[stage], self.team
+        # A GPU's work-item joins its lanes at each step, which saves registers.
+        width = max(space.width if self.arithmetic.is_cpu else 1, point.lanes.width)
+        totals, inside = self._totals(stage, Reduce, width), point.guarded(None)
+
+        def sweep(start: Index, stop: Index, into: Totals) -> None:
+            visit = partial(self._iteration, stage, into, ZERO)
+            self.walker.through(space, start + team.member, stop, team.size, inside, visit)
+
         if stage.kind == "scan":
             self._scan_stage(stage, space, point, totals)
         else:
-
-            def sweep(start: Index, stop: Index, into: Totals) -> None:
-                visit = partial(self._iteration, stage, into, ZERO)
-                inside = point.guarded(None)
-                self.walker.through(space, start + team.member, stop, team.size, inside, visit)
-
             with self.function.when(point.lanes.guard):
-                self._in_blocks(stage, space, totals, width, sweep)
-        for reduction, total in totals.items():
-            state = total.get()
-            if space.width > 1:
-                state = reduce_vector(self.arithmetic, reduction.combiner, state)
-            self._define(reduction, team.reduce(reduction.combiner, state))
+                if self.layout.held_steps(space):
+                    self._sweep_held(space, inside, partial(self._iteration, stage, totals, ZERO))
+                else:
+                    self._in_blocks(stage, space, totals, width, sweep)
+        states = [(x.combiner, total.get()) for x, total in totals.items()]
+        if space.width > 1:
+            states = [(x, reduce_vector(self.arithmetic, x, state)) for x, state in states]
+        for reduction, state in zip(totals, team.reduce_all(states), strict=True):
+            self._define(reduction, state)
+
+    def _steps(self, space: Space) -> Iterator[Index]:
+        """The first unit of each step of the team through a stage."""
+        if (count := self.layout.held_steps(space)) is None:
+            with self.index.count(0, space.units, self.team.size) as start:
+                yield start
+        for step in range(count or 0):
+            held = {buffer: own[step] for buffer, own in self._held.items() if step < len(own)}
+            self.statements.registers = held
+            yield ZERO + step * self.team.size
+
+    def _sweep_held(self, space: Space, point: Point, visit: Visit) -> None:
+        for start in self._steps(space):
+            with self.function.when(self.index.inside(start + self.team.member, space.units)):
+                self.walker.at(space, start + self.team.member, point, visit)
 
     def _totals(self, stage: Loop, kind: type[Reduce | Scan], width: int) -> Totals:
         length = self.layout.run if self.layout.in_strips else 1
@@ -140,17 +226,21 @@ class NestEmitter:
         state: State,
         point: Point,
     ) -> None:
-        along_stage = stage.axes[-1] in point.spread
+        along_stage, total = not point.spread.keys().isdisjoint(stage.axes), totals[statement]
         real = self.arithmetic.both(point.lanes.guard, point.lanes.tail if along_stage else None)
         state = self.arithmetic.or_identity(statement.combiner, real, state)
-        if isinstance(statement, Reduce):
-            totals[statement].append(state, place)
-        elif along_stage or self.team.size > 1:
-            self._define(
-                statement, self._scan_step(statement, state, point.lanes.width, totals[statement])
-            )
-        else:
-            self._define(statement, totals[statement].append(state))
+        if along_stage:
+            state = [self.function.splat(part, point.lanes.width) for part in state]
+        match statement:
+            case Dot(values=(Op("mul", factors),)) if real is None and factors[0].dtype.is_float:
+                left, right = (self.statements.value(factor) for factor in factors)
+                total.add_products(self.function.splat(left, point.lanes.width), right, place)
+            case Reduce():
+                if along_stage and total.width == 1:
+                    state = reduce_vector(self.arithmetic, statement.combiner, state)
+                total.append(state, place)
+            case Scan():
+                self._define(statement, self._scan_step(statement, state, along_stage, total))
 
     def _define(self, statement: Reduce | Scan, state: State) -> None:
         self.statements.values.update(zip(statement.results, state, strict=True))
@@ -159,30 +249,34 @@ class NestEmitter:
         index, team = self.index, self.team
         carried = self._totals(stage, Scan, point.lanes.width)
         visit = partial(self._iteration, stage, totals | carried, ZERO)
-        with index.count(0, space.units, team.size) as start:
-            unit, guard = start + team.member, point.lanes.guard
+        for start in self._steps(space):
+            unit, guard, self._turn = start + team.member, point.lanes.guard, start // team.size
             if space.units % team.size != 0:
-                guard = self.arithmetic.both(guard, index.less(unit, space.units))
+                guard = self.arithmetic.both(guard, index.inside(unit, space.units))
             self.walker.at(space, unit, point.guarded(guard), visit, converged=team.size > 1)
 
-    def _scan_step(self, scan: Scan, state: State, width: int, carried: States) -> State:
+    def _scan_step(self, scan: Scan, state: State, along_stage: bool, carried: States) -> State:
         function, join = self.function, partial(self.arithmetic.join, scan.combiner)
-        state = [function.splat(part, width) for part in state]
-        state = scan_vector(self.arithmetic, scan.combiner, state)
-        before, total = carried.get(), [function.lane(part, width - 1) for part in state]
-        if self.team.size == 1:
-            carried.append(total)
-            return join(before, state)
-        in_team, team_total = self.team.scan(scan.combiner, total)
-        carried.append(team_total)
-        return join(join(before, in_team), state)
+        if along_stage:
+            state = scan_vector(self.arithmetic, scan.combiner, state)
+            total = [function.lane(part, part.width - 1) for part in state]
+        elif self.team.size == 1:
+            return carried.append(state)
+        else:
+            total = [function.splat(part, carried.width) for part in state]
+        before = carried.get()
+        if self.team.size > 1:
+            in_team, whole = self.team.scan(scan.combiner, total, self._turn)
+            before, total = join(before, in_team), list(whole)
+        carried.append(total)
+        return join(before, state)
 
     def _strip(self, group: Index) -> None:
         """A column reduction that reads memory in order, keeping a total for each column."""
-        rows, run, stage = self.layout.rows, self.layout.run, self.nest.stages[0]
+        rows, run, stage = self.rows, self.layout.run, self.nest.stages[0]
         position = self.nest.body.index(stage)
         before, after = self.nest.body[:position], self.nest.body[position + 1 :]
-        *outer, strip = self.walker.unravel(group, self.layout.blocks)
+        *outer, strip = self.walker.unravel(group, self.layout.blocks(self.nest))
         self.walker.bind(rows.axes[:-1], outer)
         length = self.index.extreme("min", rows.counts[-1] - strip * run, run)
         space, totals = Space(stage.axes), self._totals(stage, Reduce, rows.width)
@@ -209,44 +303,36 @@ class NestEmitter:
 
     def _tile(self, group: Index) -> None:
         """Copy the transposed loads into local memory along their own axis, then run the nest."""
-        index, rows, side = self.index, self.layout.rows, self.layout.tile
-        *others, slow, fast = rows.axes
-        *outer, slow_tile, fast_tile = self.walker.unravel(group, self.layout.blocks)
-        self.walker.bind(others, outer)
-        corner = {slow: index.symbol(slow_tile) * side, fast: index.symbol(fast_tile) * side}
+        index, statements, (tall, wide) = self.index, self.statements, self.layout.tile
+        blocks, (fetched, computed) = self.layout.blocks(self.nest), self.layout.tile_spaces()
+        numbers = self.walker.unravel(group, blocks)
+        self.walker.bind(self.nest.axes[:-2], numbers[:-2])
+        corners = map(index.symbol, numbers[-2:], blocks[-2:])
+        parts = zip(self.nest.axes[-2:], corners, computed.axes, strict=True)
+        places = {axis: corner * own.extent + own.index for axis, corner, own in parts}
         # An odd pitch spreads a column over the banks of local memory.
-        place = (fast.index - corner[fast]) * (side + 1) + slow.index - corner[slow]
-        tiles = {
-            load: self._local_array(load.buffer, side * (side + 1)) for load in self.layout.tiled
-        }
-
-        def sweep(square: Space, visit: Visit) -> None:
-            line, along = square.axes
-            length = side // square.width
-            with index.count(self.team.number, side * length, self.layout.teams) as unit:
-                row = corner[line] + unit // length
-                column = corner[along] // square.width + unit % length
-                inside: Id | None = None
-                for axis, at, count in zip(square.axes, (row, column), square.counts, strict=True):
-                    if axis.extent % side != 0:
-                        inside = self.arithmetic.both(inside, index.less(at, count))
-                with self.function.when(inside):
-                    self.walker.bind([line], [row])
-                    self.walker.along(square, column, Point(), visit)
+        place = computed.axes[1].index * (tall | 1) + computed.axes[0].index
+        loads = transposed_loads(self.nest)
+        tiles = {load: self._local_array(load.buffer, wide * (tall | 1)) for load in loads}
 
         def fill(point: Point) -> None:
-            self.statements.run(tiles, point)
+            statements.run(tiles, point)
             for load, tile in tiles.items():
-                value = self.statements.value(load)
-                self.statements.accesses.store(
-                    tile, place.substitute(point.spread), value, point.lanes
-                )
+                address = place.substitute(point.spread)
+                statements.accesses.store(tile, address, statements.value(load), point.lanes)
 
-        sweep(Space((fast, slow), rows.width), fill)
+        def inside(work: Visit, point: Point) -> None:
+            point = point.moved(places)
+            slacks = (axis.extent - 1 - point.spread[axis] for axis in places)
+            lanes = self.walker.where(point.lanes, *slacks)
+            with self.function.when(lanes.guard):
+                work(Point(lanes, point.spread).guarded(None))
+
+        self.walker.box(fetched, self.team.number, self.layout.teams, partial(inside, fill))
         if self.layout.teams > 1:
             self.function.barrier()
-        self.statements.redirect.update({load: (tile, place) for load, tile in tiles.items()})
-        sweep(Space((slow, fast), rows.width), self._row)
+        statements.redirect.update({load: (tile, place) for load, tile in tiles.items()})
+        self.walker.box(computed, self.team.number, self.layout.teams, partial(inside, self._row))
 
 
 def _rounds(statement: Reduce | Scan) -> bool:
@@ -256,9 +342,10 @@ def _rounds(statement: Reduce | Scan) -> bool:
 class _Unordered:
     """What the members of a team may have touched since their last barrier."""
 
-    def __init__(self, nest: Loop) -> None:
+    def __init__(self, spaces: dict[Loop, Space], in_registers: Iterable[Buffer]) -> None:
         # If the stages have one shape, each member reads back only its own part of a local array.
-        self._locals_are_private = len({stage.axes for stage in nest.stages}) == 1
+        self._locals_are_private = len({x for stage, x in spaces.items() if stage.locals}) == 1
+        self._in_registers = set(in_registers)
         self._touched: set[Buffer] = set()
         self._written: set[Buffer] = set()
 
@@ -276,6 +363,6 @@ class _Unordered:
 
     def _shared_accesses(self, statement: Statement) -> Iterable[Load | Store]:
         for access in statement.accesses if isinstance(statement, Loop) else [statement]:
-            if isinstance(access, (Load, Store)):
+            if isinstance(access, (Load, Store)) and access.buffer not in self._in_registers:
                 if access.buffer.role is not Role.LOCAL or not self._locals_are_private:
                     yield access

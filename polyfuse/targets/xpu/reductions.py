@@ -8,14 +8,16 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import partial, reduce
 
-from polyfuse.sdk import Combiner, DType, Index
+from polyfuse.sdk import Combiner, DType, Index, Value, apply, combiners, idioms, select
 from polyfuse.targets.xpu.arithmetic import Arithmetic, memory_type
-from polyfuse.targets.xpu.grammar import Capability
-from polyfuse.targets.xpu.indexing import Indexing
+from polyfuse.targets.xpu.grammar import BuiltIn, Capability
+from polyfuse.targets.xpu.indexing import ZERO, Indexing
 from polyfuse.targets.xpu.module import BOOL, I32, Id, Type
 
 State = Sequence[Id]
+_READ_BY_ALL, _FAN_IN = 4, 8  # states in local memory
 
 
 class States:
@@ -24,7 +26,7 @@ class States:
     def __init__(
         self, index: Indexing, combiner: Combiner, width: int, length: int = 1, shared: bool = False
     ) -> None:
-        self.index, self.combiner, self.length = index, combiner, length
+        self.index, self.combiner, self.width, self.length = index, combiner, width, length
         function = index.function
         self._arrays = [
             function.local_array(type, length)
@@ -50,9 +52,25 @@ class States:
             self.set(self.index.arithmetic.identity(self.combiner), at)
 
     def append(self, state: State, at: Index | int = 0) -> State:
-        joined = self.index.arithmetic.join(self.combiner, self.get(at), state)
+        old = [*self.get(at)]
+        if idioms.is_moments(self.combiner) and state[2].width == 1:
+            # Every lane has the same count, so one division serves them all.
+            old[2] = self.index.function.lane(old[2], 0)
+        joined = self.index.arithmetic.join(self.combiner, old, state)
         self.set(joined, at)
         return joined
+
+    def add_products(self, left: Id, right: Id, at: Index | int = 0) -> None:
+        """For a float sum. One that is narrower than the factors takes their lanes in turn."""
+        lane, (total,) = self.index.function.lane, self.get(at)
+        pairs = (
+            [(lane(left, n), lane(right, n)) for n in range(left.width)]
+            if self.width == 1
+            else [(left, right)]
+        )
+        for pair in pairs:
+            total = self.index.arithmetic.apply("fma", self.combiner.dtypes[0], *pair, total)
+        self.set([total], at)
 
     def absorb(self, other: States) -> None:
         with self.index.count(0, self.length) as at:
@@ -60,11 +78,21 @@ class States:
 
 
 def reduce_vector(arithmetic: Arithmetic, combiner: Combiner, state: State) -> State:
+    if idioms.is_online_softmax(combiner) and state[0].width > 1:
+        # With the maximum known first, no partial sum needs rescaling.
+        dtype = combiner.dtypes[0]
+        (top,) = reduce_vector(arithmetic, combiners.simple("max", dtype), state[:1])
+        terms = arithmetic.formula(_scaled_to, dtype, top, *state)
+        return [top, *reduce_vector(arithmetic, combiners.simple("add", dtype), [terms])]
     shuffle = arithmetic.function.shuffle
     while (half := state[0].width // 2) > 0:
         low, high = ([shuffle(x, x, range(at, at + half)) for x in state] for at in (0, half))
         state = arithmetic.join(combiner, low, high)
     return state
+
+
+def _scaled_to(top: Value, own_top: Value, total: Value) -> Value:
+    return apply("exp", select(own_top.eq(top), 0, own_top - top)) * total
 
 
 def scan_vector(arithmetic: Arithmetic, combiner: Combiner, state: State) -> State:
@@ -97,58 +125,86 @@ class Team:
     cluster: int
     subgroup_lane: Index
 
-    def reduce(self, combiner: Combiner, state: State) -> State:
-        """The join of all members' states, with the same bits for each of them."""
-        state = self._butterfly(combiner, state)
-        if self.size > self.cluster:
-            shared = self._publish(combiner, state, 0)
-            total = States(self.index, combiner, state[0].width)
-            total.clear()
-            with self.index.count(self._rank, self.size // self.cluster, self.cluster) as cluster:
-                total.append(shared.get(self._place(cluster)))
-            state = self._butterfly(combiner, total.get())
-        return self._from_rank(state, 0)
+    def reduce(self, combiner: Combiner, state: State, turn: Index = ZERO) -> State:
+        """The join of all members' states, with the same bits for each of them.
 
-    def scan(self, combiner: Combiner, state: State) -> tuple[State, State]:
+        In a loop with no other barrier, `turn` must count the iterations.
+        """
+        return self.reduce_all([(combiner, state)], turn)[0]
+
+    def reduce_all(
+        self, states: Sequence[tuple[Combiner, State]], turn: Index = ZERO
+    ) -> list[State]:
+        """Several reductions share their barriers."""
+        states = [(combiner, self._butterfly(combiner, state)) for combiner, state in states]
+        function, clusters = self.index.function, self.size // self.cluster
+        if clusters == 1 or not states:
+            return [self._agreed(*pair) for pair in states]
+        arrays = [self._publish(combiner, state, 0, turn) for combiner, state in states]
+        function.barrier()
+        while clusters > _READ_BY_ALL and self.cluster == 1:
+            clusters //= _FAN_IN
+            with function.when(self.index.less(self.member, clusters)):
+                for shared in arrays:
+                    own = [self.member + n * clusters for n in range(_FAN_IN)]
+                    shared.set(self._join(shared, own, turn), self._place(self.member, turn))
+            function.barrier()
+        if clusters <= _READ_BY_ALL:
+            return [self._join(x, [ZERO + n for n in range(clusters)], turn) for x in arrays]
+        own = [self._rank % clusters + n for n in range(0, clusters, self.cluster)]
+        joined = ((x.combiner, self._join(x, own, turn)) for x in arrays)
+        return [self._agreed(x, self._butterfly(x, state, clusters)) for x, state in joined]
+
+    def _agreed(self, combiner: Combiner, state: State) -> State:
+        """After a butterfly, members differ unless swapping the operands changes no bit."""
+        is_symmetric = combiner.op == "add" or (combiner.op and not combiner.dtypes[0].is_float)
+        return state if is_symmetric else self._from_rank(state, 0)
+
+    def scan(self, combiner: Combiner, state: State, turn: Index) -> tuple[State, State]:
         """The join of the states of the earlier members, and that of all."""
-        arithmetic = self.index.arithmetic
+        index, arithmetic = self.index, self.index.arithmetic
         for distance in _doublings(self.cluster):
             state = arithmetic.join(combiner, self._earlier(combiner, state, distance), state)
         before = self._earlier(combiner, state, 1)
         if self.size == self.cluster:
             return before, self._from_rank(state, self.cluster - 1)
-        shared = self._publish(combiner, state, self.cluster - 1)
-        total, own = States(self.index, combiner, 1), self.member // self.cluster
+        shared = self._publish(combiner, state, self.cluster - 1, turn)
+        index.function.barrier()
+        total, earlier = (States(index, combiner, state[0].width) for _ in range(2))
         total.clear()
-        with self.index.count(0, own) as cluster:
-            total.append(shared.get(self._place(cluster)))
-        before = arithmetic.join(combiner, total.get(), before)
-        with self.index.count(own, self.size // self.cluster) as cluster:
-            total.append(shared.get(self._place(cluster)))
-        self.index.function.barrier()  # The scan's next step writes the same memory.
-        return before, total.get()
+        earlier.clear()
+        with index.count(0, self.size // self.cluster) as cluster:
+            is_earlier = index.less(cluster, self.member // self.cluster)
+            so_far = total.append(shared.get(self._place(cluster, turn)))
+            pairs = zip(so_far, earlier.get(), strict=True)
+            earlier.set([arithmetic.select(is_earlier, *pair) for pair in pairs])
+        return arithmetic.join(combiner, earlier.get(), before), total.get()
 
     @property
     def _rank(self) -> Index:
         return self.member % self.cluster
 
-    def _place(self, cluster: Index) -> Index:
-        return cluster * self.count + self.number
+    def _place(self, cluster: Index, turn: Index) -> Index:
+        """A loop alternates between two halves of an array, which saves a barrier after reading."""
+        half = turn % 2 if turn.terms else ZERO
+        return (half * (self.size // self.cluster) + cluster) * self.count + self.number
 
-    def _publish(self, combiner: Combiner, state: State, rank: int) -> States:
+    def _publish(self, combiner: Combiner, state: State, rank: int, turn: Index) -> States:
         """Store to local memory the state of each cluster's member of this rank."""
-        index = self.index
-        length = self.count * self.size // self.cluster
+        index, length = self.index, self.count * self.size // self.cluster * (1 + bool(turn.terms))
         shared = States(index, combiner, state[0].width, length, shared=True)
         chosen = index.arithmetic.apply("eq", index.dtype, index(self._rank), index(rank))
         with index.function.when(chosen if self.cluster > 1 else None):
-            shared.set(state, self._place(self.member // self.cluster))
-        index.function.barrier()
+            shared.set(state, self._place(self.member // self.cluster, turn))
         return shared
 
-    def _butterfly(self, combiner: Combiner, state: State) -> State:
+    def _join(self, shared: States, clusters: Sequence[Index], turn: Index) -> State:
+        states = (shared.get(self._place(cluster, turn)) for cluster in clusters)
+        return reduce(partial(self.index.arithmetic.join, shared.combiner), states)
+
+    def _butterfly(self, combiner: Combiner, state: State, members: int = 1 << 30) -> State:
         index = self.index
-        for distance in _doublings(self.cluster):
+        for distance in _doublings(min(self.cluster, members)):
             partner = index.arithmetic.apply(
                 "xor", index.dtype, index(self.subgroup_lane), index(distance)
             )
@@ -175,6 +231,10 @@ class Team:
         lane = arithmetic.resize(lane, I32)
 
         def shuffled(value: Id) -> Id:
+            if value.width > 1:
+                return function.vector(
+                    [shuffled(function.lane(value, n)) for n in range(value.width)]
+                )
             if value.type == BOOL:
                 return arithmetic.from_memory(shuffled(arithmetic.to_memory(value)), DType.BOOL)
             if value.type.bits < 32:
@@ -184,3 +244,29 @@ class Team:
             return arithmetic.bitcast(moved, value.type)
 
         return [shuffled(part) for part in state]
+
+
+class WorkGroup:
+    """Its `size` work-items, of which this is number `item`, and `lane` in its subgroup."""
+
+    def __init__(self, index: Indexing, size: int, subgroup_size: int) -> None:
+        self.index, self.size, self.subgroup_size = index, size, subgroup_size
+        self.item = self.lane = ZERO
+        built_in = index.function.built_in
+        if subgroup_size > 1:
+            # Numbered by subgroup, since nothing promises how local ids are mapped to subgroups.
+            self.lane = index.symbol(built_in(BuiltIn.SubgroupLocalInvocationId), subgroup_size)
+            subgroup = index.symbol(built_in(BuiltIn.SubgroupId), size // subgroup_size)
+            self.item = index.symbol(subgroup * subgroup_size + self.lane, size)
+        elif size > 1:
+            self.item = index.symbol(built_in(BuiltIn.LocalInvocationId), size)
+
+    def team(self, size: int, across: bool = False) -> Team:
+        """Its members are neighbours or, `across`, have those of the other teams between them."""
+        index, count = self.index, self.size // size
+        member, number = self.item % size, self.item // size
+        if across:
+            member, number = self.item // count, self.item % count
+        cluster = 1 if across else min(size, self.subgroup_size)
+        member, number = index.symbol(member, size), index.symbol(number, count)
+        return Team(index, size, member, count, number, cluster, self.lane)

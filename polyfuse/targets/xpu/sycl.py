@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import hashlib
 import importlib.metadata
 import os
 import re
@@ -36,6 +37,14 @@ def cpu_runtime() -> Path | None:
     # For an install outside the interpreter's prefix: PREFIX/lib/pythonX.Y/site-packages.
     prefixes += [Path(entry).parents[2] for entry in sys.path if len(Path(entry).parents) > 2]
     return next(filter(Path.exists, (path / "lib/libintelocl.so" for path in prefixes)), None)
+
+
+def processor() -> str:
+    """What the CPU runtime compiles for. Virtual machines give unlike processors one name."""
+    with open("/proc/cpuinfo") as facts:
+        flags = next((line for line in facts if line.startswith("flags")), "")
+    chosen = os.environ.get("CL_CONFIG_CPU_TARGET_ARCH", "features")
+    return f"{chosen} {hashlib.sha256(flags.encode()).hexdigest()[:8]}"
 
 
 @functools.cache

@@ -15,10 +15,12 @@ from torch.fx import GraphModule
 
 from polyfuse.sdk import (
     Availability,
+    BuildError,
     Capabilities,
     Kernel,
     Launch,
     Launcher,
+    Route,
     Schedule,
     Source,
     Status,
@@ -27,10 +29,9 @@ from polyfuse.sdk import (
     Workshop,
     pip_command,
 )
-from polyfuse.targets.xpu import emitter, internals, schedules, sycl
+from polyfuse.targets.xpu import emitter, internals, opencl, routing, schedules, sycl
 from polyfuse.targets.xpu.launcher import make_launcher
-from polyfuse.targets.xpu.layout import Settings
-from polyfuse.targets.xpu.schedules import Limits
+from polyfuse.targets.xpu.limits import Limits
 
 # The `emulation` extra by its contents, which pip finds wherever the plugin itself came from.
 _EMULATION = "intel-opencl-rt", "intel-sycl-rt"
@@ -97,6 +98,13 @@ class XpuTarget(Target):
             local_bytes=device.local_mem_size,
             has_fp64=device.has_aspect_fp64,
         )
+        if limits.is_gpu:
+            gpu = torch.xpu.get_device_properties(self.device)
+            limits = replace(
+                limits,
+                has_matrix_units=gpu.has_subgroup_matrix_multiply_accumulate,
+                converts_bf16=gpu.has_bfloat16_conversions,
+            )
         wish = os.environ.get(_SCHEDULE_VARIABLE, "")
         if wish not in ("", "gpu"):
             raise TargetError(f"{_SCHEDULE_VARIABLE} must be 'gpu' or unset, not {wish!r}")
@@ -107,7 +115,14 @@ class XpuTarget(Target):
         return limits
 
     def capabilities(self) -> Capabilities:
-        return replace(self.limits.capabilities(), asynchronous=not self.is_emulated)
+        return replace(
+            self.limits.capabilities(), asynchronous=not self.is_emulated, unloads=self.is_emulated
+        )
+
+    def rewrite_traced(self, module: GraphModule) -> None:
+        from polyfuse.targets.xpu.lowerings import take_over_decoding
+
+        take_over_decoding(module, self.device)
 
     def rewrite_split(self, forward: GraphModule, backward: GraphModule, visible: int) -> None:
         from polyfuse.sdk.rewrites import save_channels_last
@@ -115,22 +130,30 @@ class XpuTarget(Target):
         save_channels_last(forward, backward, visible)
 
     def lowerings(self) -> Mapping[Any, Callable[..., Any]]:
-        from polyfuse.sdk.lowering import ChannelsLastConvolutions
+        from polyfuse.targets.xpu.lowerings import lowerings
 
-        return ChannelsLastConvolutions().lowerings()
+        return lowerings()
 
     def toolchain(self) -> str:
         driver = self._queue.sycl_device.driver_version
-        return f"{self.limits}, driver {driver}, {sycl.build_options(self._queue)}"
+        processor = f", {sycl.processor()}" if self.is_emulated else ""
+        return f"{self.limits}, driver {driver}{processor}, {sycl.build_options(self._queue)}"
+
+    def route(self, kernel: Kernel) -> Route:
+        return routing.route(kernel, self.limits)
+
+    def generates(self, kernel: Kernel) -> bool:
+        return routing.generates(kernel, self.limits)
 
     def schedules(self, kernel: Kernel) -> Sequence[Schedule]:
-        return [schedules.schedule(kernel, s) for s in schedules.candidates(self.limits)]
+        return schedules.Schedules(kernel, self.limits)
+
+    def estimate(self, kernel: Kernel) -> float | None:
+        is_modelled = self.limits.is_gpu and not kernel.nodes
+        return schedules.estimate(kernel, self.limits) if is_modelled else None
 
     def emit(self, launch: Launch) -> Source:
-        default = schedules.candidates(self.limits)[0]
-        source = emitter.emit(
-            launch.kernel, Settings(**launch.settings) if launch.settings else default
-        )
+        source = emitter.emit(launch, self.limits)
         if "Float64" in source.facts["capabilities"] and not self.limits.has_fp64:
             operators = ", ".join(dict.fromkeys(o.operator for o in launch.kernel.origins))
             raise TargetError(
@@ -139,18 +162,32 @@ class XpuTarget(Target):
             )
         return source
 
+    @property
+    def _is_opencl(self) -> bool:
+        """Then an artifact is a native binary. For Level Zero it is the module itself."""
+        return bool(self._queue.sycl_device.backend.name == "opencl")
+
     def build(self, sources: Sequence[Source], workshop: Workshop) -> Sequence[bytes]:
-        # dpctl loads no native binary, so the artifact is the module that the compiler survived.
-        device = self._queue.sycl_device.filter_string
-        for source in sources:
-            if os.environ.get(_VALIDATE_VARIABLE, "0") not in ("", "0"):
-                (workshop.folder / "module.spv").write_bytes(source.binary)
-                workshop.run(["spirv-val", "--target-env", "spv1.2", "module.spv"])
-            workshop.call(f"{sycl.__name__}:trial_build", device, source.binary, *_entry(source))
-        return [source.binary for source in sources]
+        return [self._build(source, workshop) for source in sources]
+
+    def _build(self, source: Source, workshop: Workshop) -> bytes:
+        device, (entry, plain) = self._queue.sycl_device.filter_string, _entry(source)
+        if os.environ.get(_VALIDATE_VARIABLE, "0") not in ("", "0"):
+            (workshop.folder / "module.spv").write_bytes(source.binary)
+            workshop.run(["spirv-val", "--target-env", "spv1.2", "module.spv"])
+        if self._is_opencl:
+            return bytes(
+                workshop.call(f"{opencl.__name__}:compile_module", device, source.binary, plain)
+            )
+        workshop.call(f"{sycl.__name__}:trial_build", device, source.binary, entry, plain)
+        return source.binary
 
     def load(self, source: Source, artifact: Path) -> Launcher:
-        kernel = sycl.build(self._queue, artifact.read_bytes(), *_entry(source))
+        make = opencl.Kernel if self._is_opencl else sycl.build
+        try:
+            kernel = make(self._queue, artifact.read_bytes(), *_entry(source))
+        except opencl.Refused as error:
+            raise BuildError(f"cannot load {source.name}: {error}") from None
         queue = self._queue.addressof_ref if self.is_emulated else self._current_stream
         # torch's CPU operators know nothing of the queue, so an emulated launch waits.
         return make_launcher(kernel, source.facts, queue, wait=self.is_emulated)

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from polyfuse.sdk import Axis, DType, Index, access
 from polyfuse.targets.xpu.grammar import Capability, Scope, Semantics
@@ -13,11 +14,14 @@ from polyfuse.targets.xpu.module import BOOL, I32, Id, Type
 
 _INTEGER_ATOMICS = {"add": "AtomicIAdd", "min": "AtomicSMin", "max": "AtomicSMax"}
 _UNROLLED_LANES = 4
+WIDEST = 16  # lanes, and on a GPU bytes
+# An index less such a constant still fits in 32 bits.
+_DISPLACEMENTS = range(-(1 << 23), 1 << 30)
 
 
 @dataclass(frozen=True)
 class Array:
-    """VectorAccesses whose `pointer` is a multiple of `alignment` bytes.
+    """Memory whose `pointer` is a multiple of `alignment` bytes.
 
     `constant_length` is given if nothing writes to it, so that any element of it may be read.
     """
@@ -44,28 +48,43 @@ class Lanes:
         return 1 if self.axis is None else self.axis.extent.constant
 
 
+def lane_offsets(address: Index, lane: Axis) -> tuple[Index, list[int]] | None:
+    """An address with no lane in it, and the constant that each lane adds, if there are such."""
+    own = Index(tuple(x for x in address.terms if all(a.symbols == {lane} for a in x[0])), 0)
+    if lane in (base := address - own).symbols:
+        return None
+    return base, [own.evaluate({lane.name: n}) for n in range(lane.extent.constant)]
+
+
 class VectorAccesses:
     def __init__(self, indexing: Indexing) -> None:
         self.index = indexing
         self.arithmetic, self.function = indexing.arithmetic, indexing.function
 
-    def load(self, array: Array, address: Index, lanes: Lanes, mask: Id | None = None) -> Id:
-        """The elements at `address`, with 0 where `mask` is false."""
+    def load(
+        self,
+        array: Array,
+        address: Index,
+        lanes: Lanes,
+        mask: Id | None = None,
+        is_inside: bool = False,
+    ) -> Id:
+        """The elements at `address`, or 0 where `mask` is false. `is_inside` holds even there."""
         arithmetic = self.arithmetic
         uniform = self.index.is_uniform(address)
         type = array.pointer.type.times(1 if uniform else lanes.width)
-        zero = self.function.module.constant(type, 0)
         varying = mask if mask is not None and mask.width > 1 else None
         active = arithmetic.both(varying, lanes.tail)
         wanted = arithmetic.both(lanes.guard, arithmetic.any(active if varying else mask))
 
         def read() -> Id:
             if uniform:
-                return self._read(array, self.index(address))
-            return self._read_vector(array, address, lanes, active)
+                return self._read(array, address)
+            is_free = is_inside and array.constant_length is not None
+            return self._read_vector(array, address, lanes, lanes.tail if is_free else active)
 
-        value = read() if wanted is None else self.function.choose(wanted, type, read, lambda: zero)
-        return arithmetic.from_memory(arithmetic.select(varying, value, zero), array.dtype)
+        value = arithmetic.or_zero(varying, self.function.or_zero(wanted, type, read))
+        return arithmetic.from_memory(value, array.dtype)
 
     def store(
         self,
@@ -84,18 +103,18 @@ class VectorAccesses:
         with self.function.when(wanted):
             value = arithmetic.to_memory(value)
 
-            def write(at: Id, element: Id) -> None:
-                pointer = self.function.offset(array.pointer, at)
+            def write(at: Index | Id, element: Id) -> None:
+                pointer = self._element(array, at)
                 if plain:
                     self.function.write(pointer, element, array.dtype.itemsize)
                 else:
                     self._accumulate(pointer, element, mode, array.dtype)
 
             def scatter() -> None:
-                self._each_lane(lanes.width, self.index(address), value, active, write)
+                self._each_lane(address, lanes, value, active, write)
 
-            line = self._line(address, lanes)
-            if not plain or line is None or line[1] not in (1, -1):
+            line = self._run_of(array, address, lanes) if plain else None
+            if line is None:
                 scatter()
             elif active is None:
                 self._write_run(array, *line, lanes.width, value)
@@ -112,39 +131,66 @@ class VectorAccesses:
         first = address - stride * lanes.axis.index
         return (first, stride) if self.index.is_uniform(first) else None
 
-    def _read(self, array: Array, at: Id) -> Id:
-        return self.function.read(self.function.offset(array.pointer, at), array.dtype.itemsize)
+    def _run_of(self, array: Array, address: Index, lanes: Lanes) -> tuple[Index, Index] | None:
+        """The line, if its lanes are neighbours that the device can take several of at once."""
+        if (line := self._line(address, lanes)) is None or line[1] not in (1, -1):
+            return None
+        is_aligned = self._alignment(array, *line, lanes.width) > array.dtype.itemsize
+        return line if is_aligned or self.arithmetic.is_cpu else None
+
+    def places(self, address: Index, lanes: Lanes) -> list[Index] | None:
+        """Each lane's address, if they are a fixed distance from each other."""
+        if lanes.axis is None:
+            return [address]
+        if (line := self._line(address, lanes)) is not None:
+            return [line[0] + line[1] * lane for lane in range(lanes.width)]
+        found = lane_offsets(address, lanes.axis)
+        is_fixed = found is not None and self.index.is_uniform(found[0])
+        return [found[0] + offset for offset in found[1]] if found and is_fixed else None
+
+    def pointer(self, array: Array, at: Index) -> Id:
+        """The constant is added last, so that accesses share a base and the rest is immediate."""
+        displacement = at.constant if at.constant in _DISPLACEMENTS else 0
+        base = self.function.offset(array.pointer, self.index(at - displacement))
+        return self.function.offset(base, self.index(displacement))
+
+    def _element(self, array: Array, at: Index | Id) -> Id:
+        if isinstance(at, Index):
+            return self.pointer(array, at)
+        return self.function.offset(array.pointer, at)
+
+    def _read(self, array: Array, at: Index | Id) -> Id:
+        return self.function.read(self._element(array, at), array.dtype.itemsize)
 
     def _read_vector(self, array: Array, address: Index, lanes: Lanes, active: Id | None) -> Id:
         function, width = self.function, lanes.width
-        line = self._line(address, lanes)
+        places = self.places(address, lanes)
 
         def gather() -> Id:
-            if line is not None and active is None:
-                places = [self.index(line[0] + line[1] * lane) for lane in range(width)]
-            else:
+            own: Sequence[Index | Id] | None = places
+            if own is None or active is not None:
                 at = self.index(address)
                 # Some lane is active, so the array has a first element for the others to read.
                 spare = function.lane(at, 0) if active is lanes.tail else self.index(0)
                 at = self.arithmetic.select(active, at, spare)
-                places = [function.lane(at, lane) for lane in range(width)]
-            return function.vector([self._read(array, place) for place in places])
+                own = [function.lane(at, lane) for lane in range(width)]
+            return function.vector([self._read(array, place) for place in own])
 
-        if line is None:
-            guess = self._likely_run(address, lanes, active)
-        elif line[1] not in (1, -1):
-            guess = None
-        elif active is None:
-            return self._read_run(array, *line, width)
-        else:
+        guess = None
+        if (line := self._run_of(array, address, lanes)) is not None:
+            if active is None:
+                return self._read_run(array, *line, width)
             guess = self._may_read_run(array, *line, active), *line
+        elif places is None and self.arithmetic.is_cpu:
+            guess = self._likely_run(address, lanes, active)
+        elif places is not None and active is None:
+            return (
+                Runs(self, array, places).read(places) if _differ_by_constants(places) else gather()
+            )
         if guess is None:
             return gather()
         holds, first, stride = guess
-        type = array.pointer.type.times(width)
-        return function.choose(
-            holds, type, lambda: self._read_run(array, first, stride, width), gather
-        )
+        return function.choose(holds, lambda: self._read_run(array, first, stride, width), gather)
 
     def _likely_run(
         self, address: Index, lanes: Lanes, active: Id | None
@@ -167,12 +213,15 @@ class VectorAccesses:
         fits = self.index.less(low, array.constant_length - (active.width - 1))
         return self.arithmetic.instruction("LogicalAnd", self.index.less(-1, low), fits)
 
-    def _run(self, array: Array, first: Index, stride: Index, width: int) -> tuple[Id, int]:
-        """A pointer to the vector of neighbouring elements, and its alignment."""
+    def _alignment(self, array: Array, first: Index, stride: Index, width: int) -> int:
         low, size = first if stride == 1 else first - (width - 1), array.dtype.itemsize
-        pointer = self.function.offset(array.pointer, self.index(low))
-        alignment = math.gcd(array.alignment, access.divisor(low) * size, width * size)
-        return self.function.pointing(pointer, pointer.type.times(width)), max(alignment, size)
+        return max(math.gcd(array.alignment, access.divisor(low) * size, width * size), size)
+
+    def run(self, array: Array, first: Index, stride: Index, width: int) -> tuple[Id, int]:
+        """A pointer to the vector of neighbouring elements, and its alignment."""
+        pointer = self.pointer(array, first if stride == 1 else first - (width - 1))
+        vector = self.function.pointing(pointer, pointer.type.times(width))
+        return vector, self._alignment(array, first, stride, width)
 
     def _directed(self, value: Id, stride: Index) -> Id:
         if stride == 1 or value.width == 1:
@@ -180,28 +229,37 @@ class VectorAccesses:
         return self.function.shuffle(value, value, range(value.width)[::-1])
 
     def _read_run(self, array: Array, first: Index, stride: Index, width: int) -> Id:
-        return self._directed(self.function.read(*self._run(array, first, stride, width)), stride)
+        return self._directed(self.function.read(*self.run(array, first, stride, width)), stride)
 
     def _write_run(self, array: Array, first: Index, stride: Index, width: int, value: Id) -> None:
-        pointer, alignment = self._run(array, first, stride, width)
+        pointer, alignment = self.run(array, first, stride, width)
         self.function.write(pointer, self._directed(value, stride), alignment)
 
     def _each_lane(
-        self, width: int, at: Id, value: Id, active: Id | None, write: Callable[[Id, Id], None]
+        self,
+        address: Index,
+        lanes: Lanes,
+        value: Id,
+        active: Id | None,
+        write: Callable[[Index | Id, Id], None],
     ) -> None:
-        function = self.function
+        function, width = self.function, lanes.width
         flags = None if active is None else self.arithmetic.cast(active, DType.BOOL, DType.I32)
+        is_unrolled = width <= _UNROLLED_LANES or not self.arithmetic.is_cpu
+        places = self.places(address, lanes) if is_unrolled else None
+        at = self.index(address if places is None else 0)
 
         def visit(lane: int | Id) -> None:
             flag = None if flags is None else function.lane(flags, lane)
             with function.when(flag and self.arithmetic.cast(flag, DType.I32, DType.BOOL)):
-                write(function.lane(at, lane), function.lane(value, lane))
+                own = places[lane] if places and isinstance(lane, int) else function.lane(at, lane)
+                write(own, function.lane(value, lane))
 
-        if width <= _UNROLLED_LANES:
+        if is_unrolled:
             for lane in range(width):
                 visit(lane)
         else:
-            with function.count(self.index(0), self.index(width), cold=flags is not None) as each:
+            with function.count(self.index(0), self.index(width), rolled=flags is not None) as each:
                 visit(each)
 
     def _accumulate(self, pointer: Id, value: Id, mode: str, dtype: DType) -> None:
@@ -228,3 +286,64 @@ class VectorAccesses:
             found = function.make("AtomicCompareExchange", word, *exchange)
             function.write(seen, found)
             function.write(lost, arithmetic.instruction("INotEqual", found, old, result=BOOL))
+
+
+def _differ_by_constants(places: Sequence[Index]) -> bool:
+    return all(place.terms == places[0].terms for place in places)
+
+
+class Runs:
+    """Elements that are a constant distance apart, taken in the longest aligned runs among them.
+
+    Packed weights share their bytes so, and short rows that have been written out.
+    """
+
+    def __init__(self, accesses: VectorAccesses, array: Array, places: Sequence[Index]) -> None:
+        self._accesses, self._function, self._array = accesses, accesses.function, array
+        self._base, self._offsets = places[0] - places[0].constant, {x.constant for x in places}
+        self._read: dict[range, Id] = {}
+        self._longest, size = WIDEST, array.dtype.itemsize
+        if not accesses.arithmetic.is_cpu:
+            aligned = math.gcd(array.alignment, access.divisor(self._base) * size, WIDEST)
+            self._longest = max(aligned // size, 1)
+
+    @staticmethod
+    def of(
+        accesses: VectorAccesses, array: Array, addresses: Sequence[Index], lanes: Lanes
+    ) -> Runs | None:
+        """For all the lanes of several accesses, on a GPU."""
+        if lanes.tail is not None or accesses.arithmetic.is_cpu:
+            return None
+        found = [accesses.places(address, lanes) for address in addresses]
+        places = [place for own in found for place in own or ()]
+        return (
+            Runs(accesses, array, places) if all(found) and _differ_by_constants(places) else None
+        )
+
+    def _around(self, offset: int) -> range:
+        length = self._longest
+        while not self._offsets.issuperset(
+            run := range(start := offset // length * length, start + length)
+        ):
+            length //= 2
+        return run
+
+    def _pointer(self, run: range) -> tuple[Id, int]:
+        return self._accesses.run(self._array, self._base + run.start, ZERO + 1, len(run))
+
+    def read(self, places: Sequence[Index], guard: Id | None = None) -> Id:
+        """A lane for each place, or a scalar if they are all one."""
+        function, offsets, lanes = self._function, [place.constant for place in places], []
+        for offset in offsets if len({*offsets}) > 1 else offsets[:1]:
+            if (run := self._around(offset)) not in self._read:
+                pointer, alignment = self._pointer(run)
+                read = partial(function.read, pointer, alignment)
+                self._read[run] = function.or_zero(guard, pointer.type, read)
+            lanes.append(function.lane(self._read[run], offset - run.start))
+        return function.vector(lanes)
+
+    def write(self, elements: Mapping[Index, Id]) -> None:
+        for run in dict.fromkeys(map(self._around, sorted(self._offsets))):
+            pointer, alignment = self._pointer(run)
+            vector = self._function.vector([elements[self._base + offset] for offset in run])
+            self._function.write(pointer, vector, alignment)

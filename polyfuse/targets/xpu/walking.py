@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
-from polyfuse.sdk import Axis, Index, ceil_divide, product
+from polyfuse.sdk import Axis, Index, ceil_divide, nonnegative, product
 from polyfuse.targets.xpu.indexing import ZERO, Indexing
 from polyfuse.targets.xpu.layout import Space
 from polyfuse.targets.xpu.statements import Point
 from polyfuse.targets.xpu.vector_accesses import Lanes
 
 Visit = Callable[[Point], None]
+_MOST_STEPS_WRITTEN_OUT = 2
 
 
 class Walker:
@@ -29,47 +31,72 @@ class Walker:
     def bind(self, axes: Sequence[Axis], coordinates: Sequence[Index]) -> None:
         self.index.values.update(zip(axes, map(self.index, coordinates), strict=True))
 
+    def lanes(self, width: int) -> tuple[Lanes, Index]:
+        """A whole vector, and the number of each lane."""
+        if width == 1:
+            return Lanes(), ZERO
+        lane = self.index.lane(width)
+        return Lanes(lane), lane.index
+
+    def where(self, lanes: Lanes, *slacks: Index) -> Lanes:
+        """Those of the lanes where no slack is negative. None may grow from lane to lane."""
+        index, both = self.index, self.index.arithmetic.both
+        for slack in (slack for slack in slacks if not nonnegative(slack)):
+            holds = index.test(slack, lanes.width)
+            if holds.width > 1:
+                lanes = replace(lanes, tail=both(lanes.tail, holds))
+                first = slack.substitute({lanes.axis: ZERO})
+                if nonnegative(first):
+                    continue
+                holds = index.test(first, 1)
+            lanes = replace(lanes, guard=both(lanes.guard, holds))
+        return lanes
+
     def along(
         self, space: Space, unit: Index, point: Point, visit: Visit, converged: bool = False
     ) -> None:
-        """Visit one unit along the last axis. If `converged`, control flow must not diverge."""
-        index, width = self.index, space.width
+        """Visit one unit along the vectors' axis. If `converged`, control flow must not diverge."""
+        index, width, spacing = self.index, space.width, space.vectors.spacing
         if width == 1:
             self.bind(space.axes[-1:], [unit] if space.axes else [])
             visit(point)
             return
-        axis, lane = space.axes[-1], index.lane(width)
-        start = index.symbol(unit, space.counts[-1]) * width
-        spread = {axis: start + lane.index}
+        axis, lane = space.axis, index.lane(width)
+        if any(unit.compounds()) or not nonnegative(unit):
+            unit = index.symbol(unit, space.counts[space.vectors.along])
+        start = space.first_point(unit)
+        spread = {axis: start + lane.index * spacing}
 
         def whole() -> None:
             visit(Point(Lanes(lane, point.lanes.guard), spread))
 
         def partial() -> None:
-            tail = index.less(lane.index, axis.extent - start)
+            tail = index.less(lane.index * spacing, axis.extent - start)
             visit(Point(Lanes(lane, point.lanes.guard, tail), spread))
 
-        if not space.is_ragged:
+        last = start + (width - 1) * spacing
+        if not space.is_ragged or nonnegative(axis.extent - 1 - last):
             whole()
-        elif converged:
+        elif converged or (space.is_mostly_ragged and not index.arithmetic.is_cpu):
             partial()
         else:
-            index.function.either(index.less(start + (width - 1), axis.extent), whole, partial)
+            index.function.either(index.less(last, axis.extent), whole, partial)
 
     def at(
         self, space: Space, unit: Index, point: Point, visit: Visit, converged: bool = False
     ) -> None:
         """Visit the unit at a row-major position."""
-        *outer, last = self.unravel(unit, space.counts)
-        self.bind(space.axes[:-1], outer)
-        self.along(space, last, point, visit, converged)
+        coordinates = self.unravel(unit, space.counts)
+        own = coordinates.pop(space.vectors.along)
+        self.bind([axis for axis in space.axes if axis is not space.axis], coordinates)
+        self.along(space, own, point, visit, converged)
 
     def through(
         self, space: Space, start: Index, stop: Index, step: int, point: Point, visit: Visit
     ) -> None:
         """Visit `range(start, stop, step)`."""
         index = self.index
-        if step > 1 or len(space.axes) <= 1:
+        if step > 1 or len(space.axes) <= 1 or space.vectors.along != -1:
             with index.count(start, stop, step) as unit:
                 self.at(space, unit, point, visit)
             return
@@ -85,3 +112,13 @@ class Walker:
             last = length if everything else index.extreme("min", stop - line * length, length)
             with index.count(first, last) as unit:
                 self.along(space, unit, point, visit)
+
+    def box(self, space: Space, item: Index, items: int, visit: Visit) -> None:
+        """Share a small, static space among work-items."""
+        index = self.index
+        if items == 1 or space.units.constant > _MOST_STEPS_WRITTEN_OUT * items:
+            self.through(space, item, space.units, items, Point(), visit)
+            return
+        for first in range(0, space.units.constant, items):
+            with index.function.when(index.inside(item + first, space.units)):
+                self.at(space, index.symbol(item + first, space.units), Point(), visit)

@@ -16,20 +16,23 @@ from polyfuse.core.passes.record_faults import record_faults
 from polyfuse.core.plugins import registry
 from polyfuse.sdk import Availability, Buffer, Index, Kernel, PolyfuseWarning
 from polyfuse.targets.xpu import emitter, schedules
-from polyfuse.targets.xpu.layout import Settings
-from polyfuse.targets.xpu.schedules import Limits
+from polyfuse.targets.xpu.limits import Limits
 from polyfuse.targets.xpu.target import XpuTarget
 
 STATUS = XpuTarget.status()
 NATIVE = STATUS.availability is Availability.NATIVE
 DEVICE = torch.device("xpu", 0) if NATIVE else torch.device("cpu")
 GPUS = {
-    "dg2": Limits("Arc A770", True, 512, 1024, (8, 16, 32), 1 << 16, has_fp64=False),
-    "pvc": Limits("Data Center GPU Max 1100", True, 448, 1024, (16, 32), 1 << 17, has_fp64=True),
+    "dg2": Limits("Arc A770", True, 512, 1024, (8, 16, 32), 1 << 16, False, True, True),
+    "pvc": Limits("Data Center GPU Max 1100", True, 448, 1024, (16, 32), 1 << 17, True, True, True),
 }
 
 needs_runtime = pytest.mark.skipif(
     STATUS.availability is Availability.UNAVAILABLE, reason=STATUS.detail
+)
+
+emulated = pytest.mark.skipif(
+    STATUS.availability is not Availability.EMULATED, reason="the target is not emulated"
 )
 
 
@@ -38,16 +41,22 @@ def needs(tool, package):
     return pytest.mark.skipif(not shutil.which(tool), reason=reason)
 
 
+def without_units(limits):
+    """A GPU's limits, for modules that the CPU runtime or Oclgrind can run."""
+    return replace(limits, has_matrix_units=False, converts_bf16=False)
+
+
 def selected(limits=None, candidate=0):
     """The target, with the schedule number `candidate` of a device with these limits."""
 
     class Chosen(XpuTarget):
         def schedules(self, kernel):
-            return [super().schedules(kernel)[candidate]]
+            offered = super().schedules(kernel)
+            return [offered[candidate and candidate % len(offered)]]
 
     target = Chosen(DEVICE)
     if limits is not None:
-        target.limits = limits if not NATIVE else replace(target.limits, is_gpu=True)
+        target.limits = target.limits if NATIVE else without_units(limits)
     return registry.Selected("xpu", target, STATUS)
 
 
@@ -107,5 +116,4 @@ def flat_kernels(text, limits):
 
 def launches(kernel, limits):
     """The flat kernel and the source of each launch of the default schedule."""
-    schedule = schedules.schedule(kernel, schedules.candidates(limits)[0])
-    return [(x.kernel, emitter.emit(x.kernel, Settings(**x.settings))) for x in schedule]
+    return [(x.kernel, emitter.emit(x, limits)) for x in schedules.Schedules(kernel, limits)[0]]

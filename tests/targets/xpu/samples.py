@@ -171,6 +171,17 @@ kernel k(x: f32[20, 45]) -> (y: f32[20, 45]):
     for j < 20:
       y[j, i] = kept[j] / total
 """),
+    "short_rows_written_out": (STATIC, """
+kernel k(x: bf16[4000, 3], packed: u8[4000, 2]) -> (y: bf16[4000, 3], z: f32[4000, 4]):
+  parallel i < 4000:
+    top = max(max(f32(x[i, 0]), f32(x[i, 1])), f32(x[i, 2]))
+    y[i, 0] = bf16(f32(x[i, 0]) - top)
+    y[i, 1] = bf16(f32(x[i, 1]) - top)
+    y[i, 2] = bf16(f32(x[i, 2]) - top)
+  parallel i < 4000, j < 4:
+    byte = packed[i, j // 2]
+    z[i, j] = f32(bf16(f32(bf16(f32(select(j % 2 < 1, byte & 15, byte >> 4)))) - 8))
+"""),
     "stages_that_meet_in_memory": (RAGGED, """
 kernel k(x: f32[n, m], scale: f32[n]) -> (t: f32[n, m], y: f32[n, m]):
   parallel i < n:
@@ -213,7 +224,28 @@ kernel k(x: f32[n, m]) -> (y: f32[n, m]):
 """),
 }  # fmt: skip
 
-ALL = POINTWISE | SCATTERS | TRANSPOSES | REDUCTIONS | SCANS
+# These are large enough to be split.
+LONG = {
+    "long_scan": (STATIC, """
+kernel k(x: i32[2, 400003]) -> (y: i32[2, 400003]):
+  parallel i < 2:
+    for j < 400003:
+      running = scan add(x[i, j])
+      y[i, j] = running
+"""),
+    "sums_across_rows": ([{"n": 1500}, {"n": 3}, {"n": 0}], """
+kernel k(x: f32[n, 330], sums: f32[330], counts: f32[330]) -> (y: f32[n, 330]):
+  parallel i < n:
+    for j < 330:
+      top = reduce max(x[i, j])
+    for j < 330:
+      y[i, j] = x[i, j] - top
+      sums[j] add= round(x[i, j] - top)
+      counts[j if 0 < x[i, j]] add= f32(1)
+"""),
+}  # fmt: skip
+
+ALL = POINTWISE | SCATTERS | TRANSPOSES | REDUCTIONS | SCANS | LONG
 
 
 def elementwise(dtype, results):
@@ -246,3 +278,57 @@ def casts(dtype, supported):
         if result.bits == dtype.bits and result.is_integer and not dtype.is_bool:
             results[f"as_{result}"] = result, f"bitcast(a, {result})"
     return results
+
+
+def attention(dtype, head, queries=300, keys=300):
+    """Causal attention with capped scores, and the two kernels of its gradient."""
+    q, k = f"{dtype}[2, {queries}, {head}]", f"{dtype}[2, {keys}, {head}]"
+    given = f"q: {q}, k: {k}, v: {k}, grad: {q}, lse: f32[2, {queries}]"
+    products = f"""
+      contract d < {head}:
+        score = dot(q[h, i, d], k[h, key, d])
+        pull = dot(grad[h, i, d], v[h, key, d])
+      seen = key + {queries - keys} <= i
+      capped = select(seen, 3 * tanh(score / {head}), -inf)
+      weight = exp(capped - 6 - lse[h, i])"""
+    return {
+        "forward": f"""
+kernel k({given}) -> (y: {q}):
+  parallel h < 2, i < {queries}, c < {head}:
+    attention key < {keys}:{products}
+      mean = attend(capped, v[h, key, c]) needs(seen)
+    y[h, i, c] = {dtype}(mean)
+""",
+        "queries": f"""
+kernel k({given}) -> (dq: {q}):
+  parallel h < 2, i < {queries}, c < {head}:
+    attention key < {keys}:{products}
+      total = dot({dtype}(weight * pull), k[h, key, c]) needs(seen)
+    dq[h, i, c] = {dtype}(total)
+""",
+        "keys": f"""
+kernel k({given}) -> (dk: {k}, dv: {k}):
+  parallel h < 2, key < {keys}, c < {head}:
+    attention i < {queries}:{products}
+      for_k = dot({dtype}(weight * pull), q[h, i, c]) needs(seen)
+      for_v = dot({dtype}(weight), grad[h, i, c]) needs(seen)
+    dk[h, key, c] = {dtype}(for_k)
+    dv[h, key, c] = {dtype}(for_v)
+""",
+    }
+
+
+def matmul(dtype, rows, columns, depth, is_gated=False, is_transposed=False):
+    """A linear layer with an epilogue. Transposed weights are contiguous along their columns."""
+    total = "i32" if dtype == "i8" else "f32"
+    w, at = (f"{depth}, {columns}", "d, j") if is_transposed else (f"{columns}, {depth}", "j, d")
+    weights = f"w: {dtype}[{w}], u: {dtype}[{w}], b: f32[{columns}]"
+    return f"""
+kernel k(x: {dtype}[{rows}, {depth}], {weights}) -> (y: f32[{rows}, {columns}]):
+  parallel i < {rows}, j < {columns}:
+    contract d < {depth}:
+      left = x[i, d]
+      first = dot(left, w[{at}])
+      second = dot(left, u[{at}])
+    y[i, j] = max(f32(first) + b[j], 0) + f32({"second" if is_gated else f"{total}(1)"})
+"""

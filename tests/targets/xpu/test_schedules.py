@@ -1,12 +1,16 @@
 """Every layout gives the reference's results, under the CPU's schedule and under the GPU's."""
 
+import random
+from dataclasses import asdict, replace
+
 import pytest
 import torch
 from targets.xpu import harness, samples
 
 from polyfuse.core.ir.parser import parse
-from polyfuse.targets.xpu import schedules
-from polyfuse.targets.xpu.schedules import Limits
+from polyfuse.sdk import Launch
+from polyfuse.targets.xpu import emitter, gpu_layouts, schedules
+from polyfuse.targets.xpu.limits import Limits
 
 PVC = harness.GPUS["pvc"]
 
@@ -28,12 +32,37 @@ def test_default_schedule_matches_the_reference(name, limits):
 @harness.needs_runtime
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("limits", "candidate"),
-    [(None, 1), (None, -1), *((PVC, n) for n in range(1, len(schedules.candidates(PVC))))],
+    ("limits", "candidate"), [(None, 1), (None, -1), *((PVC, n) for n in (1, 2, 3, -1))]
 )
 @pytest.mark.parametrize("name", samples.ALL)
 def test_every_candidate_matches_the_reference(name, limits, candidate):
     check(name, harness.selected(limits, candidate))
+
+
+@harness.needs_runtime
+@pytest.mark.parametrize(
+    "seed", [0, *(pytest.param(n, marks=pytest.mark.slow) for n in range(1, 8))]
+)
+def test_any_layout_of_the_space_matches_the_reference(seed):
+    """The cost model picks few of them for tensors that are this small."""
+    rng, target = random.Random(seed), harness.selected(PVC)
+    limits = target.target.limits
+
+    def fitting(kernel, nest):
+        candidates = [(x, y) for x in gpu_layouts.forms(nest) for y in gpu_layouts.layouts(x, [64])]
+        candidates += 20 * [*gpu_layouts.tiles(nest, limits, 64)]
+        rng.shuffle(candidates)
+        for form, layout in candidates:
+            settings = {"subgroup_size": 16, "nests": [["Layout", asdict(layout)]]}
+            launch = Launch(replace(kernel, nests=(form,)), settings)
+            source = emitter.emit(launch, limits)
+            if source.facts["local_bytes"] <= 1 << 15 and len(source.binary) < 100_000:
+                return launch
+
+    target.target.schedules = lambda kernel: [[fitting(kernel, nest) for nest in kernel.nests]]
+    names = sorted(samples.ALL.keys() - samples.LONG.keys())
+    for name in names if seed else rng.sample(names, 8):
+        check(name, target)
 
 
 @harness.needs_runtime
@@ -52,24 +81,63 @@ kernel k(x: f32[n]) -> (y: f32[]):
     assert total.item() == pytest.approx(0.1 * len(x), rel=5e-6)
 
 
-def test_work_groups_stay_within_the_limits_of_the_device():
+@pytest.mark.parametrize("name", ["columns_with_a_local_array", "row_scan", "sums_across_rows"])
+def test_every_schedule_stays_within_the_limits_of_a_small_device(name):
     small = Limits("small", True, 24, 192, (8,), 1 << 15, has_fp64=False)
-    assert {(s.group_size, s.subgroup_size) for s in schedules.candidates(small)} == {(128, 1)}
-    assert {s.group_size for s in schedules.candidates(PVC)} == {128, 256, 512, 1024}
+    (kernel,) = harness.flat_kernels(samples.ALL[name][1], small)
+    for launch in (x for schedule in schedules.Schedules(kernel, small) for x in schedule):
+        source = emitter.emit(launch, small)
+        assert source.facts["group_size"] <= 128 and source.facts["local_bytes"] <= 1 << 15
+        assert "Subgroup" not in source.text
 
 
 @pytest.mark.parametrize(
     ("name", "launches", "sign"),
     [
         ("split_whole", 2, "OpSubgroupShuffleINTEL"),
-        ("split_columns", 2, "OpControlBarrier"),
-        ("transposed_store", 1, "tiles of 32"),
+        ("long_scan", 2, "OpSubgroupShuffleINTEL"),
+        ("transpose", 1, "OpControlBarrier"),
         ("row_scan", 1, "OpSubgroupShuffleINTEL"),
         ("atomics", 1, "OpAtomicFAddEXT"),
     ],
 )
 def test_gpu_kernels_have_the_shape_of_their_kind(name, launches, sign):
-    (kernel,) = harness.flat_kernels(samples.ALL[name][1], PVC)
-    sources = [source for _, source in harness.launches(kernel, PVC)]
+    sources = default_sources(samples.ALL[name][1])
     assert len(sources) == launches
     assert sign in sources[0].text
+
+
+def default_sources(text):
+    (kernel,) = harness.flat_kernels(text, PVC)
+    return [source for _, source in harness.launches(kernel, PVC)]
+
+
+def test_sums_across_rows_stay_in_registers_with_no_atomics():
+    partial, _ = default_sources(samples.ALL["sums_across_rows"][1])
+    assert "OpAtomic" not in partial.text and "workers=0" not in partial.text
+
+
+def test_the_reductions_of_a_stage_share_their_barrier():
+    (source,) = default_sources("""
+kernel k(x: f32[500, 8192]) -> (y: f32[500]):
+  parallel i < 500:
+    for j < 8192:
+      total = reduce add(x[i, j])
+      top = reduce max(x[i, j])
+    y[i] = total * top
+""")
+    assert source.text.count("OpControlBarrier") == 1
+
+
+@pytest.mark.parametrize(("columns", "is_wide"), [(4096, True), (4099, False)])
+def test_lanes_are_neighbours_only_where_rows_are_aligned(columns, is_wide):
+    """Otherwise the work-items are, so that narrow accesses coalesce."""
+    (source,) = default_sources(f"""
+kernel k(x: bf16[9000, {columns}], s: f32[9000]) -> (y: bf16[9000, {columns}]):
+  parallel i < 9000:
+    for j < {columns}:
+      top = reduce max(f32(x[i, j]))
+    for j < {columns}:
+      y[i, j] = bf16(f32(x[i, j]) - top)
+""")
+    assert ("OpLoad %i16x" in source.text) == is_wide

@@ -1,5 +1,6 @@
 """The target as the core and the user meet it: status, builds, launches and devices' limits."""
 
+import gc
 import json
 import os
 import subprocess
@@ -9,6 +10,7 @@ from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
+import psutil
 import pytest
 import support
 import torch
@@ -17,21 +19,19 @@ from targets.xpu import harness, samples
 from polyfuse.core.build import builds
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
-from polyfuse.sdk import Availability, BuildError, DType, Launch, Size, TargetError, pip_command
-from polyfuse.targets.xpu import formulas, sycl
+from polyfuse.sdk import Availability, BuildError, DType, Size, TargetError, pip_command
+from polyfuse.targets.xpu import formulas, opencl, sycl
 from polyfuse.targets.xpu.target import XpuTarget
 
 ROOT = Path(__file__).parents[3]
 ARC = harness.GPUS["dg2"]
 DOUBLE = "kernel k(x: f32[n]) -> (y: f32[n]):\n  parallel i < n:\n    y[i] = x[i] * 2"
-emulated = pytest.mark.skipif(
-    harness.STATUS.availability is not Availability.EMULATED, reason="the target is not emulated"
-)
+emulated = harness.emulated
 
 
 def source_of(text, target):
     (kernel,) = harness.flat_kernels(text, target.limits)
-    return target.emit(Launch(kernel))
+    return target.emit(target.schedules(kernel)[0][0])
 
 
 def arc():
@@ -218,3 +218,47 @@ def test_a_retry_turns_the_driver_s_optimiser_off(monkeypatch, tmp_path):
     monkeypatch.setattr(sycl, "build_options", lambda *x: used.append(options(*x)) or used[-1])
     (y,) = support.run_ir(DOUBLE, "xpu", torch.arange(77.0), cache_dir=tmp_path)
     assert torch.equal(y, torch.arange(77.0) * 2) and "-cl-opt-disable" in used[-1]
+
+
+@emulated
+def test_a_cached_kernel_is_a_native_binary_that_loads_with_no_compiling(monkeypatch, tmp_path):
+    options, selected = Options.resolve({"cache_dir": tmp_path}), harness.selected()
+    source = source_of(DOUBLE, selected.target)
+    assert builds.artifacts(selected, [source], options)[0].startswith(b"\x7fELF")
+    for module, name in (XpuTarget, "build"), (sycl, "build"), (opencl, "compile_module"):
+        monkeypatch.delattr(module, name)
+    (launch,) = builds.build_all(selected, [source], options)
+    x, y = torch.arange(5.0), torch.empty(5)
+    launch(x.data_ptr(), y.data_ptr(), 5)
+    assert y.tolist() == [0, 2, 4, 6, 8]
+
+
+@emulated
+def test_a_damaged_binary_is_a_build_error():
+    selected = harness.selected()
+    with pytest.raises(BuildError, match="cannot load k"):
+        builds.load_all(selected.target, [source_of(DOUBLE, selected.target)], [b"junk"], Options())
+
+
+@emulated
+def test_a_kernels_memory_goes_with_its_last_program():
+    selected, memory = harness.selected(), psutil.Process().memory_info
+    program = harness.build(parse(DOUBLE), selected)
+    assert len(selected.launchers) == 1
+    del program
+    gc.collect()
+    assert not selected.launchers
+    source, before = source_of(DOUBLE, selected.target), memory().rss
+    for _ in range(100):  # Each holds half a megabyte.
+        builds.build_all(selected, [source], Options.resolve())
+    assert memory().rss - before < 10 << 20
+
+
+@emulated
+def test_through_dpctl_a_module_builds_as_for_level_zero(monkeypatch, tmp_path):
+    monkeypatch.setattr(XpuTarget, "_is_opencl", False)
+    options, selected = Options.resolve({"cache_dir": tmp_path}), harness.selected()
+    (launch,) = builds.build_all(selected, [source_of(DOUBLE, selected.target)], options)
+    x, y = torch.arange(5.0), torch.empty(5)
+    launch(x.data_ptr(), y.data_ptr(), 5)
+    assert y.tolist() == [0, 2, 4, 6, 8]

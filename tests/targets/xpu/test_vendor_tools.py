@@ -1,23 +1,18 @@
 """The GPU's modules, as Khronos' assembler, Intel's GPU compiler and Oclgrind see them."""
 
 import re
-import runpy
-import subprocess
 from dataclasses import replace
-from pathlib import Path
 
 import pytest
-import support
-import torch
-from targets.xpu import harness, samples
+from targets.xpu import harness, samples, workloads
+from targets.xpu.vendor_tools import assert_compiles_without_spills, launches, ocloc, run
 
-from polyfuse.core.plugins import registry
-from polyfuse.sdk import Availability, Kernel, Status, Store
-from polyfuse.targets.xpu import emitter, formulas, schedules, sycl
-from polyfuse.targets.xpu.target import XpuTarget
+from polyfuse.sdk import Kernel, Store
+from polyfuse.targets.xpu import emitter, formulas
 
 PVC = harness.GPUS["pvc"]
-YARDSTICK = runpy.run_path(str(Path(__file__).parents[3] / "benchmarks/yardstick/workloads.py"))
+BENCHMARKS = workloads.builders("workloads")
+WITH_IMPORTS = {"matmul": (samples.STATIC, samples.matmul("bf16", 40, 50, 60))}
 ANY_NAN = """
 kernel k(x: f16[1, 1024, 1024]) -> (y: bool[]):
   parallel:
@@ -28,17 +23,6 @@ kernel k(x: f16[1, 1024, 1024]) -> (y: bool[]):
 """
 
 
-def run(folder, *command):
-    done = subprocess.run(command, cwd=folder, capture_output=True, text=True, timeout=300)
-    assert done.returncode == 0, done.stdout + done.stderr
-    return done.stdout + done.stderr
-
-
-def launches(text, limits):
-    kernels = harness.flat_kernels(text, limits)
-    return [launch for kernel in kernels for launch in harness.launches(kernel, limits)]
-
-
 def canonical(folder, name):
     """A module's disassembly, with ids numbered in the order of their first use."""
     text = run(folder, "spirv-dis", "--raw-id", "--no-header", "--no-indent", name)
@@ -47,30 +31,16 @@ def canonical(folder, name):
 
 
 @harness.needs("spirv-as", "spirv-tools")
-@pytest.mark.parametrize("name", samples.ALL)
+@pytest.mark.parametrize("name", samples.ALL | WITH_IMPORTS)
 def test_the_listing_assembles_to_the_same_valid_module(name, tmp_path):
-    for _, source in launches(samples.ALL[name][1], PVC):
+    for _, source in launches(
+        (samples.ALL | WITH_IMPORTS)[name][1], replace(PVC, converts_bf16=False)
+    ):
         (tmp_path / "ours.spv").write_bytes(source.binary)
         (tmp_path / "listing").write_text(source.text)
         run(tmp_path, "spirv-val", "--target-env", "spv1.2", "ours.spv")
         run(tmp_path, "spirv-as", "--target-env", "spv1.2", "listing", "-o", "theirs.spv")
         assert canonical(tmp_path, "ours.spv") == canonical(tmp_path, "theirs.spv")
-
-
-def ocloc(folder, source, gpu):
-    (folder / "module.spv").write_bytes(source.binary)
-    options = "-options", sycl.BUILD_OPTIONS["level_zero"]
-    printed = run(
-        folder, "ocloc", "compile", "-file", "module.spv", "-spirv_input", "-device", gpu, *options
-    )
-    assert "Build succeeded" in printed
-    return printed
-
-
-def assert_compiles_without_spills(folder, source, gpu):
-    printed = ocloc(folder, source, gpu)
-    assert "spill" not in printed.lower(), f"{source.name}: {printed}"
-    assert "retry" not in printed.lower(), f"{source.name}: {printed}"
 
 
 @harness.needs("ocloc", "intel-opencl-icd")
@@ -105,53 +75,12 @@ def test_every_operation_and_cast_compiles(gpu, tmp_path):
 @harness.needs("ocloc", "intel-opencl-icd")
 @pytest.mark.slow
 @pytest.mark.parametrize("gpu", harness.GPUS)
-@pytest.mark.parametrize("name", YARDSTICK["KERNELS"])
+@pytest.mark.parametrize("name", BENCHMARKS)
 def test_the_yardsticks_kernels_compile_without_spills(name, gpu, tmp_path):
-    sources = sources_for(YARDSTICK["KERNELS"][name], harness.GPUS[gpu])
+    _, sources = workloads.recorded(BENCHMARKS[name], harness.GPUS[gpu])
     assert sources
     for source in sources:
-        (tmp_path / "valid.spv").write_bytes(source.binary)
-        run(tmp_path, "spirv-val", "--target-env", "spv1.2", "valid.spv")
         assert_compiles_without_spills(tmp_path, source, gpu)
-
-
-def sources_for(builder, limits):
-    """The modules of a workload at its GPU sizes and dtypes, on memory that is never touched."""
-    sources = []
-
-    class Recorder(XpuTarget):
-        device_type = "cpu"
-        is_emulated = True
-
-        @classmethod
-        def status(cls):
-            return Status(Availability.NATIVE, "records kernels, and runs none")
-
-        def toolchain(self):
-            return "none"
-
-        def build(self, sources, workshop):
-            return [source.binary for source in sources]
-
-        def load(self, source, artifact):
-            sources.append(source)
-            return lambda *arguments: None
-
-        def library(self, op, buffers):
-            return (lambda *arguments, out: out) if op.endswith(".out") else None
-
-    def untouched(x):
-        return torch.empty_like(x, device="cpu").requires_grad_(x.requires_grad)
-
-    Recorder.limits = limits
-    work = builder("meta")
-    inputs = [untouched(x) for x in work.inputs]
-    with registry.supplied("recorder", Recorder), torch.set_grad_enabled(work.train):
-        output = support.compiled(work.program, "recorder")[0](*inputs)
-        if work.train:
-            leaves = [x for x in inputs if x.requires_grad]
-            torch.autograd.grad(output, leaves, torch.empty_like(output))
-    return sources
 
 
 def oclgrind(folder, kernel: Kernel, source, sizes):
@@ -171,7 +100,7 @@ def oclgrind(folder, kernel: Kernel, source, sizes):
     ).strip()
 
 
-NO_SUBGROUPS = replace(PVC, subgroup_sizes=(), max_group_size=32)
+NO_SUBGROUPS = replace(harness.without_units(PVC), subgroup_sizes=(), max_group_size=32)
 needs_oclgrind = harness.needs("oclgrind-kernel", "oclgrind")
 needs_translator = harness.needs("llvm-spirv-14", "llvm-spirv-14")
 
@@ -188,12 +117,30 @@ def test_oclgrind_finds_no_data_race_and_no_stray_access(name, tmp_path):
 
 @needs_oclgrind
 @needs_translator
+@pytest.mark.parametrize(
+    "text",
+    [
+        samples.matmul("f32", 11, 19, 70, is_gated=True),
+        *(
+            pytest.param(x, marks=pytest.mark.slow)
+            for x in samples.attention("f32", 9, 20, 40).values()
+        ),
+    ],
+    ids=["matmul", "forward", "queries", "keys"],
+)
+def test_oclgrind_finds_no_data_race_in_tiles(text, tmp_path):
+    for kernel, source in launches(text, replace(NO_SUBGROUPS, max_group_size=64)):
+        assert oclgrind(tmp_path, kernel, source, {}) == ""
+
+
+@needs_oclgrind
+@needs_translator
 def test_oclgrind_would_notice_a_missing_barrier_or_a_short_buffer(tmp_path, monkeypatch):
     sizes, text = samples.ALL["transpose"]
     ((kernel, source),) = launches(text, NO_SUBGROUPS)
     with monkeypatch.context() as patch:
         patch.setattr(emitter.Function, "barrier", lambda *_: None)
-        broken = emitter.emit(kernel, schedules.candidates(NO_SUBGROUPS)[0])
+        ((_, broken),) = launches(text, NO_SUBGROUPS)
     assert "data race" in oclgrind(tmp_path, kernel, broken, sizes[0])
     output = next(access.buffer for access in kernel.accesses if isinstance(access, Store))
     monkeypatch.setitem(vars(output), "numel", output.numel - 1)
