@@ -42,7 +42,6 @@ def _definition(total, name, kind, word):
         f"define internal spir_func {sums} @{name}(<8 x i{word}> %a, {rows} %b, {sums} %sum0) "
         "noinline convergent {",
         f"%words = {'zext' if word < 32 else 'bitcast'} <8 x i{word}> %a to {rows}",
-        f"%column = bitcast {rows} %b to <{terms} x i{bits}>",
     ]
     for term in range(terms):
         item, place = divmod(term, each)
@@ -57,7 +56,9 @@ def _definition(total, name, kind, word):
             f"%low{term} = lshr {rows} %from{item}_7, {every(place * bits)}",
             f"%a{term} = trunc {rows} %low{term} to <8 x i{bits}>",
             widened(x=f"%a{term}", y=f"%x{term}", n="<8 x ", m=">", sixteen=every(16)),
-            f"%b{term} = extractelement <{terms} x i{bits}> %column, i32 {term}",
+            f"%word{term} = extractelement {rows} %b, i32 {term * bits // 32}",
+            f"%shifted{term} = lshr i32 %word{term}, {term * bits % 32}",
+            f"%b{term} = trunc i32 %shifted{term} to i{bits}",
             widened(x=f"%b{term}", y=f"%y{term}", n="", m="", sixteen=16),
             f"%one{term} = insertelement {sums} undef, {total} %y{term}, i32 0",
             f"%all{term} = shufflevector {sums} %one{term}, {sums} undef, {rows} zeroinitializer",

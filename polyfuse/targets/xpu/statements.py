@@ -126,7 +126,7 @@ class Statements:
             elif isinstance(statement, Indirect):
                 self.index.values[statement] = self.clamped(statement.value, statement.extent - 1)
             elif isinstance(statement, Store) and statement.buffer in self.registers:
-                self._keep(statement)
+                self._keep(statement, point.lanes.guard)
             elif isinstance(statement, Store):
                 array, address, mask = self._reach(statement, point)
                 value = self.value(statement.value)
@@ -197,11 +197,11 @@ class Statements:
             return self.arithmetic.resize(self.index(index), value_type(value.dtype))
         return self.index.test(index, point.lanes.width)
 
-    def _keep(self, store: Store) -> None:
+    def _keep(self, store: Store, guard: Id | None) -> None:
         function, variable = self.index.function, self.registers[store.buffer]
         value = self.arithmetic.to_memory(self.value(store.value))
         if store.mode == "add":
-            term = self._or_zero(store.mask, value)
+            term = self.arithmetic.or_zero(guard, self._or_zero(store.mask, value))
             value = self.arithmetic.apply("add", store.buffer.dtype, function.read(variable), term)
         function.write(variable, value)
 

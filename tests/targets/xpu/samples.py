@@ -239,8 +239,9 @@ kernel k(x: f32[n, 330], sums: f32[330], counts: f32[330]) -> (y: f32[n, 330]):
     for j < 330:
       top = reduce max(x[i, j])
     for j < 330:
-      y[i, j] = x[i, j] - top
-      sums[j] add= round(x[i, j] - top)
+      running = scan max(x[i, j])
+      y[i, j] = running - top
+      sums[j] add= round(x[i, j] - top) + 1
       counts[j if 0 < x[i, j]] add= f32(1)
 """),
 }  # fmt: skip
