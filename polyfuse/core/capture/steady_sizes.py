@@ -16,7 +16,8 @@ from torch.fx import GraphModule
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.translate.sizes import SizeTable
 from polyfuse.core.ir.index import Size
-from polyfuse.core.ir.program import Program
+from polyfuse.core.ir.kernel import Kernel
+from polyfuse.core.ir.program import Program, Step
 from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.torch_internals import dynamo, fakes
 
@@ -36,6 +37,14 @@ def steady_symbols(module: GraphModule) -> frozenset[Any]:
     return (inner | (_symbols(values) - leading)) - lengths
 
 
+def steady_values(module: GraphModule) -> list[int]:
+    """What those symbols are now, in the order of the graph's inputs, for a cache key."""
+    steady = steady_symbols(module)
+    values = map(nodes.example, module.graph.find_nodes(op="placeholder"))
+    numbers = (n for x in values for n in (x.shape if nodes.is_plain_tensor(x) else [x]))
+    return [fakes.hint(n) for n in numbers if _symbols([n]) & steady]
+
+
 def _symbols(numbers: Collection[Any]) -> frozenset[Any]:
     formulas = (fakes.expression(x) for x in numbers if isinstance(x, torch.SymInt))
     return frozenset().union(*(formula.free_symbols for formula in formulas))
@@ -45,7 +54,7 @@ def worth_fixing(program: Program, sizes: SizeTable, steady: frozenset[Any]) -> 
     """By their formulas, the sizes to fix in a second program: none, unless that pays."""
     if not steady or len(program.steps) > _MOST_STEPS:
         return {}
-    if all(x.numel.hint < _FEWEST_ELEMENTS for step in program.steps for x in step.buffers):
+    if all(_elements(step) < _FEWEST_ELEMENTS for step in program.steps):
         return {}
     given = input_sizes(program.inputs)
     return {
@@ -53,3 +62,9 @@ def worth_fixing(program: Program, sizes: SizeTable, steady: frozenset[Any]) -> 
         for formula, size in sizes.defined.items()
         if size in given and formula.free_symbols <= steady
     }
+
+
+def _elements(step: Step) -> int:
+    nests = step.nests if isinstance(step, Kernel) else ()
+    points = (nest.extent * stage.extent for nest in nests for stage in nest.stages)
+    return max((n.hint for n in (*points, *(x.numel for x in step.buffers))), default=0)

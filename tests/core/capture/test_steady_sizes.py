@@ -45,14 +45,15 @@ def test_the_variant_serves_any_batch_and_the_general_program_all_else():
     assert ran == [True] * 4 + [False] * 6
 
 
-def test_a_warm_start_has_both(tmp_path, caplog):
+def test_a_warm_start_has_both_and_is_only_for_the_same_inner_sizes(tmp_path, caplog):
     caplog.set_level("INFO", "polyfuse.warm")
-    for _ in range(2):
+    for first, is_warm in (0, False), (1, True), (2, False), (0, True):
         torch.compiler.reset()
+        caplog.clear()
         fast = polyfuse.compile(norm, dynamic=True, target="reference", cache_dir=str(tmp_path))
-        for call in CALLS:
+        for call in CALLS[first:]:
             agrees(fast, *call)
-    assert "starts warm" in caplog.text
+        assert ("starts warm" in caplog.text) == is_warm
 
 
 def test_sizes_that_have_changed_and_lengths_of_tokens_are_not_fixed():

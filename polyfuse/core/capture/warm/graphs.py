@@ -20,6 +20,7 @@ from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot import entry
 from polyfuse.core.capture.attempts import LOG, Uncacheable, attempt
 from polyfuse.core.capture.eager.dry_run import DryRun
+from polyfuse.core.capture.steady_sizes import steady_values
 from polyfuse.core.capture.warm.keys import graph_key
 from polyfuse.core.driver import serialise
 from polyfuse.core.driver.compiler import CompiledProgram
@@ -85,6 +86,8 @@ class Slot:
             graph_key(module, inputs, run, options, device),
             Cache(options.cache_dir),
         )
+        # A graph with a variant is kept apart for each value of the sizes that the variant fixes.
+        self._variant_key = key_of(self._key, steady_values(module))
         values = map(nodes.example, module.graph.find_nodes(op="placeholder"))
         self._sizes = aot_cache.Sizes(list(values))
         memories = [storage_id(x) for x in inputs if isinstance(x, torch.Tensor)]
@@ -112,7 +115,8 @@ class Slot:
             return [_restored(program, self._options, self._device) for program in found]
 
     def _recall(self) -> Saved | None:
-        if (content := self._cache.get_blob(self._key)) is None:
+        content = self._cache.get_blob(self._variant_key) or self._cache.get_blob(self._key)
+        if content is None:
             return None
         with real_tensors():
             saved: Saved = pickle.loads(content)
@@ -179,5 +183,8 @@ class Slot:
                 raise Uncacheable("it reshapes an input in place")  # The key saw only the result.
             pickled = None if is_direct else wrappers.pickled()
             saved = Saved(programs, pickled, wrappers.size_guards, mutated)
-            self._cache.put_blob(pickle.dumps(saved), self._key)
+            has_variant = any(conditions for _, conditions in programs)
+            self._cache.put_blob(
+                pickle.dumps(saved), self._variant_key if has_variant else self._key
+            )
         self._programs, self._wrappers = [], None
