@@ -20,7 +20,7 @@ import turns
 
 HERE = Path(__file__).parent
 FILES = {"sweep": HERE / "yardstick" / "sweep.py", "families": HERE / "families.py"}
-SEEDS = [200, 201, 202, 203, 204]
+SEEDS = [300, 301, 302, 303, 304]
 
 
 def table(rows: list[tuple[str, list[float]]], hardware: str) -> str:

@@ -119,11 +119,13 @@ class _Planner:
             if axis.extent.hint >= _SMALLEST_TRANSPOSED
         }
         across = max(groups, key=lambda axis: len(groups[axis]), default=None)
-        if across is None or not groups[across] or lanes.axis not in groups:
+        if across is None or not groups[across] or lanes.axis is None or lanes.axis not in groups:
             return plan
         # Transposed stores cost a little more, since their lines are fetched in short runs.
+        padding = lanes.steps() * lanes.count / max(lanes.axis.extent.hint, 1)
         saved = sum(
-            lanes.pattern(touch).value - _TRANSPOSED_CYCLES - isinstance(touch, Store)
+            (lanes.pattern(touch).value - Pattern.CONTIGUOUS.value) * padding
+            - (_TRANSPOSED_CYCLES - Pattern.CONTIGUOUS.value + isinstance(touch, Store))
             for touch in groups[across]
         )
         cycles = plan.row_cycles - saved / 16

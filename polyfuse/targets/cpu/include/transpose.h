@@ -40,9 +40,15 @@ template <class V, int N> PF_INLINE void transpose_square(V (&v)[N]) {
 template <class T>
 PF_OUTLINED void transpose_bits(T* to, i64 to_stride, const T* from, i64 from_stride, i64 rows, i64 columns) {
   constexpr int N = REGISTER_BYTES / (sizeof(T) < 4 ? 4 : sizeof(T));
-  const i64 whole_rows = rows / N * N, whole_columns = columns / N * N;
-  for (i64 r = 0; r < whole_rows; r += N) {
-    for (i64 c = 0; c < whole_columns; c += N) {
+  if (rows < N || columns < N) {
+    for (i64 r = 0; r < rows; ++r)
+      for (i64 c = 0; c < columns; ++c) to[c * to_stride + r] = from[r * from_stride + c];
+    return;
+  }
+  // The last square of a ragged side overlaps the one before it.
+  for (i64 row = 0; row < rows; row += N) {
+    for (i64 column = 0; column < columns; column += N) {
+      const i64 r = smaller(row, rows - N), c = smaller(column, columns - N);
       Vec<T, N> v[N];
       const T* line = from + r * from_stride + c;
 #pragma GCC unroll 16
@@ -57,9 +63,6 @@ PF_OUTLINED void transpose_bits(T* to, i64 to_stride, const T* from, i64 from_st
       for (int i = 0; i < N; ++i, target += to_stride) store(target, v[i], Full{});
     }
   }
-  for (i64 r = whole_columns == columns ? whole_rows : 0; r < rows; ++r)
-    for (i64 c = r < whole_rows ? whole_columns : 0; c < columns; ++c)
-      to[c * to_stride + r] = from[r * from_stride + c];
 }
 
 template <class T>
