@@ -113,7 +113,7 @@ class Model:
         }
         work |= {name: counts[name] * max(float(waves(groups, resident)), 1) for name in _WAITS}
         width = max(x.width for x in (layout.rows, *layout.stages))
-        fewest = _OWN_REGISTERS + group.kept + 3 * width
+        fewest = _OWN_REGISTERS + group.kept + group.joined + 3 * width
         return Cost(work, registers, fewest, group.local_bytes, group.code, resident)
 
     def step(self, body: tuple[Statement, ...], axes: Sequence[Axis], space: Space) -> Step:
@@ -141,7 +141,7 @@ class _Group:
     def __init__(self, model: Model, layout: Layout) -> None:
         self._model, self._nest, self._layout = model, model.nest, layout
         self.counts: dict[str, float] = defaultdict(float)
-        self.kept = self.in_use = self.local_bytes = self.code = 0.0
+        self.kept = self.in_use = self.joined = self.local_bytes = self.code = 0.0
         self._earlier: set[Buffer] = set()
         (self._count_tile if layout.tile else self._count_rows)()
 
@@ -251,6 +251,7 @@ class _Group:
             counts["barriers"] += times * (levels / 4 + math.log2(clusters) / 2)
             self.code += min(exchanges, 10) * (state + join_cost(join) * width)
             self.kept += state
+            self.joined = max(self.joined, state)
             arrays = (clusters > 1) * (times if is_held else 1 + isinstance(join, Scan))
             self.local_bytes += 4 * state * clusters * layout.teams * arrays
 

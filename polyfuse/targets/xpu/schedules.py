@@ -217,9 +217,10 @@ class _Planner:
             )
             fits &= layout.group_size * limits.subgroup_size <= limits.largest_group * subgroup
             if fits and cost.local_bytes <= limits.local_bytes * 0.9:
-                shuffles = layout.team_size > 1 and not layout.across_rows
+                # Only light pointwise work is left free: the compiler may pick 32, and spill.
+                is_free = not nest.stages and cost.registers <= _REGISTERS / 3
                 seconds = cost.seconds + cost.code * _SECONDS_FOR_CODE
-                yield Piece(nest, layout, subgroup if shuffles else 1, seconds), cost
+                yield Piece(nest, layout, 1 if is_free else subgroup, seconds), cost
 
     def _with_sums(self, nest: Loop) -> Iterator[Plan]:
         """A fixed number of teams keep the sums in registers, or else each row has its own."""
