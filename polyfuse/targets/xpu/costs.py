@@ -113,7 +113,7 @@ class Model:
         }
         work |= {name: counts[name] * max(float(waves(groups, resident)), 1) for name in _WAITS}
         width = max(x.width for x in (layout.rows, *layout.stages))
-        fewest = _OWN_REGISTERS + group.kept + group.joined + 3 * width
+        fewest = _OWN_REGISTERS + group.kept + group.joined + 2 * width + group.in_use / 2
         return Cost(work, registers, fewest, group.local_bytes, group.code, resident)
 
     def step(self, body: tuple[Statement, ...], axes: Sequence[Axis], space: Space) -> Step:

@@ -39,6 +39,7 @@ _CPU_WIDTH, _CPU_GRAINS = 16, (1 << 15, 1 << 13, 1 << 17)
 _GROUPS = gpu_layouts.USUAL_GROUP, 512, 1024
 # A work-item's registers in the narrowest subgroup, less what the compiler keeps for itself.
 _REGISTERS, _CORE_REGISTERS = 100, 1 << 16
+_REGISTERS_IN_ANY_SUBGROUP = 38  # One that is twice as wide has half as many.
 _MOST_CODE, _SECONDS_FOR_CODE = 6000, 1e-10  # An instruction must repay the time to compile it.
 _MOST_TUNED = 8
 _WORTH_SPLITTING = 6e-6  # seconds
@@ -206,7 +207,7 @@ class _Planner:
             if nest not in models:
                 models[nest] = Model(nest, limits, self._kernel.alignment)
             cost, subgroup = models[nest].cost(layout), limits.subgroup_size
-            if cost.registers * subgroup > _REGISTERS * limits.narrowest_subgroup:
+            if cost.registers > _REGISTERS_IN_ANY_SUBGROUP:
                 subgroup = limits.narrowest_subgroup
             fits = cost.fewest_registers <= _REGISTERS and cost.code <= _MOST_CODE
             fits |= all(x.width == 1 for x in (layout.rows, *layout.stages)) and not layout.held
@@ -218,7 +219,7 @@ class _Planner:
             fits &= layout.group_size * limits.subgroup_size <= limits.largest_group * subgroup
             if fits and cost.local_bytes <= limits.local_bytes * 0.9:
                 # Only light pointwise work is left free: the compiler may pick 32, and spill.
-                is_free = not nest.stages and cost.registers <= _REGISTERS / 3
+                is_free = not nest.stages and cost.registers <= _REGISTERS_IN_ANY_SUBGROUP
                 seconds = cost.seconds + cost.code * _SECONDS_FOR_CODE
                 yield Piece(nest, layout, 1 if is_free else subgroup, seconds), cost
 
