@@ -45,6 +45,10 @@ def drop_guards() -> None:
 
     Dynamo waits for the GIL with their mutex held, so a fork is likely to find it locked.
     """
+    if (lock := compile_lock()).acquire(blocking=False):
+        lock.release()
+    else:  # A fork by `subprocess` does not wait for the thread that holds it.
+        lock._at_fork_reinit()
     sys.modules["torch._dynamo"].reset_code_caches()
 
 
