@@ -34,23 +34,17 @@ from polyfuse.targets.xpu.steps import Step, lanes_of
 
 # Work within a group takes turns at one resource, and the groups overlap.
 RATES: Sequence[Mapping[str, float]] = (
-    {"bytes": 1, "bytes again": 1.6, "cut lines": 17},
-    {"bytes of the busiest core": 0.9},
-    {
-        "operations": 0.07,
-        "indexing": 0.14,
-        "requests": 0.4,
-        "exchanges": 0.4,
-        "local accesses": 0.3,
-    },
-    {"lines": 14},
-    {"loaded sectors": 6, "stored sectors": 19, "atomic sectors": 40},
-    {"rounds": 4, "cached rounds": 1.3, "barriers": 0.4, "waves": 1.2, "in turn": 0.01},
+    {"bytes": 1, "bytes again": 1.8, "cut lines": 18},
+    {"bytes of the busiest core": 0.8},
+    {"operations": 0.065, "indexing": 0.11, "requests": 0.7, "shuffles": 2, "local accesses": 0.2},
+    {"lines": 13},
+    {"loaded sectors": 6, "stored sectors": 21, "atomic sectors": 40},
+    {"rounds": 4.4, "cached rounds": 1.2, "barriers": 0.4, "waves": 1, "in turn": 0.013},
     {"groups": 2000},
 )
 _OVERLAP = 3.6
 _LAUNCH, _BYTES_A_SECOND = 20, 1.15e7  # for each work-item that the device holds
-_INSTRUCTIONS = "operations", "indexing", "requests", "exchanges", "local accesses"
+_INSTRUCTIONS = "operations", "indexing", "requests", "shuffles", "local accesses"
 _OF_AN_ITEM = *_INSTRUCTIONS, "lines", "stored sectors", "atomic sectors"
 _WAITS = "rounds", "cached rounds", "barriers", "waves", "in turn"
 _TOGETHER, _CLUSTER = 32, 16  # work-items whose requests coalesce, and that shuffle
@@ -210,8 +204,11 @@ class _Group:
         large = [x for x in uses if x.buffer.span.hint * x.buffer.dtype.itemsize > _SMALL_BUFFER]
         for use in {(x.buffer, x.kind, x.elements): x for x in large}.values():
             self._count_traffic(use.elements, box, steps, use.kind == "loaded", use in again)
-        counts["operations"] += steps * step.operations
-        counts["indexing"] += steps * step.indexing
+        # Work-items that have a partial vector among them run the code for both kinds.
+        ragged = (x for x, _ in sharing if x.is_ragged and not x.is_mostly_ragged)
+        paths = 1 + sum(near[x.axis] / max(x.counts[x.vectors.along].hint, 1) for x in ragged)
+        counts["operations"] += steps * step.operations * paths
+        counts["indexing"] += steps * step.indexing * paths
         self.code += written_out * (step.operations + step.indexing + sum(uses.values()))
         if any(use.kind == "loaded" for use in uses):
             is_far = any(use.kind == "loaded" and use not in again for use in large)
@@ -246,7 +243,8 @@ class _Group:
             times, exchanges = 1, levels + min(clusters - 1, 5)
             if isinstance(join, Scan):
                 times, exchanges = steps, levels + (size > 1) + clusters - 1
-            counts["exchanges"] += times * exchanges * state
+            counts["shuffles"] += times * levels * state
+            counts["local accesses"] += times * (exchanges - levels) * state
             counts["operations"] += times * exchanges * join_cost(join) * width
             counts["barriers"] += times * (levels / 4 + math.log2(clusters) / 2)
             self.code += min(exchanges, 10) * (state + join_cost(join) * width)

@@ -41,6 +41,9 @@ _GROUPS = gpu_layouts.USUAL_GROUP, 512, 1024
 _REGISTERS, _CORE_REGISTERS = 100, 1 << 16
 _REGISTERS_IN_ANY_SUBGROUP = 38  # One that is twice as wide has half as many.
 _MOST_CODE, _SECONDS_FOR_CODE = 6000, 1e-10  # An instruction must repay the time to compile it.
+# A loop waits at each step, more than the counts say. Beside a matmul's many sums, few other
+# work-items have room to hide that.
+_LOOPED, _LOOPED_MATMUL = 1.05, 1.3
 _MOST_TUNED = 8
 _WORTH_SPLITTING = 6e-6  # seconds
 _GROWN_KEYS, _MOST_PARTS = 2048, 32  # The first is to plan for, if there may be any number.
@@ -221,6 +224,8 @@ class _Planner:
                 # Only light pointwise work is left free: the compiler may pick 32, and spill.
                 is_free = not nest.stages and cost.registers <= _REGISTERS_IN_ANY_SUBGROUP
                 seconds = cost.seconds + cost.code * _SECONDS_FOR_CODE
+                if nest.stages and not layout.held:
+                    seconds *= _LOOPED_MATMUL if nest.nodes else _LOOPED
                 yield Piece(nest, layout, 1 if is_free else subgroup, seconds), cost
 
     def _with_sums(self, nest: Loop) -> Iterator[Plan]:
