@@ -20,7 +20,7 @@ import turns
 
 HERE = Path(__file__).parent
 FILES = {"sweep": HERE / "yardstick" / "sweep.py", "families": HERE / "families.py"}
-SEEDS = [300, 301, 302, 303, 304]
+SEEDS = {"cuda": range(300, 305), "cpu": range(400, 405)}
 
 
 def table(rows: list[tuple[str, list[float]]], hardware: str) -> str:
@@ -56,7 +56,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("suites", nargs="+", choices=FILES)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
+    parser.add_argument("--seeds", type=int, nargs="+")
     parser.add_argument("--only", default="", help="families, separated by commas")
     parser.add_argument(
         "--changed", action="store_true", help="time dynamic sizes as if all of them had changed"
@@ -69,7 +69,7 @@ def main() -> int:
     jobs = [
         turns.Job(args.device, "kernels", name, contenders, FILES[suite], seed)
         for suite in args.suites
-        for seed in args.seeds
+        for seed in args.seeds or SEEDS[args.device]
         for name in turns.suite("kernels", FILES[suite], seed)
         if name.startswith((*args.only.split(","),))
     ]
@@ -87,7 +87,7 @@ def main() -> int:
         return 1
     for suite, rows in filter(lambda item: item[1], suites.items()):
         print(text := table(rows, tables.hardware(args.device)))
-        if args.seeds == SEEDS and not (args.save or args.only or args.changed):
+        if not (args.seeds or args.save or args.only or args.changed):
             tables.replace_block(f"{args.device} {suite}", text)
     return 0
 

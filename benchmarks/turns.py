@@ -154,7 +154,7 @@ def take_turn(job: Job, profiles: bool, parent: Connection) -> Result:
     parent.recv()
     seconds = median_seconds(runners)
     peaks = [*map(peak_mebibytes, runners)] if job.device == "cuda" else []
-    if profiles:
+    if profiles and job.device == "cuda":
         print(job.name, profile(runners[-1]), file=sys.stderr, flush=True)
     pairs = zip(seconds, checked(runners), strict=True)
     seconds = [taken if right else math.nan for taken, right in pairs]
