@@ -38,6 +38,9 @@ def _tile_vectors(plan: Plan) -> int:
     short = all(n is not None and n <= tuning.SHORT_STAGE for n in lengths)
     if lanes.axis is None or short or plan.short_rows:
         return 0
+    # A tile reads whole runs of a row. Where all lanes read alike, it only spills the rows' values.
+    if not any(lanes.varies(touch) for stage in nest.stages for touch in stage.accesses):
+        return int(lanes.steps() < tuning.FEW_ROW_VECTORS)  # With a tile, threads can share rows.
     stateful = (s for s in nest.statements() if isinstance(s, (Reduce, Scan)))
     state = sum(value.dtype.itemsize for s in stateful for value in s.values)
     rows = tuning.TILE_BYTES // max(state, 4)

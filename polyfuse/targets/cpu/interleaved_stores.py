@@ -14,14 +14,20 @@ def find_interleaved(nest: Loop, lanes: Lanes) -> Iterator[list[Store]]:
     for buffer in dict.fromkeys(store.buffer for store in stores):
         touches = [touch for touch in nest.accesses if touch.buffer is buffer]
         own = [store for store in stores if store.buffer is buffer]
-        if len(own) < 2 or touches[-len(own) :] != own:
+        if lanes.axis is None or len(own) < 2 or touches[-len(own) :] != own:
             continue
         own.sort(key=lambda store: store.address.constant)
-        if all(
-            store.mask is None
-            and lanes.pattern(store) is Pattern.SHUFFLED
-            and lanes.stride(store.address) == len(own)
-            and store.address - own[0].address == number
-            for number, store in enumerate(own)
-        ):
-            yield own
+        offsets = [(store.address - own[0].address).static for store in own]
+        if None in offsets or len({*offsets}) < len(own) or any(x.mode != "set" for x in own):
+            continue
+        stride = lanes.stride(own[0].address)
+        length = 0 if stride is None else stride.static or 0
+        for first in range(0, len(own), length) if length > 1 else ():
+            group = own[first : first + length]
+            if len(group) == length and all(
+                store.mask is None
+                and lanes.pattern(store) is Pattern.SHUFFLED
+                and store.address - group[0].address == number
+                for number, store in enumerate(group)
+            ):
+                yield group

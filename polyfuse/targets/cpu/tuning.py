@@ -18,6 +18,7 @@ UNROLLED_ITERATIONS = 1 * MB  # elements of the whole nest, at least
 CHAIN_STEPS = 32  # additions into one accumulator before it joins the cascade; at most 32
 LIGHT_STEP_CYCLES = 6  # a cheaper step needs four accumulators to hide its latency, not two
 SHORT_STAGE = 16  # a column reduction up to this long keeps one vector of rows in registers
+FEW_ROW_VECTORS = 64  # fewer may leave threads idle, unless they share each row
 TILE_BYTES = 16 * KB  # the accumulators of a longer one
 JAMMED_STEPS = 4  # rows that join those accumulators together...
 JAMMED_STEP_CYCLES = 16  # ...if one costs no more than this

@@ -56,6 +56,7 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
         ("transposed", "transpose(tile", "scatter"),
         ("short_last_axis", "sweep<{lanes}", "scatter"),
         ("interleaved", "store_interleaved(b_b", "store_interleaved(b_gaps"),
+        ("interleaved_in_two_places", "store_interleaved", "store_every"),
         ("rotated_in_place", "store_interleaved", "store_every"),
         ("unpacked", "store_interleaved", "gather"),
         ("resampled", "gather_runs", "gather("),
