@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from polyfuse.sdk import (
     OPERATIONS,
     Axis,
+    Compound,
     DType,
     Index,
     IndexTest,
@@ -29,6 +30,7 @@ from polyfuse.sdk import (
 
 CACHE_LINE = 64
 _SHUFFLED_STRIDES = (-1, 0, 2, 3, 4)
+_DIVISION_CYCLES = 4  # of a vector of indices
 
 
 class Pattern(enum.Enum):
@@ -37,9 +39,15 @@ class Pattern(enum.Enum):
     CONTIGUOUS = 2
     SHUFFLED = 4  # a load or a plain store with one of the `_SHUFFLED_STRIDES`
     RUNS = 8  # a load that is contiguous or constant but for wrap-arounds and clamps
+    SPACED = 12  # a load with a longer stride, at which each vector still has two of the lanes
     STRIDED = 32
     SCATTERED = 34
     DISTANT = 56  # strided, with each lane in a cache line of its own
+
+    @property
+    def has_long_stride(self) -> bool:
+        """Whether transposing first may be cheaper."""
+        return self in (Pattern.SPACED, Pattern.STRIDED, Pattern.DISTANT)
 
 
 def fits_i32(index: Index) -> bool:
@@ -151,6 +159,8 @@ class Lanes:
         shuffled = plain and stride.static in _SHUFFLED_STRIDES
         if shuffled:
             return Pattern.SHUFFLED
+        if isinstance(touch, Load) and 0 < (stride.static or 0) <= self.count // 2:
+            return Pattern.SPACED
         apart = 0 if stride.varies else abs(stride.hint) * touch.buffer.dtype.itemsize
         return Pattern.DISTANT if apart > CACHE_LINE else Pattern.STRIDED
 
@@ -160,7 +170,16 @@ class Lanes:
 
     def cycles(self, statements: Iterable[Statement]) -> float:
         """A rough cost of one vector of these statements."""
-        return 1 + sum(self._cycles(s) for s in statements if self.axis is None or self.varies(s))
+        if self.axis is None:
+            return 1 + sum(map(self._cycles, statements))
+        own = [*filter(self.varies, statements)]
+        parts = {part for index in self._vector_indices(own) for part in index.compounds()}
+        divisions = sum(self._is_long_division(part) for part in parts)
+        return 1 + sum(map(self._cycles, own)) + divisions * _DIVISION_CYCLES
+
+    def _is_long_division(self, part: Compound) -> bool:
+        is_shift = (part.right.static or 0).bit_count() == 1
+        return part.op in ("//", "%") and not is_shift and self.moves(part.left)
 
     def _cycles(self, statement: Statement) -> float:
         if isinstance(statement, Op):

@@ -168,7 +168,7 @@ def _iteration_cycles(stage: Loop, lanes: Lanes) -> float:
 
 
 def _is_strided(touch: Load | Store, nest: Loop, lanes: Lanes) -> bool:
-    """Whether it is linear in every row axis, with lanes too far apart for shuffles."""
+    """Whether it is linear in every row axis, with lanes too far apart for a few shuffles."""
     if any(touch.address.stride(axis) is None for axis in nest.axes):
         return False
-    return lanes.varies(touch) and lanes.pattern(touch) in (Pattern.STRIDED, Pattern.DISTANT)
+    return lanes.varies(touch) and lanes.pattern(touch).has_long_stride

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 
 from polyfuse.sdk import Buffer, Index, Indirect, Load, Loop, Role, Store, as_index
 from polyfuse.targets.cpu import tuning
-from polyfuse.targets.cpu.lanes import Lanes, Pattern
+from polyfuse.targets.cpu.lanes import Lanes
 
 
 @dataclass(frozen=True, eq=False)
@@ -54,7 +54,7 @@ def _is_plainly_strided(touch: Load | Store, lanes: Lanes) -> bool:
         touch.mask is None
         and (isinstance(touch, Load) or touch.mode == "set")
         and not any(isinstance(symbol, Indirect) for symbol in touch.address.symbols)
-        and lanes.pattern(touch) in (Pattern.STRIDED, Pattern.DISTANT)
+        and lanes.pattern(touch).has_long_stride
     )
 
 

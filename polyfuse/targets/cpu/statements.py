@@ -157,7 +157,7 @@ class StatementWriter:
             given = f"{place.pointer(shared)}, {vector_index(moving, lanes)}, {where}"
             end = place.pointer(load.buffer.span)
             text = f"gather_runs({given}, {end})" if pattern is Pattern.RUNS else f"gather({given})"
-        elif pattern is Pattern.SHUFFLED:
+        elif pattern in (Pattern.SHUFFLED, Pattern.SPACED):
             text = f"load_every<{count}, {stride}>({place.pointer()}, {where})"
         else:
             dtype = lanes.index_dtype

@@ -203,28 +203,30 @@ PF_INLINE auto gather(const T* p, Offsets offsets, Where where) {
 }
 
 // A gather by offsets that lie close together in most vectors, as those of padding and resampling do.
-// All from `p + offsets[0]` up to `end` may be read.
+// All from the first lane that is loaded up to `end` may be read.
 template <class T, class Offsets, class Where>
 PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where, const T* end) {
   constexpr int N = lanes_of<Offsets>;
-  const Offsets steps = offsets - offsets[0];
+  const u32 active = as_bits<N>(where);
 #if PF_AVX
-  constexpr bool IS_PREFIX = same<Where, Full> || same<Where, Part>;
-  if constexpr (IS_PREFIX && sizeof(T) == 4 && sizeof steps == REGISTER_BYTES && N * 4 == REGISTER_BYTES) {
-    const u32 active = as_bits<N>(where), far = as_bits<N>(mask(bits_as<u32>(steps) >= u32(N)));
-    if (!PF_UNLIKELY(!active || far & active || end - (p + offsets[0]) < N)) {
-      Vec<T, N> v = load<N>(p + offsets[0], Full{});
-      asm("vpermd %0, %1, %0" : "+v"(v) : "v"(steps));
-      if constexpr (same<Where, Full>) return v;
-      else return select(as_mask<N>(where), v, Vec<T, N>{});
+  if constexpr (sizeof(T) <= 4 && sizeof offsets == REGISTER_BYTES && N * 4 == REGISTER_BYTES) {
+    constexpr bool IS_PREFIX = same<Where, Full> || same<Where, Part>;
+    const i32 first = offsets[IS_PREFIX ? 0 : __builtin_ctz(active | 1u << (N - 1))];
+    const auto picks = bits_as<u32>(offsets) - u32(first);
+    if (!PF_UNLIKELY(!active || as_bits<N>(mask(picks >= u32(N))) & active || end - (p + first) < N)) {
+      auto v = cast<i32>(bits_as<Int<T>>(load<N>(p + first, Full{})));
+      asm("vpermd %0, %1, %0" : "+v"(v) : "v"(picks));
+      if constexpr (!same<Where, Full>) v &= as_mask<N>(where);
+      return bits_as<T>(cast<Int<T>>(v));
     }
   }
 #endif
+  const Offsets steps = offsets - offsets[0];
   if (!any(steps != iota<Element<Offsets>, N>())) return load<N>(p + offsets[0], where);
   if constexpr (same<Where, Full>) {
     if (!any(steps != 0)) return splat<N>(p[offsets[0]]);
   }
-  if (!as_bits<N>(where)) return Vec<T, N>{};
+  if (!active) return Vec<T, N>{};
   return gather(p, offsets, where);
 }
 
@@ -272,7 +274,7 @@ PF_INLINE Vec<T, N> load_every(const T* p, Where where) {
     else return bits ? reverse(load<N>(p - (N - 1), reverse(as_mask<N>(where)))) : V{};
   } else {
 #if PF_AVX512
-    if constexpr (!same<Where, Full>) return pick_strided<N, STRIDE>(p, bits, LanesUpTo<STRIDE - 1>{});
+    if constexpr (!same<Where, Full> && STRIDE <= 4) return pick_strided<N, STRIDE>(p, bits, LanesUpTo<STRIDE - 1>{});
 #endif
     if (bits == as_bits<N>(Full{})) return pick_strided<N, STRIDE>(p, LanesUpTo<STRIDE - 1>{});
     return bits ? gather(p, iota<i32, N>() * STRIDE, where) : V{};
