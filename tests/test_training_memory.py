@@ -158,6 +158,15 @@ def test_a_batch_norms_result_is_not_saved(layout, is_affine):
     assert _saved_bytes(function, x, *affine) < x.nbytes / 4
 
 
+@pytest.mark.parametrize("shape", [(48,), (6, 48)])
+def test_a_layer_norm_that_is_scaled_afterwards_saves_no_result(shape):
+    def function(x, scale):
+        return F.layer_norm(x, shape) * (1 + scale)
+
+    x, scale = torch.randn(3, 6, 48, requires_grad=True), torch.randn(3, 1, 48, requires_grad=True)
+    assert _saved_bytes(function, x, scale) < x.nbytes / 4
+
+
 @pytest.mark.parametrize("settings", [(3, 2, 1), (2,), ((3, 2), (1, 3), 1, (2, 1), True)])
 def test_a_large_images_pooling_saves_two_bytes_for_each_position(settings):
     x = torch.randn(1, 1, 190, 181, requires_grad=True)

@@ -13,9 +13,9 @@ from torch.fx.node import map_arg
 
 from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot.activations import mark_activations, saved_bytes
-from polyfuse.core.capture.aot.batch_norms import spell_out_batch_norms
 from polyfuse.core.capture.aot.graph_edits import give_seed
 from polyfuse.core.capture.aot.losses import rearrange_losses
+from polyfuse.core.capture.aot.norms import spell_out_norms
 from polyfuse.core.capture.aot.recompute_attention import recompute_attention
 from polyfuse.core.capture.aot.saved_outputs import (
     copy_saved_results,
@@ -52,7 +52,7 @@ def partition(
     by_autograd = saved_by_autograd(joint, visible)
     recompute_attention(joint, target, options)
     rearrange_losses(joint)
-    spell_out_batch_norms(joint.graph)
+    spell_out_norms(joint.graph)
     for node in () if options.eager_random else list(joint.graph.nodes):
         if (aot_autograd.must_recompute(node) or is_limited) and _draws_in_a_kernel(node.target):
             give_seed(node)
