@@ -192,9 +192,19 @@ class Prefetcher:
 
     def _sequential(self, loop: Loop) -> Iterator[Load | Store]:
         iterations = self._plan.iterations(loop)
-        for touch in self._large(loop):
-            if not _indirects(touch) and touch.buffer.span.hint * _REUSED > iterations:
+        touches = [touch for touch in self._large(loop) if not _indirects(touch)]
+        others = touches if loop is self._plan.nest else ()
+        for touch in touches:
+            if touch.buffer.span.hint * _REUSED > iterations and not self._trails(touch, others):
                 yield touch
+
+    def _trails(self, touch: Load | Store, touches: Iterable[Load | Store]) -> bool:
+        """Whether another access was at this address a step of some axis ago, as in a stencil."""
+        axes = (axis for axis in self._plan.nest.axes if axis is not self._plan.rows.axis)
+        near = tuning.PREFETCH_ROW_BYTES // touch.buffer.dtype.itemsize
+        strides = (touch.address.stride(axis) for axis in axes)
+        ahead = {touch.address + x for x in strides if x is not None and 0 < x.hint <= near}
+        return any(other.buffer is touch.buffer and other.address in ahead for other in touches)
 
 
 def _along(
