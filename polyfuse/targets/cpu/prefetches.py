@@ -33,6 +33,7 @@ from polyfuse.targets.cpu.placement import Placement, variable
 from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place, StatementWriter
 
+_LONG_RUN = 16  # times the prefetch distance; little is then fetched past a run's end
 _REUSED = 8  # a buffer that a nest goes through this many times is in cache for most of them
 
 
@@ -124,6 +125,8 @@ class Prefetcher:
         """The address to prefetch. Jammed rows that are adjacent are fetched in address order."""
         lanes, jammed = self._plan.lanes(loop), self._jammed(loop)
         ahead = tuning.PREFETCH_AHEAD_BYTES * jammed // touch.buffer.dtype.itemsize
+        if (gap := self._to_later_run(touch, loop, ahead)) is not None:
+            return touch.address + gap
         if jammed == 1 or lanes.axis is None or self._is_cut:
             return touch.address + ahead
         if touch.address.stride(row := loop.axes[-1]) != lanes.axis.extent:
@@ -132,6 +135,16 @@ class Prefetcher:
         in_order = lanes.axis.index * jammed + (row.index - first) * lanes.count
         start = touch.address.substitute({row: first, lanes.axis: in_order})
         return start + max(ahead, jammed * lanes.axis.extent.hint)
+
+    def _to_later_run(self, touch: Load | Store, loop: Loop, ahead: int) -> Index | None:
+        """Where a stage takes short runs with others' data between, as a batch norm's does."""
+        along = self._plan.lanes(loop).axis
+        if loop is self._plan.nest or len(loop.axes) < 2 or along is not loop.axes[-1]:
+            return None
+        stride, run = touch.address.stride(loop.axes[-2]), max(loop.axes[-1].extent.hint, 1)
+        if stride is None or stride.hint <= run or run > _LONG_RUN * ahead:
+            return None
+        return stride * -(-ahead // run)
 
     def _next_in_row(self, busiest: Loop) -> Iterator[tuple[Buffer, Index]]:
         """The stages' addresses in later rows. Stages after the busiest look one row less ahead."""
@@ -183,8 +196,9 @@ class Prefetcher:
         for touch in loop.accesses:
             if touch.buffer in cached or not self._placement.is_plain(touch):
                 continue
-            # A mask of whole vectors, as at an image's edge or on a bad index, mostly holds.
-            if touch.mask is not None and lanes.varies(touch.mask):
+            # A mask mostly holds if it is for whole vectors, or the buffer has the loop's size.
+            is_small = 2 * touch.buffer.span.hint < self._plan.iterations(loop)
+            if touch.mask is not None and lanes.varies(touch.mask) and is_small:
                 continue
             if typical_bytes(touch.buffer) >= tuning.PREFETCH_ABOVE_BYTES:
                 if lanes.pattern(touch) is Pattern.CONTIGUOUS:
