@@ -14,11 +14,18 @@ from torch.fx import Graph, Node
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Origin
 from polyfuse.core.lowering.assertions import KEEP
-from polyfuse.core.torch_internals.dispatcher import higher_order_name, is_operator, schema_of
+from polyfuse.core.torch_internals.dispatcher import (
+    higher_order_name,
+    is_operator,
+    schema_of,
+    written_values,
+)
 from polyfuse.core.torch_internals.fakes import is_ragged
 from polyfuse.core.torch_internals.tensors import is_lazy_zero, storage_id, tree_leaves
 
 aten = torch.ops.aten
+# These address a tensor's storage, and not only its elements.
+AS_STRIDED = aten.as_strided, aten.as_strided_, aten.as_strided_copy, aten.as_strided_scatter
 
 _FRAME = re.compile(r'File "(.*)", line (\d+)')
 _TORCH_FOLDER = os.path.dirname(torch.__file__) + os.sep
@@ -124,11 +131,7 @@ def written_arguments(node: Node) -> list[Node]:
     """The arguments that the node's operator changes in place."""
     if not is_operator(node.target) or not schema_of(node.target).is_mutable:
         return []
-    written: list[Any] = []
-    for position, parameter in enumerate(schema_of(node.target).arguments):
-        if parameter.alias_info is not None and parameter.alias_info.is_write:
-            given = node.args[position : position + 1] or node.kwargs.get(parameter.name)
-            written += tree_leaves(given)
+    written = tree_leaves(written_values(node.target, node.args, node.kwargs))
     return [argument for argument in written if isinstance(argument, Node)]
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import re
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any, TypeGuard
 
@@ -46,6 +46,18 @@ def higher_order_name(target: Any) -> str | None:
 def schema_of(target: Any) -> Any:
     """The parameters and results, with what each writes or is a view of. None for a function."""
     return getattr(target, "_schema", None)
+
+
+def written_parameters(operator: Any) -> dict[int, str]:
+    """By position, the names of the parameters that an operator changes in place."""
+    parameters = enumerate(schema_of(operator).arguments)
+    return {at: p.name for at, p in parameters if p.alias_info and p.alias_info.is_write}
+
+
+def written_values(operator: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> list[Any]:
+    """What a call gives for those parameters, with None for one that it leaves out."""
+    parameters = written_parameters(operator).items()
+    return [args[at] if at < len(args) else kwargs.get(name) for at, name in parameters]
 
 
 def overload_of(operator: Any) -> Any:

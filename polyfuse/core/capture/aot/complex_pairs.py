@@ -47,7 +47,6 @@ _WITH_REAL_RESULTS = (
 # The names of those parameters that hold elements.
 _ELEMENTS = {"self", "other", "tensors", "src", "source", "value", "values", "fill_value", "s"}
 _ELEMENTS |= {"grad_output", "grad_in"}
-_READ_MEMORY = aten.as_strided, aten.as_strided_copy, aten.as_strided_scatter
 
 
 def split_complex(module: GraphModule) -> None:
@@ -78,7 +77,7 @@ def _is_complex(node: Any) -> bool:
 
 def _observed(node: Node) -> list[Node]:
     """The arguments that it writes, or addresses as memory. Parts are only values."""
-    is_strided = getattr(node.target, "overloadpacket", None) in _READ_MEMORY
+    is_strided = getattr(node.target, "overloadpacket", None) in nodes.AS_STRIDED
     if is_strided or node.target is aten.view.dtype:
         return node.all_input_nodes[:1]
     return nodes.written_arguments(node)

@@ -23,6 +23,7 @@ from polyfuse.core.torch_internals.dispatcher import (
     higher_order_name,
     schema_of,
     without_modes,
+    written_parameters,
 )
 from polyfuse.core.torch_internals.fakes import FakeTensor
 from polyfuse.core.torch_internals.tensors import (
@@ -74,8 +75,7 @@ class AtenCall:
 
     @cached_property
     def written(self) -> list[Layout]:
-        parameters = schema_of(self.operator).arguments
-        names = [p.name for p in parameters if p.alias_info and p.alias_info.is_write]
+        names = written_parameters(self.operator).values()
         changes_data = torch.Tag.inplace_view not in self.operator.tags
         return layouts_in([self.arguments[name] for name in names if changes_data])
 

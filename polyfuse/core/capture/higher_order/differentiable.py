@@ -182,8 +182,11 @@ class Differentiable:
     ) -> _Gradient:
         count = len(self._inputs)
         kept = [self._results[n - count] for n in self.saved[count:]]
-        operands = [Operand.of(x) for x in (*saved, *seeds.values())]
-        stand_ins, given = operands[count : len(saved)], operands[len(saved) :]
+        # The layouts are those that were traced, whatever a hook has made of the saved tensors.
+        layouts = [*self._operands, *(Operand.of(example(node)) for node in kept)]
+        pairs = zip(layouts, saved, strict=True)
+        operands = [replace(layout, requires_grad=x.requires_grad) for layout, x in pairs]
+        stand_ins, given = operands[count:], [*map(Operand.of, seeds.values())]
         trace, gives = self._traced_gradient(kept, stand_ins, [*seeds], given, wanted, tracked)
         reads = _read_saved_results(trace.module, count, len(kept))
         operands = [*(operands[n] for n in reads), *given]
@@ -211,6 +214,7 @@ def compiled_later(
 
     def run(inputs: list[Any]) -> Sequence[Any]:
         with torch.no_grad() if torch.is_grad_enabled() else contextlib.nullcontext():
+            inputs[:] = map(Operand.laid_out, operands, inputs)
             if not is_autocast_on():
                 return compiled()(inputs)
             with without_autocast():  # The graph has the casts already.

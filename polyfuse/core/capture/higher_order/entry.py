@@ -36,6 +36,11 @@ def compile_for_any_order(
     """The function, and the inputs that it writes."""
     _require_plain(module, inputs)
     placeholders = module.graph.find_nodes(op="placeholder")
+    # Tracing knows no storage offsets, and an input may be copied without what lies around it.
+    strided = (call for call in run.calls if call.operator.overloadpacket in nodes.AS_STRIDED)
+    addressed = {call.arguments["self"].storage for call in strided}
+    if any(storage_of(run.values.get(x)) in addressed for x in placeholders):
+        raise FirstOrderOnly("a call of as_strided on an input")
     storages = {x.storage for call in run.calls for x in call.written}
     written = [n for n, x in enumerate(placeholders) if storage_of(run.values.get(x)) in storages]
     memories = [storage_of(x) for x in inputs]

@@ -20,8 +20,9 @@ from polyfuse.core.capture import nodes
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
 from polyfuse.core.capture.eager.dry_run import REGIONS
 from polyfuse.core.capture.nodes import aten, example, storage_of
+from polyfuse.core.runtime.operators import conform
 from polyfuse.core.torch_internals import autograd, dispatcher, fakes
-from polyfuse.core.torch_internals.dispatcher import DispatchMode, higher_order_name, schema_of
+from polyfuse.core.torch_internals.dispatcher import DispatchMode, higher_order_name, written_values
 from polyfuse.core.torch_internals.tensors import tree_leaves, tree_map_only
 
 _REGION_WRITES = {
@@ -48,6 +49,12 @@ class Operand:
     def made(self, tracked: bool = True) -> Tensor:
         empty = torch.empty_strided(self.shape, self.strides, dtype=self.dtype, device=self.device)
         return empty.requires_grad_(tracked and self.requires_grad)
+
+    def laid_out(self, x: Tensor) -> Tensor:
+        """The tensor, or a copy with these strides. No guard sees a saved tensor, or a clone."""
+        if x.stride() == self.strides and x.dtype is self.dtype and x.shape == self.shape:
+            return x
+        return conform(x, self.shape, self.strides, self.dtype, 1, "unpacking a saved tensor")
 
 
 @dataclass(frozen=True)
@@ -148,16 +155,13 @@ class _Connections(DispatchMode):
         self._tracked: dict[int | None, Tensor] = {}
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs, is_recorded, is_aten = (
-            kwargs or {},
-            torch.is_grad_enabled(),
-            func.namespace == "aten",
-        )
+        kwargs = kwargs or {}
+        is_recorded, is_aten = torch.is_grad_enabled(), func.namespace == "aten"
         if func is torch.ops.prim.device.default:
             return func(*args)
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
         self._tracked.update({storage_of(x): x for x in tensors if x.requires_grad})
-        written = _written(func, args, kwargs)
+        written = [x for x in tree_leaves(written_values(func, args, kwargs)) if x is not None]
         if is_aten and not is_recorded and len(written) == 1 and self._is_whole(*written):
             return _straight_through(lambda: func(*args, **kwargs), *written)
         if any(map(self._is_unrecorded, written)):
@@ -191,14 +195,6 @@ def _straight_through(write: Callable[[], Any], x: Tensor) -> Tensor:
     zero = (aten.detach.default(x) - x).nan_to_num(0)
     write()
     return x.copy_(aten.detach.default(x) - zero)
-
-
-def _written(func: Any, args: Sequence[Any], kwargs: dict[str, Any]) -> list[Tensor]:
-    parameters = schema_of(func).arguments
-    given = dict(zip((p.name for p in parameters), args, strict=False)) | kwargs
-    return tree_leaves(
-        [given[p.name] for p in parameters if p.alias_info and p.alias_info.is_write]
-    )
 
 
 def _custom_function(outputs: Sequence[Tensor]) -> str | None:

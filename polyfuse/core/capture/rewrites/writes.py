@@ -15,7 +15,7 @@ from polyfuse.core.capture import nodes
 from polyfuse.core.capture.eager.dry_run import AtenCall, DryRun, Layout, layouts_in
 from polyfuse.core.capture.eager.shape_rules import filled_run, repeats
 from polyfuse.core.capture.nodes import aten, storage_of
-from polyfuse.core.torch_internals.dispatcher import DispatchMode, schema_of
+from polyfuse.core.torch_internals.dispatcher import DispatchMode, written_parameters
 from polyfuse.core.torch_internals.fakes import guard_or_false, hint, statically_known_true
 from polyfuse.core.torch_internals.tensors import contiguous_strides, tree_leaves, tree_map_only
 
@@ -159,10 +159,11 @@ class _ThroughCopies(DispatchMode):
             originals[id(clone)] = clone, x
             return clone
 
-        for position, parameter in enumerate(schema_of(func).arguments):
-            if parameter.alias_info and parameter.alias_info.is_write:
-                home, key = (args, position) if position < len(args) else (kwargs, parameter.name)
-                home[key] = tree_map_only(Tensor, cloned, home[key])
+        for position, name in written_parameters(func).items():
+            if position < len(args):
+                args[position] = tree_map_only(Tensor, cloned, args[position])
+            elif name in kwargs:
+                kwargs[name] = tree_map_only(Tensor, cloned, kwargs[name])
         results = func(*args, **kwargs)
         for clone, x in originals.values():
             self.write_back(x, clone)

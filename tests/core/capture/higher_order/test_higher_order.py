@@ -1,3 +1,4 @@
+import contextlib
 import copy
 
 import pytest
@@ -85,6 +86,51 @@ def test_second_derivatives_are_eagers(name):
 
 def test_a_third_pass_is_compiled_too():
     agree(lambda x, w: (x @ w).tanh(), *leaves((3, 4), (4, 2)), order=3)
+
+
+def test_saved_tensors_may_come_back_with_other_strides():
+    def function(x):
+        return x.sin().cumsum(0).exp()
+
+    fast, inputs = compiled(function, higher_order=True)[0], [leaves((3, 4))[0].t()]
+    packing = torch.autograd.graph.saved_tensors_hooks(lambda x: x.contiguous(), lambda x: x)
+    for hooks in contextlib.nullcontext(), packing:
+        with hooks:
+            torch.testing.assert_close(*(derivatives(f, inputs) for f in (fast, function)))
+
+
+def test_an_input_that_is_written_may_have_gaps():
+    def function(x, total):
+        return total.add_(x.detach()).cos() * x**3
+
+    def with_gaps(f):
+        return lambda x: f(x, torch.arange(24.0).double().view(3, 8)[:, :4])
+
+    fast, inputs = compiled(function, higher_order=True)[0], leaves((3, 4))
+    torch.testing.assert_close(*(derivatives(with_gaps(f), inputs) for f in (fast, function)))
+
+
+def test_as_strided_counts_from_the_start_of_an_inputs_storage():
+    def function(x):
+        return x.as_strided((2, 2), (1, 1), 4).sin()
+
+    fast, inputs = compiled(function, higher_order=True)[0], leaves(12)
+    ours, eagers = (lambda x, f=f: f(x[3:9]) for f in (fast, function))
+    torch.testing.assert_close(derivatives(ours, inputs, 1), derivatives(eagers, inputs, 1))
+    with pytest.raises(RuntimeError, match="as_strided on an input"):
+        derivatives(ours, inputs)
+
+
+@torch.library.custom_op("tests::doubled", mutates_args=["log"])
+def doubled(x: torch.Tensor, log: torch.Tensor | None = None) -> torch.Tensor:
+    return x * 2
+
+
+doubled.register_fake(lambda x, log=None: torch.empty_like(x))
+
+
+def test_an_operator_may_be_called_without_what_it_would_write():
+    agree(lambda x: x.sin() * doubled(x.detach()), *leaves(3), strict=False)
 
 
 def test_a_penalty_does_only_the_matmuls_that_eager_does():
