@@ -258,6 +258,14 @@ def test_warns_of_state_that_is_assigned(tmp_path, name):
         round_trip(model, torch.ones(2), tmp_path)
 
 
+def test_a_weight_is_not_tied_to_its_lazy_conjugate_or_negation(tmp_path):
+    model, z, x = nn.Identity(), torch.randn(4, dtype=torch.complex64), torch.randn(4)
+    model.z, model.conjugate = nn.Buffer(z), nn.Buffer(z.conj())
+    model.part, model.negated = nn.Buffer(z.imag), nn.Buffer(z.conj().imag)
+    model.forward = lambda x: (model.z * x + model.conjugate, model.part * x + model.negated)
+    torch.testing.assert_close(round_trip(model, x, tmp_path)(x), model(x))
+
+
 def test_refuses_a_write_to_a_tensor_that_is_no_buffer(tmp_path):
     model = nn.Identity()
     model.total = torch.zeros(2)

@@ -173,6 +173,10 @@ WHOLE = torch.zeros(4)
             module_with(lambda m, x: m.head.add_(x) + m.whole[1], whole=WHOLE, head=WHOLE[:2]),
             "whole and head, which share memory; register only one",
         ),
+        (
+            module_with(lambda m, x: setattr(m.last, "data", x) or m.last + 1, last=torch.zeros(2)),
+            r"an assignment to .data; write with copy_",
+        ),
         (lambda x: x.unsqueeze_(0) + 1, "reshapes or resizes x in place; use a view"),
         (lambda x: x + WHOLE.add_(0)[0], r"a global tensor of shape \[4\]; register it"),
         (

@@ -31,6 +31,8 @@ def watched(holdings: Holdings, traced: TracedHoldings, arguments: Any) -> Itera
                 f"cannot export {path}, a {type(held).__name__} that replaces its tensors as it "
                 f"fills. {structure.KEEPING_A_CACHE}"
             )
+    if traced.assigns_data:
+        raise LostEffect("cannot export an assignment to .data; write with copy_ instead")
     for tensor in traced.written():
         name = holdings.name_of(tensor) or f"a global tensor of shape {list(tensor.shape)}"
         raise LostEffect(f"cannot export a write to {name}; register it as a buffer")

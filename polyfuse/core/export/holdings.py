@@ -14,6 +14,7 @@ from polyfuse.core.torch_internals.modules import attributes_and_buffers
 from polyfuse.core.torch_internals.tensors import tree_leaves, tree_map_only, version_of
 
 _DEEPEST_OBJECT = 3
+_SET_DATA = Tensor.data.__set__  # type: ignore[attr-defined]
 
 
 class Holdings:
@@ -83,6 +84,7 @@ class TracedHoldings(TorchFunctionMode):
         }
         # Every other real tensor, with its first version unless the model has made it.
         self._others: dict[int, tuple[Tensor, int | None]] = {}
+        self.assigns_data = False  # as in `x.data = y`, which tracing does not record
 
     def traced(self, tensor: Tensor) -> Any:
         home = self._homes.get(id(tensor))
@@ -101,6 +103,7 @@ class TracedHoldings(TorchFunctionMode):
     ) -> Any:
         if torch.compiler.is_dynamo_compiling():  # as in a branch of torch.cond
             return function(*args, **kwargs or {})
+        self.assigns_data |= function == _SET_DATA
         given = tree_leaves((args, kwargs))
         for tensor in filter(self._is_other, given):
             self._others.setdefault(id(tensor), (tensor, version_of(tensor)))

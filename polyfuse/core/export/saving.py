@@ -228,7 +228,8 @@ class _Weights:
             )
         if tensor.layout != torch.strided:
             raise PolyfuseError(f"cannot export {name}, which is not dense; use its to_dense()")
-        identity = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        memory = tensor.device, tensor.data_ptr(), tensor.dtype, tensor.shape, tensor.stride()
+        identity = *memory, tensor.is_conj(), tensor.is_neg()
         if identity not in self._names:
             while name in self.tensors:  # Each trace numbers its own constants.
                 name += "'"
