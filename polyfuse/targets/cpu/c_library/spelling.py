@@ -12,12 +12,11 @@ OPERATORS = {
     **{
         f"operator.{name}": f"({{}} {sign} {{}})"
         for name, sign in zip(
-            "add sub mul eq lt le gt ge and_ or_ xor".split(),
-            "+ - * == < <= > >= & | ^".split(),
+            "add sub mul eq ne lt le gt ge and_ or_ xor".split(),
+            "+ - * == != < <= > >= & | ^".split(),
             strict=True,
         )
     },
-    "operator.ne": "differs({}, {})",
     "operator.truediv": "(f64({}) / f64({}))",
     "operator.floordiv": "floor_quotient({}, {})",
     "operator.mod": "floor_modulo({}, {})",

@@ -16,6 +16,7 @@ from polyfuse.targets.cpu.c_library.spelling import OPERATORS, braced, dl_type, 
 
 # As in weights.h.
 _CHUNK_BYTES, _MIXER = 256 << 10, 0x9E3779B97F4A7C15
+_IN_CONDITIONS = OPERATORS | {"operator.ne": "differs({}, {})"}
 
 
 def model_source(library: Library) -> str:
@@ -63,7 +64,7 @@ def _write_conditions(out: SourceWriter, at: int, variant: Variant) -> None:
 
 def _term(term: Term) -> str:
     if isinstance(term, Formula):
-        return OPERATORS[term.op].format(*map(_term, term.args))
+        return _IN_CONDITIONS[term.op].format(*map(_term, term.args))
     if isinstance(term, Extent):
         return f"f64(inputs[{term.port}].shape[{term.dimension}])"
     return number(term)

@@ -208,6 +208,15 @@ def test_runs_branches_loops_numbers_from_data_and_random_draws(tmp_path):
         library(torch.rand(2, 4), torch.tensor(-1))
 
 
+def test_a_nan_from_the_data_is_unequal_to_any_number(tmp_path):
+    def function(x):
+        return torch.cond(x[0].item() != 1.0, torch.ones_like, torch.zeros_like, (x,))
+
+    built(function, torch.ones(2), tmp_path)
+    for first in 1.0, 2.0, torch.nan:
+        assert Library(tmp_path)(torch.tensor([first, 0]))[0].tolist() == [first != 1.0] * 2
+
+
 @pytest.mark.slow
 def test_leaves_out_other_programs_kernels_that_were_cached_with_its_own(tmp_path, monkeypatch):
     def function(x, multiplies):
