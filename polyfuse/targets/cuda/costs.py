@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from polyfuse.sdk.gpu import Array
+from polyfuse.targets.cuda.access_counts import CUTS
 from polyfuse.targets.cuda.rates import RATES
-from polyfuse.targets.cuda.work import CUTS, Work
+from polyfuse.targets.cuda.work import Work
 
 # Work within a group takes turns at one resource, and the groups overlap.
 RESOURCES = {

@@ -25,7 +25,8 @@ from polyfuse.targets.cuda import rewrites
 from polyfuse.targets.cuda.costs import nanoseconds
 from polyfuse.targets.cuda.geometry import WARP, Tiling, largest_tile
 from polyfuse.targets.cuda.gpus import Gpu
-from polyfuse.targets.cuda.work import Tilings, work_of
+from polyfuse.targets.cuda.traffic import Tilings
+from polyfuse.targets.cuda.work import work_of
 
 _WARPS = 1, 2, 4, 8, 16, 32
 _LARGEST_TILE, _MOST_BLOCKED_AXES, _MOST_ELEMENTS = 1 << 15, 3, 64  # the last for each thread

@@ -11,12 +11,43 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from polyfuse.sdk import Axis, Compound, Index, IndexTest, Indirect, Load, Op, Store, Value, access
-from polyfuse.sdk.gpu import LINE, Array, Footprint, strides_of
-from polyfuse.targets.cuda.geometry import WARP
+from polyfuse.sdk import (
+    Axis,
+    Compound,
+    Index,
+    IndexTest,
+    Indirect,
+    Load,
+    Loop,
+    Op,
+    Store,
+    Value,
+    access,
+)
+from polyfuse.sdk.gpu import LINE, Array, Footprint, strides_of, typical
+from polyfuse.targets.cuda.geometry import WARP, Tiling
 
 _ROUND = 16  # The most that a symbolic size is known to be a multiple of.
 _LONGEST_ROW = 16
+
+
+@dataclass(frozen=True)
+class Tilings:
+    """As `Tiling` and its number of warps, but with an entry in each array for each of many."""
+
+    blocks: Mapping[Axis, Array]
+    warps: Array
+    unroll: Array
+    programs: Array | None = None
+
+    @staticmethod
+    def of(nest: Loop, tiling: Tiling, warps: int) -> Tilings:
+        loops = zip((nest, *nest.stages), (tiling.rows, *tiling.stages), strict=True)
+        blocks = {a: float(n) for loop, own in loops for a, n in zip(loop.axes, own, strict=True)}
+        return Tilings(blocks, float(warps), float(tiling.unroll), tiling.programs)
+
+    def trips(self, axes: Sequence[Axis]) -> Array:
+        return math.prod(np.ceil(typical(axis.extent) / self.blocks[axis]) for axis in axes)
 
 
 @dataclass(frozen=True)
