@@ -9,10 +9,19 @@ from pathlib import Path
 
 import pytest
 import torch
+from polyfuse_conformance.bench import Bench
+from polyfuse_conformance.eager import Trial
+from polyfuse_conformance.programs import matmuls
+from polyfuse_conformance.records import Settings
+
+import polyfuse
+from polyfuse.core.ir.program import Call
 
 FOLDER = Path(__file__).parents[2] / "cases"
 CASES = runpy.run_path(str(FOLDER / "open_cases.py"))["CASES"]
 check = runpy.run_path(str(FOLDER / "replay.py"))["check"]
+# Experts may be left to the library, whose matmuls crash under racecheck.
+MATMULS = {case.name: case for case in matmuls.cases() if "expert" not in case.name}
 
 
 @pytest.fixture(autouse=True)
@@ -51,11 +60,27 @@ def test_misaligned(gpu, name, never_realigned):
     check(misaligned(build), options, "polyfuse", "cuda")
 
 
+@pytest.mark.parametrize("name", MATMULS)
+def test_matmul_alone(gpu, name, monkeypatch):
+    """For racecheck, under which cuBLAS crashes. Conformance compares these values with eager's."""
+
+    def run_alone(trial, *inputs):
+        trial.attempt(*inputs)
+        polyfuse.synchronize()
+        (program,) = trial.programs
+        assert any(step.kernel.nodes for step in program.kernels)
+        assert not [x.op for x in program.program.steps if isinstance(x, Call)]
+
+    monkeypatch.setattr(Trial, "check", run_alone)
+    MATMULS[name].run(Bench(Settings("cuda")))
+
+
 @pytest.mark.parametrize(
     ("tool", "tests"),
     [
         ("memcheck", "test_open_cases.py::test_case"),
         ("racecheck", "test_open_cases.py::test_case"),
+        ("racecheck", "test_open_cases.py::test_matmul_alone"),
         ("memcheck", "test_matmuls.py"),
         ("memcheck", "test_fused_matmuls.py"),
         ("memcheck", "test_short_sorts.py"),
@@ -66,17 +91,10 @@ def test_compute_sanitizer_finds_nothing(gpu, tool, tests):
     assert "skipped" not in sanitized(tool, "application-only", *command)
 
 
-@pytest.mark.parametrize(
-    ("tool", "cases"),
-    [
-        ("memcheck", ["programs/matmul/*"]),
-        ("racecheck", ["programs/matmul/*", "-k", "not expert"]),  # Eager's experts crash under it.
-        ("memcheck", ["programs/attention/*"]),
-    ],
-)
-def test_compute_sanitizer_finds_nothing_in_conformance(gpu, tool, cases):
-    command = ["polyfuse", "conform", "--target", "cuda", "--case", *cases]
-    assert "no failures" in sanitized(tool, "all", *command)
+@pytest.mark.parametrize("cases", ["programs/matmul/*", "programs/attention/*"])
+def test_memcheck_finds_nothing_in_conformance(gpu, cases):
+    command = ["polyfuse", "conform", "--target", "cuda", "--case", cases]
+    assert "no failures" in sanitized("memcheck", "all", *command)
 
 
 def sanitized(tool, processes, *module):

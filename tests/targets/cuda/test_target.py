@@ -91,6 +91,8 @@ def test_so_are_tensors_on_its_gpu(rocm, select):
 
 def test_and_calling_a_compiled_function_on_them(device, request):
     x, target = torch.ones(4, device=device), "cuda" if device.type == "cpu" else None
+    # At its first compile Dynamo asks the GPU about itself, in other ways if it believes in ROCm.
+    polyfuse.compile(lambda x: x - 1, target=target)(x)
     request.getfixturevalue("rocm")
     with pytest.raises(polyfuse.TargetError, match="ROCm"):
         polyfuse.compile(lambda x: x + 1, target=target)(x)
