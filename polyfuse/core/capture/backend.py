@@ -260,8 +260,9 @@ class Backend:
         fixed, programs = worth_fixing(general.program, state.sizes, steady), [general]
         if fixed:
             programs.append(compiled(fixed)[0])
-            values = ", ".join(f"{size.name} is {size.hint}" for size in fixed.values())
-            general.notes.append(f"the next {kind} graph runs in this one's place where {values}")
+            values = ", ".join(f"{size.name} = {size.hint}" for size in fixed.values())
+            general.has_variant = True
+            general.notes.append(f"the {kind} graph is for {values}; other sizes run a general one")
         for dtype in state.lacking:
             message = f"the {general.selected.name!r} target has no {dtype} on this device, so"
             advice = "operators on it run in eager PyTorch; convert those tensors, as with .float()"

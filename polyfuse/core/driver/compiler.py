@@ -83,6 +83,7 @@ class CompiledProgram:
         }
         self._build = build_program(self._unchecked, selected, options, specialise=True)
         self.kernels, self.notes = self._build.kernels, self._build.notes
+        self.has_variant = False  # another program, which runs in its place for the example's sizes
         self.executable, run = self._link(self._build, True)
         if options.replays and not any(step.built.failure for step in self.kernels):
             run = replayed(run, program, use, self._target, self.notes)

@@ -63,3 +63,13 @@ def test_sizes_that_have_changed_and_lengths_of_tokens_are_not_fixed():
     masked, others = compiled(lambda x, keep: (x * keep).softmax(-1), dynamic=True)
     masked(torch.randn(4, 5), torch.ones(4, 5, dtype=torch.bool))
     assert (len(programs), len(others)) == (2, 1)
+
+
+def test_the_general_program_is_listed_but_not_counted():
+    settings = {"dynamic": True, "target": "reference"}
+    fast, x = polyfuse.compile(lambda x: x.softmax(-1), **settings), torch.randn(4, 5)
+    report = polyfuse.explain(fast, x)
+    assert report.summary().startswith("1 graph, 1 kernel,")
+    assert [graph.kind for graph in report.graphs] == ["general", "inference"]
+    assert report.kernels == report.graphs[1].steps
+    assert "1 kernel was not checked, as it never ran" in polyfuse.verify(fast, x).notes

@@ -11,6 +11,7 @@ from typing import Any
 from polyfuse.core.bundles.cases import Case
 from polyfuse.core.diagnose.explain import timing
 from polyfuse.core.diagnose.explain.report import (
+    GENERAL,
     Allocation,
     CallReport,
     Graph,
@@ -43,11 +44,10 @@ class Collector:
         self._recompiles: list[Remark] = []
 
     def graph(self, compiled: CompiledProgram, kind: str) -> None:
-        self._programs.append((compiled, kind))
+        for program, own in _with_subprograms(compiled, kind):
+            self._programs.append((program, GENERAL if compiled.has_variant else own))
         if self._timed and compiled.selected.status.availability is Availability.NATIVE:
             compiled.run = compiled.intercepted(functools.partial(self._launch, compiled))
-        for subprogram in compiled.subprograms.values():
-            self._programs += _with_subprograms(subprogram)
 
     def source_line(self, path: str, number: int) -> None:
         place, text = f"{os.path.basename(path)}:{number}", linecache.getline(path, number).strip()
@@ -125,9 +125,9 @@ class Collector:
         )
 
 
-def _with_subprograms(compiled: CompiledProgram) -> list[tuple[CompiledProgram, str]]:
-    inner = [pair for part in compiled.subprograms.values() for pair in _with_subprograms(part)]
-    return [(compiled, "subprogram"), *inner]
+def _with_subprograms(compiled: CompiledProgram, kind: str) -> list[tuple[CompiledProgram, str]]:
+    parts = compiled.subprograms.values()
+    return [(compiled, kind), *(x for part in parts for x in _with_subprograms(part, "subprogram"))]
 
 
 def _memory(compiled: CompiledProgram) -> Memory:

@@ -11,6 +11,7 @@ from pathlib import Path
 from polyfuse.core.diagnose.explain import page
 from polyfuse.core.ir.scalar import Origin
 
+GENERAL = "general"
 _LISTED_TENSORS, _LISTED_KERNELS = 8, 5
 _NO_GRAPH = (
     "Nothing was compiled. In this process, no function from polyfuse.compile, or from "
@@ -86,7 +87,11 @@ class Memory:
 
 @dataclass(frozen=True)
 class Graph:
-    """`kind` is "inference", "forward", "backward", or "subprogram" for a branch or a loop."""
+    """`kind` is "inference", "forward", "backward", or "subprogram" for a branch or a loop.
+
+    With `dynamic=True`, a "general" graph runs in the next one's place for other inner sizes. It is
+    listed, but neither it nor its steps are counted.
+    """
 
     kind: str
     target: str
@@ -114,7 +119,7 @@ class Report:
     @property
     def kernels(self) -> list[KernelReport]:
         """One for each launch of a kernel in the graphs, in order."""
-        return [s for graph in self.graphs for s in graph.steps if isinstance(s, KernelReport)]
+        return [s for graph in self._main for s in graph.steps if isinstance(s, KernelReport)]
 
     @property
     def library_calls(self) -> list[CallReport]:
@@ -127,7 +132,7 @@ class Report:
 
     def summary(self) -> str:
         counts: dict[str, Sized] = {
-            "graph": self.graphs,
+            "graph": self._main,
             "kernel": self.kernels,
             "library call": self.library_calls,
             "fallback": self.fallbacks,
@@ -139,7 +144,8 @@ class Report:
 
     def headlines(self) -> str:
         """The summary, the slowest kernels, and all that did not compile."""
-        timed = sorted((x for x in self.kernels if x.seconds), key=lambda x: -(x.seconds or 0))
+        kernels = (x for graph in self.graphs for x in graph.steps if isinstance(x, KernelReport))
+        timed = sorted((x for x in kernels if x.seconds), key=lambda x: -(x.seconds or 0))
         lines = _section("Slowest kernels", map(_line, timed[:_LISTED_KERNELS])) + self._losses()
         if not (self.graphs or self.graph_breaks):
             lines += ["", _NO_GRAPH]
@@ -166,6 +172,10 @@ class Report:
     def __repr__(self) -> str:
         return f"<Report: {self.summary()}>"
 
+    @property
+    def _main(self) -> list[Graph]:
+        return [graph for graph in self.graphs if graph.kind != GENERAL]
+
     def _losses(self) -> list[str]:
         fallbacks = (f"{call.name}: {call.reason}\nin {_first(call)}" for call in self.fallbacks)
         lines = _section("Fallbacks", _counted(fallbacks))
@@ -182,7 +192,7 @@ class Report:
                 yield f"Memory of graph {number} peaks at {_mebibytes(memory.peak)}, {where}", lines
 
     def _calls(self, kind: str) -> list[CallReport]:
-        steps = (step for graph in self.graphs for step in graph.steps)
+        steps = (step for graph in self._main for step in graph.steps)
         return [step for step in steps if isinstance(step, CallReport) and step.kind == kind]
 
 

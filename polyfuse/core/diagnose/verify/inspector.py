@@ -84,7 +84,9 @@ class Inspector:
         if not self.graphs:
             notes.append("nothing was compiled, so nothing was checked")
         if self._unlaunched and self._result.ok:
-            notes.append(f"{len(self._unlaunched)} kernels were not checked, as they never ran")
+            count = len(self._unlaunched)
+            subject, pronoun = ("kernel was", "it") if count == 1 else ("kernels were", "they")
+            notes.append(f"{count} {subject} not checked, as {pronoun} never ran")
         return replace(self._result, notes=notes)
 
     def _note_unchecked(self, compiled: CompiledProgram) -> None:
