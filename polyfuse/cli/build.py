@@ -40,18 +40,12 @@ def run(arguments: argparse.Namespace) -> int:
         raise PolyfuseError(str(error)) from None
 
     from polyfuse.core.build import progress
-    from polyfuse.core.export import c_library
+    from polyfuse.core.c_library.building import build
 
-    given = (
-        arguments.file,
-        arguments.output,
-        name,
-        arguments.only,
-        replace(options, target=arguments.target),
-    )
+    options = replace(options, target=arguments.target)
     try:
         with progress.doing("building"):
-            files = c_library.build(*given)
+            files = build(arguments.file, arguments.output, name, arguments.only, options)
     except OSError as error:
         raise PolyfuseError(str(error)) from None
     for file in files:

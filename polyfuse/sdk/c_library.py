@@ -1,6 +1,7 @@
 """For `Target.library_writer`. Import it there: running a compiled program needs none of it."""
 
-from polyfuse.core.export.c_interface import (
+from polyfuse.core.c_library.conditions import Condition, Extent, Formula, Term
+from polyfuse.core.c_library.interface import (
     Builder,
     HostProgram,
     Library,
@@ -10,7 +11,6 @@ from polyfuse.core.export.c_interface import (
     Variant,
     Weight,
 )
-from polyfuse.core.export.conditions import Condition, Extent, Formula, Term
 from polyfuse.core.ir.faults import FaultSite
 from polyfuse.core.ir.program import ONCE, Call, Host, Program, leaves
 from polyfuse.core.runtime.arena import last_uses

@@ -5,8 +5,8 @@ from __future__ import annotations
 import contextlib
 import functools
 import os
-from collections.abc import Collection, Mapping, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -14,13 +14,14 @@ import torch
 from polyfuse.core.build import builds, forks
 from polyfuse.core.driver import serialise
 from polyfuse.core.errors import BuildError, TargetError
-from polyfuse.core.export import archive, structure
+from polyfuse.core.export import structure
+from polyfuse.core.export.manifest import read, state_of, use_of, weights_of
 from polyfuse.core.export.signature import Shapes, Signature
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.options import Options
 from polyfuse.core.plugins import registry, resets
 from polyfuse.core.plugins.registry import Selected
-from polyfuse.core.runtime import operators, serialised
+from polyfuse.core.runtime import serialised
 from polyfuse.core.runtime.executable import Use
 from polyfuse.core.target.interface import Runner
 
@@ -66,35 +67,6 @@ def load(
     return Exported(variants, weights, initial, place, selected)
 
 
-def read(path: str | os.PathLike[str]) -> archive.Archive:
-    """The file, with the manifest of the present format."""
-    stored = archive.read(path)
-    if "variants" in (old := stored.manifest):
-        return stored
-    program = parse(old["ir"])
-    written = {root for step in program.steps for root in step.writes}
-    inputs = [
-        slot | {"written": item in written} if isinstance(slot, dict) else slot
-        for slot, item in zip(old["inputs"], program.inputs, strict=True)
-    ]
-    return replace(stored, manifest=old | {"variants": [old | {"inputs": inputs}], "zeros": {}})
-
-
-def _weight_slots(manifest: Mapping[str, Any]) -> list[dict[str, Any]]:
-    return [s for variant in manifest["variants"] for s in variant["inputs"] if isinstance(s, dict)]
-
-
-def state_of(manifest: Mapping[str, Any]) -> set[str]:
-    """The names of the weights that a call may write to."""
-    return {slot["name"] for slot in _weight_slots(manifest) if slot["written"]}
-
-
-def use_of(slots: Sequence[Any], state: Collection[str]) -> Use:
-    """`freezing` would take state for a constant where only another variant writes to it."""
-    weights = [(at, slot) for at, slot in enumerate(slots) if isinstance(slot, dict)]
-    return Use(stable=frozenset(at for at, x in weights if x["written"] or x["name"] not in state))
-
-
 def _place(
     device: str | torch.device | None, target: str | None, manifest: Mapping[str, Any]
 ) -> tuple[torch.device, str | None]:
@@ -137,24 +109,6 @@ def _rebuilt(
 
     program = for_target(parse(ir), selected, place, options)
     return compile_program(program, selected, options, use).run
-
-
-def weights_of(stored: archive.Archive, place: torch.device) -> dict[str, torch.Tensor]:
-    """By name, each with the strides that the programs were compiled for."""
-    tensors: dict[str, torch.Tensor] = {}
-    for slot in _weight_slots(stored.manifest):
-        if (name := slot["name"]) in tensors:
-            continue
-        device = slot["device"] or place
-        if zeros := stored.manifest["zeros"].get(name):
-            tensor = torch.zeros(
-                zeros["shape"], dtype=getattr(torch, zeros["dtype"]), device=device
-            )
-        else:
-            tensor = stored.weights[name].to(device)
-        layout = tensor.shape, slot["strides"], tensor.dtype
-        tensors[name] = operators.conform(tensor, *layout, 1, name)
-    return tensors
 
 
 def _copy(tensor: torch.Tensor) -> torch.Tensor:

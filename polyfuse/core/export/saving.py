@@ -16,6 +16,7 @@ from polyfuse.core.driver import serialise
 from polyfuse.core.driver.compiler import compile_program
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.export import archive, loading, neutral, structure
+from polyfuse.core.export.manifest import use_of
 from polyfuse.core.export.tracing import Tracer
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.ir.program import Call, Program
@@ -67,7 +68,7 @@ def save(
             "inputs": inputs,
             "result": traced.result,
             "ir": to_text(neutral.neutral(lowered[traced].stored, device)),
-            "built": lowered[traced].built(options, loading.use_of(inputs, state), artifacts),
+            "built": lowered[traced].built(options, use_of(inputs, state), artifacts),
         }
         for traced, inputs in zip(traces, slots, strict=True)
     ]

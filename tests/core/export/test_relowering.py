@@ -8,7 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import polyfuse
-from polyfuse.core.export import loading, relowering
+from polyfuse.core.export import manifest, relowering
 from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.program import Call
 from polyfuse.core.options import Options
@@ -26,7 +26,7 @@ pytestmark = [
 
 def stored(model, inputs, folder):
     polyfuse.export(model, inputs, folder / "f.pf", target="reference")
-    return parse(loading.read(folder / "f.pf").manifest["variants"][0]["ir"])
+    return parse(manifest.read(folder / "f.pf").manifest["variants"][0]["ir"])
 
 
 def rebuilt_steps(program, target="cpu"):

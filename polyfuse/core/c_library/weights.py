@@ -8,8 +8,8 @@ from pathlib import Path
 
 import torch
 
+from polyfuse.core.c_library.interface import State, Weight
 from polyfuse.core.export import archive
-from polyfuse.core.export.c_interface import State, Weight
 
 _ALIGNMENT = 64
 

@@ -13,10 +13,8 @@ import torch
 
 from polyfuse.core.build import builds, progress
 from polyfuse.core.build.workshop import Workshop
-from polyfuse.core.driver.compiler import CompiledProgram, compile_program
-from polyfuse.core.errors import FallbackError, PolyfuseError, TargetError
-from polyfuse.core.export import loading, structure
-from polyfuse.core.export.c_interface import (
+from polyfuse.core.c_library.conditions import conditions_of
+from polyfuse.core.c_library.interface import (
     HostProgram,
     Library,
     LibraryWriter,
@@ -24,8 +22,10 @@ from polyfuse.core.export.c_interface import (
     State,
     Variant,
 )
-from polyfuse.core.export.c_weights import write_weights
-from polyfuse.core.export.conditions import conditions_of
+from polyfuse.core.c_library.weights import write_weights
+from polyfuse.core.driver.compiler import CompiledProgram, compile_program
+from polyfuse.core.errors import FallbackError, PolyfuseError, TargetError
+from polyfuse.core.export import manifest, structure
 from polyfuse.core.export.relowering import for_target, new_graph
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.dtypes import DType
@@ -53,7 +53,7 @@ def build(
     selected = registry.select(options.target, HOST)
     if (writer := selected.target.library_writer()) is None:
         raise TargetError(f"the {selected.name!r} target cannot write a C library; 'cpu' can")
-    stored = loading.read(path)
+    stored = manifest.read(path)
     facts = stored.manifest["variants"]
     freezing = stored.manifest["options"]["freezing"]
     options = replace(options, mode="default", strict=True, checked=False, freezing=freezing)
@@ -68,10 +68,10 @@ def build(
     inputs, outputs = _inputs(facts), _outputs(facts, examples)
     shapes = [port.shape for port in inputs]
     conditions = [conditions_of(variant["signature"], shapes) for variant in facts]
-    state = loading.state_of(stored.manifest)
+    state = manifest.state_of(stored.manifest)
 
     def compiled(kind: str, number: int) -> HostProgram:
-        use = loading.use_of(facts[number]["inputs"], state)
+        use = manifest.use_of(facts[number]["inputs"], state)
         with progress.doing(f"compiling for {kind}"):
             program, own = lowered[kind][number], chosen[targets[kind]]
             return _host_program(compile_program(program, own, options, use))
@@ -82,7 +82,7 @@ def build(
     folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as partial:
         used = {x for programs in lowered.values() for x in _used_weights(facts, programs)}
-        tensors = {x: w for x, w in loading.weights_of(stored, HOST).items() if x in used}
+        tensors = {x: w for x, w in manifest.weights_of(stored, HOST).items() if x in used}
         weights = Path(partial, f"{name}.weights")
         places = write_weights(tensors, state, stored.manifest["zeros"], weights)
         variants = [

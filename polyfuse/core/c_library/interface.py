@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from polyfuse.core.export.conditions import Condition
+from polyfuse.core.c_library.conditions import Condition
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.faults import FaultSite
 from polyfuse.core.ir.program import Call, Program

@@ -1,0 +1,1 @@
+"""`polyfuse build`: the part of making a C library of an export that is the same for any target."""
