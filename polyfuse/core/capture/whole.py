@@ -89,14 +89,7 @@ class WholeGraph:
 
     def shapes_at(self, values: Mapping[Any, int]) -> list[list[int | None]]:
         """As `shapes`, with these values for some of the `sizes`."""
-
-        def known(extent: int | torch.SymInt) -> int | None:
-            if isinstance(extent, int):
-                return extent
-            formula = fakes.expression(extent).subs(values)
-            return int(formula) if formula.is_number else None
-
-        return [[*map(known, x.shape)] for x in self.fake_arguments]
+        return [[_static(extent, values) for extent in x.shape] for x in self.fake_arguments]
 
 
 def trace(
@@ -233,8 +226,9 @@ def _guard_squeezes(module: GraphModule) -> None:
                     fakes.require(extent != 1, lambda: "cannot squeeze a dimension that varies")
 
 
-def _static(extent: int | torch.SymInt) -> int | None:
+def _static(extent: int | torch.SymInt, values: Mapping[Any, int] | None = None) -> int | None:
+    """The extent, if it is fixed or these values of its symbols decide it."""
     if isinstance(extent, int):
         return extent
-    formula = fakes.expression(extent)
+    formula = fakes.expression(extent).subs(values or {})
     return int(formula) if formula.is_number else None

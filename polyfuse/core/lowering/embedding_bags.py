@@ -90,8 +90,8 @@ def _require_offsets(graph: Graph, offsets: Tensor, entries: Index) -> None:
         require_ascending(graph, offsets)
 
 
-def _has_vector_kernel(graph: Graph, table: Tensor, mode: int, padding: Int) -> bool:
-    """Whether eager uses FBGEMM. Only that leaves out any entries past a final offset."""
+def _uses_fbgemm(graph: Graph, table: Tensor, mode: int, padding: Int) -> bool:
+    """Whether eager does. Only that library leaves out any entries past a final offset."""
     is_plain = table.dtype is not DType.F64 and graph.operator.arguments[table].strides[1] == 1
     return graph.on_host and is_plain and mode != _MAX and padding == -1
 
@@ -117,8 +117,8 @@ def embedding_bag(
     (count,), (bags, width) = indices.shape, graph.result.shape
     _require_offsets(graph, offsets, count)
     rows = Positions(indices, table.shape[0])
-    has_vector_kernel = _has_vector_kernel(graph, table, mode, padding)
-    starts = offsets if has_vector_kernel else _front(offsets, bags)
+    uses_fbgemm = _uses_fbgemm(graph, table, mode, padding)
+    starts = offsets if uses_fbgemm else _front(offsets, bags)
     numbers = segment_of_each_row(graph, starts, count)
     entries = _Entries(rows, Positions(numbers, bags), padding)
     end = _span(starts, count, bags - 1)[1] if bags != 0 else const(0, I64)
@@ -143,7 +143,7 @@ def embedding_bag(
 
     if mode == _MAX:
         pooled, chosen = _maxima(graph, entries, table)
-    elif has_vector_kernel and graph.capabilities.ordered_scatter:
+    elif uses_fbgemm and graph.capabilities.ordered_scatter:
         # A scatter that keeps its order has one thread, and is several times slower than FBGEMM.
         out = graph.empty(graph.result.shape, table.dtype, role=Role.RESULT)
         given = table, indices, offsets, False, mode, False, weights, has_last_offset

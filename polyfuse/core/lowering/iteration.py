@@ -13,7 +13,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.index import Size, as_index
 from polyfuse.core.ir.program import CallKind, Program
 from polyfuse.core.ir.scalar import Value, select
-from polyfuse.core.lowering.graph import Graph
+from polyfuse.core.lowering.graph import Graph, Operator
 from polyfuse.core.lowering.reduction_loops import Reduction, pointwise_results
 from polyfuse.core.lowering.tensor import Point, Tensor
 
@@ -55,7 +55,7 @@ def _subprogram(
     graph: Graph, vectors: Sequence[Buffer], lower: Callable[[Graph, list[Tensor]], list[Tensor]]
 ) -> Program:
     inner, (length,) = Graph(graph.capabilities, graph.options, graph.device), vectors[0].shape
-    inner.operator = type(graph.operator)(graph.operator.name, graph.operator.origin)
+    inner.operator = Operator(graph.operator.name, graph.operator.origin)
     if length.static is None:
         length = Size(inner.name("length"), 0, length.hint).index
     inputs = [Buffer(inner.name(), x.dtype, (length,), (as_index(1),), Role.INPUT) for x in vectors]

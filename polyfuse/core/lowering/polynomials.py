@@ -10,7 +10,7 @@ from functools import partial
 from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Value, apply, const, select
 from polyfuse.core.lowering.arithmetic import floor
-from polyfuse.core.lowering.common import aten, like, result
+from polyfuse.core.lowering.common import Element, aten, like, result
 from polyfuse.core.lowering.elementwise import Operand, read
 from polyfuse.core.lowering.functions import acos, cos, sin
 from polyfuse.core.lowering.graph import Graph
@@ -117,10 +117,11 @@ def _polynomial(family: _Family, graph: Graph, point: Operand, degree: Operand) 
             state = step(*state)
         return state[-1]
 
+    recurrence: Element
     if isinstance(degree, (int, float)) and abs(degree) <= _MOST_STEPS:
         recurrence = partial(written_out, int(degree) - 1)
     else:
-        recurrence = partial(iterate(graph, graph.result.shape, start, goes_on, step)[-1].load)
+        recurrence = iterate(graph, graph.result.shape, start, goes_on, step)[-1].load
 
     def element(at: Point) -> Value:
         x, n = operands(at)

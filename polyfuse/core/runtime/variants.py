@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from polyfuse.core.ir.index import Size
 from polyfuse.core.runtime.host_code import input_sizes
 from polyfuse.core.target.interface import Runner
 
-# An input's position, the Python that reads a size off that input, and the value that it must have.
-Condition = tuple[int, str, int]
+
+class Condition(NamedTuple):
+    """`reader` is the Python that reads a size off the input at `position`, such as ".size(1)"."""
+
+    position: int
+    reader: str
+    value: int
 
 
 def conditions_of(inputs: Sequence[Any], fixed: Collection[Size]) -> list[Condition]:
     places = input_sizes(inputs)
-    return [(*places[size], size.hint) for size in fixed]
+    return [Condition(*places[size], size.hint) for size in fixed]
 
 
 def choosing(conditions: Sequence[Condition], special: Runner, general: Runner) -> Runner:

@@ -74,13 +74,9 @@ def _is_compiled(operator: Any, decomposed: Mapping[Any, Any]) -> bool:
         return False
     if schema_of(operator).is_mutable:
         return torch.Tag.inplace_view not in operator.tags and packet not in LIBRARY_OPERATORS
-    is_split = packet in (aten.complex, aten.polar)
-    return (
-        is_split
-        or operator in decomposed
-        or operator in EXPANDED
-        or lowering_of(operator) is not None
-    )
+    if packet in (aten.complex, aten.polar):  # `split_complex` has rules for them.
+        return True
+    return operator in decomposed or operator in EXPANDED or lowering_of(operator) is not None
 
 
 def _takes_any_shape(operator: Any) -> bool:

@@ -58,6 +58,10 @@ class Array:
             return self.memory
         return f"{self.memory} + {self.itemsize} * ({self.offset})"
 
+    def measure(self, what: str, dimension: int) -> str:
+        """Its "size" or its "stride" along a dimension, as `Call.sizes` asks."""
+        return (self.shape if what == "size" else self.strides)[dimension]
+
 
 class Function:
     """What the programs in one function share. `kept` counts the slots that `once` has taken."""
@@ -142,10 +146,9 @@ class _Scope:
 
     def _define(self, item: Buffer | Size | Host) -> str:
         stem = "n" if isinstance(item, Size) else "x" if isinstance(item, Host) else "memory"
-        name = self._names[item.name if isinstance(item, Size) else item] = self._function.fresh(
-            stem
-        )
-        return name
+        key = item.name if isinstance(item, Size) else item
+        self._names[key] = self._function.fresh(stem)
+        return self._names[key]
 
     def _exact(self, index: Index) -> str:
         return index_text(index, self._names.__getitem__)
@@ -284,8 +287,7 @@ class _Scope:
         inner = self._enter(program, operands)
         outputs = inner._executable.outputs
         for size, position, what, dimension in call.sizes:
-            array = inner.array(outputs[position])
-            value = (array.shape if what == "size" else array.strides)[dimension]
+            value = inner.array(outputs[position]).measure(what, dimension)
             self._out.line(f"{self._names[size.name]} = {value};")
         for result, output in zip(call.results, outputs, strict=True):
             if isinstance(result, Size):
@@ -338,9 +340,7 @@ class _Scope:
             for array, memory in zip(state, memories, strict=True):
                 self._out.line(f"call.release({array.memory}), {array.memory} = {memory};")
         for size, position, what, dimension in call.sizes:
-            value = (state[position].shape if what == "size" else state[position].strides)[
-                dimension
-            ]
+            value = state[position].measure(what, dimension)
             self._out.line(f"const i64 {self._define(size)} = {value};")
         for result, array in zip(call.results, state, strict=True):
             if isinstance(result, Buffer):

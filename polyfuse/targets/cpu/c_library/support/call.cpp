@@ -2,14 +2,14 @@
 
 #include <sys/random.h>
 
-#include "crew.h"
+#include "workers.h"
 #include "tensors.h"
 
 namespace pf {
 
 Call::Call(const DLTensor* inputs, char** data, char* weights, char* state, DLManagedTensorVersioned** outputs, Kept& frozen,
-           Memory& memory, Crew& crew, Outcome& outcome)
-    : inputs(inputs), data(data), weights(weights), state(state), outputs(outputs), frozen(frozen), memory(memory), crew(crew), outcome(outcome) {}
+           Memory& memory, Workers& workers, Outcome& outcome)
+    : inputs(inputs), data(data), weights(weights), state(state), outputs(outputs), frozen(frozen), memory(memory), workers(workers), outcome(outcome) {}
 
 Call::~Call() {
   if (is_in_once) frozen.mutex.unlock();
@@ -83,7 +83,7 @@ void Call::forget(char* memory) {
 
 void Call::release(char* made) { forget(made), memory.give_back(made); }
 
-bool Call::launch_with(const Entry& entry, const Word* words) { return crew.run(entry, words) || outcome.lack("a kernel's scratch"); }
+bool Call::launch_with(const Entry& entry, const Word* words) { return workers.run(entry, words) || outcome.lack("a kernel's scratch"); }
 
 bool Call::check(const char* record, const Site* site) {
   const i64* words = reinterpret_cast<const i64*>(record);

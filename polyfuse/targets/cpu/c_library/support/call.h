@@ -8,7 +8,7 @@
 
 namespace pf {
 
-class Crew;
+class Workers;
 
 // A list of extents that lasts to the end of its statement, and may be empty.
 template <int COUNT> struct Extents { int64_t values[COUNT + 1]; };
@@ -32,7 +32,7 @@ class Call {
   char** const data;  // each input's, dense and in its order
   char *const weights, *const state;
 
-  Call(const DLTensor* inputs, char** data, char* weights, char* state, DLManagedTensorVersioned** outputs, Kept&, Memory&, Crew&, Outcome&);
+  Call(const DLTensor* inputs, char** data, char* weights, char* state, DLManagedTensorVersioned** outputs, Kept&, Memory&, Workers&, Outcome&);
   ~Call();
   bool run(Program);
 
@@ -75,7 +75,7 @@ class Call {
   DLManagedTensorVersioned** const outputs;
   Kept& frozen;
   Memory& memory;
-  Crew& crew;
+  Workers& workers;
   Outcome& outcome;
   Block held{&held, &held};  // the head of a ring
   bool is_in_once = false;

@@ -21,7 +21,7 @@ struct Shared : Counted<Shared> {
   }
 
   ~Shared() {
-    while (Crew* crew = idle) idle = crew->next, unmake(crew);
+    while (Workers* workers = idle) idle = workers->next, unmake(workers);
     for (int slot = 0; kept.slots && slot < MODEL.kept_slots; ++slot)
       if (kept.slots[slot] && kept.slots[slot] != weights) working->give_back(kept.slots[slot]);
     free(kept.slots);
@@ -29,37 +29,37 @@ struct Shared : Counted<Shared> {
     if (working) working->stop_reusing(), working->drop();
   }
 
-  // Each run has a crew to itself, so its results do not depend on what else is running.
-  Crew* take_crew(int size) {
-    Crew* crew;
+  // Each run has workers of its own, so its results do not depend on what else is running.
+  Workers* take_workers(int size) {
+    Workers* workers;
     {
       Lock lock(mutex);
-      Crew** at = &idle;
+      Workers** at = &idle;
       while (*at && (*at)->capacity != size && (*at)->next) at = &(*at)->next;
-      if ((crew = *at)) *at = crew->next;
+      if ((workers = *at)) *at = workers->next;
     }
-    if (crew && crew->capacity == size) return crew->notice_fork(), crew;
-    if (crew) unmake(crew);
-    return Crew::gather(size, *working);
+    if (workers && workers->capacity == size) return workers->notice_fork(), workers;
+    if (workers) unmake(workers);
+    return Workers::create(size, *working);
   }
 
-  void give_back(Crew* crew) {
+  void give_back(Workers* workers) {
     Lock lock(mutex);
-    crew->next = idle, idle = crew;
+    workers->next = idle, idle = workers;
   }
 
   bool load(const char* path, Outcome& outcome) {
     if (!working || !kept.slots || !(weights = lasting.take(MODEL.weights.bytes + 4))) return outcome.lack("the weights");
-    Crew* const crew = take_crew(cores);
-    if (!crew) return outcome.lack("the threads");
-    const bool is_read = read_weights(path, weights, *crew, outcome);
-    give_back(crew);
+    Workers* const workers = take_workers(cores);
+    if (!workers) return outcome.lack("the threads");
+    const bool is_read = read_weights(path, weights, *workers, outcome);
+    give_back(workers);
     return is_read;
   }
 
  private:
   Mutex mutex;
-  Crew* idle = nullptr;
+  Workers* idle = nullptr;
 };
 
 }  // namespace pf
@@ -83,13 +83,13 @@ struct NAME_instance {
   }
 
   void run(const DLTensor* inputs, DLManagedTensorVersioned** outputs, Outcome& outcome) {
-    const int variant = Inspector(inputs, outcome).choose_variant();
+    const int variant = InputChecker(inputs, outcome).choose_variant();
     if (variant < 0) return;
     if (MODEL.state.count) mutex.lock();
-    if (Crew* const crew = shared.take_crew(__atomic_load_n(&threads, __ATOMIC_RELAXED) ?: shared.cores)) {
+    if (Workers* const workers = shared.take_workers(__atomic_load_n(&threads, __ATOMIC_RELAXED) ?: shared.cores)) {
       char* data[MODEL.signature.input_count + 1];
-      Call(inputs, data, shared.weights, state, outputs, shared.kept, *shared.working, *crew, outcome).run(shared.build.programs[variant]);
-      shared.give_back(crew);
+      Call(inputs, data, shared.weights, state, outputs, shared.kept, *shared.working, *workers, outcome).run(shared.build.programs[variant]);
+      shared.give_back(workers);
     } else {
       outcome.lack("the threads");
     }

@@ -37,10 +37,10 @@ inline void strides_of(int64_t* strides, const DLTensor& tensor) {
 inline char* first_element(const DLTensor& tensor) { return reinterpret_cast<char*>(uintptr_t(tensor.data) + tensor.byte_offset); }
 
 // The addresses from a tensor's lowest byte to just past its highest.
-struct Reach {
+struct AddressRange {
   f64 first, last;
 
-  explicit Reach(const DLTensor& tensor) : first(uintptr_t(first_element(tensor))), last(first) {
+  explicit AddressRange(const DLTensor& tensor) : first(uintptr_t(first_element(tensor))), last(first) {
     if (!count_elements(tensor.shape, tensor.ndim)) return;
     int64_t strides[tensor.ndim + 1];
     strides_of(strides, tensor);
@@ -48,13 +48,13 @@ struct Reach {
     for (int d = 0; d < tensor.ndim; ++d) (strides[d] < 0 ? first : last) += f64(strides[d]) * (tensor.shape[d] - 1) * itemsize;
     last += itemsize;
   }
-  bool meets(const Reach& other) const { return first < last && other.first < other.last && first < other.last && other.first < last; }
+  bool meets(const AddressRange& other) const { return first < last && other.first < other.last && first < other.last && other.first < last; }
 };
 
 // Checks a run's inputs against the signature, and says in words what is wrong with them.
-class Inspector {
+class InputChecker {
  public:
-  Inspector(const DLTensor* inputs, Outcome& outcome) : inputs(inputs), outcome(outcome) {}
+  InputChecker(const DLTensor* inputs, Outcome& outcome) : inputs(inputs), outcome(outcome) {}
 
   // The number of the variant that takes them, or -1.
   int choose_variant() {
@@ -117,15 +117,15 @@ class Inspector {
     if (!given.data) return refuse(n, "has NULL for its data");
     if (uintptr_t(first_element(given)) % (given.dtype.bits / 8)) return refuse(n, "is not aligned for its type");
     if (count >= MOST_BYTES) return refuse(n, "is larger than any memory");
-    const Reach reach(given);
-    return reach.last - reach.first < MOST_BYTES || refuse(n, "has strides that reach past any memory");
+    const AddressRange range(given);
+    return range.last - range.first < MOST_BYTES || refuse(n, "has strides that reach past any memory");
   }
 
   bool is_apart(int n) {
     for (int d = 0; d < inputs[n].ndim && inputs[n].strides; ++d)
       if (inputs[n].shape[d] > 1 && !inputs[n].strides[d]) return refuse(n, "is written to, so no stride of it may be 0");
     for (int other = 0; other < COUNT; ++other)
-      if (other != n && Reach(inputs[n]).meets(Reach(inputs[other])))
+      if (other != n && AddressRange(inputs[n]).meets(AddressRange(inputs[other])))
         return refuse(n, "is written to, so it must share no memory with "), say("%s", PORTS[other].name);
     return true;
   }

@@ -3,7 +3,7 @@
 #include <errno.h>
 #include <sys/stat.h>
 
-#include "crew.h"
+#include "workers.h"
 
 namespace pf {
 
@@ -49,13 +49,13 @@ struct Reading {
 };
 
 // `memory` has room for a word more than the file.
-inline bool read_weights(const char* path, char* memory, Crew& crew, Outcome& outcome) {
+inline bool read_weights(const char* path, char* memory, Workers& workers, Outcome& outcome) {
   memset(memory + MODEL.weights.bytes, 0, 4);
   Reading reading{open(path, O_RDONLY | O_CLOEXEC | O_NONBLOCK), memory};
   struct stat facts;
   if (reading.file < 0 || fstat(reading.file, &facts)) reading.problem = errno;
   else if (S_ISDIR(facts.st_mode)) reading.problem = EISDIR;
-  else if (const Word argument{&reading}; facts.st_size == MODEL.weights.bytes) crew.run({Reading::share, Reading::threads}, &argument);
+  else if (const Word argument{&reading}; facts.st_size == MODEL.weights.bytes) workers.run({Reading::share, Reading::threads}, &argument);
   if (reading.file >= 0) close(reading.file);
   char text[128];
   if (reading.problem)

@@ -1,4 +1,4 @@
-// The threads of one run, with their scratch. A crew waits for the next run when that one ends.
+// The threads of one run, with their scratch. They wait for the next run when that one ends.
 #pragma once
 #include <signal.h>
 
@@ -7,24 +7,24 @@
 
 namespace pf {
 
-class Crew : Barrier {
+class Workers : Barrier {
  public:
   const int capacity;
-  Crew* next = nullptr;  // among the idle ones
+  Workers* next = nullptr;  // among the idle ones
 
   // Null if there is no memory for it. Threads start when a kernel first has work for them.
-  static Crew* gather(int capacity, Memory& memory) {
-    Crew* crew = make<Crew>(capacity, memory);
-    return !crew || (crew->members && crew->shown) ? crew : (unmake(crew), nullptr);
+  static Workers* create(int capacity, Memory& memory) {
+    Workers* workers = make<Workers>(capacity, memory);
+    return !workers || (workers->members && workers->shown) ? workers : (unmake(workers), nullptr);
   }
 
-  Crew(int capacity, Memory& memory) : Barrier{{wait_for_all, nullptr, scratch_of}}, capacity(capacity), memory(memory) {
+  Workers(int capacity, Memory& memory) : Barrier{{wait_for_all, nullptr, scratch_of}}, capacity(capacity), memory(memory) {
     shown = reinterpret_cast<const void**>(memory.take(capacity * sizeof *shown));
     members = reinterpret_cast<Member*>(memory.take(capacity * sizeof *members));
     for (int rank = 0; members && rank < capacity; ++rank) new (members + rank) Member{this, rank};
   }
 
-  ~Crew() {
+  ~Workers() {
     notice_fork();
     body = nullptr;
     for (int rank = 1; rank < started; ++rank) wake(members[rank]), pthread_join(members[rank].thread, nullptr);
@@ -61,7 +61,7 @@ class Crew : Barrier {
   static constexpr i64 SMALLEST_SCRATCH = 64 << 10;
 
   struct alignas(64) Member {
-    Crew* crew;
+    Workers* workers;
     int rank;
     char* scratch = nullptr;
     i64 scratch_bytes = 0;
@@ -69,7 +69,7 @@ class Crew : Barrier {
     unsigned turn = 0;  // how many launches it has been given
     bool is_asleep = false;
     Mutex mutex;
-    pthread_cond_t bell = PTHREAD_COND_INITIALIZER;
+    pthread_cond_t wakeup = PTHREAD_COND_INITIALIZER;
   };
 
   // How many threads there are, of those wanted.
@@ -86,10 +86,10 @@ class Crew : Barrier {
 
   static void* serve(void* data) {
     Member& member = *static_cast<Member*>(data);
-    Crew& crew = *member.crew;
-    for (unsigned done = 0; await(member, done), crew.body; ++done) {
-      crew.body(crew.arguments, member.rank, crew.size, &crew);
-      __atomic_sub_fetch(&crew.working, 1, __ATOMIC_RELEASE);
+    Workers& workers = *member.workers;
+    for (unsigned done = 0; await(member, done), workers.body; ++done) {
+      workers.body(workers.arguments, member.rank, workers.size, &workers);
+      __atomic_sub_fetch(&workers.working, 1, __ATOMIC_RELEASE);
     }
     return nullptr;
   }
@@ -100,7 +100,7 @@ class Crew : Barrier {
       if (!is_idle()) return;
     Lock lock(member.mutex);
     __atomic_store_n(&member.is_asleep, true, __ATOMIC_SEQ_CST);
-    while (is_idle()) pthread_cond_wait(&member.bell, &member.mutex.native);
+    while (is_idle()) pthread_cond_wait(&member.wakeup, &member.mutex.native);
     __atomic_store_n(&member.is_asleep, false, __ATOMIC_SEQ_CST);
   }
 
@@ -108,16 +108,16 @@ class Crew : Barrier {
     __atomic_add_fetch(&member.turn, 1, __ATOMIC_SEQ_CST);
     if (!__atomic_load_n(&member.is_asleep, __ATOMIC_SEQ_CST)) return;
     Lock lock(member.mutex);
-    pthread_cond_signal(&member.bell);
+    pthread_cond_signal(&member.wakeup);
   }
 
   static void* scratch_of(TeamServices* services, int rank, i64 bytes) {
-    Crew& crew = *static_cast<Crew*>(services);
-    Member& member = crew.members[rank];
+    Workers& workers = *static_cast<Workers*>(services);
+    Member& member = workers.members[rank];
     if (member.scratch && bytes <= member.scratch_bytes) return member.scratch;
-    crew.memory.give_back(member.scratch);
+    workers.memory.give_back(member.scratch);
     member.scratch_bytes = bytes > SMALLEST_SCRATCH ? bytes : SMALLEST_SCRATCH;
-    return member.scratch = crew.memory.take(member.scratch_bytes);
+    return member.scratch = workers.memory.take(member.scratch_bytes);
   }
 
   // Beforehand, since a thread that left the others would hang their barriers.
