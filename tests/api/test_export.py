@@ -420,3 +420,11 @@ def test_a_failed_export_leaves_no_hook_behind(tmp_path):
     with pytest.raises(polyfuse.PolyfuseError, match="branches"):
         polyfuse.export(lambda x: x if x.sum() > 0 else -x, torch.ones(3), tmp_path / "f.pf")
     assert not torch.nn.modules.module._global_buffer_registration_hooks
+
+
+def test_as_strided_may_take_any_size_of_argument_and_a_dense_part_of_a_storage(tmp_path):
+    model = nn.Identity()
+    model.tail = nn.Buffer(torch.arange(9.0)[3:])
+    model.forward = lambda x: x.as_strided([2], [2], 0) + model.tail.as_strided([2], [3])
+    loaded, x = round_trip(model, torch.ones(4, 3), tmp_path, dynamic=True), torch.randn(5, 6)
+    assert torch.equal(loaded(x), model(x))

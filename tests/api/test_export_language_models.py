@@ -177,6 +177,14 @@ WHOLE = torch.zeros(4)
             module_with(lambda m, x: setattr(m.last, "data", x) or m.last + 1, last=torch.zeros(2)),
             r"an assignment to .data; write with copy_",
         ),
+        (
+            module_with(lambda m, x: m.even.as_strided([2], [1]) + x, even=WHOLE[::2]),
+            "addresses the storage around a weight; register",
+        ),
+        (
+            module_with(lambda m, x: m.tail.as_strided([2], [1], 1) + x, tail=WHOLE[1:]),
+            "addresses the storage around a weight; register",
+        ),
         (lambda x: x.unsqueeze_(0) + 1, "reshapes or resizes x in place; use a view"),
         (lambda x: x + WHOLE.add_(0)[0], r"a global tensor of shape \[4\]; register it"),
         (

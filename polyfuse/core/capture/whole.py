@@ -18,7 +18,8 @@ from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
 from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_traced
 from polyfuse.core.capture.eager import refusals
-from polyfuse.core.capture.eager.dry_run import dry_run
+from polyfuse.core.capture.eager.dry_run import DryRun, addressed_inputs, dry_run
+from polyfuse.core.capture.eager.shape_rules import filled_run
 from polyfuse.core.capture.rewrites import writes
 from polyfuse.core.capture.rewrites.unused import keep_unused
 from polyfuse.core.capture.translate.translator import Translator
@@ -206,10 +207,22 @@ def _functional(
         raise RuntimeError(f"eager PyTorch refuses the arguments of {nodes.origin_of(call.node)}")
     if writes.writes_to_overlapping_windows(run):
         raise PolyfuseError("cannot export a model that writes to windows which overlap")
+    _refuse_addressing_around_weights(module, run)
     writes.rewrite_writes(module, run)
     keep_unused(module, run, options.eager_random)
     with keeping_operators_whole():
         return aot_autograd.inference_graph(module, examples, mode, table)
+
+
+def _refuse_addressing_around_weights(module: GraphModule, run: DryRun) -> None:
+    """A weight is stored without its gaps and its offset. Arguments are traced with neither."""
+    for call, x in addressed_inputs(module, run):
+        is_absolute = call.arguments["storage_offset"] is not None
+        if filled_run(x) is None or (is_absolute and x.offset != 0):
+            raise PolyfuseError(
+                f"cannot export {nodes.origin_of(call.node)}, which addresses the storage around "
+                "a weight; register a tensor that fills that storage"
+            )
 
 
 def _guard_squeezes(module: GraphModule) -> None:

@@ -147,6 +147,15 @@ def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompos
     return run
 
 
+def addressed_inputs(module: GraphModule, run: DryRun) -> list[tuple[AtenCall, Layout]]:
+    """Each call of `as_strided` or its kin on an input's storage, with that input."""
+    values = (run.values.get(node) for node in module.graph.find_nodes(op="placeholder"))
+    inputs = {nodes.storage_of(x): x for x in values if x is not None}
+    strided = (call for call in run.calls if call.operator.overloadpacket in nodes.AS_STRIDED)
+    found = ((call, inputs.get(call.arguments["self"].storage)) for call in strided)
+    return [(call, Layout.of(x)) for call, x in found if x is not None]
+
+
 def layouts_in(arguments: Any) -> list[Layout]:
     if isinstance(arguments, (list, dict)):
         parts = arguments.values() if isinstance(arguments, dict) else arguments
