@@ -29,7 +29,7 @@ from polyfuse.core.capture.dynamo.overlap import guard_overlap
 from polyfuse.core.capture.eager import refusals
 from polyfuse.core.capture.eager.dry_run import DryRun, dry_run
 from polyfuse.core.capture.higher_order import entry as higher_order
-from polyfuse.core.capture.higher_order.refusal import first_order_only
+from polyfuse.core.capture.higher_order.refusal import FirstOrderOnly, first_order_only
 from polyfuse.core.capture.higher_order.tracing import Operand, tracing
 from polyfuse.core.capture.rewrites import writes
 from polyfuse.core.capture.rewrites.flex import write_out_flex_attention
@@ -120,7 +120,7 @@ class Backend:
         if any_order:
             try:
                 found = higher_order.compile_for_any_order(module, example_inputs, run, self._pure)
-            except higher_order.FirstOrderOnly as refusal:
+            except FirstOrderOnly as refusal:
                 (obstacle,) = refusal.args
         if found is None:
             simplify_softmaxes(module, run)

@@ -14,6 +14,8 @@ from torch.utils import _pytree
 
 # Counts the writes to a tensor and its views, which shows a write without reading any data.
 version_of: Callable[[Tensor], int] = operator.attrgetter("_version")
+# The tensor that autograd knows this one as a view of.
+base_of: Callable[[Tensor], Tensor | None] = operator.attrgetter("_base")
 
 # The rules by which eager's kernels lay their results out. They take symbolic sizes too.
 suggested_memory_format = _prims_common.suggest_memory_format

@@ -10,19 +10,17 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from polyfuse.core.capture import nodes
-from polyfuse.core.capture.eager.dry_run import REGIONS, DryRun
+from polyfuse.core.capture.eager.dry_run import REGIONS, DryRun, addressed_inputs
 from polyfuse.core.capture.higher_order import tracing
 from polyfuse.core.capture.higher_order.differentiable import Compiler, Differentiable, untraceable
+from polyfuse.core.capture.higher_order.outputs import Output, planned
+from polyfuse.core.capture.higher_order.refusal import FirstOrderOnly
 from polyfuse.core.capture.higher_order.tracing import Inliner, Operand
 from polyfuse.core.capture.nodes import example, storage_of
 from polyfuse.core.torch_internals import fakes
 from polyfuse.core.torch_internals.dispatcher import higher_order_name
 
 _NUMBERS = {torch.SymInt: int, torch.SymFloat: float, torch.SymBool: bool}
-
-
-class FirstOrderOnly(Exception):
-    """The graph has this, which only AOTAutograd can compile."""
 
 
 def needs_gradients(module: GraphModule) -> bool:
@@ -37,9 +35,7 @@ def compile_for_any_order(
     _require_plain(module, inputs)
     placeholders = module.graph.find_nodes(op="placeholder")
     # Tracing knows no storage offsets, and an input may be copied without what lies around it.
-    strided = (call for call in run.calls if call.operator.overloadpacket in nodes.AS_STRIDED)
-    addressed = {call.arguments["self"].storage for call in strided}
-    if any(storage_of(run.values.get(x)) in addressed for x in placeholders):
+    if addressed_inputs(module, run):
         raise FirstOrderOnly("a call of as_strided on an input")
     storages = {x.storage for call in run.calls for x in call.written}
     written = [n for n, x in enumerate(placeholders) if storage_of(run.values.get(x)) in storages]
@@ -50,8 +46,8 @@ def compile_for_any_order(
         raise FirstOrderOnly("a write to a parameter")
     numbers = _fix_numbers(module)
     places = [n for n, x in enumerate(inputs) if isinstance(x, Tensor)]
-    constants: list[Any] = []  # the outputs, with an ellipsis for each tensor
-    returned_inputs: dict[int, int] = {}
+    plan: list[Any] = []
+    layouts: list[Operand] = []  # those of the results
 
     def pure(*tensors: Tensor) -> list[Tensor]:
         """Writes go to copies, which are the first results."""
@@ -62,13 +58,9 @@ def compile_for_any_order(
         outputs = walker.run(initial_env=fixed)
         if not torch.is_grad_enabled():
             raise FirstOrderOnly("a call that leaves gradients turned off")
-        results = [given[n] for n in written]
-        for position, x in enumerate(outputs):
-            if (n := next((n for n in written if given[n] is x), None)) is not None:
-                returned_inputs[position] = n
-            elif isinstance(x, Tensor):
-                results.append(x)
-            constants.append(Ellipsis if isinstance(x, Tensor) else x)
+        plan[:], others = planned(outputs, given, len(inputs) + len(written))
+        results = [*(given[n] for n in written), *others]
+        layouts[:] = map(Operand.of, results)
         return results
 
     operands = [Operand.of(inputs[n]) for n in places]
@@ -84,13 +76,11 @@ def compile_for_any_order(
         given = list(arguments)
         for n in written:  # The gradient may need the old values.
             given[n] = given[n].clone()
-        results = iter(graph(*[given[n] for n in places]))
-        for n in written:
-            arguments[n].copy_(next(results))
-        outputs = list(constants)
-        for position, n in returned_inputs.items():
-            outputs[position] = arguments[n]
-        return [next(results) if x is Ellipsis else x for x in outputs]
+        results = [*map(Operand.laid_out, layouts, graph(*[given[n] for n in places]))]
+        for n, new in zip(written, results, strict=False):
+            arguments[n].copy_(new)
+        values = [*arguments, *results]
+        return [x.of(values) if isinstance(x, Output) else x for x in plan]
 
     return function, written
 

@@ -13,6 +13,10 @@ from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.torch_internals import autograd
 
 
+class FirstOrderOnly(Exception):
+    """The graph has this, which only AOTAutograd can compile."""
+
+
 class _Refusal(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, obstacle: str | None, count: int, *tensors: Tensor) -> Any:

@@ -110,6 +110,24 @@ def test_an_input_that_is_written_may_have_gaps():
     torch.testing.assert_close(*(derivatives(with_gaps(f), inputs) for f in (fast, function)))
 
 
+def two_views(x):
+    y = x.sin()
+    return y[1:], y.t()[:2]
+
+
+@pytest.mark.parametrize("function", [two_views, lambda x: (x[1:], x.t(), x.exp())])
+def test_a_write_to_one_result_reaches_the_gradients_of_its_aliases(function):
+    def writing(f):
+        def run(leaf):
+            first, second, *_ = f((leaf * 1)[1:])
+            return first.mul_(3).sum() + second.sum() ** 2
+
+        return run
+
+    fast, inputs = compiled(function, higher_order=True)[0], leaves((4, 3))
+    torch.testing.assert_close(*(derivatives(writing(f), inputs) for f in (fast, function)))
+
+
 def test_as_strided_counts_from_the_start_of_an_inputs_storage():
     def function(x):
         return x.as_strided((2, 2), (1, 1), 4).sin()
@@ -121,16 +139,12 @@ def test_as_strided_counts_from_the_start_of_an_inputs_storage():
         derivatives(ours, inputs)
 
 
-@torch.library.custom_op("tests::doubled", mutates_args=["log"])
-def doubled(x: torch.Tensor, log: torch.Tensor | None = None) -> torch.Tensor:
-    return x * 2
-
-
-doubled.register_fake(lambda x, log=None: torch.empty_like(x))
+torch.library.define("tests::doubled", "(Tensor x, Tensor(a!)? log=None) -> Tensor")
+torch.library.impl("tests::doubled", "CompositeExplicitAutograd", lambda x, log=None: x * 2)
 
 
 def test_an_operator_may_be_called_without_what_it_would_write():
-    agree(lambda x: x.sin() * doubled(x.detach()), *leaves(3), strict=False)
+    agree(lambda x: x.sin() * torch.ops.tests.doubled(x.detach()), *leaves(3), strict=False)
 
 
 def test_a_penalty_does_only_the_matmuls_that_eager_does():
