@@ -11,7 +11,7 @@ from polyfuse.core.ir.dtypes import DType
 from polyfuse.core.ir.scalar import Value, apply, select
 from polyfuse.core.lowering.arithmetic import copysign, floor, is_infinite
 from polyfuse.core.lowering.common import aten, known, like, require_types, result
-from polyfuse.core.lowering.elementwise import elementwise
+from polyfuse.core.lowering.elementwise import Rounding, elementwise, in_steps
 from polyfuse.core.lowering.functions import (
     LN2,
     cos,
@@ -157,14 +157,14 @@ def hurwitz_zeta(s: Value, q: Value) -> Value:
     return select(s < 1, math.nan, select(s.eq(1) | _is_pole(q), math.inf, value))
 
 
-@elementwise(aten.polygamma)
-def polygamma(order: Value, x: Value) -> Value:
+@in_steps(aten.polygamma)
+def polygamma(rounded: Rounding, order: Value, x: Value) -> Value:
     if (n := known(order)) is None:
         raise Unsupported("its order is not known until run time")
     if n < 2:
         return digamma(x) if n == 0 else _trigamma(x)
     factorial = math.gamma(n + 1) if n < 171 else math.inf
-    return hurwitz_zeta(like(x, n + 1), x) * (factorial if n % 2 else -factorial)
+    return rounded(hurwitz_zeta(like(x, n + 1), x)) * (factorial if n % 2 else -factorial)
 
 
 def _scaled_erfc_far(x: Value) -> Value:
