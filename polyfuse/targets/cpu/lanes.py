@@ -39,7 +39,7 @@ class Pattern(enum.Enum):
     CONTIGUOUS = 2
     SHUFFLED = 4  # a load or a plain store with one of the `_SHUFFLED_STRIDES`
     RUNS = 8  # a load that is contiguous or constant but for wrap-arounds and clamps
-    SPACED = 12  # a load with a longer stride, at which each vector still has two of the lanes
+    SPACED = 12  # a load with a longer stride, at which a register still spans two lanes
     STRIDED = 32
     SCATTERED = 34
     DISTANT = 56  # strided, with each lane in a cache line of its own
@@ -69,7 +69,7 @@ class Lanes:
     def __init__(
         self, body: Sequence[Statement], axis: Axis | None, register_bytes: int, narrow: bool
     ) -> None:
-        self.axis = axis
+        self.axis, self._register_bytes = axis, register_bytes
         self._varying: set[object] = set()
         self._data: set[object] = set()  # varying values that depend on a load, reduction or scan
         statements = [] if axis is None else self._find_varying(list(flattened(body)), axis)
@@ -159,7 +159,8 @@ class Lanes:
         shuffled = plain and stride.static in _SHUFFLED_STRIDES
         if shuffled:
             return Pattern.SHUFFLED
-        if isinstance(touch, Load) and 0 < (stride.static or 0) <= self.count // 2:
+        in_a_register = self._register_bytes // max(touch.buffer.dtype.itemsize, 4)
+        if isinstance(touch, Load) and 0 < (stride.static or 0) <= in_a_register // 2:
             return Pattern.SPACED
         apart = 0 if stride.varies else abs(stride.hint) * touch.buffer.dtype.itemsize
         return Pattern.DISTANT if apart > CACHE_LINE else Pattern.STRIDED

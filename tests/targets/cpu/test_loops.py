@@ -43,6 +43,10 @@ def text_of(bench):
     return lambda name: bench.emit([TEXTS[NAMES.index(name)]])[1][0].text
 
 
+def test_strided_loads_with_64_bit_indices_agree_with_the_interpreter(bench):
+    bench.build([TEXTS[NAMES.index("spaced")]], narrow=False)["spaced"].check(n=37)
+
+
 @pytest.mark.slow
 def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
     names = ["strides", "padded", "wrapped", "gathered", "one_hot", "row_reductions", "pooled"]
