@@ -1,4 +1,4 @@
-"""Changing the shape of a nest's loops: collapsing axes, and masking a padded stage."""
+"""Changing the shape of a nest's loops: collapsing or adding axes, and masking a padded stage."""
 
 from __future__ import annotations
 
@@ -40,6 +40,13 @@ def collapse_stages(nest: Loop, stages: Collection[Loop]) -> Loop:
                 copier.copy(statement.body)
         else:
             copier.copy([statement])
+    return builder.finish()
+
+
+def repeated(nest: Loop, times: Index) -> Loop:
+    """The nest with a new first axis. Sizes can so choose to run it once or never."""
+    builder = NestBuilder([times, *extents(nest)])
+    Copier(builder, dict(zip(nest.axes, builder.at[1:], strict=True))).copy(nest.body)
     return builder.finish()
 
 

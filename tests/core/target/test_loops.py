@@ -3,7 +3,16 @@ from dataclasses import replace
 import pytest
 from core.target.interpreting import kernel_of, outputs
 
-from polyfuse.sdk import Copier, NestBuilder, at_least, collapse_rows, collapse_stages, copy_masked
+from polyfuse.sdk import (
+    Copier,
+    NestBuilder,
+    at_least,
+    collapse_rows,
+    collapse_stages,
+    copy_masked,
+    minimum,
+    repeated,
+)
 
 TEXT = """
 kernel k(x: i64[2, n, 3, 4, 5]) -> (y: i64[3, n, 2], z: i64[2, n, 3, 4, 5]):
@@ -38,6 +47,14 @@ def test_only_the_named_stages_collapse():
     nest = collapse_stages(kernel.nests[0], kernel.nests[0].stages[:1])
     assert list(map(shape, nest.stages)) == [["20"], ["4", "5"]]
     assert_same_results(nest, kernel, n=3)
+
+
+def test_a_repeated_nest_runs_only_at_the_sizes_that_choose_it():
+    kernel = kernel_of(TEXT)
+    (nest,), (n,) = kernel.nests, kernel.sizes
+    chosen = repeated(nest, minimum(n.index // 3, 1))
+    assert_same_results(chosen, kernel, n=7)
+    assert chosen.extent.evaluate({"n": 2}) == 0
 
 
 def test_a_nest_with_nothing_to_collapse_is_left_alone():

@@ -8,16 +8,15 @@ from dataclasses import asdict, replace
 from typing import Any
 
 from polyfuse.sdk import (
-    Copier,
     Index,
     Kernel,
     Launch,
     Loop,
     Names,
-    NestBuilder,
     Schedule,
     maximum,
     minimum,
+    repeated,
     split_contraction,
     unused_names,
 )
@@ -105,9 +104,5 @@ class Schedules(Sequence[Schedule]):
 
 def _repeated(forms: Sequence[TiledMatmul], times: Index) -> list[TiledMatmul]:
     """The matmuls, with a new first axis that runs them once or never."""
-    found = []
-    for nest in (form.nest for form in forms):
-        builder = NestBuilder([times, *(axis.extent for axis in nest.axes)])
-        Copier(builder, dict(zip(nest.axes, builder.at[1:], strict=True))).copy(nest.body)
-        found.append(TiledMatmul.of(builder.finish(), grouped=False))
+    found = [TiledMatmul.of(repeated(form.nest, times), grouped=False) for form in forms]
     return [form for form in found if form is not None]
