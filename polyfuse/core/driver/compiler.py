@@ -122,7 +122,7 @@ class CompiledProgram:
             self.program,
             steps,
             self._capabilities.alignment if specialised else 1,
-            _strongest([index for kernel in build.kernels for index in kernel.flat.assumptions]),
+            _strongest([index for kernel in build.kernels for index in kernel.assumptions]),
             self._record,
         )
         general = functools.cache(lambda: self._link(self._general_build, False, interceptor)[1])

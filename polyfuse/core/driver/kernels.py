@@ -14,10 +14,12 @@ from polyfuse.core.bundles.bundle import Bundle, environment_facts, settings_of
 from polyfuse.core.bundles.cases import Case
 from polyfuse.core.errors import BuildError, PolyfuseWarning
 from polyfuse.core.ir.buffer import Buffer, Role
+from polyfuse.core.ir.index import Index
 from polyfuse.core.ir.kernel import Kernel, described
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
 from polyfuse.core.passes.flatten import FlatKernel, fingerprint, flatten
+from polyfuse.core.passes.narrow_integers import NARROW_LIMIT
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.reference import target as reference
 from polyfuse.core.runtime.executable import KernelCall
@@ -74,6 +76,15 @@ class KernelStep:
     @property
     def sources(self) -> list[Source]:
         return self.built.sources
+
+    @property
+    def assumptions(self) -> list[Index]:
+        """The flat kernel's. Scratch may outgrow all of its buffers, yet must stay narrow too."""
+        own, built = self.flat.assumptions, self.built
+        known = {size for index in own for size in index.symbols}
+        buffers = (x for launch in built.schedule for x in launch.kernel.buffers)
+        spans = [x.span for x in buffers if built.kernel.narrow and x not in built.kernel.buffers]
+        return [*own, *(NARROW_LIMIT - x for x in spans if x.symbols and x.symbols <= known)]
 
     def bundle(
         self, case: Case, message: str, selected: Selected, options: Options, data: bool = True
