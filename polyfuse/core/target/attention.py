@@ -182,7 +182,8 @@ def _products(stage: Attention, varying: Varying) -> tuple[Product, ...]:
     (key,), found = stage.axes, []
     for inner in stage.stages:
         assert isinstance(inner, Contraction)
-        if len(inner.axes) > 1 or any(isinstance(statement, Check) for statement in inner.body):
+        # By the time that a target has the nest, its checks are stores.
+        if len(inner.axes) > 1 or any(isinstance(x, (Check, Store)) for x in inner.body):
             return ()
         for dot in inner.dots:
             axes = {x: varying.get(x, frozenset()) for x in (dot.left, dot.right)}

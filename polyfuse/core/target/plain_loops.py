@@ -9,7 +9,7 @@ from typing import Any
 from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder, rewrite
 from polyfuse.core.ir.index import ONE, ZERO, Index, product, ravel
-from polyfuse.core.ir.kernel import Attend, Check, Contraction, Dot, Kernel, Loop, Store
+from polyfuse.core.ir.kernel import Attend, Check, Contraction, Dot, Kernel, Loop, Store, operands
 from polyfuse.core.ir.scalar import Value, load
 from polyfuse.core.target.access import dependence
 from polyfuse.core.target.interface import Schedule, Target
@@ -51,7 +51,9 @@ def _ahead(name: str, nest: Loop, stage: Loop, inner: Loop, stored: dict[Value, 
     """The nest that stores the inner contraction's results, which join `stored`."""
     assert isinstance(inner, Contraction)
     varying, results = dependence(nest), [dot.results[0] for dot in inner.dots]
-    axes = [a for a in (*nest.axes, *stage.axes) if any(a in varying[x] for x in results)]
+    checks = [x for x in inner.body if isinstance(x, (Check, Store))]
+    values = [*results, *(value for x in checks for value in operands(x))]
+    axes = [a for a in (*nest.axes, *stage.axes) if any(a in varying.get(x, ()) for x in values)]
     builder = NestBuilder(axis.extent for axis in axes)
     places = dict.fromkeys((*nest.axes, *stage.axes), ZERO) | dict(
         zip(axes, builder.at, strict=True)
@@ -59,7 +61,10 @@ def _ahead(name: str, nest: Loop, stage: Loop, inner: Loop, stored: dict[Value, 
     copier = _WithoutEffects(builder, places, dict(stored))
     copier.copy(nest.body[: nest.body.index(stage)])
     copier.symbols.update(places)  # An earlier stage may have had the same axis.
-    copier.copy(stage.body[: stage.body.index(inner) + 1])
+    copier.copy(stage.body[: stage.body.index(inner)])
+    own = _Plain(builder, copier.symbols, {})  # The contraction keeps its own checks.
+    own.values = copier.values
+    own.copy([inner])
     length = product(axis.extent for axis in axes)
     for number, result in enumerate(results):
         scratch = Buffer(f"{name}_{number}", result.dtype, (length,), (ONE,))

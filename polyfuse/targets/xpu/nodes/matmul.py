@@ -6,9 +6,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 
 from polyfuse.sdk import (
+    Dot,
     DType,
     Index,
     IndexValue,
+    Indirect,
     Load,
     Loop,
     Matmul,
@@ -71,6 +73,8 @@ def can_be_tiled(matmuls: list[Matmul]) -> bool:
     first, *others = matmuls
     if len(matmuls) > _MOST_DOTS or not first.rows or not first.columns:
         return False
+    if not all(isinstance(x, (Value, Indirect, Dot)) for x in first.stage.body):
+        return False  # Tiles compute only the operands, so they would drop a check.
     alike = first.rows, first.columns, first.left.dtype, first.dot.bounds
     if any((x.rows, x.columns, x.left.dtype, x.dot.bounds) != alike for x in others):
         return False
