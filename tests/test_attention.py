@@ -64,6 +64,15 @@ def test_rows_that_see_nothing_and_nans_behind_the_mask_give_what_eager_gives(pl
     assert len(attentions(*programs)) == 1
 
 
+@pytest.mark.parametrize("queries", [3, 33])
+def test_a_factor_of_the_weights_counts_only_at_real_keys(place, queries):
+    def scaled(q, k, v):
+        left = k.shape[-2] - torch.arange(k.shape[-2], device=k.device)
+        return ((q @ k.mT).softmax(-1) * (left % 3 < 2) * (1 / left).to(q.dtype)) @ v
+
+    check(scaled, *operands(place, queries, 70, 24), target=place[0])
+
+
 def test_lengths_may_change(place):
     fast, programs = compiled(capped_causal, place[0], dynamic=None)
     for queries, keys in [(200, 260), (131, 257), (9, 17), (2, 3), (260, 130)]:

@@ -268,7 +268,9 @@ class AttentionWriter(NestWriter):
                 found, scale = (scope.names.fresh(wish) for wish in ("weights", "scale"))
                 given = f"{top}, {total}, {weights}, {halvings}"
                 scope.out.line(f"{top}, {total}, {found}, {scale} = lib.attend({given})")
-                found += "" if x.factor is None else f" * {scope.value(x.factor)}"
+                if x.factor is not None:  # Past the last key it may be a NaN.
+                    factor = f"{found} * {scope.value(x.factor)}"
+                    found = factor if counts is None else f"tl.where({counts}, {factor}, 0.0)"
                 scope.out.line(f"{mixed} = gpu.dot({found}, {values[0]}, {mixed} * {scale})")
             elif values:
                 total = self._state[number]

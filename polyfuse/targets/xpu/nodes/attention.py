@@ -20,6 +20,7 @@ from polyfuse.sdk import (
     Load,
     Loop,
     Statement,
+    Value,
     ceil_divide,
     unmasked,
 )
@@ -58,7 +59,8 @@ class AttentionShape:
 
     `units` is the subgroup size of the matrix units, or 0. If there are `parts`, those are the
     nest's first axis, and take turns at the blocks. If `is_tabled`, the nest's first statement
-    loads the state of its first block, from a table of `BlockStates`.
+    loads the state of its first block, from a table of `BlockStates`. If it `widens`, its tiles
+    hold halves as f32.
     """
 
     queries: int
@@ -67,6 +69,7 @@ class AttentionShape:
     units: int = 0
     parts: int = 1
     is_tabled: bool = False
+    widens: bool = False
 
     @property
     def group_size(self) -> int:
@@ -80,14 +83,16 @@ class AttentionShape:
         whole = 0 if attention.column is None else attention.column.extent.interval[1]
         return math.ceil(whole / self.members / LINES) * LINES
 
+    def tile_type(self, operand: Value) -> DType:
+        return F32 if self.widens else operand.dtype
+
     def local_bytes(self, a: BlockAttention) -> int:
         total, columns = _EXCHANGED_BYTES * self.group_size, self.columns(a) * self.members
         for x in a.products:
-            depth = padded_depth(x.depth.extent.interval[1], x.keys.dtype)
-            total += bytes_of(self.queries + self.keys, depth, x.keys.dtype)
-        for values in (x.values for x in a.sums if x.values is not None):
-            total += bytes_of(self.queries, self.keys, values.dtype)
-            total += columns * self.keys * values.dtype.itemsize
+            depth = padded_depth(x.depth.extent.interval[1], dtype := self.tile_type(x.keys))
+            total += bytes_of(self.queries + self.keys, depth, dtype)
+        for dtype in (self.tile_type(x.values) for x in a.sums if x.values is not None):
+            total += bytes_of(self.queries, self.keys, dtype) + columns * self.keys * dtype.itemsize
         return total
 
 
@@ -126,6 +131,10 @@ def _shapes(a: BlockAttention, limits: Limits, units: int) -> Iterator[Attention
         sums = columns * len(a.sums) + keys * len(a.products)
         members = min(power_above(sums / _MOST_SUMS), _MOST_MEMBERS)
         shape = AttentionShape(queries, keys, members, units)
+        if not limits.is_gpu:
+            # The CPU runtime makes work-items the lanes of its vectors. With one for each query,
+            # it can tell that they all read the same key.
+            shape = AttentionShape(queries, keys, 1, widens=True)
         fits = shape.local_bytes(a) <= limits.local_bytes
         is_whole = not units or (queries >= units and keys >= 16)
         if fits and is_whole and shape.group_size <= min(limits.largest_group, 512):
@@ -146,13 +155,12 @@ class AttentionEmitter:
         def tile(dtype: DType, lines: int, depth: int, shared: bool) -> Tile:
             return Tile(statements, dtype, lines, depth, shape.units, shared)
 
-        depths = [
-            (x.keys.dtype, padded_depth(x.depth.extent.interval[1], x.keys.dtype))
-            for x in a.products
-        ]
+        types = [(shape.tile_type(x.keys), x.depth.extent.interval[1]) for x in a.products]
+        depths = [(dtype, padded_depth(depth, dtype)) for dtype, depth in types]
         self._queries = [tile(dtype, shape.queries, depth, False) for dtype, depth in depths]
         self._keys = [tile(dtype, shape.keys, depth, True) for dtype, depth in depths]
-        dtypes, columns = [x.values.dtype for x in a.sums if x.values is not None], shape.columns(a)
+        dtypes = [shape.tile_type(x.values) for x in a.sums if x.values is not None]
+        columns = shape.columns(a)
         self._values = [tile(x, columns * shape.members, shape.keys, True) for x in dtypes]
         self._weights = [tile(x, shape.queries, shape.keys, False) for x in dtypes]
         # With no values, a sum is of the weights, and each lane has a part of it.
@@ -247,11 +255,12 @@ class AttentionEmitter:
         weights = []
         for x in a.sums:
             weight = statements.value(x.weight)
-            if x.values is None and x.weight.dtype.is_half:
+            if x.weight.dtype.is_half and (x.values is None or self._shape.widens):
                 weight = arithmetic.cast(weight, x.weight.dtype, F32)
             nothing = arithmetic.like(weight, -math.inf if a.attend else 0)
             weights.append(arithmetic.select(counts, weight, nothing))
-            weights += [] if x.factor is None else [statements.value(x.factor)]
+            if x.factor is not None:  # Past the last key it may be a NaN.
+                weights.append(arithmetic.or_zero(counts, statements.value(x.factor)))
         return [self._function.splat(x, LINES) for x in weights]
 
     def _normalise(self, softmax: OnlineSoftmax, scored: list[Scored]) -> list[Scored]:

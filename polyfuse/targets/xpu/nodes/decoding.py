@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from functools import partial, reduce
+from functools import reduce
 
 from polyfuse.sdk import (
     BlockAttention,
@@ -145,8 +145,10 @@ class DecodingEmitter:
             factors = self._function.read(total), self._function.lane(factor, query)
             self._function.write(total, arithmetic.apply("mul", F32, *factors))
         softmax.add(powers := softmax.powers(scores))
-        scales = [softmax.scale, *([] if own.factor is None else [statements.value(own.factor)])]
-        weights = reduce(partial(arithmetic.apply, "mul", F32), scales, powers)
+        weights = arithmetic.apply("mul", F32, powers, softmax.scale)
+        if own.factor is not None:  # Past the last key it may be a NaN.
+            factor = arithmetic.or_zero(counts, statements.value(own.factor))
+            weights = arithmetic.apply("mul", F32, weights, factor)
         lanes, lane = self._walker.lanes(self._shape.queries)
         self._weights.store(lane, self._group.item, weights, Point(lanes))
 
