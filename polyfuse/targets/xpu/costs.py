@@ -1,7 +1,7 @@
 """About how long a layout of a nest takes on a GPU, and how many registers it needs.
 
 Times are in the bytes that memory would move meanwhile: GPUs of all sizes have about the same
-arithmetic, cache speed and work-items for each of those. The rates come from the test bench.
+arithmetic, cache speed and work-items for each of those. The rates were fitted on the test bench.
 """
 
 from __future__ import annotations
@@ -30,23 +30,24 @@ from polyfuse.sdk import (
 from polyfuse.sdk.gpu import LINE, Footprint, join_cost, strides_of, typical, waves, words
 from polyfuse.targets.xpu.layout import Layout, Space, row_bytes, tile_bytes, transposed_loads
 from polyfuse.targets.xpu.limits import CORE_ITEMS, Limits
+from polyfuse.targets.xpu.rates import RATES
 from polyfuse.targets.xpu.steps import Step, lanes_of
 
-# Work within a group takes turns at one resource, and the groups overlap.
-RATES: Sequence[Mapping[str, float]] = (
-    {"bytes": 1, "bytes again": 1.8, "cut lines": 18},
-    {"bytes of the busiest core": 0.8},
-    {"operations": 0.065, "indexing": 0.11, "requests": 0.7, "shuffles": 2, "local accesses": 0.2},
-    {"lines": 13},
-    {"loaded sectors": 6, "stored sectors": 21, "atomic sectors": 40},
-    {"rounds": 4.4, "cached rounds": 1.2, "barriers": 0.4, "waves": 1, "in turn": 0.013},
-    {"groups": 2000},
-)
 _OVERLAP = 3.6
 _LAUNCH, _BYTES_A_SECOND = 20, 1.15e7  # for each work-item that the device holds
 _INSTRUCTIONS = "operations", "indexing", "requests", "shuffles", "local accesses"
 _OF_AN_ITEM = *_INSTRUCTIONS, "lines", "stored sectors", "atomic sectors"
 _WAITS = "rounds", "cached rounds", "barriers", "waves", "in turn"
+# Work within a group takes turns at one resource, and the groups overlap.
+_RESOURCES = (
+    ("bytes", "bytes again", "cut lines"),
+    ("bytes of the busiest core",),
+    _INSTRUCTIONS,
+    ("lines",),
+    ("loaded sectors", "stored sectors", "atomic sectors"),
+    _WAITS,
+    ("groups",),
+)
 _TOGETHER, _CLUSTER = 32, 16  # work-items whose requests coalesce, and that shuffle
 _CACHED_BYTES, _SMALL_BUFFER = 128, 1 << 16  # The first is for each work-item.
 _OWN_REGISTERS, _FREE_REGISTERS, _MOST_LOADED = 16, 32, 40
@@ -68,12 +69,12 @@ class Cost:
     code: float  # instructions
     resident_groups: int
 
-    @functools.cached_property
-    def seconds(self) -> float:
-        """The busiest resource sets the time, and any that is nearly as busy adds to it."""
-        times = (sum(rate * self.work[name] for name, rate in x.items()) for x in RATES)
-        overlapped: float = sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP)
-        return (overlapped + _LAUNCH) / _BYTES_A_SECOND
+
+def seconds(work: Mapping[str, float], rates: Mapping[str, float] = RATES) -> float:
+    """The busiest resource sets the time, and any that is nearly as busy adds to it."""
+    times = (sum(rates[name] * work[name] for name in names) for names in _RESOURCES)
+    overlapped: float = sum(time**_OVERLAP for time in times) ** (1 / _OVERLAP)
+    return (overlapped + _LAUNCH) / _BYTES_A_SECOND
 
 
 class Model:

@@ -11,6 +11,7 @@ from typing import Any
 from polyfuse.sdk import Launcher, TargetError
 from polyfuse.targets.xpu import formulas, sycl
 
+_MOST_ITEMS = 2**31 - 1
 # Members of dpctl's DPCTLKernelArgType.
 _POINTER = 10
 _SCALARS = {"i64": (6, ctypes.c_int64), "f32": (8, ctypes.c_float), "f64": (9, ctypes.c_double)}
@@ -32,6 +33,11 @@ def make_launcher(
     @functools.lru_cache(maxsize=64)
     def grid(*values: int) -> bytes | None:
         items = formulas.evaluate(facts["groups"], values) * facts["group_size"]
+        if items > _MOST_ITEMS:
+            raise TargetError(
+                f"{facts['entry']} needs {items} work-items, and dpctl launches at most "
+                f"{_MOST_ITEMS}; pass smaller tensors"
+            )
         return struct.pack("3N", items, 1, 1) if items > 0 else None
 
     def launch(*arguments: Any) -> None:

@@ -348,6 +348,7 @@ class _Unordered:
         self._in_registers = set(in_registers)
         self._touched: set[Buffer] = set()
         self._written: set[Buffer] = set()
+        self._stored_by_first: set[Buffer] = set()
 
     def conflicts_with(self, statement: Statement) -> bool:
         """Note `statement`, and say whether a barrier must come before it."""
@@ -355,10 +356,16 @@ class _Unordered:
         touched = {access.buffer for access in accesses}
         written = {access.buffer for access in accesses if isinstance(access, Store)}
         conflict = bool(touched & self._written or written & self._touched)
+        # The row's own stores are all the first member's, so they are in order among themselves.
+        is_by_first = isinstance(statement, Store)
+        conflict |= not is_by_first and bool(touched & self._stored_by_first)
         if conflict:
-            self._touched, self._written = set(), set()
-        self._touched |= touched
-        self._written |= written
+            self._touched, self._written, self._stored_by_first = set(), set(), set()
+        if is_by_first:
+            self._stored_by_first |= written
+        else:
+            self._touched |= touched
+            self._written |= written
         return conflict
 
     def _shared_accesses(self, statement: Statement) -> Iterable[Load | Store]:

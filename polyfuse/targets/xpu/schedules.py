@@ -19,6 +19,10 @@ from polyfuse.sdk import (
     Schedule,
     Store,
     load,
+    maximum,
+    minimum,
+    product,
+    repeated,
     split_contraction,
     split_keys,
     split_reduction,
@@ -27,11 +31,12 @@ from polyfuse.sdk import (
     unused_names,
 )
 from polyfuse.sdk.gpu import power_below, splits
-from polyfuse.targets.xpu import cpu_layouts, gpu_layouts, routing
+from polyfuse.targets.xpu import costs, cpu_layouts, gpu_layouts, routing
 from polyfuse.targets.xpu.costs import Cost, Model
 from polyfuse.targets.xpu.layout import Layout
 from polyfuse.targets.xpu.limits import Limits
 from polyfuse.targets.xpu.nodes import attention, decoding, few_rows, matmul
+from polyfuse.targets.xpu.unroll_and_jam import over_pairs
 
 Shape = Layout | matmul.MatmulShape | attention.AttentionShape | decoding.DecodingShape
 
@@ -136,7 +141,7 @@ class _Planner:
             blocks = decoding.shapes(form, self._limits) or attention.shapes(form, self._limits)
             return (self._attention(form, shape) for shape in blocks)
         if not (matmuls := Matmul.all_of(nest)):
-            return self._of_loops([nest])
+            return self._of_loops([nest, *(over_pairs(nest) if self._limits.is_gpu else ())])
         if routing.has_few_rows(matmuls):
             return self._of_loops([*few_rows.forms(matmuls[0])])
         shapes = dict.fromkeys(matmul.shapes(matmuls, self._limits))
@@ -223,7 +228,7 @@ class _Planner:
             if fits and cost.local_bytes <= limits.local_bytes * 0.9:
                 # Only light pointwise work is left free: the compiler may pick 32, and spill.
                 is_free = not nest.stages and cost.registers <= _REGISTERS_IN_ANY_SUBGROUP
-                seconds = cost.seconds + cost.code * _SECONDS_FOR_CODE
+                seconds = costs.seconds(cost.work) + cost.code * _SECONDS_FOR_CODE
                 if nest.stages and not layout.held:
                     seconds *= _LOOPED_MATMUL if nest.nodes else _LOOPED
                 yield Piece(nest, layout, 1 if is_free else subgroup, seconds), cost
@@ -264,14 +269,19 @@ class _Planner:
 
     def _tiled(self, form: Matmul, shape: matmul.MatmulShape) -> Plan:
         """With its depth split, if it has too few tiles to fill a GPU."""
-        nest, limits = form.nest, self._limits
-        items = max(math.prod(x.hint for x in shape.blocks(nest)), 1) * shape.group_size
-        steps = form.stage.extent.hint // shape.depth
+        nest, limits, subgroup = form.nest, self._limits, self._subgroup(shape)
+        tiles = product(shape.blocks(nest))
+        items, steps = max(tiles.hint, 1) * shape.group_size, form.stage.extent.hint // shape.depth
         parts = power_below(min(limits.busy_items / 4 / items, steps // _FEWEST_STEPS, 8))
         if parts == 1 or not limits.is_gpu or len(form.stage.axes) > 1 or form.dot.bounds:
-            return [Piece(nest, shape, self._subgroup(shape))]
+            return [Piece(nest, shape, subgroup)]
+        unsplit = Plan()
+        if tiles.static is None:  # If they grow, the parts would only take memory.
+            is_few = minimum(maximum(2 * tiles.hint + 1 - tiles, 0), 1)
+            unsplit = [Piece(repeated(nest, 1 - is_few), shape, subgroup)]
+            nest = repeated(nest, is_few)
         partial, final = split_contraction(nest, parts, shape.depth, self._names)
-        return [Piece(partial, shape, self._subgroup(shape)), *self._later(final)]
+        return [Piece(partial, shape, subgroup), *unsplit, *self._later(final)]
 
     def _attention(
         self, form: BlockAttention, shape: attention.AttentionShape | decoding.DecodingShape

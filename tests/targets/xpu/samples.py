@@ -182,13 +182,22 @@ kernel k(x: bf16[4000, 3], packed: u8[4000, 2]) -> (y: bf16[4000, 3], z: f32[400
     byte = packed[i, j // 2]
     z[i, j] = f32(bf16(f32(bf16(f32(select(j % 2 < 1, byte & 15, byte >> 4)))) - 8))
 """),
+    "distances": ([{"n": 300, "m": 37}, {"n": 5, "m": 1}, {"n": 3, "m": 0}], """
+size n >= 0 hint 50000
+size m >= 0 hint 337
+kernel k(x: f32[n, 24], centres: f32[m, 24]) -> (y: f32[m, n]):
+  parallel c < m, i < n:
+    for j < 24:
+      total = reduce add(abs(x[i, j] - centres[c, j]))
+    y[c, i] = total
+"""),
     "stages_that_meet_in_memory": (RAGGED, """
 kernel k(x: f32[n, m], scale: f32[n]) -> (t: f32[n, m], y: f32[n, m]):
   parallel i < n:
     old = scale[i]
     scale[i] = old + 1
     for j < m:
-      t[i, j] = x[i, j] * old
+      t[i, j] = x[i, j] * old + scale[i]
     for j < m:
       y[i, j] = t[i, m - 1 - j]
 """),

@@ -32,6 +32,30 @@ LARGE = {
         for dtype in ("bf16", "f16", "i8")
     },
     **samples.attention("bf16", 128, 2048, 2048),
+    "changing_rows": "size m >= 2 hint 8\n" + samples.matmul("bf16", "m", 1024, 4096),
+}
+
+CHECKED = {
+    "matmul": """
+kernel k(x: f32[17, 70], table: f32[9, 40], ids: i64[70]) -> (y: f32[17, 40]):
+  parallel i < 17, j < 40:
+    contract d < 70:
+      check(ids[d], 0, 9, "dimension 0")
+      at = position(ids[d], 9)
+      total = dot(x[i, d], table[at, j])
+    y[i, j] = total
+""",
+    "attention": """
+kernel k(q: f32[17, 16], k: f32[70, 9], v: f32[70, 16], ids: i64[16]) -> (y: f32[17, 16]):
+  parallel i < 17, c < 16:
+    attention key < 70:
+      contract d < 16:
+        check(ids[d], 0, 9, "dimension 1")
+        at = position(ids[d], 9)
+        score = dot(q[i, d], k[key, at])
+      mean = attend(score / 4, v[key, c])
+    y[i, c] = mean
+""",
 }
 
 
@@ -141,3 +165,25 @@ def test_only_decoding_is_taken_from_the_librarys_attention(queries, is_ours):
         lambda q, k: F.scaled_dot_product_attention(q, k, k, enable_gqa=True), q, k, target="xpu"
     )
     assert bool(attentions(program)) == is_ours
+
+
+@harness.needs_runtime
+def test_the_depth_is_split_only_while_the_rows_are_few():
+    program = parse("size m >= 0 hint 5\n" + samples.matmul("f32", "m", 24, 1100))
+    compiled = harness.build(program, harness.selected(PVC))
+    built = compiled.kernels[0].built
+    (scratch,) = {*built.schedule[0].kernel.buffers} - {*built.kernel.buffers}
+    assert scratch.span.evaluate({"m": 5}) > 0 == scratch.span.evaluate({"m": 33})
+    for rows in 0, 5, 32, 33:
+        harness.assert_matches_reference(compiled, harness.random_inputs(program, {"m": rows}))
+
+
+@harness.emulated
+@pytest.mark.parametrize("name", CHECKED)
+def test_a_bad_index_inside_a_contraction_is_reported(name):
+    compiled = harness.build(parse(CHECKED[name]), harness.selected(PVC))
+    inputs = harness.random_inputs(compiled.program, {})
+    harness.assert_matches_reference(compiled, inputs)
+    inputs[-1][5] = 992
+    with pytest.raises(IndexError, match="992"):
+        compiled(inputs)

@@ -8,7 +8,7 @@ import torch
 from targets.xpu import harness, samples
 
 from polyfuse.core.ir.parser import parse
-from polyfuse.sdk import Launch
+from polyfuse.sdk import Launch, Reduce
 from polyfuse.targets.xpu import emitter, gpu_layouts, schedules
 from polyfuse.targets.xpu.limits import Limits
 
@@ -117,14 +117,15 @@ def test_sums_across_rows_stay_in_registers_with_no_atomics():
     assert "OpAtomic" not in partial.text and "workers=0" not in partial.text
 
 
-def test_the_reductions_of_a_stage_share_their_barrier():
+def test_the_reductions_of_a_stage_share_their_barrier_and_a_rows_stores_need_none():
     (source,) = default_sources("""
-kernel k(x: f32[500, 8192]) -> (y: f32[500]):
+kernel k(x: f32[500, 8192]) -> (y: f32[500, 2]):
   parallel i < 500:
     for j < 8192:
       total = reduce add(x[i, j])
       top = reduce max(x[i, j])
-    y[i] = total * top
+    y[i, 0] = total
+    y[i, 1] = top
 """)
     assert source.text.count("OpControlBarrier") == 1
 
@@ -141,3 +142,27 @@ kernel k(x: bf16[9000, {columns}], s: f32[9000]) -> (y: bf16[9000, {columns}]):
       y[i, j] = bf16(f32(x[i, j]) - top)
 """)
     assert ("OpLoad %i16x" in source.text) == is_wide
+
+
+@pytest.mark.parametrize(("store", "is_jammed"), [("=", True), ("add=", False)])
+def test_pairs_of_rows_share_their_loads_only_if_a_row_may_be_repeated(store, is_jammed):
+    text = samples.ALL["distances"][1].replace(") -> (", ", ").replace("] = ", f"] {store} ")
+    ((kernel, _),) = harness.launches(*harness.flat_kernels(text, PVC), PVC)
+    assert (sum(isinstance(x, Reduce) for x in kernel.statements()) > 1) == is_jammed
+
+
+@harness.needs_runtime
+def test_indices_stay_narrow_only_while_the_scratch_of_a_split_is():
+    program = parse("""
+size n >= 0 hint 2
+size m >= 0 hint 4000000
+kernel k(x: f32[n, m]) -> (y: f32[n]):
+  parallel i < n:
+    for j < m:
+      total = reduce add(x[i, j])
+    y[i] = total
+""")
+    (step,) = harness.build(program, harness.selected(PVC)).kernels
+    for sizes, holds in ({"n": 2, "m": 1 << 22}, True), ({"n": 1 << 28, "m": 2}, False):
+        assert all(x.evaluate(sizes) >= 0 for x in step.flat.assumptions)
+        assert all(x.evaluate(sizes) >= 0 for x in step.assumptions) == holds

@@ -123,6 +123,14 @@ def test_a_failed_launch_is_an_exception():
 
 
 @emulated
+def test_a_launch_that_is_too_large_for_dpctl_says_so():
+    selected = harness.selected(ARC)
+    (launch,) = builds.build_all(selected, [source_of(DOUBLE, selected.target)], Options.resolve())
+    with pytest.raises(TargetError, match="launches at most 2147483647; pass smaller"):
+        launch(0, 0, 1 << 40)
+
+
+@emulated
 def test_on_a_gpu_each_launch_goes_to_torchs_current_stream(monkeypatch):
     """The GPU's lines, with queues of the CPU runtime standing in for torch's streams."""
     first = sycl.queue("opencl:cpu")

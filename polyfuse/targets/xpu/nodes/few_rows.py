@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
-from polyfuse.sdk import Axis, Copier, Loop, Matmul, NestBuilder, access
+from polyfuse.sdk import Axis, Loop, Matmul, access
+from polyfuse.targets.xpu.unroll_and_jam import unroll_and_jam
 
-MOST_ROWS = 4
+_MOST_ROWS = 4
 _MOST_SUMS = 8
 
 
@@ -21,7 +21,7 @@ def narrow_and_wide(matmul: Matmul) -> tuple[Sequence[Axis], Sequence[Axis]]:
 
 def has_few_rows(matmul: Matmul) -> bool:
     narrow, _ = narrow_and_wide(matmul)
-    return math.prod(axis.extent.static or math.inf for axis in narrow) <= MOST_ROWS
+    return math.prod(axis.extent.static or math.inf for axis in narrow) <= _MOST_ROWS
 
 
 def forms(matmul: Matmul) -> Iterator[Loop]:
@@ -33,21 +33,3 @@ def forms(matmul: Matmul) -> Iterator[Loop]:
     for lines in 2, 4:
         if wide and access.divisor(wide[-1].extent) % lines == 0 and sums * lines <= _MOST_SUMS:
             yield unroll_and_jam(matmul.nest, whole | {wide[-1]: lines})
-
-
-def unroll_and_jam(nest: Loop, factors: Mapping[Axis, int]) -> Loop:
-    """Neighbouring rows as one, with one loop for their only stage. Factors divide the extents."""
-    (stage,), counts = nest.stages, [factors.get(axis, 1) for axis in nest.axes]
-    builder = NestBuilder(axis.extent // n for axis, n in zip(nest.axes, counts, strict=True))
-    copiers, position = [], nest.body.index(stage)
-    for offsets in itertools.product(*map(range, counts)):
-        parts = zip(nest.axes, builder.at, counts, offsets, strict=True)
-        copiers.append(Copier(builder, {axis: at * n + offset for axis, at, n, offset in parts}))
-        copiers[-1].copy(nest.body[:position])
-    with builder.stage(axis.extent for axis in stage.axes) as at:
-        for copier in copiers:
-            copier.symbols.update(zip(stage.axes, at, strict=True))
-            copier.copy(stage.body)
-    for copier in copiers:
-        copier.copy(nest.body[position + 1 :])
-    return builder.finish()
