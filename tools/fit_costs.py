@@ -13,14 +13,11 @@ import argparse
 import concurrent.futures
 import contextlib
 import functools
-import itertools
 import json
 import lzma
-import math
 import multiprocessing
 import pickle
 import random
-import sys
 import tempfile
 from collections import defaultdict
 from collections.abc import Iterator
@@ -28,10 +25,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import torch
+from fitting import Measured, contents, each_workload, kernel_of, refit, run_once, seeds
 
 import polyfuse
 from polyfuse.core.build.cache import key_of
-from polyfuse.core.ir.parser import parse
 from polyfuse.core.ir.printer import to_text
 from polyfuse.core.passes.flatten import fingerprint
 from polyfuse.core.plugins import registry
@@ -44,15 +41,7 @@ from polyfuse.targets.cuda.launches import LoadedKernel
 from polyfuse.targets.cuda.target import CudaTarget
 from polyfuse.targets.cuda.work import Tilings, work_of
 
-sys.path.insert(0, str(Path(__file__).parents[1] / "benchmarks"))
-import shapes
-import turns
-from turns import race, workloads
-
 LEADERS = 3  # of each kernel's schedules are the best expected, and the rest are drawn
-STEPS, SOFTNESS = 500, 0.06  # The second blurs a choice, in the logarithm of a time.
-INERTIA = 0.002  # It holds a rate that the measurements say little of near its last value.
-SHORT = 20_000  # nanoseconds; a choice for a shorter kernel hardly matters
 BATCHES, LAUNCHES = 3, 3
 WIDEST_GAP = 0.02  # between two schedules' results, as a share of their norm
 
@@ -83,13 +72,7 @@ class Sample:
     schedules: list[list[Built]]
 
 
-@functools.cache
-def kernel_of(text: str) -> Kernel:
-    (kernel,) = parse(text).steps
-    return kernel
-
-
-def kernels_of(build: workloads.Builder, gpu: Gpu) -> list[Kernel]:
+def kernels_of(build: object, gpu: Gpu) -> list[Kernel]:
     """What a workload asks the target to schedule. Its tensors are on the CPU, and nothing runs."""
     found = []
 
@@ -113,20 +96,11 @@ def kernels_of(build: workloads.Builder, gpu: Gpu) -> list[Kernel]:
         def library(self, op, buffers):
             return (lambda *args, **kwargs: None) if op.endswith(".out") else None
 
-    torch.compiler.reset()
     # A device is not equal to its name, so the workload takes the sizes that it has for a GPU.
-    runner = race.Runner("eager", build, torch.device("cpu"))
     with registry.supplied("planner", Planner), tempfile.TemporaryDirectory() as cache:
-        runner.program = polyfuse.compile(runner.work.program, target="planner", cache_dir=cache)
-        runner.step()
+        compiler = functools.partial(polyfuse.compile, target="planner", cache_dir=cache)
+        run_once(build, torch.device("cpu"), compiler)
     return found
-
-
-def each_workload(seeds: range, others: bool) -> Iterator[tuple[str, int | None, object]]:
-    if others:
-        yield from [(x, None, b) for x, b in (workloads.KERNELS | workloads.MODELS).items()]
-    for file, seed in itertools.product(shapes.FILES.values(), seeds):
-        yield from [(x, seed, b) for x, b in turns.suite("kernels", file, seed).items()]
 
 
 def chosen(kernel: Kernel, gpu: Gpu, count: int) -> list[list[Built]]:
@@ -175,17 +149,6 @@ def each_sample(folder: Path) -> Iterator[Sample]:
         yield from pickle.loads(lzma.decompress(file.read_bytes()))
 
 
-def contents(buffer) -> torch.Tensor:
-    """Integers are mostly indices, and are spread over a range that most tables have.
-
-    Floats may be counts of elements, which are never under 1.
-    """
-    length, dtype = buffer.span.hint, buffer.dtype.torch
-    if dtype.is_floating_point:
-        return (torch.rand(length, device="cuda") + 1).to(dtype)
-    return torch.randint(2 if dtype.itemsize == 1 else 4096, (length,), device="cuda").to(dtype)
-
-
 def nanoseconds(launch, arguments: list) -> float:
     """Of one of several launches in a row, which are queued while the GPU is kept waiting."""
     marks = [torch.cuda.Event(enable_timing=True) for _ in range(BATCHES + 1)]
@@ -205,7 +168,7 @@ def results(
 ) -> Iterator[list[torch.Tensor]]:
     """Run each schedule once and give its floats, then add its launches to `times`."""
     kernel = kernel_of(sample.kernel)
-    given = {buffer.name: contents(buffer) for buffer in kernel.buffers}
+    given = {buffer.name: contents(buffer, "cuda") for buffer in kernel.buffers}
     for schedule in sample.schedules:
         tensors, calls = given | {x.name: given[x.name].clone() for x in kernel.buffers}, {}
         for built in schedule:
@@ -252,58 +215,12 @@ def work_in(built: Built, gpu: Gpu) -> dict[str, float]:
     return total | {"launches": 1}
 
 
-class Measured:
-    """Samples as tensors: the work and the time of each launch, and whose launch it is."""
-
-    def __init__(self, samples: list[Sample], times: dict[str, float]) -> None:
-        self.samples = samples
-        plans = [(n, own) for n, sample in enumerate(samples) for own in sample.schedules]
-        launches = [(at, samples[n].gpu, x) for at, (n, own) in enumerate(plans) for x in own]
-        works = [work_in(built, gpu) for _, gpu, built in launches]
-        self.work = {x: torch.tensor([work[x] for work in works]).double() for x in works[0]}
-        self.times = torch.tensor([times[built.key] for *_, built in launches]).double()
-        self.schedule = torch.tensor([at for at, *_ in launches])
-        self.kernel = torch.tensor([n for n, _ in plans])
-
-    def by_schedule(self, times: torch.Tensor) -> torch.Tensor:
-        return times.new_zeros(len(self.kernel)).index_add(0, self.schedule, times)
-
-    def by_kernel(self, values: torch.Tensor, how: str) -> torch.Tensor:
-        found = values.new_zeros(len(self.samples))
-        return found.scatter_reduce(0, self.kernel, values, how, include_self=False)
-
-    def loss(self, trial: dict[str, torch.Tensor]) -> torch.Tensor:
-        """The error of each time, and what a choice by the expected times would lose."""
-        expected = costs.nanoseconds(self.work, trial)
-        error = torch.nn.functional.smooth_l1_loss(expected.log(), self.times.log(), beta=0.1)
-        expected, real = (self.by_schedule(x).log() for x in (expected, self.times))
-        odds = (-(expected - self.by_kernel(expected, "amin")[self.kernel]) / SOFTNESS).exp()
-        chosen = self.by_kernel(odds * real, "sum") / self.by_kernel(odds, "sum")
-        best = self.by_kernel(real, "amin")
-        return error + ((chosen - best) * best.exp() / (best.exp() + SHORT)).mean()
-
-    def report(self, found: dict[str, float]) -> str:
-        expected = costs.nanoseconds(self.work, found)
-        error = (expected / self.times).log().abs().median().expm1()
-        expected, real = self.by_schedule(expected), self.by_schedule(self.times)
-        is_chosen = expected == self.by_kernel(expected, "amin")[self.kernel]
-        lost = self.by_kernel(real * is_chosen, "amax") / self.by_kernel(real, "amin")
-        return (
-            f"{len(self.samples)} kernels, {len(real)} schedules: median error {error:.1%}; "
-            f"the choice takes {lost.log().mean().exp():.3f} of the best in geomean, "
-            f"at worst {lost.max():.2f}"
-        )
-
-
-def fitted(measured: Measured) -> dict[str, float]:
-    logs = {name: torch.tensor(math.log(x), requires_grad=True) for name, x in rates.RATES.items()}
-    optimiser = torch.optim.Adam(logs.values(), 0.04)
-    for _ in range(STEPS):
-        optimiser.zero_grad()
-        moved = sum((x - math.log(rates.RATES[name])) ** 2 for name, x in logs.items())
-        (measured.loss({name: x.exp() for name, x in logs.items()}) + INERTIA * moved).backward()
-        optimiser.step()
-    return {name: float(f"{x.exp():.3g}") for name, x in logs.items()}
+def measured(samples: list[Sample], times: dict[str, float]) -> Measured:
+    kernels = [
+        [[(work_in(x, sample.gpu), times[x.key]) for x in own] for own in sample.schedules]
+        for sample in samples
+    ]
+    return Measured(kernels, costs.nanoseconds)
 
 
 def is_measured(sample: Sample, times: dict[str, float]) -> bool:
@@ -314,18 +231,8 @@ def fit(args: argparse.Namespace) -> None:
     lines = map(json.loads, (args.times or args.folder / "times.jsonl").open())
     times = {key: time for line in lines for key, time in line.get("times", {}).items()}
     samples = [x for x in each_sample(args.folder) if is_measured(x, times)]
-    seen, unseen = (
-        Measured([x for x in samples if (x.seed in args.unseen) == kept], times) for kept in (0, 1)
-    )
-    found, file = fitted(seen), Path(rates.__file__)
-    print(f"fitted on {seen.report(found)}\nunseen: {unseen.report(found)}")
-    entries = "".join(f'    "{name}": {rate},\n' for name, rate in found.items())
-    file.write_text(f'"""{rates.__doc__}"""\n\nRATES = {{\n{entries}}}\n')
-
-
-def seeds(text: str) -> range:
-    first, _, last = text.partition("-")
-    return range(int(first), int(last or first) + 1)
+    halves = ([x for x in samples if (x.seed in args.unseen) == kept] for kept in (0, 1))
+    refit(rates, *(measured(half, times) for half in halves))
 
 
 def main() -> None:
