@@ -269,7 +269,9 @@ def test_lengths_may_change(place):
         inputs = operands(place, queries, keys, 32)
         wanted = (results(capped_causal, inputs, dtype) for dtype in (None, torch.float64))
         assert_as_close(results(fast, inputs), *wanted)
-    assert_nodes(place, programs, (1, 2))
+    general, for_first_sizes = programs[::2], programs[1::2]
+    assert_nodes(place, general, (1, 2))
+    assert_nodes(place, for_first_sizes, (1, 2))
 
 
 def by_hand(q, k, v, seen, bias=0):
