@@ -18,12 +18,16 @@ from polyfuse.core.ir.program import Call, CallKind, Program, Step, map_leaves
 from polyfuse.core.ir.scalar import Origin
 from polyfuse.core.lowering.attention import attention
 from polyfuse.core.lowering.graph import Graph, Operator
+from polyfuse.core.lowering.matmuls import matmul
 from polyfuse.core.lowering.registry import Lowering, Unsupported
 from polyfuse.core.lowering.tensor import Spec, Tensor
 from polyfuse.core.options import Options
 from polyfuse.core.passes.analysis.dataflow import with_role
 from polyfuse.core.plugins.registry import Selected
 from polyfuse.core.target.interface import Target
+
+# The first format stores these without the contractions that define them.
+_MATMULS = {f"aten.{name}.out" for name in ("mm", "addmm", "bmm", "baddbmm")}
 
 
 def for_target(
@@ -63,13 +67,17 @@ class _Relowering:
         return self.program(operand) if isinstance(operand, Program) else operand
 
     def _lowering(self, call: Call) -> Lowering | None:
-        if call.kind is not CallKind.LIBRARY or call.sizes or call.ordered:
+        if call.kind is not CallKind.LIBRARY or call.sizes:
             return None
         if any(buffer.device is not None for buffer in call.buffers):
             return None
         if call.op == neutral.ATTENTION and call.definition is None:
-            return _attention
-        return self._lowerings.get(call.op.replace(".out", ".default"))
+            return _attention  # Its order matters only with dropout, which the lowering declines.
+        if call.ordered:
+            return None
+        lacks_node = call.op in _MATMULS and call.definition is None
+        own = self._lowerings.get(call.op.replace(".out", ".default"))
+        return own or (matmul if lacks_node else None)
 
 
 def _attention(

@@ -57,7 +57,8 @@ def test_attention_that_was_stored_without_its_node_gets_one(tmp_path, target):
         return F.scaled_dot_product_attention(q, k, v, is_causal=True)
 
     program = stored(attend, (torch.randn(1, 2, 128, 64, dtype=torch.bfloat16),) * 3, tmp_path)
-    as_from_a_gpu = [dataclasses.replace(step, definition=None) for step in program.steps]
+    # Torch tags attention as random, so a call that no lowering took keeps its order.
+    as_from_a_gpu = [dataclasses.replace(x, definition=None, ordered=True) for x in program.steps]
     found = kinds(rebuilt_steps(program.with_steps(as_from_a_gpu), target))
     assert found == kinds(rebuilt_steps(program, target))
     assert target != "cpu" or found == [["Attention", "Contraction"]]
