@@ -8,6 +8,7 @@ from support import check, compiled
 
 import polyfuse
 from polyfuse.core.capture.aot import extensions
+from polyfuse.core.torch_internals.dispatcher import is_composite
 
 
 @torch.library.custom_op("extension_tests::cube", mutates_args=())
@@ -63,6 +64,16 @@ def test_what_cannot_be_decomposed_is_refused():
         polyfuse.decomposition(torch.sin)
 
 
+def test_an_operator_that_cannot_be_traced_is_reported_with_the_cause():
+    @torch.library.custom_op("extension_tests::without_fake", mutates_args=())
+    def without_fake(x: torch.Tensor) -> torch.Tensor:
+        return x + 1
+
+    fast = polyfuse.compile(lambda x: without_fake(x), target="reference")
+    with pytest.warns(polyfuse.PolyfuseWarning, match="no fake impl.*without_fake"):
+        assert fast(torch.ones(1)) == 2
+
+
 def test_a_fallback_that_writes_is_named():
     report = polyfuse.explain(lambda x: bump(x), torch.randn(3), target="reference")
     assert [call.name for call in report.fallbacks] == ["extension_tests.bump"]
@@ -84,6 +95,19 @@ def test_jagged_tensors_of_any_lengths():
         pairs = [(y.values(), *torch.autograd.grad(y.values().sin().sum(), w)) for y in (got, want)]
         torch.testing.assert_close(*pairs, rtol=1e-4, atol=1e-4)
     assert programs
+
+
+def test_a_jagged_tensor_may_be_made_inside_the_function():
+    def function(values, offsets):
+        x = torch.nested.nested_tensor_from_jagged(values, offsets, max_seqlen=3)
+        return x.sin().softmax(1).values()
+
+    check(function, torch.randn(5, 4, requires_grad=True), torch.tensor([0, 2, 5]), grad=True)
+
+
+def test_a_subclass_may_answer_for_its_own_sizes():
+    assert not is_composite(torch.ops.aten.sym_size.default)
+    assert is_composite(torch.ops.aten.linear.default)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])

@@ -78,7 +78,9 @@ def quantized_decomposed_kernels() -> dict[Any, Callable[..., Any]]:
 
 def is_composite(operator: Any) -> bool:
     """Whether eager runs it as other operators, which its `decompose` calls."""
-    return bool(operator._can_decompose())
+    # A subclass is asked for its sizes by operators that the dispatcher does not know. An exception
+    # from one of those ends the process.
+    return torch._C._dispatch_has_kernel(operator.name()) and bool(operator._can_decompose())
 
 
 def is_autocast_on() -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import collections
 import contextlib
+import re
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -36,6 +37,12 @@ Converted = ConvertFrameReturn
 OperatorRefused = exc.TorchRuntimeError
 # Raised by a converter around a backend's error, which is its `inner_exception`.
 BackendFailed = exc.BackendCompilerFailed
+
+
+def cause_of(refusal: Exception) -> str:
+    """The operator's own error, which Dynamo keeps only as text, after the call that raised it."""
+    quoted = re.search(r"\): got (.*)", str(refusal))
+    return quoted[1] if quoted else repr(str(refusal).partition("\n")[0])
 
 
 def compiler(backend: Function, fullgraph: bool, dynamic: bool | None, isolated: bool) -> Any:

@@ -156,7 +156,7 @@ class _Converter:
                 result: dynamo.Converted = self._convert(frame, *state)
             except (dynamo.OperatorRefused, IndexError) as error:
                 # An operator refused its fake arguments. Eager will too, with its own exception.
-                self.untraced[threading.get_ident()] = repr(str(error).partition("\n")[0])
+                self.untraced[threading.get_ident()] = dynamo.cause_of(error)
                 return dynamo.run_eagerly()
             except dynamo.BackendFailed as error:
                 if isinstance(cause := error.inner_exception, PolyfuseError):

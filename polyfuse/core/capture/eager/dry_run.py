@@ -118,6 +118,9 @@ def dry_run(module: GraphModule, inputs: Sequence[Any], decompositions: Decompos
     if fake_mode is None or not all(map(_can_stand_in, examples)):
         run.uncacheable.append("an input that is not a plain tensor")
         return run
+    if _has_jagged_tensor(module):  # Its calls hide which memory they read and write.
+        run.uncacheable.append("a jagged tensor")
+        return run
     recorder = _Recorder(run, decompositions)
     with contextlib.ExitStack() as stack:
         stack.callback(torch.set_grad_enabled, torch.is_grad_enabled())
@@ -179,6 +182,12 @@ def plain_text(value: Any, other: Callable[[Any], str]) -> str:
 
 def _tracks(value: Any) -> bool:
     return isinstance(value, torch.Tensor) and value.requires_grad
+
+
+def _has_jagged_tensor(module: GraphModule) -> bool:
+    graphs = (x.graph for x in module.modules() if isinstance(x, GraphModule))
+    values = (x for graph in graphs for node in graph.nodes for x in nodes.example_leaves(node))
+    return any(isinstance(x, torch.Tensor) and x.layout is torch.jagged for x in values)
 
 
 def _can_stand_in(example: Any) -> bool:
