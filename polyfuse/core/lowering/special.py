@@ -139,8 +139,9 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
     for n in range(by_precision(q, 10, 22), 0, -2):
         growth = (s + (n - 1)) * (s + n) / (z * z)
         corrections = float(_bernoulli(n) / math.factorial(n)) + corrections * growth
-    last = _inverse_power(z, s)
-    total = select(last.eq(0), 0, last * (z / (s - 1) + 0.5 + corrections * s / z))
+    power_of_integral = _inverse_power(z, s - 1)  # `z ** -s` would underflow before the sum does.
+    factor = 1 / (s - 1) + (0.5 + corrections * s / z) / z
+    total = select(power_of_integral.eq(0), 0, power_of_integral * factor)
     for k in reversed(range(head)):
         total = total + _inverse_power(q + k, s)
     return total
@@ -150,9 +151,11 @@ def _zeta_of_positive(s: Value, q: Value) -> Value:
 def hurwitz_zeta(s: Value, q: Value) -> Value:
     """The terms below 0 are those of a positive series, less its tail. `s` must then be whole."""
     fraction, sign = q - floor(q), select(floor(s * 0.5).eq(s * 0.5), like(s, 1), -1)
-    below = _zeta_of_positive(s, floor(q) + 1 - q) - _zeta_of_positive(s, 1 - q)
     value = _zeta_of_positive(s, select(q < 0, fraction, q))
-    value = select(q < 0, select(floor(s).eq(s), value + sign * below, math.nan), value)
+    # The two whole series may cancel exactly, so the tail is taken off last.
+    both_sides = value + sign * _zeta_of_positive(s, floor(q) + 1 - q)
+    mirrored = both_sides - sign * _zeta_of_positive(s, 1 - q)
+    value = select(q < 0, select(floor(s).eq(s), mirrored, math.nan), value)
     value = select(is_infinite(q) | (is_infinite(s) & (q > 1)), math.nan, value)
     return select(s < 1, math.nan, select(s.eq(1) | _is_pole(q), math.inf, value))
 

@@ -41,9 +41,17 @@ def test_bessel_and_airy(target, dtype):
 @pytest.mark.parametrize("target", TARGETS)
 def test_zeta_and_polygamma(target, dtype):
     powers = torch.cat([EDGES, torch.tensor([1.01, 2.5, 3, 4, 7.5, 30])])
-    points = POINTS[POINTS.frac() != -0.5]  # The odd ones cancel there.
+    points = POINTS[POINTS.frac() != -0.5]  # Eager's odd ones cancel there.
     agree(each(["zeta"]), target, dtype, powers[:, None], points)
     agree(lambda x: {n: torch.polygamma(n, x) for n in (2, 3, 10)}, target, dtype, points)
+
+
+def test_zeta_survives_cancellation_and_underflow():
+    halves, far = torch.tensor([-0.5, -2.5, -50.5]), torch.tensor([1e20, 1e30])
+    fast, _ = compiled(lambda q, far: (special.zeta(11, q), special.zeta(2, far)))
+    # The terms of an odd power cancel in pairs, up to the one at `-q`.
+    want = special.zeta(11, 1 - halves.double()).float(), 1 / far
+    torch.testing.assert_close(fast(halves, far), want, rtol=1e-5, atol=0)
 
 
 @pytest.mark.parametrize("dtype", TYPES)

@@ -127,12 +127,26 @@ def _exp(z: Pair) -> Pair:
     return Pair(re.but(vanishes, 0).but(explodes, math.inf), im.but(vanishes, 0))
 
 
+def _is_beyond(x: Real, limit: float) -> Real:
+    return abs(x)(aten.gt.Scalar, limit)
+
+
+def _shrunk(z: Pair) -> tuple[Real, Pair]:
+    """Whether its magnitude may overflow, and the number, divided by 4 if so."""
+    is_huge = _is_beyond(z.re, 1e30) | _is_beyond(z.im, 1e30)
+    return is_huge, Pair(*(is_huge.choose(x * 0.25, x) for x in z))
+
+
 def _log(z: Pair) -> Pair:
-    return Pair(magnitude(z)(aten.log.default), _angle(z))
+    is_huge, small = _shrunk(z)
+    size = magnitude(small)(aten.log.default)
+    return Pair(is_huge.choose(size + math.log(4), size), _angle(z))
 
 
 def _sqrt(z: Pair) -> Pair:
-    larger = (abs(z.re) * 0.5 + magnitude(z) * 0.5)(aten.sqrt.default)
+    is_huge, small = _shrunk(z)
+    larger = (abs(small.re) * 0.5 + magnitude(small) * 0.5)(aten.sqrt.default)
+    larger = is_huge.choose(larger * 2, larger)
     is_infinite = abs(z.im).equals(math.inf)
     smaller = (abs(z.im) / larger * 0.5).but(larger.equals(0), 0).but(is_infinite, math.inf)
     larger, is_left = larger.but(is_infinite, math.inf), z.re(aten.lt.Scalar, 0)
@@ -148,7 +162,11 @@ def _times(a: Real, b: Real) -> Real:
 def _hyperbolic(even: Any, odd: Any, z: Pair) -> Pair:
     """`cosh` if `even` is that and `odd` is `sinh`; `sinh` if they change places."""
     cosine, sine = z.im(aten.cos.default), z.im(aten.sin.default)
-    re, im = _times(z.re(even), cosine), _times(z.re(odd), sine)
+    # Far out, both are `exp(|x|) / 2` in size, which may overflow where a part does not.
+    is_far = _is_beyond(z.re, 40)
+    x = is_far.choose(z.re * 0.5, z.re)
+    rest = abs(x)(aten.exp.default).but(is_far(aten.logical_not.default), 1)
+    re, im = _times(_times(x(even), cosine), rest), _times(_times(x(odd), sine), rest)
     return Pair(re.but(abs(z.re).equals(math.inf) & sine(aten.isnan.default), math.inf), im)
 
 

@@ -92,6 +92,15 @@ def test_functions_at_the_edges(name):
     torch.testing.assert_close(got, want, equal_nan=True, rtol=1e-5, atol=1e-7)
 
 
+def test_no_step_overflows_where_the_result_does_not():
+    def function(huge, far):
+        return huge.log(), huge.sqrt(), far.cosh(), far.sinh(), (far * 1j).sin()
+
+    given = torch.tensor([3e38 - 3e38j]), torch.tensor([89.6 + 0.8j, -89.6 + 0.8j, 41 + 2j])
+    want = [y.cfloat() for y in function(*(z.cdouble() for z in given))]
+    torch.testing.assert_close([*compiled(function)[0](*given)], want, rtol=1e-5, atol=0)
+
+
 @pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_a_spectral_layer_has_no_fallback(dynamic):
     def function(x, gains):
