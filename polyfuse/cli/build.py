@@ -13,6 +13,9 @@ from pathlib import Path
 from polyfuse.core.errors import PolyfuseError
 from polyfuse.core.options import Options
 
+# A C program links these by name, and would find ours first.
+_SYSTEM_LIBRARIES = {"c", "m", "dl", "rt", "pthread", "gcc", "gcc_s"}
+
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("file", type=Path, help="a file from polyfuse.export")
@@ -34,6 +37,8 @@ def run(arguments: argparse.Namespace) -> int:
     name = arguments.name or re.sub(r"\W+", "_", arguments.file.stem, flags=re.ASCII)
     if not re.fullmatch(r"[A-Za-z]\w*", name, re.ASCII):
         raise PolyfuseError(f"{name!r} cannot start the name of a C function; choose a --name")
+    if name in _SYSTEM_LIBRARIES:
+        raise PolyfuseError(f"lib{name}.so would hide the system's own; choose a --name")
     try:
         options = Options.resolve()
     except ValueError as error:
@@ -49,5 +54,5 @@ def run(arguments: argparse.Namespace) -> int:
     except OSError as error:
         raise PolyfuseError(str(error)) from None
     for file in files:
-        print(f"{file}  {file.stat().st_size / 1e6:.2f} MB")
+        print(f"{file}  {file.stat().st_size:,} bytes")
     return 0

@@ -14,6 +14,7 @@ from torch.export.graph_signature import InputKind
 from torch.fx import GraphModule
 
 from polyfuse.core.capture import nodes
+from polyfuse.core.capture.aot.complex_pairs import split_complex
 from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
 from polyfuse.core.capture.backend import NAME_LENGTH, main_device, rewrite_traced
@@ -132,6 +133,8 @@ def trace(
             inputs += _plain_parts(name, value)
             named += _plain_parts(name, example)
     _refuse_what_needs_wrappers(exported.graph_module, module, facts, named)
+    with fakes.any_sizes():
+        split_complex(module)
     return WholeGraph(
         module,
         inputs,

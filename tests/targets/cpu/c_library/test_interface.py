@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 import torch.nn.functional as F
-from c_libraries import QUICKEST, Failure, Library, built
+from c_libraries import QUICKEST, Failure, Library, build, built
 from torch import nn
 
 import polyfuse
@@ -171,6 +171,18 @@ def test_the_command_builds_a_file_of_the_first_format(tmp_path, capsys):
     assert library(torch.ones(2))[0].tolist() == [2, 3]
 
 
+def test_the_first_formats_matmuls_and_attention_are_built(tmp_path):
+    sample, x = TESTS / "api/export_format_1_matmuls.pf", torch.randn(4, 2, 7, 8)
+    weight, bias, filters = map(
+        safetensors.torch.load_file(sample).get, ("weight", "bias", "filters")
+    )
+    values = F.conv2d(F.linear(x, weight, bias), filters, padding=1) @ weight
+    want = F.scaled_dot_product_attention(x, x, values, is_causal=True) @ x.mT
+    build(sample, tmp_path)
+    for got in Library(tmp_path)(x)[0], polyfuse.load(sample)(x):
+        torch.testing.assert_close(got, want, rtol=1e-4, atol=1e-3)
+
+
 @pytest.mark.parametrize(
     ("function", "arguments", "message"),
     [
@@ -180,6 +192,7 @@ def test_the_command_builds_a_file_of_the_first_format(tmp_path, capsys):
         (torch.neg, ["--target", "reference"], "the 'reference' target cannot write a C library"),
         (torch.neg, ["--only", "z80"], "no kind of hardware 'z80'"),
         (torch.neg, ["--name", "2b"], "'2b' cannot start the name of a C function"),
+        (torch.neg, ["--name", "m"], "libm.so would hide the system's"),
         (None, [], "No such file"),
     ],
 )
@@ -188,6 +201,17 @@ def test_what_cannot_be_built_is_refused_by_name(tmp_path, capsys, function, arg
         polyfuse.export(function, torch.ones(3), tmp_path / "f.pf", target="reference")
     assert cli.main(["build", str(tmp_path / "f.pf"), "-o", str(tmp_path / "out"), *arguments]) == 2
     assert message in capsys.readouterr().err and not (tmp_path / "out").exists()
+
+
+def test_complex_numbers_inside_the_model_are_built_as_pairs_of_reals(tmp_path):
+    def rotary(x, angles):
+        turns = torch.polar(torch.ones_like(angles), angles)
+        return torch.view_as_real(torch.view_as_complex(x.unflatten(1, (-1, 2))) * turns).flatten(1)
+
+    built(rotary, (torch.ones(5, 8), torch.ones(5, 4)), tmp_path, dynamic={"x": 0, "angles": 0})
+    for rows in 1, 3:
+        given = torch.randn(rows, 8), torch.randn(rows, 4)
+        torch.testing.assert_close(Library(tmp_path)(*given), [rotary(*given)])
 
 
 def test_runs_branches_loops_numbers_from_data_and_random_draws(tmp_path):
