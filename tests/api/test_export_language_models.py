@@ -61,11 +61,12 @@ def test_an_empty_cache_takes_no_room_in_the_file(chat):
     assert not [name for name in safetensors.torch.load_file(chat[0]) if "cache" in name]
 
 
-def test_a_clone_goes_on_alone_and_a_reset_forgets(chat):
+@pytest.mark.parametrize("clone", [lambda loaded: loaded.clone(), copy.deepcopy])
+def test_a_clone_goes_on_alone_and_a_reset_forgets(chat, clone):
     first = polyfuse.load(chat[0])
     blank = first.clone()(**tokens(7, 1))
     first(**tokens(0, 7))
-    second = first.clone()
+    second = clone(first)
     first.reset()
     assert torch.equal(first(**tokens(7, 1)), blank)
     torch.testing.assert_close(second(**tokens(7, 1)), chat[1][:, 7:8], rtol=1e-4, atol=1e-4)

@@ -195,6 +195,9 @@ class Exported:
             weights = {**self._weights, **{x: _copy(self._weights[x]) for x in self._initial}}
         return Exported(self._variants, weights, self._initial, self.device, self._selected)
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Exported:
+        return self.clone()
+
     def _without_autocast(self) -> contextlib.AbstractContextManager[object]:
         """Turn autocast off, since the export fixed the dtypes."""
         if torch.is_autocast_enabled(self.device.type):
