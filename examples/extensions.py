@@ -37,7 +37,7 @@ class Model(nn.Module):
         return self.predict(self.mix(StraightThrough.apply(self.embed(tokens)))) * self.counts
 
 
-def session(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
+def results_between_changes(model: nn.Module, tokens: torch.Tensor) -> torch.Tensor:
     results = [model(tokens)]
     results[0].sum().backward()
     model.mix.weight.data += torch.eye(16, device=tokens.device)  # As merging a LoRA does.
@@ -52,7 +52,7 @@ def extensions(setup: Setup) -> float:
     model, tokens = Model().to(setup.place), torch.randint(50, (4, 9), device=setup.place)
     # A custom operator runs as it was written. That counts as a fallback, which `strict` forbids.
     fast = polyfuse.compile(copy.deepcopy(model), **{**setup.options, "strict": False})
-    return agree(session(fast, tokens), session(model, tokens))
+    return agree(results_between_changes(fast, tokens), results_between_changes(model, tokens))
 
 
 CASES = {"extensions": extensions}

@@ -24,7 +24,7 @@ def slope(y: Tensor, x: Tensor) -> Tensor:
     return torch.autograd.grad(y, x, torch.ones_like(y), create_graph=True)[0]
 
 
-def trained(eager: nn.Module, loss_of: Callable[[nn.Module], Tensor], setup: Setup) -> float:
+def training_error(eager: nn.Module, loss_of: Callable[[nn.Module], Tensor], setup: Setup) -> float:
     """Only the model is compiled. The loss is written as it is for eager PyTorch."""
     fast = polyfuse.compile(
         copy.deepcopy(eager.to(setup.place)), higher_order=True, **setup.options
@@ -58,7 +58,7 @@ def gradient_penalty(setup: Setup) -> float:
         penalty = (slope(critic(x), x).norm(dim=1) - 1).square().mean()
         return critic(fake).mean() - critic(real + 1).mean() + 10 * penalty
 
-    return trained(critic, loss_of, setup)
+    return training_error(critic, loss_of, setup)
 
 
 def physics_informed(setup: Setup) -> float:
@@ -77,7 +77,7 @@ def physics_informed(setup: Setup) -> float:
         misfit = network(start)[:, 0] + (math.pi * start[:, 0]).sin()
         return residual.square().mean() + misfit.square().mean()
 
-    return trained(network, loss_of, setup)
+    return training_error(network, loss_of, setup)
 
 
 CASES = {"gradient-penalty": gradient_penalty, "physics-informed": physics_informed}

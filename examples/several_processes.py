@@ -57,13 +57,13 @@ def trained_output(model: nn.Module, batch: torch.Tensor, probe: torch.Tensor) -
         return model(probe)
 
 
-def train(spread: Callable[..., nn.Module], setup: Setup) -> float:
+def train(parallelise: Callable[..., nn.Module], setup: Setup) -> float:
     torch.manual_seed(0)
     width, ranks = 256 if setup.size == "tiny" else 1024, dist.get_world_size()
     model = nn.Sequential(Block(width), Block(width)).to(setup.place)
     batch, probe = torch.randn(2, 8 * ranks, width, device=setup.place)
-    share = batch if spread is tensor_parallel else batch.chunk(ranks)[dist.get_rank()]
-    fast = spread(copy.deepcopy(model), init_device_mesh(setup.place.type, (ranks,)), setup)
+    share = batch if parallelise is tensor_parallel else batch.chunk(ranks)[dist.get_rank()]
+    fast = parallelise(copy.deepcopy(model), init_device_mesh(setup.place.type, (ranks,)), setup)
     return agree(trained_output(fast, share, probe), trained_output(model, batch, probe))
 
 

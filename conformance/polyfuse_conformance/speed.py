@@ -20,7 +20,7 @@ Random = Callable[..., Tensor]
 Family = Callable[[Random, int], tuple[Function, Sequence[Tensor]]]
 
 _COLUMNS = 1024
-# The last is past any device's caches. An interpreter stops at the first that takes it long.
+# The most rows exceed any device's caches. A slow target gets the fewest that take it this long.
 _ROWS, _LONG_SECONDS = (1 << 6, 1 << 11, 1 << 16), 0.01
 _CALLS, _ROUNDS, _MOST_SECONDS = 4, 7, 0.25
 _MOST_ERROR = 0.02  # of a result's norm: enough to tell that the right work was timed
@@ -79,7 +79,7 @@ FAMILIES: dict[str, Family] = {
 
 
 class Meter:
-    """Times one target. The faster of eager's copy and the target's own is the yardstick."""
+    """Times one target. The faster of eager's copy and the target's own is the baseline."""
 
     def __init__(self, bench: Bench) -> None:
         self._bench = bench
@@ -99,7 +99,7 @@ class Meter:
         results = [torch.empty_like(x) for x in wanted]
 
         def into_results() -> None:
-            """As the copy does, for a first write to new memory can take ten times as long."""
+            """Reuse the outputs, as the copy does: writing new memory can take ten times longer."""
             for result, value in zip(results, tree_leaves(function(*inputs)), strict=True):
                 result.copy_(value)
 
@@ -116,7 +116,7 @@ class Meter:
         return next((n for n in _ROWS[:-1] if self._copy(n)[1][-1] > _LONG_SECONDS), _ROWS[-1])
 
     def _copy(self, rows: int) -> tuple[int, list[float]]:
-        """The bytes that it reads and writes, and the seconds of eager's and of the target's."""
+        """A copy's bytes, read and written, and its seconds in eager and on the target."""
         source, result = (torch.ones(rows, _COLUMNS, device=self._bench.device) for _ in range(2))
         copies = Tensor.copy_, Trial(self._bench, lambda x, y: x.copy_(y)).compiled
         return 2 * source.nbytes, [self._seconds(partial(x, result, source)) for x in copies]

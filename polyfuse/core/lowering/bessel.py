@@ -49,8 +49,9 @@ def _corrected(order: float, direction: complex, part: Callable[[Any], Any], x: 
 
 
 def _waves(order: float, x: Value, phase: float) -> tuple[Value, Value]:
-    """The parts of `exp(i * (x - phase))` times the correction. `x` may be too large to shift."""
+    """The real and imaginary parts of `exp(i * (x - phase))` times the correction."""
     p, q = (_corrected(order, -1j, part, x) for part in (np.real, np.imag))
+    # Subtracting the phase from a large `x` would round it away.
     c = cos(x) * math.cos(phase) + sin(x) * math.sin(phase)
     s = sin(x) * math.cos(phase) - cos(x) * math.sin(phase)
     return p * c - q * s, p * s + q * c
@@ -75,20 +76,22 @@ def _logarithmic(order: int, sign: int, x: Value) -> Value:
     return (log(x) - LN2) * plain - weighted
 
 
-def _outer(order: int, x: Value) -> Sequence[Value]:
+def _asymptotic(order: int, x: Value) -> Sequence[Value]:
+    """The functions of the first and of the second kind, beyond `_EDGE`."""
     scale = math.sqrt(2 / math.pi) / sqrt(x)
     return [wave * scale for wave in _waves(order, x, (2 * order + 1) * math.pi / 4)]
 
 
 def _bessel_j(order: int, x: Value) -> Value:
     size = abs(x)
-    value = select(size <= _EDGE, _series(order, -1, size, lambda k: 1), _outer(order, size)[0])
+    near, far = _series(order, -1, size, lambda k: 1), _asymptotic(order, size)[0]
+    value = select(size <= _EDGE, near, far)
     return value * copysign(like(x, 1), x) if order else value
 
 
 def _bessel_y(order: int, x: Value) -> Value:
     near = (_logarithmic(order, -1, x) - (1 / x if order else 0)) * (2 / math.pi)
-    return select(x.eq(0), -math.inf, select(x <= _EDGE, near, _outer(order, x)[1]))
+    return select(x.eq(0), -math.inf, select(x <= _EDGE, near, _asymptotic(order, x)[1]))
 
 
 def _bessel_k(order: int, scaled: bool, x: Value) -> Value:
@@ -99,12 +102,14 @@ def _bessel_k(order: int, scaled: bool, x: Value) -> Value:
     return select(x.eq(0), math.inf, select(x <= _EDGE, near, far))
 
 
-for _order in (0, 1):
-    elementwise(getattr(aten, f"special_bessel_j{_order}"))(partial(_bessel_j, _order))
-    elementwise(getattr(aten, f"special_bessel_y{_order}"))(partial(_bessel_y, _order))
-    for _scaled, _name in enumerate(("modified_bessel_k", "scaled_modified_bessel_k")):
-        _operator = getattr(aten, f"special_{_name}{_order}")
-        elementwise(_operator)(partial(_bessel_k, _order, bool(_scaled)))
+elementwise(aten.special_bessel_j0)(partial(_bessel_j, 0))
+elementwise(aten.special_bessel_j1)(partial(_bessel_j, 1))
+elementwise(aten.special_bessel_y0)(partial(_bessel_y, 0))
+elementwise(aten.special_bessel_y1)(partial(_bessel_y, 1))
+elementwise(aten.special_modified_bessel_k0)(partial(_bessel_k, 0, False))
+elementwise(aten.special_modified_bessel_k1)(partial(_bessel_k, 1, False))
+elementwise(aten.special_scaled_modified_bessel_k0)(partial(_bessel_k, 0, True))
+elementwise(aten.special_scaled_modified_bessel_k1)(partial(_bessel_k, 1, True))
 
 
 @elementwise(aten.special_airy_ai)

@@ -73,7 +73,7 @@ class Allocation:
     origin: Origin | None
 
     def __str__(self) -> str:
-        return f"{_mebibytes(self.bytes):>12}  {self.name}: {self.layout}  {self.origin or 'saved'}"
+        return f"{_amount(self.bytes):>12}  {self.name}: {self.layout}  {self.origin or 'saved'}"
 
 
 @dataclass(frozen=True)
@@ -187,17 +187,17 @@ class Report:
             memory, rest = graph.memory, graph.memory.alive[_LISTED_TENSORS:]
             if memory.alive:
                 where = f"during {graph.steps[memory.step].name}"
-                others = f"{_mebibytes(sum(x.bytes for x in rest)):>12}  {len(rest)} more"
+                others = f"{_amount(sum(x.bytes for x in rest)):>12}  {len(rest)} more"
                 lines = [*map(str, memory.alive[:_LISTED_TENSORS]), *[others] * bool(rest)]
-                yield f"Memory of graph {number} peaks at {_mebibytes(memory.peak)}, {where}", lines
+                yield f"Memory of graph {number} peaks at {_amount(memory.peak)}, {where}", lines
 
     def _calls(self, kind: str) -> list[CallReport]:
         steps = (step for graph in self._main for step in graph.steps)
         return [step for step in steps if isinstance(step, CallReport) and step.kind == kind]
 
 
-def _mebibytes(count: int) -> str:
-    return f"{count / 2**20:,.2f} MiB"
+def _amount(count: int) -> str:
+    return f"{count / 2**20:,.2f} MiB" if count >= 2**16 else f"{count:,} bytes"
 
 
 def _section(title: str, items: Iterable[str]) -> list[str]:
