@@ -185,7 +185,7 @@ def _with_epilogue(first: Kernel, second: Kernel, target: Target) -> Kernel | st
         if not is_result or alignment is None or any(alignment.staged):
             continue
         nest = join(node, after, alignment)
-        if not target.generates(Kernel(first.name, (nest,))):
+        if not nest.axes or not target.generates(Kernel(first.name, (nest,))):
             continue
         along = nest.axes[-1]
         stores = [

@@ -158,6 +158,13 @@ def test_float8_weights_are_never_written_out(rows):
 
 
 @harness.needs_runtime
+def test_a_matmul_with_one_result_is_followed_by_pointwise_work():
+    x, y = (torch.randn(*shape, device=harness.DEVICE) for shape in ((1, 40), (40, 1)))
+    support.check(lambda x, y: -(x @ y), x, y, target="xpu")
+    support.check(lambda x, y: (x @ y) * x, x, y, target="xpu")
+
+
+@harness.needs_runtime
 @pytest.mark.parametrize(("queries", "is_ours"), [(1, True), (40, False)])
 def test_only_decoding_is_taken_from_the_librarys_attention(queries, is_ours):
     q, k = (torch.randn(1, *shape, 16, device=harness.DEVICE) for shape in ((4, queries), (2, 300)))
