@@ -230,8 +230,8 @@ def test_convolutions(dynamic):
 
     shapes = (3, 21, 27, 30), (37, 21, 3, 5), (37, 21, 1, 1), (37,)
     inputs = [whole_numbers(*shape) for shape in shapes]
-    (program,) = check(convolve, *inputs, target="cpu", dynamic=dynamic)
-    assert multiplies_itself(program) == 5
+    programs = check(convolve, *inputs, target="cpu", dynamic=dynamic)
+    assert list(map(multiplies_itself, programs)) == [5] * (1 + dynamic)
 
 
 @own
@@ -264,8 +264,8 @@ def test_convolutions_of_one_and_three_dimensions(dynamic):
 
     shapes = (3, 21, 700), (37, 21, 10), (2, 17, 7, 12, 13), (19, 17, 3, 2, 4)
     inputs = [whole_numbers(*shape) for shape in shapes]
-    (program,) = check(convolve, *inputs, target="cpu", dynamic=dynamic, exact=True)
-    assert multiplies_itself(program) == 3
+    programs = check(convolve, *inputs, target="cpu", dynamic=dynamic, exact=True)
+    assert {multiplies_itself(program) for program in programs} == {3}
 
 
 @own

@@ -43,7 +43,7 @@ def insist(monkeypatch):
 
     def on(passes):
         def schedule(kernel, gpu):
-            return next(filter(passes, schedules.ranked(kernel, gpu, variety=3)))
+            return next(filter(passes, schedules.ranked(kernel, gpu, variety=8)))
 
         monkeypatch.setattr(schedules, "schedule", schedule)
 
