@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -14,7 +14,7 @@ from polyfuse.core.bundles.bundle import Bundle, environment_facts, settings_of
 from polyfuse.core.bundles.cases import Case
 from polyfuse.core.errors import BuildError, PolyfuseWarning
 from polyfuse.core.ir.buffer import Buffer, Role
-from polyfuse.core.ir.index import Index
+from polyfuse.core.ir.index import Index, Size
 from polyfuse.core.ir.kernel import Kernel, described
 from polyfuse.core.ir.program import Call, Program
 from polyfuse.core.options import Options
@@ -80,11 +80,7 @@ class KernelStep:
     @property
     def assumptions(self) -> list[Index]:
         """The flat kernel's. Scratch may outgrow all of its buffers, yet must stay narrow too."""
-        own, built = self.flat.assumptions, self.built
-        known = {size for index in own for size in index.symbols}
-        buffers = (x for launch in built.schedule for x in launch.kernel.buffers)
-        spans = [x.span for x in buffers if built.kernel.narrow and x not in built.kernel.buffers]
-        return [*own, *(NARROW_LIMIT - x for x in spans if x.symbols and x.symbols <= known)]
+        return [*self.flat.assumptions, *_scratch_fits(self.built.kernel, self.built.schedule)]
 
     def bundle(
         self, case: Case, message: str, selected: Selected, options: Options, data: bool = True
@@ -148,13 +144,35 @@ def build_program(
             kernel.launchers = [result for result in own if not isinstance(result, BuildError)]
             kernel.failure = next((str(r) for r in own if isinstance(r, BuildError)), None)
 
-    chosen = tuner.choose([kernel.flat for kernel in kernels], selected, options)
-    load(dict(zip(kernels, chosen, strict=True)))
+    load(_choose(kernels, input_sizes(program.inputs) if specialise else (), selected, options))
     # A vendor's compiler that fails on one form of a kernel often takes a plainer one.
     failed = {kernel: kernel.failure for kernel in kernels if kernel.failure is not None}
     load({kernel: schedules_of(target, kernel.kernel)[-1] for kernel in failed}, plain=True)
     notes = [_after_retry(kernel, cause, selected, options) for kernel, cause in failed.items()]
     return Build(steps, replacements(program.steps, target), notes)
+
+
+def _choose(
+    kernels: list[BuiltKernel], checked: Iterable[Size], selected: Selected, options: Options
+) -> dict[BuiltKernel, Schedule]:
+    """A kernel gets 64-bit indices if no check of these sizes can keep its scratch within 32."""
+    known = set(checked)
+    chosen: dict[BuiltKernel, Schedule] = {}
+    while kernels:
+        schedules = tuner.choose([kernel.flat for kernel in kernels], selected, options)
+        chosen |= dict(zip(kernels, schedules, strict=True))
+        needs = {kernel: _scratch_fits(kernel.kernel, chosen[kernel]) for kernel in kernels}
+        kernels = [k for k in kernels if any(x.hint < 0 or x.symbols - known for x in needs[k])]
+        for kernel in kernels:
+            kernel.flat = kernel.flat.changed(narrow=False)
+    return chosen
+
+
+def _scratch_fits(kernel: Kernel, schedule: Schedule) -> list[Index]:
+    """What must be at least 0 for a narrow kernel's scratch to be narrow too."""
+    scratch = (x for launch in schedule for x in launch.kernel.buffers if x not in kernel.buffers)
+    room = (NARROW_LIMIT - buffer.span for buffer in scratch if kernel.narrow)
+    return [index for index in room if index.interval[0] < 0]
 
 
 def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[KernelStep]:
@@ -169,7 +187,7 @@ def _flattened(program: Program, target: Target, specialise: bool) -> Iterator[K
         flat = flatten(step, capabilities, specialise)
         if not all(index.symbols <= known for index in flat.assumptions):
             general = flatten(step, capabilities, specialise=False)
-            flat = general.aligned(flat.kernel.alignment)
+            flat = general.changed(alignment=flat.kernel.alignment)
         built = BuiltKernel(flat, capabilities.takes_addresses)
         yield KernelStep(flat, unique.setdefault(fingerprint(flat.typed), built), fresh)
 

@@ -44,9 +44,10 @@ class FlatKernel:
     roots: Mapping[Buffer, Buffer]
     assumptions: tuple[Index, ...]
 
-    def aligned(self, alignment: int) -> FlatKernel:
-        kernel = replace(self.kernel, alignment=alignment)
-        typed = kernel if self.typed is self.kernel else replace(self.typed, alignment=alignment)
+    def changed(self, **fields: Any) -> FlatKernel:
+        """With these fields replaced in both forms of the kernel."""
+        kernel = replace(self.kernel, **fields)
+        typed = kernel if self.typed is self.kernel else replace(self.typed, **fields)
         return replace(self, kernel=kernel, typed=typed)
 
 

@@ -166,3 +166,20 @@ kernel k(x: f32[n, m]) -> (y: f32[n]):
     for sizes, holds in ({"n": 2, "m": 1 << 22}, True), ({"n": 1 << 28, "m": 2}, False):
         assert all(x.evaluate(sizes) >= 0 for x in step.flat.assumptions)
         assert all(x.evaluate(sizes) >= 0 for x in step.assumptions) == holds
+
+
+@harness.needs_runtime
+def test_the_scratch_of_a_split_cannot_outgrow_a_kernel_whose_buffers_are_bounded():
+    program = parse("""
+size n >= 0 hint 2
+kernel k(n, x: f32[4000000]) -> (y: f32[min(n, 1000000000)]):
+  parallel i < min(n, 1000000000):
+    for j < 4000000:
+      total = reduce add(x[j] * index(i, f32))
+    y[i] = total
+""")
+    compiled = harness.build(program, harness.selected(PVC))
+    (usual,), (general,) = compiled.kernels, compiled._general_build.kernels
+    assert usual.built.kernel.narrow and len(usual.built.schedule) == 2
+    assert any(x.evaluate({"n": 1 << 28}) < 0 for x in usual.assumptions)
+    assert not general.built.kernel.narrow and not general.assumptions
