@@ -102,7 +102,8 @@ def log_gamma(x: Value) -> Value:
     positive = select(size < shift, near, far)
     sine = abs(sin(_angle_of_fraction(x)))
     mirrored = math.log(math.pi) - log(sine) - log(size) - positive
-    return select(is_infinite(x) | _is_pole(x), math.inf, select(x < 0, mirrored, positive))
+    # The function is even so near 0, where a subnormal angle would lose its digits.
+    return select(is_infinite(x) | _is_pole(x), math.inf, select(x < -1e-20, mirrored, positive))
 
 
 @elementwise(aten.digamma)

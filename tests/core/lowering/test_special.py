@@ -46,6 +46,12 @@ def test_zeta_and_polygamma(target, dtype):
     agree(lambda x: {n: torch.polygamma(n, x) for n in (2, 3, 10)}, target, dtype, points)
 
 
+def test_log_gamma_of_negative_subnormals():
+    x = -torch.tensor([1e-45, 3e-42, 1e-38, 1e-21, 1e-19])
+    got = compiled(torch.lgamma, "cpu")[0](x)
+    torch.testing.assert_close(got, x.double().lgamma().float(), rtol=1e-6, atol=0)
+
+
 def test_zeta_survives_cancellation_and_underflow():
     halves, far = torch.tensor([-0.5, -2.5, -50.5]), torch.tensor([1e20, 1e30])
     fast, _ = compiled(lambda q, far: (special.zeta(11, q), special.zeta(2, far)))
