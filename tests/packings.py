@@ -164,3 +164,11 @@ def float8_in_squares(n, k, dtype):
 
     values = torch.randint(-8, 9, (n, k)).to(torch.float8_e4m3fn)
     return (values, scales(torch.float32, -(-n // 128), k // 128)), weights
+
+
+@packing
+def bytes_across_columns(n, k, dtype):
+    def weights(values, scale):
+        return (values.unflatten(0, (-1, 128)).to(dtype) * scale[:, None]).flatten(0, 1).t()
+
+    return (integers(torch.int8, k, n) >> 3, scales(dtype, k // 128, n)), weights

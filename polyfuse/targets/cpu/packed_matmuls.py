@@ -79,6 +79,12 @@ class Operand:
         down, across = (_distance(self.main_load.address, a) for a in (self.depth, self.axes[-1]))
         return across == 0 or down <= across
 
+    def bytes_over(self, axis: Axis, steps: int) -> int:
+        """How far the main load typically moves."""
+        assert self.main_load is not None
+        distance = _distance(self.main_load.address, axis) * self.main_load.dtype.itemsize
+        return distance * steps // _TYPICAL_STEP
+
     @cached_property
     def period(self) -> int:
         """How many terms come out of one stored element."""

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from contextlib import ExitStack
 
@@ -37,6 +38,8 @@ from polyfuse.targets.cpu.packing_steps import DWORDS, PackingStep
 from polyfuse.targets.cpu.statements import Place, StatementWriter
 
 _PARAMETERS = "const Word* arguments, i64 batch, Range lines, Range blocks, f32* __restrict to"
+_ROWS_IN_A_SET = 8  # that any L1 can hold
+_CROWDED_STRIDE = 512  # A block's rows at multiples of so many bytes need more sets than they get.
 
 
 def write_packed_matmul(
@@ -182,10 +185,15 @@ class _Packer:
         else:
             body = f"[&](i64 {line}, auto where) PF_LAMBDA {{"
             lines = f"sweep<{vectors.lanes.count}, true>(lines.first, lines.last(), {body}", "});"
-            steps = f"for (i64 {step} = 0; {step} < {dwords // vectors.dwords}; ++{step}) {{", "}"
+            count = dwords // vectors.dwords
+            steps = f"for (i64 {step} = 0; {step} < {count}; ++{step}) {{", "}"
             loops = {block: blocks, line: lines, step: steps}
             if not vectors.levels(list(loops))[2]:  # No scale serves many steps, so go by rows.
                 loops = {block: blocks, step: steps, line: lines}
+            elif _evicts_itself(x, vectors.lanes.count):
+                few = math.gcd(count, _ROWS_IN_A_SET // self.order.terms)
+                loops[line] = f"for (i64 few = 0; few < {count}; few += {few}) {lines[0]}", lines[1]
+                loops[step] = f"for (i64 {step} = few; {step} < few + {few}; ++{step}) {{", "}"
             start = f"({done} + {step} * {vectors.dwords}) * stride - lines.first"
         with ExitStack() as inside:
             inside.enter_context(out.block(f"if ({first} < {limit}) {{", "}"))
@@ -243,6 +251,14 @@ class _Packer:
                 fetched.add(key)
                 pointer = Place(parameter_name(load.buffer), address).pointer()
                 self.out.line(f"prefetch({pointer} + {count} * ({scalar_index(step)}));")
+
+
+def _evicts_itself(x: Operand, count: int) -> bool:
+    """Whether a walk down a block loses the cache lines that the next vector would share."""
+    if x.main_load is None:
+        return False
+    is_shared = x.bytes_over(x.axes[-1], count) < CACHE_LINE
+    return is_shared and x.bytes_over(x.depth, x.period) % _CROWDED_STRIDE == 0
 
 
 class _Writer(StatementWriter):

@@ -24,7 +24,7 @@ _VECTOR_LENGTHS = 16, 32, 64, 128  # in terms
 
 
 class Simplifier(Copier):
-    """Drops the rounding of small whole numbers, narrows small i64s, and coarsens tests."""
+    """Drops roundings that change nothing, narrows small i64s, and coarsens tests."""
 
     def op(self, old: Op, args: list[Value]) -> Value:
         if old.op not in OPERATIONS:  # A packer's own, which is a function of dwords.h.
@@ -34,7 +34,7 @@ class Simplifier(Copier):
             return made
         inner = made.args[0]
         if made.op == "cast" and inner.dtype.is_half and isinstance(inner, Op):
-            return inner.args[0] if inner.op == "cast" and value_range(inner) else made
+            return inner.args[0] if inner.op == "cast" and _is_exact(inner) else made
         values = args[old.op == "select" :]
         if old.op == "bitcast" or values[0].dtype is not DType.I64:
             return made
@@ -55,6 +55,14 @@ class Simplifier(Copier):
                 )
             else:
                 super().copy([statement])
+
+
+def _is_exact(to_half: Op) -> bool:
+    """Whether the cast rounds nothing: both halves hold small whole numbers, and 8-bit floats."""
+    match to_half.args[0]:
+        case Op("cast", (source,)) if source.dtype.is_float and source.dtype.bits == 8:
+            return True
+    return value_range(to_half) is not None
 
 
 def _coarse_test(index: Index) -> Value:

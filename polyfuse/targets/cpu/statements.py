@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from polyfuse.sdk import (
     Argument,
+    Compound,
     Const,
     DType,
     Index,
@@ -20,6 +21,7 @@ from polyfuse.sdk import (
     Store,
     Value,
     conjuncts,
+    nonnegative,
 )
 from polyfuse.targets.cpu.expressions import (
     literal,
@@ -152,6 +154,9 @@ class StatementWriter:
         stride = lanes.stride(place.address)
         if pattern is Pattern.CONTIGUOUS:
             text = f"load<{count}>({place.pointer()}, {where})"
+        elif where == "where" and (part := _repeated(place.address, lanes)) is not None:
+            given = f"{place.pointer(place.address - part.index)}, {scalar_index(part.left)}"
+            text = f"load_repeated<{count}, {part.right}>({given}, where)"
         elif stride is None:
             shared, moving = split_index(place.address, lanes)
             given = f"{place.pointer(shared)}, {vector_index(moving, lanes)}, {where}"
@@ -192,6 +197,15 @@ class StatementWriter:
 def is_looked_through(op: Op) -> bool:
     """Whether statements that use this value may name its operands instead."""
     return _is_cast_to_bf16(op) or (op.op == "and" and op.dtype.is_bool)
+
+
+def _repeated(address: Index, lanes: Lanes) -> Compound | None:
+    """The `(lane + start) // n` through which alone an address moves, if `n` is large."""
+    part = split_index(address, lanes)[1].atom
+    if not isinstance(part, Compound) or part.op != "//" or not nonnegative(part.left):
+        return None
+    is_long = lanes.count <= 2 * (part.right.static or 0) < 2**30
+    return part if is_long and lanes.stride(part.left) == 1 else None
 
 
 def _is_cast_to_bf16(op: Op) -> bool:

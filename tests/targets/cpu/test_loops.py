@@ -64,6 +64,7 @@ def test_loops_with_64_bit_indices_agree_with_the_interpreter(any_bench):
         ("rotated_in_place", "store_interleaved", "store_every"),
         ("unpacked", "store_interleaved", "gather"),
         ("resampled", "gather_runs", "gather("),
+        ("repeated", "load_repeated<{lanes}, 13>", "gather"),
         ("masked_runs", "gather_runs(b_h", "gather("),
         ("long_light_loops", "true, 4>", "true>"),
         ("one_hot", "sweep<{lanes}", "iota<i64"),

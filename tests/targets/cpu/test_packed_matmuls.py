@@ -89,6 +89,27 @@ def test_weights_are_unpacked_inside_the_matmul(target, name, threads):
     assert largest_written(program) < columns * depth / 4
 
 
+@each("dot", slow=["amx", "avx2"])
+@pytest.mark.parametrize("name", ["words_across_columns", "bytes_across_columns"])
+def test_weights_whose_rows_share_a_set_of_the_cache(target, name):
+    stored, weights = PACKINGS[name](1024, 384, HALF)
+    fast, programs = compiled(lambda x, *stored: F.linear(x, weights(*stored)), target)
+    assert torch.equal(fast(x := small(3, 384), *stored), linear(x, weights(*stored)))
+    assert "few += " in programs[0].kernels[-1].sources[0].text
+
+
+@each("dot", "avx2")
+@pytest.mark.parametrize("stored", [torch.float8_e4m3fn, torch.float8_e5m2])
+def test_every_float8_weight_keeps_its_value(target, stored):
+    weights = torch.zeros(256, 1024, dtype=torch.uint8)
+    weights[:, 5] = torch.arange(256)
+    x, weights = torch.eye(1024, dtype=HALF)[5:7].clone(), weights.view(stored)
+    fast, programs = compiled(lambda x, w: F.linear(x, w.to(HALF)), target)
+    want = linear(x, weights.float())
+    torch.testing.assert_close(fast(x, weights), want, rtol=0, atol=0, equal_nan=True)
+    assert routines(*programs)
+
+
 @each("avx2")
 def test_small_weights_that_meet_one_row_are_unpacked_by_the_routine(target):
     stored, weights = PACKINGS["nibbles"](128, 256, HALF)

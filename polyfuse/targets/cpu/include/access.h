@@ -230,6 +230,20 @@ PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where, const T* en
   return gather(p, offsets, where);
 }
 
+// Lane i has element `(at + i) / TIMES`, as with packed words and the scales of groups.
+// `at` is not negative, and `where` is `Full` or a `Part`.
+template <int N, int TIMES, class T, class Where> PF_INLINE Vec<T, N> load_repeated(const T* p, i64 at, Where where) {
+  static_assert(2 * TIMES >= N, "a vector spans at most three elements");
+  const u32 active = as_bits<N>(where), phase = u64(at) % TIMES;
+  if (!active) return Vec<T, N>{};
+  const u32 last = (phase + 31 - __builtin_clz(active)) / TIMES;
+  const auto lane = iota<i32, N>() + i32(phase);
+  p += u64(at) / TIMES;
+  auto v = select(mask(lane < TIMES), splat<N>(p[0]), splat<N>(p[last > 0]));
+  if (PF_UNLIKELY(last == 2)) v = select(mask(lane < 2 * TIMES), v, splat<N>(p[2]));
+  return same<Where, Full> ? v : select(as_mask<N>(where), v, Vec<T, N>{});
+}
+
 // Brings in the lanes that lie in the vector at offset FIRST, and keeps the others.
 template <int N, int STRIDE, int FIRST> struct Pick {
   static constexpr int from(int i) {
