@@ -82,7 +82,13 @@ from polyfuse.core.target.interface import (
     Workshop,
 )
 from polyfuse.core.target.key_blocks import BlockStates, split_keys, unmasked
-from polyfuse.core.target.loops import collapse_rows, collapse_stages, copy_masked, repeated
+from polyfuse.core.target.loops import (
+    collapse_rows,
+    collapse_stages,
+    copy_masked,
+    repeated,
+    unroll_and_jam,
+)
 from polyfuse.core.target.matmul import Matmul
 from polyfuse.core.target.reductions import split_reduction
 from polyfuse.core.target.row_sums import is_sum_across_rows, split_sums, sums_across_rows
@@ -191,6 +197,7 @@ __all__ = [
     "sums_across_rows",
     "unmasked",
     "unravel",
+    "unroll_and_jam",
     "unroll_residues",
     "unroll_stages",
     "unused_names",

@@ -1,13 +1,16 @@
-"""Changing the shape of a nest's loops: collapsing or adding axes, and masking a padded stage."""
+"""Reshaping a nest's loops: collapsing, jamming or adding axes, and masking a padded stage."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable
+import itertools
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import replace
 
+from polyfuse.core.ir.buffer import Buffer
 from polyfuse.core.ir.builder import Copier, NestBuilder
-from polyfuse.core.ir.index import Index, product, unravel
-from polyfuse.core.ir.kernel import Loop, Reduce, Statement
-from polyfuse.core.ir.scalar import Value, select
+from polyfuse.core.ir.index import Axis, Index, ceil_divide, minimum, product, unravel
+from polyfuse.core.ir.kernel import Loop, Reduce, Statement, Store
+from polyfuse.core.ir.scalar import Load, Value, load, select
 
 
 def extents(loop: Loop) -> list[Index]:
@@ -41,6 +44,47 @@ def collapse_stages(nest: Loop, stages: Collection[Loop]) -> Loop:
         else:
             copier.copy([statement])
     return builder.finish()
+
+
+def unroll_and_jam(nest: Loop, factors: Mapping[Axis, int]) -> Loop:
+    """Neighbouring rows as one, which share the loop of each stage.
+
+    Where a factor does not divide its extent, the last row is repeated, which must do no harm.
+    """
+    counts = [factors.get(axis, 1) for axis in nest.axes]
+    builder, copiers = NestBuilder(map(ceil_divide, extents(nest), counts)), list[_Row]()
+    for offsets in itertools.product(*map(range, counts)):
+        places = {
+            axis: minimum(at * n + offset, axis.extent - 1) if offset else at * n
+            for axis, at, n, offset in zip(nest.axes, builder.at, counts, offsets, strict=True)
+        }
+        copiers.append(_Row(builder, places, nest.locals, len(copiers)))
+    for is_stage, run in itertools.groupby(nest.body, lambda s: isinstance(s, Loop)):
+        body = [*run]
+        for copier in () if is_stage else copiers:
+            copier.copy(body)
+        for stage in (s for s in body if isinstance(s, Loop)):
+            with builder.stage(extents(stage)) as position:
+                for copier in copiers:
+                    copier.symbols.update(zip(stage.axes, position, strict=True))
+                    copier.copy(stage.body)
+    return builder.finish()
+
+
+class _Row(Copier):
+    """Copies one of several rows, which gets local arrays of its own."""
+
+    def __init__(
+        self, builder: NestBuilder, at: Mapping[Axis, Index], arrays: Iterable[Buffer], number: int
+    ) -> None:
+        super().__init__(builder, at)
+        self._own = {x: replace(x, name=f"{x.name}__row{number}") for x in arrays}
+
+    def load(self, old: Load, index: tuple[Index, ...], mask: Value | None) -> Value:
+        return load(self._own.get(old.buffer, old.buffer), index, mask)
+
+    def store(self, old: Store, index: tuple[Index, ...], value: Value, mask: Value | None) -> None:
+        self.builder.store(self._own.get(old.buffer, old.buffer), index, value, mask, old.mode)
 
 
 def repeated(nest: Loop, times: Index) -> Loop:

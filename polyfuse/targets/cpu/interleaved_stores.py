@@ -8,11 +8,19 @@ from polyfuse.sdk import Loop, Store
 from polyfuse.targets.cpu.lanes import Lanes, Pattern
 
 
-def find_interleaved(nest: Loop, lanes: Lanes) -> Iterator[list[Store]]:
+def find_interleaved(loop: Loop, lanes: Lanes) -> dict[Store, list[Store]]:
+    """For each store that is interleaved, the group to write in its place: none until the last."""
+    found: dict[Store, list[Store]] = {}
+    for group in _groups(loop, lanes):
+        found |= {store: [] for store in group} | {max(group, key=loop.body.index): group}
+    return found
+
+
+def _groups(loop: Loop, lanes: Lanes) -> Iterator[list[Store]]:
     """Each group of stores that fills a range, in address order. All may be delayed to the last."""
-    stores = [touch for touch in nest.body if isinstance(touch, Store)]
+    stores = [touch for touch in loop.body if isinstance(touch, Store)]
     for buffer in dict.fromkeys(store.buffer for store in stores):
-        touches = [touch for touch in nest.accesses if touch.buffer is buffer]
+        touches = [touch for touch in loop.accesses if touch.buffer is buffer]
         own = [store for store in stores if store.buffer is buffer]
         if lanes.axis is None or len(own) < 2 or touches[-len(own) :] != own:
             continue

@@ -21,6 +21,7 @@ from polyfuse.sdk import (
     Reduce,
     Role,
     Scan,
+    Size,
     Statement,
     Store,
     Value,
@@ -192,7 +193,21 @@ class Lanes:
             return 1
         if isinstance(statement, Store) and statement.mode == "any" and statement.mask is not None:
             return 1
-        return max(self.pattern(statement).value * self.count / 16, 1)
+        pattern = self.pattern(statement)
+        if pattern is Pattern.RUNS and self._leaps(statement.address):
+            pattern = Pattern.SCATTERED
+        elif pattern is Pattern.SHUFFLED and statement.mask in self._varying:
+            pattern = Pattern.RUNS  # Its mask must be spread out too.
+        return max(pattern.value * self.count / 16, 1)
+
+    def _leaps(self, address: Index) -> bool:
+        """Whether the first vector's runs are too far apart for one load to hold them all."""
+        assert self.axis is not None
+        if any(isinstance(symbol, Indirect) for symbol in address.symbols):
+            return False
+        first = {s.name: s.hint if isinstance(s, Size) else 0 for s in address.symbols}
+        last = first | {self.axis.name: min(self.count, self.axis.extent.hint) - 1}
+        return abs(address.evaluate(last) - address.evaluate(first)) >= self.count
 
     def steps(self) -> int:
         """How many vectors the axis typically takes."""

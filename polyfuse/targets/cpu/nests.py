@@ -140,17 +140,12 @@ class NestWriter:
             with sweep(self.out, self.lanes, self._blocks, unroll_factor, row):
                 self.context.prefetcher.write(self.nest)
                 self.placement.transpose_short_rows(Load)
-                interleaved = {
-                    store: group
-                    for group in find_interleaved(self.nest, self.lanes)
-                    for store in group
-                }
+                interleaved = find_interleaved(self.nest, self.lanes)
                 for statement in rest:
                     if isinstance(statement, Loop):
                         StageWriter(self.context, statement).write()
                     elif isinstance(statement, Store) and statement in interleaved:
-                        if interleaved.keys().isdisjoint(stores := interleaved.pop(statement)):
-                            self.statements.write_interleaved(stores, self.lanes)
+                        self.statements.write_interleaved(interleaved[statement], self.lanes)
                     else:
                         self.statements.write(statement, self.lanes)
                 self.placement.transpose_short_rows(Store)

@@ -22,7 +22,9 @@ from polyfuse.sdk import (
     idioms,
     indices,
     select,
+    unroll_and_jam,
 )
+from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.collisions import ordered_stores
 from polyfuse.targets.cpu.lanes import fits_i32
 
@@ -89,6 +91,22 @@ def with_short_axis_merged(nest: Loop, lanes: int) -> Loop | None:
         return None
     length = nest.axes[-1].extent.static
     return None if length is None or length >= lanes else collapse_rows(nest, 2)
+
+
+def with_short_axis_jammed(nest: Loop) -> Loop | None:
+    """A nest that takes a few interleaved rows at once, such as the coordinates of points.
+
+    Between them, their strided accesses use whole vectors.
+    """
+    length = nest.axes[-1].extent.static or 0 if nest.axes else 0
+    if not 1 < length <= _LONGEST_PERIOD or ordered_stores(nest.accesses):
+        return None
+    inner = (touch for loop in nest.stages or [nest] for touch in loop.accesses)
+    is_interleaved = any(touch.address.stride(nest.axes[-1]) == 1 for touch in inner)
+    is_short = length * len([*nest.statements()]) <= tuning.UNROLLED_STATEMENTS
+    fits = length * sum(x.span.hint * x.dtype.itemsize for x in nest.locals) <= tuning.LOCAL_BYTES
+    is_worth_it = is_interleaved and is_short and fits
+    return unroll_and_jam(nest, {nest.axes[-1]: length}) if is_worth_it else None
 
 
 def with_phases_unrolled(nest: Loop) -> Loop | None:

@@ -33,6 +33,7 @@ from polyfuse.targets.cpu.reductions import StateTypes
 from polyfuse.targets.cpu.rewrites import (
     with_narrow_positions,
     with_phases_unrolled,
+    with_short_axis_jammed,
     with_short_axis_merged,
 )
 from polyfuse.targets.cpu.toolchain import ATTENTION_ON, F32_ROUTINES, Isa
@@ -126,7 +127,7 @@ def _routine_source(
 def _best_plan(nest: Loop, register_bytes: int, narrow: bool) -> Plan:
     nest = with_narrow_positions(nest, narrow)
     merged = with_short_axis_merged(nest, register_bytes // 4)
-    forms = filter(None, [nest, merged, with_phases_unrolled(nest)])
+    forms = filter(None, [nest, merged, with_short_axis_jammed(nest), with_phases_unrolled(nest)])
     return min((plan_nest(form, register_bytes, narrow) for form in forms), key=lambda p: p.cycles)
 
 

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from contextlib import AbstractContextManager, ExitStack
 
-from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, combiners, idioms
+from polyfuse.sdk import DType, Loop, Reduce, Scan, Statement, Store, combiners, idioms
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.context import NestContext
+from polyfuse.targets.cpu.interleaved_stores import find_interleaved
 from polyfuse.targets.cpu.loops import Level, plain_loops, shared_loops, steps_of_block, sweep
 from polyfuse.targets.cpu.reductions import is_carried_in_f64, ordered_step, rounds
 
@@ -112,8 +113,11 @@ class StageWriter:
             elif self.nest.tile and not jammed:
                 loops.enter_context(self.nest.tile_sweep())
             self.nest.prefetcher.write(self.stage)
+            interleaved = find_interleaved(self.stage, lanes) if self.along else {}
             for statement in body:
-                if lanes.axis is None or lanes.varies(statement):
+                if isinstance(statement, Store) and statement in interleaved:
+                    self.nest.statements.write_interleaved(interleaved[statement], lanes)
+                elif lanes.axis is None or lanes.varies(statement):
                     self._write_statement(statement)
 
     def _write_statement(self, statement: Statement) -> None:

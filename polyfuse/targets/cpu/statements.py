@@ -88,8 +88,9 @@ class StatementWriter:
             self.out.line(f"const {kind} {self.name(statement)} = {text};")
 
     def write_interleaved(self, stores: Sequence[Store], lanes: Lanes) -> None:
-        values = ", ".join(self._stored(store, lanes) for store in stores)
-        self.out.line(f"store_interleaved({self._place(stores[0]).pointer()}, where, {values});")
+        if stores:
+            start, values = self._place(stores[0]), (self._stored(x, lanes) for x in stores)
+            self.out.line(f"store_interleaved({start.pointer()}, where, {', '.join(values)});")
 
     def _stored(self, store: Store, lanes: Lanes) -> str:
         value = self.vector(store.value, lanes)

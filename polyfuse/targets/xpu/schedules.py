@@ -36,7 +36,7 @@ from polyfuse.targets.xpu.costs import Cost, Model
 from polyfuse.targets.xpu.layout import Layout
 from polyfuse.targets.xpu.limits import Limits
 from polyfuse.targets.xpu.nodes import attention, decoding, few_rows, matmul
-from polyfuse.targets.xpu.unroll_and_jam import over_pairs
+from polyfuse.targets.xpu.pairs import over_pairs
 
 Shape = Layout | matmul.MatmulShape | attention.AttentionShape | decoding.DecodingShape
 

@@ -12,6 +12,7 @@ from polyfuse.sdk import (
     copy_masked,
     minimum,
     repeated,
+    unroll_and_jam,
 )
 
 TEXT = """
@@ -47,6 +48,25 @@ def test_only_the_named_stages_collapse():
     nest = collapse_stages(kernel.nests[0], kernel.nests[0].stages[:1])
     assert list(map(shape, nest.stages)) == [["20"], ["4", "5"]]
     assert_same_results(nest, kernel, n=3)
+
+
+@pytest.mark.parametrize("n", [1, 4, 5])
+def test_jammed_rows_share_their_stages_but_not_their_arrays(n):
+    kernel = kernel_of("""
+kernel k(x: i64[n, 5, 3]) -> (y: i64[n, 5, 3]):
+  local row: i64[5]
+  parallel a < n, c < 3:
+    for p < 5:
+      running = scan add(x[a, p, c])
+      row[p] = running
+      top = reduce max(running)
+    for p < 5:
+      y[a, p, c] = row[p] - top
+""")
+    (nest,) = kernel.nests
+    jammed = unroll_and_jam(nest, dict(zip(nest.axes, (2, 3), strict=True)))
+    assert (len(jammed.axes), len(jammed.stages), len(jammed.locals)) == (1, 2, 6)
+    assert_same_results(jammed, kernel, n=n)
 
 
 def test_a_repeated_nest_runs_only_at_the_sizes_that_choose_it():

@@ -5,8 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator, Sequence
 
-from polyfuse.sdk import Axis, Loop, Matmul, access
-from polyfuse.targets.xpu.unroll_and_jam import unroll_and_jam
+from polyfuse.sdk import Axis, Loop, Matmul, access, unroll_and_jam
 
 _MOST_ROWS = 4
 _MOST_SUMS = 8

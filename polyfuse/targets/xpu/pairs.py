@@ -2,37 +2,12 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
-from polyfuse.sdk import Axis, Copier, Load, Loop, NestBuilder, Store, access, ceil_divide, minimum
+from polyfuse.sdk import Load, Loop, Store, access, unroll_and_jam
 
 _FACTORS, _FEWEST_ROWS = (4, 8), 32
 _SHORTEST_STAGE = 16
-
-
-def unroll_and_jam(nest: Loop, factors: Mapping[Axis, int]) -> Loop:
-    """Neighbouring rows as one, with one loop for their only stage.
-
-    Where a factor does not divide its extent, the last row is repeated, which must do no harm.
-    """
-    (stage,), counts = nest.stages, [factors.get(axis, 1) for axis in nest.axes]
-    builder = NestBuilder(map(ceil_divide, (axis.extent for axis in nest.axes), counts))
-    copiers, position = [], nest.body.index(stage)
-    for offsets in itertools.product(*map(range, counts)):
-        places = {
-            axis: minimum(at * n + offset, axis.extent - 1) if offset else at * n
-            for axis, at, n, offset in zip(nest.axes, builder.at, counts, offsets, strict=True)
-        }
-        copiers.append(Copier(builder, places))
-        copiers[-1].copy(nest.body[:position])
-    with builder.stage(axis.extent for axis in stage.axes) as at:
-        for copier in copiers:
-            copier.symbols.update(zip(stage.axes, at, strict=True))
-            copier.copy(stage.body)
-    for copier in copiers:
-        copier.copy(nest.body[position + 1 :])
-    return builder.finish()
 
 
 def over_pairs(nest: Loop) -> Iterator[Loop]:
