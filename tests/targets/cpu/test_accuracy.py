@@ -145,3 +145,22 @@ def test_sums_across_rows_keep_their_digits_and_their_bits(reductions, threads):
     total = reductions["across"].run(**given)["total"]
     assert relative_error(total, given["x"].double().sum(0) + 1) < 3e-7
     assert torch.equal(reductions["across"].run(**given)["total"], total)
+
+
+def test_remainders_are_exact(any_bench):
+    text = """kernel rem_{0}(x: {0}[n], y: {0}[n]) -> (z: {0}[n]):
+  parallel i < n:
+    z[i] = rem(x[i], y[i])
+"""
+    built = any_bench.build([text.format(name) for name in DTYPES])
+    for name, dtype in DTYPES.items():
+        info, count = torch.finfo(dtype), 1 << 16
+        scales = torch.tensor([1, 1e-3, 1e7, info.tiny / 8], dtype=dtype)
+        y = torch.randn(count, dtype=dtype) * scales[torch.arange(count) % 4]
+        # Near multiples, the rounded quotient is one too many. The longest need the C library.
+        times = torch.logspace(-1, 2 - math.log10(info.eps), count, dtype=torch.float64).round()
+        x = (y * times.to(dtype)).nextafter(torch.randn_like(y) * info.max).copysign(y.flip(0))
+        x[::7] = (y * times.to(dtype))[::7]
+        got = built[f"rem_{name}"].run(x=x, y=y, n=count)["z"]
+        want = torch.from_numpy(numpy.fmod(x.numpy(), y.numpy()))
+        assert torch.equal(got, want) and torch.equal(got.signbit(), want.signbit())

@@ -339,10 +339,22 @@ template <class V> PF_INLINE V div(V a, V b) {
   const V quotient = a / (((b == 0) | (b == minus_one)) ? one : b);
   return b == 0 ? V{} : b == minus_one ? V(-a) : quotient;
 }
+template <class V> PF_INLINE V rem(V a, V b);
+
+// The rounded quotient is the true one or the next, so the fused remainder is exact. Lanes with a
+// quotient too long for that, or with an infinity or a NaN, need the C library.
+template <class V> PF_INLINE V float_rem(V a, V b) {
+  using T = Element<V>;
+  const V x = abs(a), y = abs(b), whole = trunc(x / y), r = fma(-whole, y, x);
+  if (PF_UNLIKELY(any(~((whole < T(is_f32<V> ? 0x1p23 : 0x1p52)) & (r == r)))))
+    return each_lane([](T p, T q) { return rem(p, q); }, a, b);
+  return bit_cast<V>(bit_cast<UnsignedLike<V>>(r < 0 ? r + y : r) | (bit_cast<UnsignedLike<V>>(a) ^ bit_cast<UnsignedLike<V>>(x)));
+}
+
 template <class V> PF_INLINE V rem(V a, V b) {
   if constexpr (same<V, f32>) return __builtin_fmodf(a, b);
   else if constexpr (same<V, f64>) return __builtin_fmod(a, b);
-  else if constexpr (is_float<V>) return each_lane([](auto x, auto y) { return rem(x, y); }, a, b);
+  else if constexpr (is_float<V>) return float_rem(a, b);
   else return a % (((b == 0) | (b == filled<V>(is_signed<V> ? -1 : 0))) ? filled<V>(1) : b);
 }
 
