@@ -194,7 +194,8 @@ class Lanes:
         if isinstance(statement, Store) and statement.mode == "any" and statement.mask is not None:
             return 1
         pattern = self.pattern(statement)
-        if pattern is Pattern.RUNS and self._leaps(statement.address):
+        is_partial = pattern is Pattern.SPACED and self.axis.extent.hint < self.count
+        if is_partial or (pattern is Pattern.RUNS and self._leaps(statement.address)):
             pattern = Pattern.SCATTERED
         elif pattern is Pattern.SHUFFLED and statement.mask in self._varying:
             pattern = Pattern.RUNS  # Its mask must be spread out too.

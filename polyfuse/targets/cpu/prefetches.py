@@ -7,6 +7,7 @@ A prefetch never faults, so its address needs no bounds.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable, Iterator
 
 from polyfuse.sdk import (
@@ -21,12 +22,13 @@ from polyfuse.sdk import (
     Slot,
     Statement,
     Store,
+    as_index,
     dependencies,
     needed_for,
 )
 from polyfuse.targets.cpu import tuning
 from polyfuse.targets.cpu.expressions import parameter_name, scalar_index
-from polyfuse.targets.cpu.lanes import Pattern
+from polyfuse.targets.cpu.lanes import CACHE_LINE, Pattern
 from polyfuse.targets.cpu.loops import Level
 from polyfuse.targets.cpu.nontemporal_stores import typical_bytes
 from polyfuse.targets.cpu.placement import Placement, variable
@@ -34,6 +36,7 @@ from polyfuse.targets.cpu.plan import Plan
 from polyfuse.targets.cpu.statements import Place, StatementWriter
 
 _LONG_RUN = 16  # times the prefetch distance; little is then fetched past a run's end
+_MOST_LINES = 4  # that are fetched for one vector of a gather
 _REUSED = 8  # a buffer that a nest goes through this many times is in cache for most of them
 
 
@@ -94,6 +97,8 @@ class Prefetcher:
     def write(self, loop: Loop) -> None:
         """Within the vector loop of `loop`, ask for the lines that later iterations need."""
         wanted = [*self._picked_later(loop), *self._sequential_later(loop)]
+        if loop is self._plan.nest and not loop.stages and self._plan.across is None:
+            wanted += [x for touch in loop.accesses for x in self._shuffled_later(touch)]
         lines = {(buffer, at - at.constant % 16): None for buffer, at in wanted}
         for buffer, address in lines:
             pointer = Place(parameter_name(buffer), address).pointer()
@@ -120,6 +125,38 @@ class Prefetcher:
         else:
             for touch in self._sequential(loop):
                 yield touch.buffer, self._ahead(touch, loop)
+
+    def _shuffled_later(self, touch: Load | Store) -> Iterator[tuple[Buffer, Index]]:
+        """Gathers do not start the hardware's prefetcher. If they go through a large buffer one
+        small piece at a time, in any order within a piece, a later piece is fetched in order."""
+        nest, lanes, buffer = self._plan.nest, self._plan.rows, touch.buffer
+        if lanes.axis is None or lanes.axis is not nest.axes[-1]:
+            return
+        is_large = typical_bytes(buffer) >= tuning.PREFETCH_ABOVE_BYTES
+        is_gathered = lanes.stride(touch.address) is None and self._placement.is_plain(touch)
+        if not is_large or not is_gathered:
+            return
+        start, piece, inner = as_index(0), buffer.span, list(nest.axes)
+        while len(inner) > 1 and (stride := touch.address.stride(inner[0])) is not None:
+            if not piece.hint / 2 < stride.hint * inner[0].extent.hint <= piece.hint:
+                break
+            start, piece = start + inner.pop(0).index * stride, stride
+        position = as_index(0)
+        for axis in inner:
+            position = position * axis.extent + axis.index
+        steps = max(math.prod(axis.extent.hint for axis in inner), 1)
+        each = -(-piece.hint * lanes.count // steps)  # elements for a vector
+        size = buffer.dtype.itemsize
+        line, ahead = CACHE_LINE // size, tuning.PREFETCH_AHEAD_BYTES // size
+        if each > _MOST_LINES * line or 2 * each < lanes.count:
+            return
+        if piece.hint * size <= tuning.PREFETCH_ROW_BYTES:
+            first = start + piece + ahead + position * each // lanes.count
+        elif not _indirects(touch):
+            first = touch.address + ahead
+        else:
+            return
+        yield from ((buffer, first + at) for at in range(0, each, line))
 
     def _ahead(self, touch: Load | Store, loop: Loop) -> Index:
         """The address to prefetch. Jammed rows that are adjacent are fetched in address order."""

@@ -213,12 +213,20 @@ PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where, const T* en
     constexpr bool IS_PREFIX = same<Where, Full> || same<Where, Part>;
     const i32 first = offsets[IS_PREFIX ? 0 : __builtin_ctz(active | 1u << (N - 1))];
     const auto picks = bits_as<u32>(offsets) - u32(first);
-    if (!PF_UNLIKELY(!active || as_bits<N>(mask(picks >= u32(N))) & active || end - (p + first) < N)) {
-      auto v = cast<i32>(bits_as<Int<T>>(load<N>(p + first, Full{})));
+    const auto lie_within = [&](u32 length) PF_LAMBDA {
+      return active && !(as_bits<N>(mask(picks >= length)) & active) && end - (p + first) >= length;
+    };
+    const auto picked_from = [&](int start) PF_LAMBDA {
+      auto v = cast<i32>(bits_as<Int<T>>(load<N>(p + first + start, Full{})));
       asm("vpermd %0, %1, %0" : "+v"(v) : "v"(picks));
+      return v;
+    };
+    const auto masked = [&](auto v) PF_LAMBDA {
       if constexpr (!same<Where, Full>) v &= as_mask<N>(where);
       return bits_as<T>(cast<Int<T>>(v));
-    }
+    };
+    if (!PF_UNLIKELY(!lie_within(N))) return masked(picked_from(0));
+    if (lie_within(2 * N)) return masked(picks < u32(N) ? picked_from(0) : picked_from(N));
   }
 #endif
   const Offsets steps = offsets - offsets[0];
@@ -227,6 +235,8 @@ PF_INLINE auto gather_runs(const T* p, Offsets offsets, Where where, const T* en
     if (!any(steps != 0)) return splat<N>(p[offsets[0]]);
   }
   if (!active) return Vec<T, N>{};
+  // Such offsets move on through the buffer, but a gather does not start the hardware's prefetcher.
+  for (int lane = 0; lane < N; lane += 4) prefetch(p + offsets[lane] + 4096 / sizeof(T));
   return gather(p, offsets, where);
 }
 
