@@ -20,7 +20,7 @@ import turns
 
 HERE = Path(__file__).parent
 FILES = {"sweep": HERE / "yardstick" / "sweep.py", "families": HERE / "families.py"}
-SEEDS = {"cuda": range(300, 305), "cpu": range(500, 505)}
+SEEDS = {"cuda": range(300, 305), "cpu": range(600, 605)}
 
 
 def table(rows: list[tuple[str, list[float]]], hardware: str) -> str:
