@@ -142,6 +142,7 @@ class ArmBench(Bench):
         (folder / "kernels.cpp").write_text("\n".join(code))
         files = [folder / "kernels.cpp", Path(__file__).parent / "driver.cpp", toolchain.ROUTINES]
         flags = [*toolchain.KERNEL_FLAGS, f"-I{toolchain.INCLUDE}", "-static", "-pthread"]
+        flags.append(f"-DPF_UNIT={toolchain.unit_name(toolchain.F32_ROUTINES)}")
         subprocess.run([ARM_COMPILER, *flags, *files, "-o", folder / "driver"], check=True)
         return {
             kernel.name: Emulated(kernel, source, [ARM_EMULATOR, folder / "driver", str(number)])
