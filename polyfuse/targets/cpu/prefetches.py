@@ -243,7 +243,7 @@ class Prefetcher:
 
     def _sequential(self, loop: Loop) -> Iterator[Load | Store]:
         iterations = self._plan.iterations(loop)
-        touches = [touch for touch in self._large(loop) if not _indirects(touch)]
+        touches = [x for x in self._large(loop) if not _indirects(x) and not _is_reflected(x, loop)]
         others = touches if loop is self._plan.nest else ()
         for touch in touches:
             if touch.buffer.span.hint * _REUSED > iterations and not self._trails(touch, others):
@@ -264,6 +264,12 @@ def _along(
     for touch in touches:
         if (stride := touch.address.stride(axis)) is not None and stride != 0:
             yield touch.buffer, touch.address + stride * steps
+
+
+def _is_reflected(touch: Load | Store, loop: Loop) -> bool:
+    """Whether it is a border's, which goes backwards over what the interior has fetched."""
+    strides = (touch.address.stride(axis) for axis in loop.axes)
+    return touch.mask is not None and any(x is not None and x.hint < 0 for x in strides)
 
 
 def _indirects(touch: Load | Store) -> list[Indirect]:

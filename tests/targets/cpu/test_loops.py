@@ -107,6 +107,7 @@ def test_loop_takes_its_fast_form(bench, text_of, name, present, absent):
         ("channel_sums", "(b_x + 600 * c + 1800 * i + j + 3600, where", "+ 1024, where"),
         ("stencil", "(b_x + 64 * i + j + 1088, where", "(b_x + 64 * i + j + 1024, where"),
         ("shuffled", "prefetch<{lanes}>(b_x + 120 * i + j + 1136, where", "scatter"),
+        ("reflected", "prefetch<{lanes}>(b_x + 64 * i", "prefetch<{lanes}>(b_x - 64 * i"),
         ("groups", "prefetch<{lanes}>(b_x + 40 * c + 120 * i", "gather"),
     ],
 )
