@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -13,7 +14,8 @@ from torch.fx.experimental import proxy_tensor
 Function = Callable[..., Any]
 
 # Traces the ATen calls of a function, those of any backward pass in it included.
-make_fx = proxy_tensor.make_fx
+# With no table, torch 2.14 turns `detach` into `alias`, which lets gradients through.
+make_fx = functools.partial(proxy_tensor.make_fx, decomposition_table={})
 
 
 def is_wanted(node: Any) -> bool:
