@@ -43,7 +43,8 @@ def shortcut(inputs: Sequence[Any], outputs: Sequence[Any]) -> Callable[..., Any
         and not runtime_wrappers._should_disable_saved_tensors_hooks()  # They are in the graph.
         and len(metadata.subclass_tangent_meta) == len(followed)
         and context.needs_input_grad == wanted  # The wrappers detach an input that gets none.
-        and vars(context).keys() == _KEPT
+        and vars(context).keys() - {"_external_objects"} == _KEPT
+        and not vars(context).get("_external_objects")  # Streams and events, from torch 2.14 on.
         and not (context.opaque_objects or context._tensors_no_vc_check)
     )
     if not is_plain:
