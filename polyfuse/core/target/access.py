@@ -1,8 +1,8 @@
 """A nest's memory access patterns: which axes are contiguous, transposed or reduced across rows.
 
-`step` and everything built on it describe typical sizes, so use them for speed only. For a promise
-that elements are adjacent, ask `Index.stride`; `divisor`, `dependence` and `transposable` are
-exact too.
+`step`, `distance` and everything built on them describe typical sizes, so use them for speed only.
+For a promise that elements are adjacent, ask `Index.stride`; `divisor`, `dependence` and
+`transposable` are exact too.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from collections.abc import Iterable, Sequence
 from functools import cache
 
 from polyfuse.core.ir.buffer import Role
-from polyfuse.core.ir.index import Atom, Axis, Compound, Index
+from polyfuse.core.ir.index import Atom, Axis, Compound, Index, Size
 from polyfuse.core.ir.kernel import Loop, Reduce, Scan, Store, indices, operands
 from polyfuse.core.ir.scalar import Indirect, Load, Value
 
@@ -76,6 +76,12 @@ def step(index: Index, axis: Axis) -> int | None:
             return None
         total += moved * factor.hint
     return total
+
+
+def distance(index: Index, axis: Axis, steps: int) -> int:
+    """How far `index` moves over the first steps of `axis`, with its other symbols at 0."""
+    at = {s.name: s.hint if isinstance(s, Size) else 0 for s in index.symbols}
+    return abs(index.evaluate({**at, axis.name: steps}) - index.evaluate(at))
 
 
 def _atom_step(atom: Atom, axis: Axis) -> int | None:

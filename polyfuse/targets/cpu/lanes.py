@@ -21,7 +21,6 @@ from polyfuse.sdk import (
     Reduce,
     Role,
     Scan,
-    Size,
     Statement,
     Store,
     Value,
@@ -206,9 +205,8 @@ class Lanes:
         assert self.axis is not None
         if any(isinstance(symbol, Indirect) for symbol in address.symbols):
             return False
-        first = {s.name: s.hint if isinstance(s, Size) else 0 for s in address.symbols}
-        last = first | {self.axis.name: min(self.count, self.axis.extent.hint) - 1}
-        return abs(address.evaluate(last) - address.evaluate(first)) >= self.count
+        last = min(self.count, self.axis.extent.hint) - 1
+        return access.distance(address, self.axis, last) >= self.count
 
     def steps(self) -> int:
         """How many vectors the axis typically takes."""

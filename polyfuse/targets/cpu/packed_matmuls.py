@@ -15,10 +15,10 @@ from polyfuse.sdk import (
     Load,
     Loop,
     Matmul,
-    Size,
     Statement,
     Store,
     Value,
+    access,
     needed_for,
     product,
 )
@@ -76,14 +76,14 @@ class Operand:
         """Whether vectors run along the depth, and not across the lines."""
         if self.main_load is None or not self.axes:
             return True
-        down, across = (_distance(self.main_load.address, a) for a in (self.depth, self.axes[-1]))
+        down, across = (self.bytes_over(a, _TYPICAL_STEP) for a in (self.depth, self.axes[-1]))
         return across == 0 or down <= across
 
     def bytes_over(self, axis: Axis, steps: int) -> int:
         """How far the main load typically moves."""
         assert self.main_load is not None
-        distance = _distance(self.main_load.address, axis) * self.main_load.dtype.itemsize
-        return distance * steps // _TYPICAL_STEP
+        distance = access.distance(self.main_load.address, axis, _TYPICAL_STEP)
+        return distance * self.main_load.dtype.itemsize * steps // _TYPICAL_STEP
 
     @cached_property
     def period(self) -> int:
@@ -103,11 +103,6 @@ class Operand:
         addresses = (s.address for s in self.body if isinstance(s, Load))
         found = {n for address in addresses for n in _divisors(address, self.depth)}
         return min((n for n in found if n > _LONGEST_PERIOD), default=None)
-
-
-def _distance(address: Index, axis: Axis) -> int:
-    at = {s.name: s.hint if isinstance(s, Size) else 0 for s in address.symbols}
-    return abs(address.evaluate({**at, axis.name: _TYPICAL_STEP}) - address.evaluate(at))
 
 
 def _divisors(address: Index, axis: Axis) -> set[int]:

@@ -20,7 +20,6 @@ from polyfuse.sdk import (
     Matmul,
     NestBuilder,
     Reduce,
-    Size,
     Statement,
     Store,
     Value,
@@ -87,9 +86,7 @@ def is_table(load: Load) -> bool:
 
 def distance(load: Load, axis: Axis) -> float:
     """The bytes that a load moves by for a step of an axis, on average."""
-    at = {s.name: s.hint if isinstance(s, Size) else 0 for s in load.address.symbols}
-    moved = load.address.evaluate({**at, axis.name: _TYPICAL_STEP}) - load.address.evaluate(at)
-    return abs(moved) * load.dtype.itemsize / _TYPICAL_STEP
+    return access.distance(load.address, axis, _TYPICAL_STEP) * load.dtype.itemsize / _TYPICAL_STEP
 
 
 @dataclass(frozen=True)
