@@ -1,13 +1,16 @@
 """The bench's speed as a share of the CUDA target's, in the GPU's time alone.
 
-cd tests && python -m xpu_bench.speed workloads sweep
+cd tests && python -m xpu_bench.speed workloads sweep --seeds 3 4 5
 cd tests && python -m xpu_bench.speed heavy --only int4_mlp_1_row,decode_attention
 """
 
 import argparse
 import importlib
+import multiprocessing
 import statistics
 import sys
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -16,51 +19,87 @@ import polyfuse
 from polyfuse.core.plugins import registry
 from xpu_bench.target import BenchTarget
 
-sys.path.insert(0, str(Path(__file__).parents[2] / "benchmarks/yardstick"))
-race, workloads = map(importlib.import_module, ("race", "workloads"))
+BENCHMARKS = Path(__file__).parents[2] / "benchmarks"
+sys.path.insert(0, str(BENCHMARKS))
+turns, race = map(importlib.import_module, ("turns", "race"))
 
 NOT_MEMORY_BOUND = "handwritten_attention", "mlp_block", "tiny_call"
 ROUNDS = 9
 
 
-def measure(builder):
-    """The least seconds of each target, and whether the bench's results are eager's."""
+def kernels(file, seed):
+    path = None if file == "workloads" else BENCHMARKS / "yardstick" / f"{file}.py"
+    return turns.suite("kernels", path, seed)
+
+
+def runners(builder):
+    """Eager's, the CUDA target's and the bench's, each of which has run once."""
     torch.compiler.reset()
-    clock, times = BenchTarget(torch.device("cuda", 0)), []
-    for target in "cuda", "bench":
-        runner = race.Runner("eager", builder, "cuda")
+    with torch.device("cuda"):  # Drawing the inputs on the CPU takes longer than all the rest.
+        eager, *compiled = (race.Runner("eager", builder, "cuda") for _ in range(3))
+    if eager.work.train:
+        eager.upstream = torch.randn_like(eager.program(*eager.work.inputs))
+    for runner, target in zip(compiled, ("cuda", "bench"), strict=True):
         runner.program = polyfuse.compile(runner.program, target=target, strict=True)
-        if runner.work.train:  # Drawn on the GPU, which is quicker.
-            result = runner.program(*runner.work.inputs)
-            upstream = runner.upstream = torch.randn_like(result)
+        runner.upstream = eager.upstream
+        torch.cuda.empty_cache()
         runner.step()
-        times.append(min(clock.seconds(runner.step) for _ in range(ROUNDS)))
-    eager = race.Runner("eager", builder, "cuda")
-    eager.upstream = upstream if runner.work.train else None
-    return times, race.agrees(runner.outcome(), eager.outcome(), runner.error_limit, False)
+    return eager, *compiled
+
+
+def measure(job, all_are_compiled, turn):
+    """The least seconds of each target, and whether the bench's results are eager's."""
+    file, seed, name = job
+    with registry.supplied("bench", BenchTarget):
+        try:
+            eager, theirs, ours = runners(kernels(file, seed)[name])
+            torch.cuda.synchronize()
+        finally:
+            all_are_compiled.wait()
+        with turn:
+            clock = BenchTarget(torch.device("cuda", 0))
+            times = [min(clock.seconds(x.step) for _ in range(ROUNDS)) for x in (theirs, ours)]
+            is_right = race.agrees(ours.outcome(), eager.outcome(), ours.error_limit, False)
+            del eager, theirs, ours
+            torch.cuda.empty_cache()
+    return *times, is_right
+
+
+def measured(jobs, at_once):
+    """Several workloads compile at once, and are then timed one by one."""
+    context = multiprocessing.get_context("spawn")
+    with context.Manager() as shared, ProcessPoolExecutor(at_once, context) as pool:
+        for start in range(0, len(jobs), at_once):
+            batch = jobs[start : start + at_once]
+            barrier, turn = shared.Barrier(len(batch)), shared.Lock()
+            yield from [*pool.map(partial(measure, all_are_compiled=barrier, turn=turn), batch)]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("files", nargs="+", choices=["workloads", "sweep", "heavy"])
+    parser.add_argument("--seeds", nargs="+", type=int, default=[0], help="of the sweep's shapes")
     parser.add_argument("--only", help="workload names, separated by commas")
+    parser.add_argument("--jobs", type=int, default=16, help="workloads on the GPU at once")
     arguments = parser.parse_args()
-    if "workloads" not in arguments.files:
-        workloads.KERNELS.clear()
-    for file in arguments.files:
-        importlib.import_module(file)
-    names = [name for name in workloads.KERNELS if name not in NOT_MEMORY_BOUND]
-    shares, wrong = [], []
+    jobs = [
+        (file, seed, name)
+        for file in arguments.files
+        for seed in (arguments.seeds if file == "sweep" else [None])
+        for name in kernels(file, seed)
+        if (name in arguments.only.split(",") if arguments.only else name not in NOT_MEMORY_BOUND)
+    ]
+    shares, are_right = {}, []
     print(f"{'ms':32}{'cuda':>9}{'bench':>9}{'share':>7}")
-    with registry.supplied("bench", BenchTarget):
-        for name in arguments.only.split(",") if arguments.only else names:
-            (theirs, ours), is_right = measure(workloads.KERNELS[name])
-            shares.append(theirs / ours)
-            wrong += [name] * (not is_right)
-            row = f"{name:32}{theirs * 1e3:9.4f}{ours * 1e3:9.4f}{shares[-1]:7.2f}"
-            print(row + " WRONG" * (not is_right), flush=True)
-    print(f"geomean {statistics.geometric_mean(shares):.2f}x, worst {min(shares):.2f}x")
-    return bool(wrong)
+    results = zip(jobs, measured(jobs, arguments.jobs), strict=True)
+    for (file, _, name), (theirs, ours, is_right) in results:
+        shares.setdefault(file, []).append(theirs / ours)
+        are_right.append(is_right)
+        row = f"{name:32}{theirs * 1e3:9.4f}{ours * 1e3:9.4f}{theirs / ours:7.2f}"
+        print(row + " WRONG" * (not is_right), flush=True)
+    for file, found in shares.items():
+        print(f"{file}: geomean {statistics.geometric_mean(found):.2f}x, worst {min(found):.2f}x")
+    return not all(are_right)
 
 
 if __name__ == "__main__":

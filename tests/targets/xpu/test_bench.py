@@ -1,6 +1,7 @@
 """The bench that runs the target's modules on an NVIDIA GPU."""
 
 import importlib.util
+import os
 import subprocess
 import sys
 from pathlib import Path
@@ -16,6 +17,7 @@ H100 = target.limits_of(132, (16, 32))
 STATUS = target.BenchTarget.status()
 ON_A_GPU = pytest.mark.skipif(STATUS.availability is not Availability.NATIVE, reason=STATUS.detail)
 NAMES = "xpu_bench.target:BenchTarget", "xpu_bench.target:ArcBenchTarget"
+PROCESSES = str(min(8, os.cpu_count()))
 
 
 @harness.needs("llvm-spirv-14", "llvm-spirv-14")
@@ -44,6 +46,7 @@ def test_modules_become_cubins(text, sign, tmp_path, monkeypatch):
 @pytest.mark.parametrize("name", NAMES)
 def test_the_quick_suite_passes_on_real_warps(name):
     command = [sys.executable, "-m", "polyfuse", "conform", "--quick", "--target", name]
+    command += ["-n", PROCESSES]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], capture_output=True, text=True)
     assert done.returncode == 0, done.stdout[-4000:]
 
@@ -53,5 +56,5 @@ def test_the_quick_suite_passes_on_real_warps(name):
 @pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
 def test_compute_sanitizer_finds_nothing_in_the_quick_suite(tool, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
-    command = ["polyfuse", "conform", "--quick", "--target", NAMES[0]]
+    command = ["polyfuse", "conform", "--quick", "--target", NAMES[0], "-n", PROCESSES]
     assert "no failures" in sanitized(tool, "all", *command)
