@@ -108,6 +108,20 @@ def one_rank():
     dist.destroy_process_group()
 
 
+def test_fsdp_may_hook_a_result_that_its_graph_also_uses(one_rank):
+    class Model(nn.Linear):
+        def forward(self, x):
+            logits = super().forward(x)
+            return logits, logits.logsumexp(-1)
+
+    model, x = Model(4, 4), torch.randn(3, 4)
+    want = torch.autograd.grad(sum(y.sum() for y in model(x)), model.weight)
+    model.forward = strictly(model.forward)
+    fully_shard(model, mesh=init_device_mesh("cpu", (1,)))
+    sum(y.sum() for y in model(x)).backward()
+    torch.testing.assert_close((model.weight.grad.full_tensor(),), want)
+
+
 def test_a_model_that_ddp_cuts_into_pieces(one_rank):
     class Model(nn.Sequential):
         def forward(self, x):

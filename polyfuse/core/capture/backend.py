@@ -21,6 +21,7 @@ from polyfuse.core.capture.aot.attention_regions import fix_head_sizes
 from polyfuse.core.capture.aot.complex_pairs import split_complex
 from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
+from polyfuse.core.capture.aot.inner_results import inner_results, refusing_inner_gradients
 from polyfuse.core.capture.aot.partition import partition
 from polyfuse.core.capture.aot.saved_outputs import watch_saved_results
 from polyfuse.core.capture.attempts import attempt
@@ -116,6 +117,7 @@ class Backend:
                 return entry.refusing(module.forward, refused.operator, self.options.strict)
         guard_offsets(module, example_inputs, run, writes.rewrite_writes(module, run))
         keep_unused(module, run, self.options.eager_random)
+        sources = inner_results(module, run)
         with_views = return_views_apart(module, run)
         if any_order:
             try:
@@ -135,7 +137,7 @@ class Backend:
             return with_views(module.forward)
         if entry.tracks_gradients(example_inputs):
             function = entry.direct_in_training(function)
-        return with_views(function)
+        return refusing_inner_gradients(with_views(function), sources)
 
     def _slot(self, module: GraphModule, inputs: Sequence[Any], run: DryRun) -> Slot | None:
         if not (self.options.checked or torch.compiler.config.force_disable_caches):

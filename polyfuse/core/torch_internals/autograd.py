@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import sys
+import traceback
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
@@ -24,6 +26,13 @@ def is_wanted(node: Any) -> bool:
         return node is not None and torch._C._will_engine_execute_node(node)
     except RuntimeError:  # It does not answer for a leaf that `autograd.grad` was asked for.
         return True
+
+
+def asked_of_grad() -> list[torch.Tensor]:
+    """The `inputs` of each `autograd.grad` under way. Only its frame says, on whichever thread."""
+    frames = (x for top in sys._current_frames().values() for x, _ in traceback.walk_stack(top))
+    calls = (frame for frame in frames if frame.f_code is torch.autograd.grad.__code__)
+    return [x for call in calls for x in call.f_locals.get("t_inputs", ())]
 
 
 def reachable(starts: Iterable[Any]) -> set[Any]:
