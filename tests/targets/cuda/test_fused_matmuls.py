@@ -2,10 +2,13 @@
 
 import dataclasses
 import re
+import subprocess
+from pathlib import Path
 
 import pytest
 import torch
 import torch.nn.functional as F
+import triton
 from packings import PACKINGS, integers
 from support import compiled
 
@@ -430,6 +433,18 @@ def test_a_norm_of_a_few_rows_is_computed_inside_the_matmuls_that_read_it(on, no
     for got, wanted in zip(fast(x, gain, first, second), want, strict=True):
         assert (got - wanted).float().norm() < 2e-3 * wanted.float().norm()
     assert all(step.kernel.nodes for step in programs[0].kernels)
+
+
+def test_a_norm_of_several_rows_spills_no_register(on, monkeypatch, tmp_path):
+    fast, programs = on(lambda x, gain, w: F.linear(rms(x, gain), w))
+    fast(small(2, 1024), small(1024), small(256, 1024))
+    (step,) = programs[0].kernels
+    source = step.sources[0]
+    monkeypatch.chdir(tmp_path)
+    kernel = builder.compile_kernel(source.name, source.text, source.facts, 90)[0]
+    Path("cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "cubin"]
+    assert " STACK:0 " in subprocess.check_output(command, text=True)
 
 
 @pytest.mark.slow

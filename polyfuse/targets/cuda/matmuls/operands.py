@@ -221,9 +221,9 @@ def _from_prologue(side: Side, block: Block, scope: Scope) -> dict[Value, Value]
     found: dict[Value, Value] = {}
     for result in dict.fromkeys(x for s in side.body for x in operands(s) if isinstance(x, Slot)):
         tile = scope.known[result]
-        if tile.shape:
-            shape = *(1,) * (len(block.lanes) - 2), *tile.shape
-            tile = scope.share("reduced", f"tl.reshape({tile}, {list(shape)})", shape)
+        if tile.shape and len(block.lanes) > len(tile.shape):
+            # After a `reshape`, Triton would give each thread the whole operand, and spill it.
+            tile = scope.share("reduced", f"tl.expand_dims({tile}, 0)", (1, *tile.shape))
         scope.known[tile.text, result.dtype] = tile
         found[result] = Argument(tile.text, result.dtype)
     return found
