@@ -176,7 +176,9 @@ class _Definitions:
                 "ret i1 %r",
             ]
         op = "fadd" if result == "float" else name.split("_")[1]
-        return [f"%r = atomicrmw {op} {pointer}, {result} %p1 monotonic", f"ret {result} %r"]
+        # Unless it is volatile, adding 0 becomes an atomic load, which LLVM 14 has no PTX for.
+        update = f"%r = atomicrmw volatile {op} {pointer}, {result} %p1 monotonic"
+        return [update, f"ret {result} %r"]
 
     def _lane_by_lane(self, name, result, types):
         if not (found := re.match(r"<(\d+) x (\w+)>", result)):
