@@ -53,8 +53,10 @@ def test_the_quick_suite_passes_on_real_warps(name):
 
 @pytest.mark.gpu
 @ON_A_GPU
-@pytest.mark.parametrize("tool", ["memcheck", "racecheck"])
-def test_compute_sanitizer_finds_nothing_in_the_quick_suite(tool, monkeypatch):
+@pytest.mark.parametrize(
+    ("tool", "name"), [("memcheck", NAMES[0]), ("racecheck", "xpu_bench.racecheck:BenchTarget")]
+)
+def test_compute_sanitizer_finds_nothing_in_the_quick_suite(tool, name, monkeypatch):
     monkeypatch.chdir(Path(__file__).parents[2])
-    command = ["polyfuse", "conform", "--quick", "--target", NAMES[0], "-n", PROCESSES]
+    command = ["polyfuse", "conform", "--quick", "--target", name, "-n", PROCESSES]
     assert "no failures" in sanitized(tool, "all", *command)
