@@ -105,6 +105,8 @@ def sanitized(tool, processes, *module):
     # By default it gives up on a process that has not used the GPU after ten seconds.
     sanitizer += ["--launch-timeout", "600", "--target-processes", processes]
     sanitizer += ["--max-connections", "256"]  # By default it follows ten processes.
+    # NVIDIA's Python bindings, which torch's tests may import, probe for functions by failing.
+    sanitizer += ["--report-api-errors", "no"]
     # Eager's own kernels have mangled names, or cuBLAS's.
     sanitizer += ["--kernel-name-exclude", "kns=_Z", "--kernel-name-exclude", "kns=nvjet"]
     # With no caching, each tensor has its own bounds.
