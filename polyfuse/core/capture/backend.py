@@ -21,7 +21,6 @@ from polyfuse.core.capture.aot.attention_regions import fix_head_sizes
 from polyfuse.core.capture.aot.complex_pairs import split_complex
 from polyfuse.core.capture.aot.decompositions import decomposition_table
 from polyfuse.core.capture.aot.dispatch import keeping_operators_whole
-from polyfuse.core.capture.aot.inner_results import inner_results, refusing_inner_gradients
 from polyfuse.core.capture.aot.partition import partition
 from polyfuse.core.capture.aot.saved_outputs import watch_saved_results
 from polyfuse.core.capture.attempts import attempt
@@ -32,6 +31,7 @@ from polyfuse.core.capture.eager.dry_run import DryRun, dry_run
 from polyfuse.core.capture.higher_order import entry as higher_order
 from polyfuse.core.capture.higher_order.refusal import FirstOrderOnly, first_order_only
 from polyfuse.core.capture.higher_order.tracing import Operand, tracing
+from polyfuse.core.capture.inner_results import inner_results, refusing_inner_gradients
 from polyfuse.core.capture.rewrites import writes
 from polyfuse.core.capture.rewrites.flex import write_out_flex_attention
 from polyfuse.core.capture.rewrites.returned_views import return_views_apart
