@@ -27,7 +27,7 @@ PROCESSES = str(min(8, os.cpu_count()))
     ("text", "sign"),
     [
         (samples.ALL["broadcast"][1], "cvt.rn.bf16x2.f32"),
-        (samples.ALL["atomics"][1], "atom.global.add.f32"),
+        (samples.ALL["atomics"][1], "atom.add.f32"),
         (samples.ALL["row_scan"][1], "shfl.sync.idx"),
         (samples.matmul("bf16", 9, 16, 64), "ld.global.nc.v4.u32"),
     ],
