@@ -28,10 +28,9 @@ Sources = Mapping[int, Sequence[int]]
 
 def inner_results(module: GraphModule, run: DryRun) -> Sources:
     """An argument that the graph writes counts as a result."""
-    written = {x.storage for call in run.calls for x in call.written}
     arguments = [run.values.get(node) for node in module.graph.find_nodes(op="placeholder")]
     results = [run.values.get(node, nodes.example(node)) for node in nodes.returned(module)]
-    values = [*(x if nodes.storage_of(x) in written else None for x in arguments), *results]
+    values = [*(x if nodes.storage_of(x) in run.written else None for x in arguments), *results]
     made = {n: x for n, x in enumerate(values) if isinstance(x, Tensor) and x.grad_fn is not None}
     if len(made) < 2:
         return {}

@@ -103,6 +103,11 @@ class DryRun:
         return value if nodes.is_plain_tensor(value) and _can_stand_in(value) else None
 
     @cached_property
+    def written(self) -> frozenset[int]:
+        """The storages that a finished run wrote to."""
+        return frozenset(x.storage for call in self.calls for x in call.written)
+
+    @cached_property
     def _calls_by_node(self) -> dict[Node, list[AtenCall]]:
         found: dict[Node, list[AtenCall]] = {}
         for call in self.calls:

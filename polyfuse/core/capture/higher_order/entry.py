@@ -37,8 +37,9 @@ def compile_for_any_order(
     # Tracing knows no storage offsets, and an input may be copied without what lies around it.
     if addressed_inputs(module, run):
         raise FirstOrderOnly("a call of as_strided on an input")
-    storages = {x.storage for call in run.calls for x in call.written}
-    written = [n for n, x in enumerate(placeholders) if storage_of(run.values.get(x)) in storages]
+    written = [
+        n for n, x in enumerate(placeholders) if storage_of(run.values.get(x)) in run.written
+    ]
     memories = [storage_of(x) for x in inputs]
     if any(memories.count(memories[n]) > 1 for n in written):
         raise FirstOrderOnly("a write to an input that shares memory with another")

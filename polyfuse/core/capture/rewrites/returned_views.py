@@ -46,9 +46,8 @@ def return_views_apart(
     AOTAutograd would lay them out as views of the inputs' new values. The result is a decorator
     that makes the compiled graph return them again.
     """
-    written = {x.storage for call in run.calls for x in call.written}
     inputs = [run.values.get(node) for node in module.graph.find_nodes(op="placeholder")]
-    places = {storage_of(x): n for n, x in enumerate(inputs) if storage_of(x) in written}
+    places = {storage_of(x): n for n, x in enumerate(inputs) if storage_of(x) in run.written}
     if not places:
         return lambda function: function
     names = (f"s{n}" for n in itertools.count())

@@ -26,9 +26,10 @@ _FILLS = {aten.fill_, aten.zero_, aten.masked_fill_, aten.index_fill_}
 
 def writes_to_expanded_input(module: GraphModule, run: DryRun) -> bool:
     """Whether an expanded input is written. AOTAutograd cannot copy its new value back."""
-    written = {x.storage for call in run.calls for x in call.written}
     inputs = (run.values.get(node) for node in module.graph.find_nodes(op="placeholder"))
-    return any(storage_of(x) in written and repeats(Layout.of(x)) for x in inputs if x is not None)
+    return any(
+        storage_of(x) in run.written and repeats(Layout.of(x)) for x in inputs if x is not None
+    )
 
 
 def writes_to_overlapping_windows(run: DryRun) -> bool:
@@ -54,8 +55,7 @@ def rewrite_writes(module: GraphModule, run: DryRun) -> list[Node]:
     for call in (call for call in run.calls if call.operator is aten.set_.default):
         _wrap(call.node, lambda _, x: x.set_(x.new_empty(0)))  # That form takes no symbolic sizes.
         call.node.graph.owning_module.recompile()  # type: ignore[union-attr]
-    written = {x.storage for call in run.calls for x in call.written}
-    if not written:
+    if not run.written:
         return []
     inputs = module.graph.find_nodes(op="placeholder")
     for call in run.calls:
@@ -69,7 +69,8 @@ def rewrite_writes(module: GraphModule, run: DryRun) -> list[Node]:
     repeated = {
         call.arguments["self"].storage
         for call in run.calls
-        if call.operator.overloadpacket in _REPEATING and call.arguments["self"].storage in written
+        if call.operator.overloadpacket in _REPEATING
+        and call.arguments["self"].storage in run.written
     }
     tracker = _RepeatedViews()
     touching = (
@@ -84,7 +85,7 @@ def rewrite_writes(module: GraphModule, run: DryRun) -> list[Node]:
         if isinstance(inner, GraphModule):
             inner.recompile()
     strided = (call for call in run.calls if call.operator.overloadpacket is aten.as_strided)
-    addressed = written & {call.arguments["self"].storage for call in strided}
+    addressed = run.written & {call.arguments["self"].storage for call in strided}
     return [node for node in inputs if storage_of(run.values.get(node)) in addressed]
 
 
